@@ -1,0 +1,51 @@
+"""A compiled, distributed TensorFlow training loop for audio classifiers."""
+
+from typing import TYPE_CHECKING
+
+from tfloop import lazy
+from tfloop.errors import InputError, Interrupted, RunError
+
+__version__ = "1.0.0"
+
+__all__ = [
+    "Binary",
+    "Callback",
+    "InputError",
+    "Interrupted",
+    "MultiClass",
+    "MultiLabel",
+    "RunError",
+    "Task",
+    "TokenPrediction",
+    "Trainer",
+    "audio",
+    "callbacks",
+    "data",
+    "load_model",
+    "make_strategy",
+    "metrics",
+    "schedules",
+]
+
+if TYPE_CHECKING:
+    from tfloop import audio, callbacks, data, metrics, schedules
+    from tfloop.cluster.strategy import make_strategy
+    from tfloop.jobs.loading import load_model
+    from tfloop.loop.tasks import Binary, MultiClass, MultiLabel, Task, TokenPrediction
+    from tfloop.loop.trainer import Trainer
+    from tfloop.tracking.callback import Callback
+else:
+    __getattr__ = lazy.exports(
+        __name__,
+        {
+            **{n: f"tfloop.{n}" for n in ("audio", "callbacks", "data", "metrics", "schedules")},
+            **dict.fromkeys(
+                ("Binary", "MultiClass", "MultiLabel", "Task", "TokenPrediction"),
+                "tfloop.loop.tasks",
+            ),
+            "Callback": "tfloop.tracking.callback",
+            "Trainer": "tfloop.loop.trainer",
+            "load_model": "tfloop.jobs.loading",
+            "make_strategy": "tfloop.cluster.strategy",
+        },
+    )

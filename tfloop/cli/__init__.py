@@ -1,0 +1,1 @@
+"""Flags and flagfiles in, settings out; errors to messages and exit statuses."""

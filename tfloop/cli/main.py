@@ -1,0 +1,54 @@
+"""What every command shares: flags in, one job called, an exit status out."""
+
+import importlib
+import logging
+import os
+import sys
+from typing import Any, NoReturn
+
+from tfloop.cli import manual, parsing, quiet
+from tfloop.errors import InputError, Interrupted, RunError, log
+
+
+def run(introduction: str | None, kind: Any, job: str) -> NoReturn:
+    """Parses the command line into `kind` and calls `run(settings)` of the module `job`."""
+    argv = sys.argv[1:]
+    if {"--help", "-h", "-help", "--helpfull", "--helpshort"} & set(argv):
+        print(manual.help_text(introduction or "", kind))
+        sys.exit(0)
+    quiet.hide_start_up_noise()
+    _set_up_output()
+    sys.exit(_status_of(kind, job, argv))
+
+
+def _set_up_output() -> None:
+    # A job's log is read while the job runs, and must survive any name in any locale.
+    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter("Warning: %(message)s"))
+    log.addHandler(handler)
+    log.propagate = False
+
+
+def _status_of(kind: Any, job: str, argv: list[str]) -> int:
+    try:
+        settings = parsing.parse(kind, argv)
+        importlib.import_module(job).run(settings)
+    except InputError as error:
+        return _fail(2, f"Error: {error}")
+    except Interrupted as error:
+        return _fail(75, str(error))
+    except BrokenPipeError:  # As in `predict | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (RunError, OSError) as error:
+        return _fail(1, f"Error: {error}")
+    except KeyboardInterrupt:
+        return _fail(130, "Quit.")
+    return 0
+
+
+def _fail(status: int, message: str) -> int:
+    if message:
+        print(message, file=sys.stderr)
+    return status

@@ -1,0 +1,130 @@
+"""The flagfile format: read as people type it, written so that it reads back unchanged."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tfloop.errors import InputError
+from tfloop.text import read_text
+
+# Word processors turn "--" into one of these dashes, and straight quotes into curly ones.
+DASHES = "-\u2010\u2011\u2012\u2013\u2014\u2212"
+_QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+_FLAG = re.compile(rf"[{DASHES}]{{1,2}}([A-Za-z_][\w-]*)(\s*=\s*|\s+|$)(.*)")
+_SECOND_FLAG = re.compile(r"(^|\s)(--|[\u2013\u2014]-?)[A-Za-z]")
+_VARIABLE = re.compile(r"\$(?:(\$)|\{(\w+)\}|([A-Za-z_]\w*))")
+_PLAIN = re.compile(r"[\w./:+*?@%=-]*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """One flag as it was given. `items` is its value split at commas, for list flags."""
+
+    name: str
+    value: str | None
+    items: tuple[str, ...] = ()
+    where: str = ""
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.where}: {message}" if self.where else message)
+
+
+def read(path: str | Path, parents: tuple[Path, ...] = ()) -> Iterator[Given]:
+    """The flags of a file and of the flagfiles that it names, in order."""
+    file = Path(path).expanduser()
+    if file.resolve() in parents:
+        raise InputError(f"The flagfile {path} includes itself.")
+    variables = {**os.environ, "FLAGFILE_DIR": str(file.resolve().parent)}
+    lines = read_text(file, "flagfile").replace("\u00a0", " ").replace("\u200b", "").split("\n")
+    for number, line in enumerate(lines, 1):
+        line = line.strip()
+        if not line or line.startswith(("#", "//")):
+            continue
+        where = f"{path}, line {number}"
+        try:
+            given = dataclasses.replace(_parse_line(line, variables), where=where)
+            if given.name == "flagfile":
+                yield from read(given.value or "", (*parents, file.resolve()))
+            else:
+                yield given
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+
+
+def _parse_line(line: str, variables: Mapping[str, str]) -> Given:
+    # Lines pasted from a shell command end in a backslash.
+    match = _FLAG.fullmatch(re.sub(r"\s+\\$", "", line))
+    if not match:
+        raise InputError(f"{line!r} is not a flag. Write --name=value, or start a comment with #.")
+    name, joint, rest = match[1].replace("-", "_"), match[2], match[3]
+    if rest.startswith("#") and joint != "=":
+        rest = ""
+    if not rest:
+        return Given(name, "" if "=" in joint else None)
+    parts = list(_split(rest))
+    expanded = [text if quote == "'" else _expand(text, variables) for text, quote in parts]
+    items = tuple(item.strip() if not q else item for item, (_, q) in zip(expanded, parts))
+    if len(parts) == 1 and parts[0][1] != "'" and "$FLAGFILE_DIR" not in parts[0][0]:
+        items = split_list(expanded[0])
+    return Given(name, ",".join(expanded).strip(" " if not parts[-1][1] else ""), items)
+
+
+def _split(rest: str) -> Iterator[tuple[str, str]]:
+    """The comma-separated parts of a value, each with the quote that it stood in."""
+    while True:
+        if (quote := rest.lstrip()[:1]) in _QUOTES:
+            closer = _QUOTES[quote]
+            # A doubled quote stands for itself.
+            match = re.match(rf"\s*.((?:[^{closer}]|{closer}{closer})*){closer}(.*)", rest)
+            if not match:
+                raise InputError(f"the quote in {rest!r} is never closed.")
+            text, rest = match[1].replace(closer * 2, closer), match[2]
+            if tail := re.match(r"[^\s,#]+", rest):  # "$DATA"/train
+                text, rest = text + tail[0], rest[tail.end() :]
+            yield text, quote
+        else:
+            end = re.search(r",|\s+#|$", rest).start()  # type: ignore[union-attr]
+            text, rest = rest[:end], rest[end:]
+            if _SECOND_FLAG.search(text):
+                raise InputError("two flags stand on one line. Give each a line of its own.")
+            yield text, ""
+        rest = rest.strip()
+        if not rest or rest.startswith("#"):
+            return
+        if not rest.startswith(","):
+            raise InputError(f"{rest!r} follows the closing quote. Give each flag its own line.")
+        rest = rest[1:]
+
+
+def _expand(text: str, variables: Mapping[str, str]) -> str:
+    def look_up(match: re.Match[str]) -> str:
+        name = match[2] or match[3]
+        if name and name not in variables:
+            raise InputError(f"${name} is not set. Set it, or write $$ for a dollar sign.")
+        return variables[name] if name else "$"
+
+    return _VARIABLE.sub(look_up, text)
+
+
+def split_list(value: str) -> tuple[str, ...]:
+    return tuple(item.strip() for item in value.split(","))
+
+
+def render(values: Mapping[str, Any]) -> str:
+    """A flagfile that sets these flags. None and empty lists are left out."""
+    return "".join(
+        f"--{name}={_render_value(value)}\n"
+        for name, value in values.items()
+        if value is not None and value != ()
+    )
+
+
+def _render_value(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return ",".join(_render_value(item) for item in value)
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    plain = _PLAIN.fullmatch(text) and not text.startswith("--")
+    return text if plain else "'" + text.replace("'", "''") + "'"

@@ -1,0 +1,1 @@
+"""The training loop: `trainer` is the host side, `step` the graph side."""

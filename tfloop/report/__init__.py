@@ -1,0 +1,1 @@
+"""Per-class figures, thresholds, intervals and the HTML page."""

@@ -1,0 +1,1 @@
+"""A run's folder: checkpoints, best weights and history."""

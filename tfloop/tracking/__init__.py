@@ -1,0 +1,1 @@
+"""The callback protocol, and what shows or sends a run's records."""
