@@ -1,0 +1,83 @@
+"""How good a model is on a set of clips: headline figures, intervals and a row per class."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tfloop.errors import InputError
+from tfloop.metrics import ranking
+from tfloop.report import bootstrap
+from tfloop.report.scored import Scored
+
+
+@dataclass
+class Assessment:
+    """What `assess` finds. A figure that is undefined is NaN."""
+
+    scored: Scored
+    thresholds: np.ndarray | None
+    figures: dict[str, float]
+    intervals: dict[str, tuple[float, float]]
+    per_class: list[dict[str, Any]]
+
+    def weakest(self, count: int) -> list[dict[str, Any]]:
+        """The rows with the lowest average precision, among the classes that have one."""
+        rows = [row for row in self.per_class if not np.isnan(row["auc_pr"])]
+        return sorted(rows, key=lambda row: row["auc_pr"])[:count]
+
+
+def assess(
+    scored: Scored, *, thresholds: np.ndarray | None = None, resamples: int = 200, seed: int = 0
+) -> Assessment:
+    """Exact figures, with 95% intervals from `resamples` bootstrap resamples of the clips.
+
+    Macro AUCs average the classes that have both positives and negatives. Macro F1, at p > 0.5 or
+    by arg-max, averages the classes that occur in the labels or in the decisions. The `_tuned`
+    figures decide each class on its own by `p >= threshold`, for multiclass too.
+
+    The intervals are percentile intervals, shifted so that the resamples' median falls on the
+    figure, since resampling inflates the average precision of rare classes.
+    """
+    scored.check()
+    labels, probabilities, decisions = scored.labels, scored.probabilities, scored.decisions()
+    roc, ap = ranking.areas(labels, probabilities)
+    table = {"support": labels.sum(axis=0), "auc_roc": roc, "auc_pr": ap}
+    table.update(_rates(labels, decisions, axis=0))
+
+    figures = {"auc_roc": ranking.macro(roc), "auc_pr": ranking.macro(ap)}
+    figures["auc_roc_micro"], figures["auc_pr_micro"] = ranking.micro_areas(labels, probabilities)
+    figures["f1"] = ranking.macro(table["f1"])
+    figures["f1_micro"] = float(_rates(labels, decisions, axis=None)["f1"])
+    if scored.task != "multilabel":
+        figures["accuracy"] = ranking.macro((decisions == labels).all(axis=1))
+    figures["examples"] = len(scored.ids)
+
+    if thresholds is not None:
+        thresholds = np.asarray(thresholds, np.float64)
+        if thresholds.shape != (len(scored.classes),):
+            raise InputError(
+                f"There are {thresholds.size} thresholds for {len(scored.classes)} classes. "
+                "Tune them again for this model."
+            )
+        table["threshold"] = thresholds
+        tuned = _rates(labels, probabilities >= thresholds, axis=0)
+        table.update({f"{name}_tuned": values for name, values in tuned.items()})
+        figures["f1_tuned"] = ranking.macro(tuned["f1"])
+
+    per_class = [
+        {"class": name, **{key: values[index].item() for key, values in table.items()}}
+        for index, name in enumerate(scored.classes)
+    ]
+    intervals = bootstrap.intervals(scored, figures, resamples, seed)
+    return Assessment(scored, thresholds, figures, intervals, per_class)
+
+
+def _rates(labels: np.ndarray, decisions: np.ndarray, axis: int | None) -> dict[str, np.ndarray]:
+    hits, support, said = (part.sum(axis) for part in (labels & decisions, labels, decisions))
+    with np.errstate(invalid="ignore"):
+        return {
+            "precision": hits / said,
+            "recall": hits / support,
+            "f1": 2 * hits / (support + said),
+        }

@@ -1,0 +1,150 @@
+"""Confidence intervals, by resampling clips.
+
+A resample is a weight for each clip: how often it was drawn. Each class is therefore sorted once,
+and a resample's figures are weighted sums along that order.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from tfloop.metrics.ranking import columns, macro
+from tfloop.report.scored import Scored
+
+# Weights held at once, and resamples in a group. Small groups stay in the processor's cache.
+_MOST_WEIGHTS = 1 << 21
+_MOST_IN_GROUP = 64
+
+
+def intervals(
+    scored: Scored, figures: Mapping[str, float], resamples: int, seed: int
+) -> dict[str, tuple[float, float]]:
+    """95% intervals around `figures`: a percentile bootstrap, centred on the measured figure.
+
+    A resample repeats some positives and loses others, which inflates the average precision of
+    rare classes. The mean over hundreds of classes keeps that bias but has little spread, so the
+    plain 2.5th to 97.5th percentiles can lie wholly above the figure. They are therefore shifted
+    by the distance from the resamples' median to the figure, and clipped to [0, 1]. Without bias
+    the shift vanishes. A figure that is undefined has the interval (NaN, NaN).
+
+    The interval is for the figure expected on a test set of this size. With few positives a
+    class, that is above the average precision which a far larger set would give.
+    """
+    if resamples <= 0 or not len(scored.ids):
+        return {}
+    resampler = Resampler(scored)
+    groups = [resampler.figures(group) for group in _draw(len(scored.ids), resamples, seed)]
+    return {
+        name: _centred(np.concatenate([group[name] for group in groups]), figures[name])
+        for name in groups[0]
+        if name in figures
+    }
+
+
+class Resampler:
+    """Computes the figures of resamples without building them."""
+
+    def __init__(self, scored: Scored) -> None:
+        decisions = scored.decisions()
+        self._correct = np.flatnonzero((decisions == scored.labels).all(axis=1))
+        self._rankings = [
+            _Ranking(truth, scores)
+            for truth, scores in columns(scored.labels, scored.probabilities)
+            if truth.any()
+        ]
+        self._outcomes = [
+            (np.flatnonzero(truth & said), np.flatnonzero(truth != said))
+            for truth, said in columns(scored.labels, decisions)
+        ]
+
+    def figures(self, counts: np.ndarray) -> dict[str, np.ndarray]:
+        """Each figure for R resamples. `counts` is [N, R], and each column sums to N."""
+        weights = _Weights(counts)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            areas = np.reshape(
+                [ranking.areas(weights) for ranking in self._rankings], (-1, 2, counts.shape[1])
+            )
+            f1 = np.array(
+                [
+                    1 / (1 + weights.total(errors) / (2 * weights.total(hits)))
+                    for hits, errors in self._outcomes
+                ]
+            )
+        by_class = {"auc_roc": areas[:, 0], "auc_pr": areas[:, 1], "f1": f1}
+        figures = {name: np.array([macro(v) for v in rows.T]) for name, rows in by_class.items()}
+        return {**figures, "accuracy": weights.total(self._correct) / len(counts)}
+
+
+class _Weights:
+    """Sums of clips' weights, for a group of resamples at once.
+
+    Several resamples share each 64-bit word, which makes the sums several times faster. No carry
+    crosses between them, because no sum exceeds the number of clips.
+    """
+
+    def __init__(self, counts: np.ndarray) -> None:
+        self.clips, self._resamples = counts.shape
+        self._lane = np.uint16 if self.clips < 1 << 16 else np.uint32
+        padded = np.pad(counts.astype(self._lane), ((0, 0), (0, -self._resamples % 4)))
+        self._words = np.ascontiguousarray(padded).view(np.uint64)
+
+    def total(self, clips: np.ndarray) -> np.ndarray:
+        """[R]: the weight of these clips."""
+        return self._unpack(self._words.take(clips, axis=0).sum(axis=0))
+
+    def running(self, clips: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+        """[len(cuts), R]: the weight of `clips[:cut]`. `cuts` rise from 0 to `len(clips)`."""
+        sums = np.zeros((len(cuts), self._words.shape[1]), np.uint64)
+        if len(clips):
+            parts = np.add.reduceat(self._words.take(clips, axis=0), cuts[:-1], axis=0)
+            np.cumsum(parts, axis=0, out=sums[1:])
+        return self._unpack(sums)
+
+    def _unpack(self, words: np.ndarray) -> np.ndarray:
+        return words.view(self._lane)[..., : self._resamples].astype(np.float64)
+
+
+class _Ranking:
+    """One class's clips from the highest score down, cut at each score that a positive has."""
+
+    def __init__(self, truth: np.ndarray, scores: np.ndarray) -> None:
+        # Clips below the last positive enter only through the total, which is known.
+        order = np.flatnonzero(scores >= scores[truth].min())
+        order = order[np.argsort(-scores[order])].astype(np.int32)
+        self._positives, self._negatives = order[truth[order]], order[~truth[order]]
+        levels, starts = np.unique(-scores[self._positives], return_index=True)
+        self._positive_cuts = np.append(starts, len(self._positives))
+        rivals = -scores[self._negatives]
+        above = np.searchsorted(rivals, levels, "left")
+        through = np.searchsorted(rivals, levels, "right")
+        self._negative_cuts = np.unique(np.concatenate([[0], above, through]))
+        self._above = np.searchsorted(self._negative_cuts, above)
+        self._through = np.searchsorted(self._negative_cuts, through)
+
+    def areas(self, weights: _Weights) -> np.ndarray:
+        """[2, R]: AUC-ROC and average precision; NaN without positives or negatives."""
+        found = weights.running(self._positives, self._positive_cuts)
+        rivals = weights.running(self._negatives, self._negative_cuts)
+        gained, found = np.diff(found, axis=0), found[1:]
+        above, through = rivals[self._above], rivals[self._through]
+        positives, negatives = found[-1], weights.clips - found[-1]
+        roc = 1 - (gained * (above + through)).sum(axis=0) / (2 * positives * negatives)
+        ap = (gained * found / np.maximum(found + through, 1)).sum(axis=0) / positives
+        return np.where(negatives > 0, [roc, ap], np.nan)
+
+
+def _draw(clips: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
+    rng = np.random.default_rng(seed)
+    group = min(max(_MOST_WEIGHTS // clips, 4), _MOST_IN_GROUP)
+    for start in range(0, resamples, group):
+        draws = (rng.integers(clips, size=clips) for _ in range(min(group, resamples - start)))
+        yield np.stack([np.bincount(drawn, minlength=clips) for drawn in draws], axis=1)
+
+
+def _centred(values: np.ndarray, figure: float) -> tuple[float, float]:
+    values = values[~np.isnan(values)]
+    if not values.size:
+        return np.nan, np.nan
+    spread = np.percentile(values, [2.5, 97.5]) - np.median(values)
+    low, high = np.clip(figure + spread, 0, 1)
+    return float(low), float(high)

@@ -1,0 +1,77 @@
+"""An assessment as text for the terminal, and as CSV."""
+
+import csv
+import io
+import math
+import unicodedata
+from collections.abc import Sequence
+
+from tfloop.report.assessment import Assessment
+from tfloop.report.formats import number, printable
+from tfloop.text import csv_text
+
+_LONGEST_NAME = 40
+# The terminal leaves these to the CSV, so that a row fits on a line.
+_CSV_ONLY = ("class", "precision_tuned", "recall_tuned")
+
+
+def summary_text(assessment: Assessment, most_classes: int = 30) -> str:
+    """The headline figures, then every class, or the weakest if there are over `most_classes`."""
+    headline = []
+    for name, value in assessment.figures.items():
+        low, high = assessment.intervals.get(name, (math.nan, math.nan))
+        interval = "" if math.isnan(low) else f"95% interval {low:.4f} to {high:.4f}"
+        headline.append([printable(name), number(value, 4), interval])
+    lines = _aligned(headline)
+
+    rows = assessment.per_class
+    heading = []
+    if len(rows) > most_classes:
+        rows = assessment.weakest(most_classes)
+        heading = [f"The {len(rows)} weakest of {len(assessment.per_class):,} classes, by auc_pr:"]
+    if rows:
+        keys = [key for key in rows[0] if key not in _CSV_ONLY]
+        body = [[_name(row["class"]), *(number(row[key]) for key in keys)] for row in rows]
+        lines += ["", *heading, *_aligned([["class", *keys], *body])]
+
+    undefined = sum(math.isnan(row["auc_roc"]) for row in assessment.per_class)
+    if undefined:
+        lines += [
+            "",
+            f"The macro AUCs leave out {undefined:,} of {len(assessment.per_class):,} classes, "
+            "for lack of positives or of negatives.",
+        ]
+    return "\n".join(lines)
+
+
+def per_class_csv(assessment: Assessment) -> str:
+    """A row per class, in class order and at full precision. Undefined figures are empty."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    keys = [key for key in assessment.per_class[0] if key != "class"]
+    writer.writerow(["class", *keys])
+    for row in assessment.per_class:
+        figures = ("" if math.isnan(row[key]) else row[key] for key in keys)
+        writer.writerow([csv_text(row["class"]), *figures])
+    return text.getvalue()
+
+
+def _name(name: str) -> str:
+    name = printable(name)
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines with the first column flush left and the others flush right."""
+    widths = [max(map(_width, column)) for column in zip(*rows)]
+    lines = []
+    for first, *rest in rows:
+        cells = [cell.rjust(width) for cell, width in zip(rest, widths[1:])]
+        lines.append("  ".join([first + " " * (widths[0] - _width(first)), *cells]).rstrip())
+    return lines
+
+
+def _width(text: str) -> int:
+    """Columns on a terminal, where East Asian characters take two and accents none."""
+    letters = (letter for letter in text if not unicodedata.combining(letter))
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in letters)
