@@ -1,0 +1,1 @@
+"""From recordings and their labels to shards: listing, cutting, splitting and writing."""

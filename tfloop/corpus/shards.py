@@ -1,0 +1,116 @@
+"""Clips decoded and written as shuffled TFRecord shards."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfloop.corpus import parallel, wav
+from tfloop.corpus.clips import SPLITS, Clip, lot
+from tfloop.corpus.survey import Recording
+from tfloop.errors import InputError, RunError, listing
+
+SHARD_BYTES = 128_000_000
+_MOST_AUDIO_BYTES = 255_000_000  # Training refuses records over 256 MB.
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Written:
+    """A clip that is in a shard."""
+
+    clip: Clip
+    seconds: float
+    digest: bytes | None  # Of its samples. None for digital silence.
+
+
+def check_sizes(clips: Sequence[Clip], recordings: Mapping[str, Recording], rate: int) -> None:
+    """Refuses clips that are too long for one record."""
+    most = _MOST_AUDIO_BYTES / (2 * rate)
+    if long := [clip.about(clip.id) for clip in clips if _seconds(clip, recordings) > most]:
+        raise InputError(
+            f"A record holds at most 256 MB, or {most / 60:.0f} minutes at {rate} Hz, and these "
+            "clips are longer. Cut them with a manifest's start and end columns, or lower "
+            "--sample_rate.\n  " + listing(long, 10, "\n  ")
+        )
+
+
+def write(
+    clips: Sequence[Clip],
+    recordings: Mapping[str, Recording],
+    folder: Path,
+    *,
+    rate: int,
+    seed: int,
+    workers: int,
+    shard_bytes: int = SHARD_BYTES,
+) -> tuple[list[Written], list[str]]:
+    """Writes the shards. Returns the clips in them, and why each other clip could not be read."""
+    import tensorflow as tf
+
+    def convert(clip: Clip) -> tuple[bytes, Written]:
+        audio = wav.encode(clip, rate)
+        example = tf.train.Example()
+        feature = example.features.feature
+        feature["audio"].bytes_list.value.append(audio)
+        feature["id"].bytes_list.value.append(clip.id.encode())
+        feature["label"].bytes_list.SetInParent()
+        feature["label"].bytes_list.value.extend(label.encode() for label in clip.labels)
+        pcm = np.frombuffer(audio, "<i2", offset=wav.HEADER.size)
+        digest = hashlib.sha256(audio).digest()[:12] if pcm.any() else None
+        return example.SerializeToString(deterministic=True), Written(clip, len(pcm) / rate, digest)
+
+    def memory(clip: Clip) -> int:
+        # Stereo floats as decoded, and the copies made at the new rate.
+        return int(_seconds(clip, recordings) * (8 * recordings[clip.path].rate + 8 * rate))
+
+    order = sorted(clips, key=lambda clip: (SPLITS.index(clip.split), lot(seed, "order", clip.id)))
+    written, faults = [], []
+    update = parallel.progress(len(order))
+    series = {split: _Series(folder, split, shard_bytes, tf.io.TFRecordWriter) for split in SPLITS}
+    try:
+        results = parallel.attempt(convert, order, workers, memory)
+        for done, (clip, result) in enumerate(results, 1):
+            if isinstance(result, InputError):
+                faults.append(clip.about(str(result)))
+            else:
+                series[clip.split].add(result[0])
+                written.append(result[1])
+            update(done)
+        for each in series.values():
+            each.finish()
+    except tf.errors.OpError as error:
+        raise RunError(f"Cannot write the shards: {error.message}") from error
+    return written, faults
+
+
+def _seconds(clip: Clip, recordings: Mapping[str, Recording]) -> float:
+    return clip.span[1] - clip.span[0] if clip.span else recordings[clip.path].seconds
+
+
+class _Series:
+    """The shards of one split. They get their names at the end, when their number is known."""
+
+    def __init__(self, folder: Path, split: str, shard_bytes: int, opener: Any) -> None:
+        self._stem, self._shard_bytes, self._opener = folder / split, shard_bytes, opener
+        self._writer: Any = None
+        self._count = self._size = 0
+
+    def add(self, record: bytes) -> None:
+        if self._writer is None or self._size + len(record) > self._shard_bytes:
+            self._close()
+            self._writer = self._opener(f"{self._stem}-{self._count}")
+            self._count, self._size = self._count + 1, 0
+        self._writer.write(record)
+        self._size += len(record)
+
+    def finish(self) -> None:
+        self._close()
+        for i in range(self._count):
+            Path(f"{self._stem}-{i}").rename(f"{self._stem}-{i:05}-of-{self._count:05}.tfrecord")
+
+    def _close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()

@@ -1,0 +1,59 @@
+"""The start and end times in a manifest's cells."""
+
+import re
+
+from tfloop.corpus.table import Table
+
+_TIME = re.compile(r"(?:(?:(\d+):)?(\d+):)?\+?((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+
+
+def read(table: Table, start: int, end: int) -> list[tuple[float, float] | None]:
+    """Each row's start and end in seconds, or None where both cells are empty."""
+    cells = [_bare(cell) for cell in table.column(start) + table.column(end)]
+    # '1,250' is settled by the decimal mark that the other times use, or else by the delimiter.
+    marks = {_last_mark(cell) for cell in cells if not _THOUSANDS.fullmatch(cell)} - {""}
+    if not marks and not (table.delimiter != ";" and any("," in cell for cell in cells)):
+        marks = {_last_mark(cell) for cell in cells} - {""}
+    spans: list[tuple[float, float] | None] = []
+    for line, row in table.rows:
+        if not row[start] and not row[end]:
+            spans.append(None)
+            continue
+        first, last = (_seconds(table, line, i, row[i], marks) for i in (start, end))
+        if last <= first:
+            raise table.error(
+                line, f"the end, {row[end]}, must be later than the start, {row[start]}."
+            )
+        spans.append((first, last))
+    return spans
+
+
+def _bare(cell: str) -> str:
+    """A time without its unit, or the spaces and apostrophes that group thousands."""
+    number = re.sub(r"\s*(s|secs?|seconds)$", "", cell.lower())
+    return re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}(\D|$))", "", number)
+
+
+def _last_mark(text: str) -> str:
+    return re.sub(r"[^.,]", "", text)[-1:]
+
+
+def _seconds(table: Table, line: int, column: int, cell: str, marks: set[str]) -> float:
+    text = _bare(cell)
+    if _THOUSANDS.fullmatch(text) and marks != {_last_mark(text)}:
+        raise table.error(
+            line,
+            f"the time {cell!r} could be about {text[:-4]} seconds or a thousand times that. "
+            "Write every time with a decimal point and no thousands separator.",
+        )
+    if re.fullmatch(r"\d{1,3}(,\d{3})+\.\d+|\d{1,3}(\.\d{3})+,\d+", text):
+        text = text.replace("," if _last_mark(text) == "." else ".", "")
+    match = _TIME.fullmatch(text.replace(",", "."))
+    if not match or (match[2] and float(match[3]) >= 60) or (match[1] and int(match[2]) >= 60):
+        raise table.error(
+            line,
+            f"{cell!r} in the column {table.header[column]!r} is not a time. Write seconds from "
+            "the start of the recording, as 83.5, or minutes and seconds, as 1:23.5.",
+        )
+    return round(3600 * int(match[1] or 0) + 60 * int(match[2] or 0) + float(match[3]), 6)
