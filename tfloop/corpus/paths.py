@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tfloop.corpus import folders
+from tfloop.corpus.clips import printable
 from tfloop.data.sound import AUDIO_SUFFIXES
 
 
@@ -61,7 +62,7 @@ class Finder:
 
 
 def _loose(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFC", printable(name)).casefold()
 
 
 def _index(paths: Iterable[str]) -> dict[str, list[str]]:

@@ -44,7 +44,7 @@ def _seconds(table: Table, line: int, column: int, cell: str, marks: set[str]) -
     if _THOUSANDS.fullmatch(text) and marks != {_last_mark(text)}:
         raise table.error(
             line,
-            f"the time {cell!r} could be about {text[:-4]} seconds or a thousand times that. "
+            f"the time {cell!r} could have three decimals, or be in the thousands. "
             "Write every time with a decimal point and no thousands separator.",
         )
     if re.fullmatch(r"\d{1,3}(,\d{3})+\.\d+|\d{1,3}(\.\d{3})+,\d+", text):

@@ -136,6 +136,8 @@ def _opened(source: bytes | str | Path) -> Iterator[Any]:
                 yield file
     except OSError as error:
         raise _unreadable(source, error.strerror or str(error)) from error
+    except UnicodeEncodeError as error:
+        raise _unreadable(source, "its name does not fit the locale; set PYTHONUTF8=1") from error
     except soundfile.LibsndfileError as error:
         cause = f"it is damaged, or not WAV, FLAC, Ogg, AIFF or MP3 ({error.error_string})"
         raise _unreadable(source, cause.replace(".)", ")")) from error
