@@ -131,8 +131,8 @@ def test_paths_in_another_case_or_without_folder_or_suffix(read, tmp_path):
         ("path,label,start,end\na,x,2,1", "line 2: the end, 1, must be later"),
         ("path,label,start,end\na,x,-1,1", "'-1'.*not a time"),
         ("path,label,start,end\na,x,1,nan", "'nan'.*not a time"),
-        ('path,label,start,end\na,x,0.5,"1,250"', "'1,250' could be"),
-        ("path;label;start;end\na;x;0,5;1.250", "'1.250' could be"),
+        ('path,label,start,end\na,x,0.5,"1,250"', "'1,250' could have three decimals"),
+        ("path;label;start;end\na;x;0,5;1.250", "'1.250' could have three decimals"),
         ("path,label,split,start,end\na,x,train,0,1\na,x,test,2,3", "line 3.*on line 2"),
     ],
 )
