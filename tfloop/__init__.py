@@ -1,5 +1,6 @@
 """A compiled, distributed TensorFlow training loop for audio classifiers."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from tfloop import lazy
@@ -49,3 +50,5 @@ else:
             "make_strategy": "tfloop.cluster.strategy",
         },
     )
+    if "keras" in sys.modules:  # Then it costs nothing to let Keras load tfloop's layers.
+        __getattr__("audio")

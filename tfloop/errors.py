@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable, Sequence
 
 # Warnings go here. Python prints them to stderr unless the program sets up logging.
@@ -30,3 +31,9 @@ def listing(items: Sequence[object], most: int = 10, separator: str = ", ") -> s
     """The first few items, and how many more there are."""
     shown = separator.join(str(item) for item in items[:most])
     return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most:,} more"
+
+
+def one_line(error: BaseException) -> str:
+    """An error's message without the colours and the list of arguments that Keras adds."""
+    text = re.sub(r"\x1b\[\d+m", "", str(error)).split("Arguments received")[0]
+    return " ".join(text.split())

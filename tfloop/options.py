@@ -23,6 +23,8 @@ class Option:
 
     def fault(self, value: Any) -> str | None:
         """What is wrong with a value, as the end of a sentence about the flag."""
+        if isinstance(value, tuple):
+            return next(filter(None, map(self.fault, value)), None)
         if self.choices and value not in self.choices:
             hint = nearest(str(value), self.choices)
             return f"must be one of {', '.join(self.choices)}, not {value!r}.{hint}"

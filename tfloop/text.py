@@ -12,7 +12,8 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+# Such as a number or a YouTube id: it can call nothing, and programs must be able to match it.
+_WORD = re.compile(r"[+-][\w.-]*")
 
 
 def read_text(path: str | Path, what: str) -> str:
@@ -46,4 +47,4 @@ def _encodings(raw: bytes) -> list[str]:
 def csv_text(value: str) -> str:
     """`value`, behind an apostrophe if a spreadsheet would run it as a formula."""
     risky = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
-    return f"'{value}" if risky and not _NUMBER.fullmatch(value) else value
+    return f"'{value}" if risky and not _WORD.fullmatch(value) else value

@@ -6,19 +6,22 @@ import os
 import sys
 from typing import Any, NoReturn
 
-from tfloop.cli import manual, parsing, quiet
+from tfloop import startup
+from tfloop.cli import manual, parsing
 from tfloop.errors import InputError, Interrupted, RunError, log
 
 
-def run(introduction: str | None, kind: Any, job: str) -> NoReturn:
-    """Parses the command line into `kind` and calls `run(settings)` of the module `job`."""
+def run(introduction: str | None, kind: Any, job: str, *, tensorflow: bool = False) -> NoReturn:
+    """Parses the command line into `kind` and calls `run(settings)` of the module `job`.
+
+    A job that does not ask for `tensorflow` loads it itself, after its quick checks.
+    """
     argv = sys.argv[1:]
     if {"--help", "-h", "-help", "--helpfull", "--helpshort"} & set(argv):
         print(manual.help_text(introduction or "", kind))
         sys.exit(0)
-    quiet.hide_start_up_noise()
     _set_up_output()
-    sys.exit(_status_of(kind, job, argv))
+    sys.exit(_status_of(kind, job, argv, tensorflow))
 
 
 def _set_up_output() -> None:
@@ -30,9 +33,11 @@ def _set_up_output() -> None:
     log.propagate = False
 
 
-def _status_of(kind: Any, job: str, argv: list[str]) -> int:
+def _status_of(kind: Any, job: str, argv: list[str], tensorflow: bool) -> int:
     try:
         settings = parsing.parse(kind, argv)
+        if tensorflow:
+            startup.load_tensorflow()
         importlib.import_module(job).run(settings)
     except InputError as error:
         return _fail(2, f"Error: {error}")

@@ -6,6 +6,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from tfloop.data.paths import natural_key
+
 SPLITS = ("train", "valid", "test")
 
 _SPELLINGS = {
@@ -53,12 +55,7 @@ def printable(name: str) -> str:
 
 def natural(names: Iterable[str]) -> list[str]:
     """The distinct names in order, with 2 before 10."""
-
-    def key(name: str) -> tuple[list[int | str], str]:
-        parts = re.split(r"(\d+)", name.casefold())
-        return [int(part) if i % 2 else part for i, part in enumerate(parts)], name
-
-    return sorted(set(names), key=key)
+    return sorted(set(names), key=natural_key)
 
 
 def lot(seed: int, *words: str) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from tfloop import startup
 from tfloop.errors import InputError
 
 Item = TypeVar("Item")
@@ -61,6 +62,7 @@ def progress(total: int) -> Callable[[int], None]:
     """A progress bar on a terminal, and plain lines in a log."""
     if not sys.stdout.isatty():
         return plain_progress(total, "clips")
+    startup.load_tensorflow()
     import tensorflow as tf
 
     return tf.keras.utils.Progbar(total, unit_name="clip").update

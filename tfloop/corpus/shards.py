@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tfloop import startup
 from tfloop.corpus import parallel, wav
 from tfloop.corpus.clips import SPLITS, Clip, lot
 from tfloop.corpus.survey import Recording
@@ -48,6 +49,7 @@ def write(
     shard_bytes: int = SHARD_BYTES,
 ) -> tuple[list[Written], list[str]]:
     """Writes the shards. Returns the clips in them, and why each other clip could not be read."""
+    startup.load_tensorflow()
     import tensorflow as tf
 
     def convert(clip: Clip) -> tuple[bytes, Written]:

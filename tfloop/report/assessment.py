@@ -79,5 +79,6 @@ def _rates(labels: np.ndarray, decisions: np.ndarray, axis: int | None) -> dict[
         return {
             "precision": hits / said,
             "recall": hits / support,
-            "f1": 2 * hits / (support + said),
+            # As with the AUCs, a class without positives is left out of the macro mean.
+            "f1": np.where(support > 0, 2 * hits / (support + said), np.nan),
         }

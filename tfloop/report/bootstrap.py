@@ -53,7 +53,7 @@ class Resampler:
             if truth.any()
         ]
         self._outcomes = [
-            (np.flatnonzero(truth & said), np.flatnonzero(truth != said))
+            [np.flatnonzero(clips) for clips in (truth & said, truth, said)]
             for truth, said in columns(scored.labels, decisions)
         ]
 
@@ -66,8 +66,8 @@ class Resampler:
             )
             f1 = np.array(
                 [
-                    1 / (1 + weights.total(errors) / (2 * weights.total(hits)))
-                    for hits, errors in self._outcomes
+                    np.where(truth > 0, 2 * hits / (truth + said), np.nan)
+                    for hits, truth, said in (map(weights.total, o) for o in self._outcomes)
                 ]
             )
         by_class = {"auc_roc": areas[:, 0], "auc_pr": areas[:, 1], "f1": f1}

@@ -1,0 +1,105 @@
+"""The choice of a `tf.distribute` strategy."""
+
+import contextlib
+import os
+
+import tensorflow as tf
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.eager import context
+
+from tfloop.cluster.description import Cluster, described_cluster
+from tfloop.cluster.team import Team
+from tfloop.cluster.watchdog import DEFAULT_TIMEOUT, watchdog
+from tfloop.errors import InputError, RunError
+
+_TOO_LATE = "Call make_strategy() first, before any tensor, data set or model is made."
+
+
+def make_strategy(
+    *, cpu_replicas: int | None = None, worker_timeout: float = DEFAULT_TIMEOUT
+) -> tf.distribute.Strategy:
+    """The strategy for this process. Call it before any other use of TensorFlow.
+
+    That is the cluster which `TF_CONFIG` or Slurm describes, else a `MirroredStrategy` over every
+    local GPU. A single device gets the default strategy, which is faster.
+
+    Args:
+        cpu_replicas: Use this many logical CPU devices instead of GPUs.
+        worker_timeout: Seconds that a worker waits for the others before it exits with status 1.
+    """
+    if cpu_replicas is not None and cpu_replicas < 1:
+        raise InputError(f"cpu_replicas must be at least 1, not {cpu_replicas}.")
+    watchdog.timeout = worker_timeout
+    cluster = described_cluster()
+    if not cluster:
+        return local_strategy(cpu_replicas)
+    if cpu_replicas and cpu_replicas > 1:
+        raise InputError("A CPU worker has one replica. Drop cpu_replicas in a cluster.")
+    try:
+        return _join(cluster, on_cpu=bool(cpu_replicas))
+    except RunError:
+        raise
+    except RuntimeError as error:
+        raise InputError(f"Cannot join the cluster: {error} {_TOO_LATE}") from error
+
+
+def local_strategy(cpu_replicas: int | None) -> tf.distribute.Strategy:
+    """The strategy for this machine alone."""
+    devices = _cpu_devices(cpu_replicas) if cpu_replicas else _gpu_devices()
+    if len(devices) > 1:
+        reduction = tf.distribute.ReductionToOneDevice() if cpu_replicas else None
+        return tf.distribute.MirroredStrategy(devices, cross_device_ops=reduction)
+    if cpu_replicas and _gpu_devices():
+        return tf.distribute.OneDeviceStrategy(devices[0])
+    return tf.distribute.get_strategy()
+
+
+def _gpu_devices() -> list[str]:
+    return [f"/device:GPU:{i}" for i in range(len(tf.config.get_visible_devices("GPU")))]
+
+
+def _cpu_devices(count: int) -> list[str]:
+    with contextlib.suppress(RuntimeError):  # Already started, perhaps with enough devices.
+        tf.config.set_visible_devices([], "GPU")
+        tf.config.set_logical_device_configuration(
+            tf.config.list_physical_devices("CPU")[0],
+            [tf.config.LogicalDeviceConfiguration()] * count,
+        )
+    devices = tf.config.list_logical_devices("CPU")
+    if len(devices) < count:
+        raise InputError(
+            f"cpu_replicas={count}, but TensorFlow has started with {len(devices)} CPU "
+            f"device(s). {_TOO_LATE}"
+        )
+    return [device.name for device in devices[:count]]
+
+
+def _join(cluster: Cluster, on_cpu: bool) -> tf.distribute.Strategy:
+    jobs, job, index, addresses = cluster.jobs, cluster.job, cluster.index, cluster.addresses
+    gpus = [] if on_cpu else tf.config.get_visible_devices("GPU")
+    own = cluster.step.own_gpus(len(gpus)) if cluster.step else range(len(gpus))
+    tf.config.set_visible_devices([gpus[i] for i in own], "GPU")
+    # gRPC would send the workers' traffic to a proxy named in the environment, and hang.
+    direct = [os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")]  # noqa: SIM112
+    direct += [address.rpartition(":")[0].strip("[]") for address in addresses]
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, direct))  # noqa: SIM112
+    # The coordination service takes over SIGTERM and aborts the process when a peer goes; the
+    # health check complains when one finishes first. The watchdog does their work.
+    context.context().configure_coordination_service("")
+    CollectiveAllReduceExtended._enable_check_health = False
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(jobs),
+        task_type=job,
+        task_id=index,
+        num_accelerators={"GPU": len(_gpu_devices())},
+        rpc_layer="grpc",
+    )
+    try:
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    except tf.errors.OpError as error:
+        raise RunError(
+            f"Cannot listen on {jobs[job][index]}: {error.message}. If the port is taken, choose "
+            "another in TF_CONFIG, or by TFLOOP_PORT under Slurm."
+        ) from error
+    Team(strategy).meet(f"Not every worker arrived of {', '.join(addresses)}.")
+    return strategy

@@ -1,0 +1,52 @@
+"""The cache of indexes and unpacked files. It is outside the data, which may be read-only."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from tfloop.errors import InputError
+from tfloop.run import files
+from tfloop.run.lock import locked
+
+# Raise this when what is cached changes.
+_VERSION = 1
+
+
+def directory() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    chosen = Path(os.environ.get("TFLOOP_CACHE_DIR") or home / "tfloop")
+    for path in (chosen, Path(tempfile.gettempdir()) / f"tfloop-{os.getuid()}"):
+        with contextlib.suppress(OSError):
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if os.access(path, os.W_OK) and (path == chosen or path.stat().st_uid == os.getuid()):
+                return path
+    raise InputError(f"Cannot write to {chosen}. Set TFLOOP_CACHE_DIR to a folder that you can.")
+
+
+@contextlib.contextmanager
+def entry(paths: Sequence[str], recipe: Any, suffix: str) -> Iterator[Path]:
+    """Where to keep what `recipe` makes of these files as they are now.
+
+    One process at a time gets it, so that a second worker waits for the first one's result.
+    """
+    stamps = []
+    for path in paths:
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        stamps.append(
+            (os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        )
+    key = hashlib.sha256(json.dumps([_VERSION, stamps, recipe]).encode()).hexdigest()[:32]
+    place = directory() / f"{key}{suffix}"
+    with locked(place.with_suffix(".lock"), wait=True):
+        if not place.exists():
+            for leftover in place.parent.glob(f".{place.name}.*{files.PARTIAL}"):
+                leftover.unlink(missing_ok=True)
+        yield place

@@ -1,0 +1,120 @@
+"""Batches of windows from a set of clips: random and augmented, or covering each clip."""
+
+import functools
+import os
+
+import numpy as np
+import tensorflow as tf
+
+from tfloop.data import windows
+from tfloop.data.batch import DRAWS, Batch
+from tfloop.data.clips import Clips
+from tfloop.data.loader import Loader, Request
+from tfloop.data.order import Order
+
+_MOST_THREADS, _CROP_DRAWS = 8, 4
+
+
+class _ClipLoader(Loader):
+    def __init__(self, clips: Clips, request: Request, soft: bool) -> None:
+        self._clips, self._placement = clips, request.placement
+        self._labels = None if request.use == "predict" else clips.labels
+        layout, labels = clips.layout, self._labels
+        self.layout, self.fingerprint = layout, clips.fingerprint()
+        classes = len(layout.classes.names) if layout.classes else 0
+        self.threads = max(1, min(_MOST_THREADS, (os.cpu_count() or 1) - 1)) if clips.slow else 1
+        exclusive = layout.classes is not None and layout.classes.task == "multiclass"
+        self._indices = (
+            exclusive and not soft and labels is not None and bool(np.all(labels.values == 1))
+        )
+        y = tf.TensorSpec([None], tf.int64) if self._indices else tf.TensorSpec([None, classes])
+        self.spec = Batch(tf.TensorSpec([None, *layout.input_shape]), labels and y)
+
+    def _blank(self, rows: int) -> np.ndarray:
+        return np.zeros((rows, *self._clips.layout.input_shape), np.float32)
+
+    def _targets(self, clips: np.ndarray) -> np.ndarray | None:
+        if self._labels is None:
+            return None
+        rows = self._labels.dense(clips)
+        return rows.argmax(1) if self._indices else rows
+
+
+class TrainingLoader(_ClipLoader):
+    """One random window a clip. All that is random is drawn for the whole global batch."""
+
+    def __init__(
+        self, clips: Clips, request: Request, *, mixup: float, gain_db: float, balance: bool
+    ) -> None:
+        super().__init__(clips, request, soft=bool(mixup))
+        self._mixup, self._gain_db = mixup, gain_db
+        weights = clips.labels.balancing_weights() if balance and clips.labels else None
+        self._order = Order(len(clips), request.batch_size, request.seed, weights)
+        self.batches = self._order.batches
+        self.spec = self.spec._replace(draws=tf.TensorSpec([None, DRAWS]))
+
+    def load(self, number: int) -> Batch:
+        chosen, random = self._order.examples(number), self._order.random(number)
+        size = len(chosen)
+        crops, gains = random.random((size, _CROP_DRAWS)), random.uniform(-1, 1, size)
+        draws = random.random((size, DRAWS), np.float32)
+        own = np.arange(size)[self._placement.rows(size)]
+        # An example is mixed with the next, so a worker reads one clip beyond its share.
+        rows = np.append(own, (own[-1:] + 1) % size) if self._mixup else own
+        x, y = self._blank(len(rows)), self._targets(chosen[rows])
+        for out, row in zip(x, rows):
+            clip = self._clips.read(chosen[row])
+            windows.cut(clip, windows.random_start(clip, len(out), crops[row]), out)
+        if self._gain_db:
+            x *= (10 ** (gains[rows, None] * self._gain_db / 20)).astype(np.float32)
+        if self._mixup:
+            shares = random.beta(self._mixup, self._mixup, size)[own].astype(np.float32)
+            x, y = (_mixed(values, np.minimum(shares, 1 - shares)) for values in (x, y))
+        return Batch(x, y, draws=draws[own])
+
+
+def _mixed(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    mixed = values[1:] - values[:-1]
+    mixed *= shares.reshape(-1, *[1] * (values.ndim - 1))
+    mixed += values[:-1]
+    return mixed
+
+
+class CoveringLoader(_ClipLoader):
+    """The windows that cover each clip. Unless `pooled`, each is an example of its own."""
+
+    def __init__(self, clips: Clips, request: Request, *, pooled: bool = True) -> None:
+        super().__init__(clips, request, soft=False)
+        self._owners, self._starts = windows.cover(clips.lengths, clips.layout, not pooled)
+        replicas = request.placement.replicas
+        # A long clip spans many batches, and should be decoded once.
+        self._read = functools.lru_cache(request.placement.local + 1)(clips.read)
+        self._lanes = None
+        if pooled and len(self._owners) > len(clips):
+            self._lanes = windows.lanes(self._owners, replicas, -(-request.batch_size // replicas))
+            self._last = np.append(self._owners[1:] != self._owners[:-1], True)
+            self.batches = len(self._lanes)
+            flags = {
+                "clip": tf.TensorSpec([None], tf.int64),
+                "last": tf.TensorSpec([None], tf.bool),
+            }
+            self.spec = self.spec._replace(**flags)
+        else:
+            self._order = Order(len(self._owners), request.batch_size, None)
+            self.batches = self._order.batches
+
+    def load(self, number: int) -> Batch:
+        place = self._placement
+        if self._lanes is None:
+            chosen = self._order.examples(number)
+            chosen = chosen[place.rows(len(chosen))]
+        else:
+            chosen = self._lanes[number, place.first : place.first + place.local].reshape(-1)
+        x, clips = self._blank(len(chosen)), self._owners[chosen]
+        for out, window, clip in zip(x, chosen.tolist(), clips.tolist()):
+            if window >= 0:
+                windows.cut(self._read(clip), int(self._starts[window]), out)
+        batch = Batch(x, self._targets(clips))
+        if self._lanes is None:
+            return batch
+        return batch._replace(clip=clips, last=self._last[chosen] & (chosen >= 0))

@@ -1,0 +1,102 @@
+"""Sets of clips: TFRecords, or audio files."""
+
+import abc
+import os
+import zlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfloop.data import catalog, schema, sound
+from tfloop.data.index import Index
+from tfloop.data.labels import Labels
+from tfloop.data.layout import Layout
+from tfloop.errors import InputError, listing, log
+
+
+class Clips(abc.ABC):
+    layout: Layout
+    lengths: np.ndarray  # In samples or frames.
+    labels: Labels | None = None
+    slow = False  # Whether decoding is worth several threads.
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def fingerprint(self) -> str:
+        """Tells other data from this, wherever its files have moved."""
+        labels = (self.labels.rows, self.labels.columns) if self.labels else ()
+        digest = zlib.crc32(np.concatenate([self.lengths, *labels]).astype("<i8").tobytes())
+        return f"{len(self)} clips, checksum {digest:08x}"
+
+    @abc.abstractmethod
+    def read(self, number: int) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def ids(self) -> list[str]: ...
+
+
+class RecordClips(Clips):
+    """Some of the records of an index."""
+
+    def __init__(
+        self, index: Index, layout: Layout, records: np.ndarray, labels: Labels | None
+    ) -> None:
+        self.index, self.layout, self._records = index, layout, records
+        self.lengths = index.notes["length"][records]
+        self.labels = labels and labels.of_clips(records)
+        # Reading and converting large records releases the interpreter's lock.
+        self.slow = float(index.sizes.mean()) > 1 << 16
+
+    def read(self, number: int) -> np.ndarray:
+        record = self._records[number]
+        try:
+            return self.layout.schema.clip(schema.parse(self.index.read(record)))
+        except InputError as error:
+            raise InputError(f"{self.index.where(record)}: {error}") from error
+
+    def ids(self) -> list[str]:
+        ids = catalog.ids_in(self.index.notes)
+        return [ids[record] or self._by_place(record) for record in self._records]
+
+    def _by_place(self, record: int) -> str:
+        path, number = self.index.place(record)
+        return f"{os.path.basename(path)}:{number}"
+
+
+class FileClips(Clips):
+    """Audio files, resampled to a run's rate."""
+
+    slow = True
+
+    def __init__(self, paths: Sequence[str], layout: Layout, *, skip: bool) -> None:
+        self._paths: list[str] = []
+        self.layout, rate = layout, layout.schema.sample_rate
+        if not rate:
+            raise InputError(
+                f"This model was trained on stored features ({layout.schema.audio_key!r}), not on "
+                "audio, so it cannot score audio files. Give it TFRecords like its training data."
+            )
+        lengths, problems = [], []
+        for path in paths:
+            try:
+                frames, own_rate = sound.probe(path)
+                if not frames:
+                    raise InputError("it holds no samples")
+                lengths.append(max(1, round(frames * rate / own_rate)))
+                self._paths.append(path)
+            except InputError as error:
+                problems.append(str(error) if path in str(error) else f"{path}: {error}")
+        if problems:
+            lines = listing(problems, 10, "\n  ")
+            message = f"Cannot read {len(problems)} audio file(s):\n  {lines}"
+            if not skip or not lengths:
+                raise InputError(f"{message}\n--skip_damaged scores the others.")
+            log.warning(message)
+        self.lengths = np.array(lengths)
+
+    def read(self, number: int) -> np.ndarray:
+        return sound.decode(self._paths[number], self.layout.schema.sample_rate)[0]
+
+    def ids(self) -> list[str]:
+        return self._paths

@@ -1,0 +1,205 @@
+"""Iterators over any kind of data, opened at any place in a run."""
+
+import abc
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tfloop.data.batch import Batch
+from tfloop.data.layout import Layout
+from tfloop.data.loader import Loader
+from tfloop.errors import InputError
+
+
+class Position(NamedTuple):
+    epoch: int  # From 1.
+    in_epoch: int  # Batches taken since the epoch began.
+    in_run: int  # Batches taken since the run began.
+
+
+class Feed(abc.ABC):
+    """Batches for the loop.
+
+    With `running`, one stream runs on across epochs; otherwise an epoch is one pass.
+    """
+
+    spec: Batch
+    element_spec: Any
+    batches: int | None  # In one pass, if that is known.
+    shared: bool  # Whether each worker sees whole global batches, and not just its own rows.
+    endless = False
+    fingerprint: str | None = None
+    layout: Layout | None = None
+
+    def __init__(self, running: bool) -> None:
+        self.running = running
+        self._iterator: Any = None
+        self._place: Any = None
+
+    @abc.abstractmethod
+    def one_pass(self) -> Any:
+        """An iterator over one pass, from its start."""
+
+    @abc.abstractmethod
+    def _key(self, position: Position) -> Any:
+        """What identifies a position in this feed's streams."""
+
+    @abc.abstractmethod
+    def _open(self, position: Position) -> Any: ...
+
+    def unpack(self, element: Any) -> Batch:
+        return element
+
+    def peek(self) -> Batch:
+        """The first batch."""
+        for element in self.one_pass():
+            return self.unpack(element)
+        raise InputError("The data set holds no batch.")
+
+    def at(self, position: Position) -> Any:
+        """An iterator that stands at `position`: the live one, if it does."""
+        if self._place != self._key(position):
+            self._iterator = self._open(position)
+        self._place = None  # Unknown, should the block fail.
+        return self._iterator
+
+    def reached(self, position: Position) -> None:
+        """Notes where the live iterator now stands."""
+        self._place = self._key(position)
+
+    def catch_up(self, position: Position) -> None:  # noqa: B027
+        """Prepares for a run that is resumed at `position`."""
+
+    def raise_own_error(self) -> None:  # noqa: B027
+        """Raises what went wrong in Python under the iterator, if anything did."""
+
+
+class LoaderFeed(Feed):
+    """One of tfloop's own sources. Its position is a number, so resuming reads nothing."""
+
+    shared = False
+    batches: int
+
+    def __init__(self, loader: Loader, running: bool = False) -> None:
+        super().__init__(running)
+        self.loader, self.batches = loader, loader.batches
+        self.fingerprint, self.layout = loader.fingerprint, loader.layout
+        self._error: Exception | None = None
+        self._pass = self._dataset(0, self.batches)
+        self.spec = self.element_spec = _without_none_specs(self._pass.element_spec)
+
+    def one_pass(self) -> Any:
+        return iter(self._pass)
+
+    def raise_own_error(self) -> None:
+        error, self._error = self._error, None
+        if error:
+            raise error from None
+
+    def _key(self, position: Position) -> int:
+        if self.running:
+            return position.in_run
+        return (position.epoch - 1) * self.batches + position.in_epoch
+
+    def _open(self, position: Position) -> Any:
+        return iter(self._dataset(self._key(position), np.iinfo(np.int64).max))
+
+    def _dataset(self, start: int, stop: int) -> tf.data.Dataset:
+        leaves = tf.nest.flatten(self.loader.spec)
+        specs = [spec for spec in leaves if spec is not None]
+        # TensorFlow keeps a numpy_function for good, and so would keep the user's arrays.
+        feed = weakref.proxy(self)
+
+        @tf.autograph.experimental.do_not_convert
+        def load(number: tf.Tensor) -> Batch:
+            values = tf.numpy_function(
+                lambda n: feed._load(int(n), specs), [number], [spec.dtype for spec in specs], False
+            )
+            shaped = iter([tf.ensure_shape(v, spec.shape) for v, spec in zip(values, specs)])
+            flat = [None if leaf is None else next(shaped) for leaf in leaves]
+            return self.loader.finish(tf.nest.pack_sequence_as(self.loader.spec, flat))
+
+        numbers = tf.data.Dataset.range(start, stop)
+        threads = self.loader.threads if self.loader.threads > 1 else None
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        return (
+            numbers.map(load, threads, deterministic=threads and True)
+            .prefetch(4)
+            .with_options(options)
+        )
+
+    def _load(self, number: int, specs: list[tf.TensorSpec]) -> list[np.ndarray]:
+        try:
+            arrays = [a for a in tf.nest.flatten(self.loader.load(number)) if a is not None]
+        except Exception as error:
+            self._error = self._error or error
+            # The quietest way to fail: TensorFlow logs any other exception with a traceback.
+            raise tf.errors.CancelledError(None, None, str(error)) from None
+        return [np.asarray(a, spec.dtype.as_numpy_dtype) for a, spec in zip(arrays, specs)]
+
+
+class DatasetFeed(Feed):
+    """A user's `tf.data` pipeline, or a function that makes one for each epoch."""
+
+    shared = True
+
+    def __init__(
+        self,
+        data: tf.data.Dataset | Callable[[int], tf.data.Dataset],
+        unpack: Callable[[Any], Batch],
+        running: bool = False,
+    ) -> None:
+        super().__init__(running)
+        self._make = None if isinstance(data, tf.data.Dataset) else data
+        self._dataset = self._for_epoch(1) if self._make else data
+        self._unpack = unpack
+        self.element_spec = self._dataset.element_spec
+        self.spec = unpack(self.element_spec)
+        for spec in tf.nest.flatten(self.spec):
+            if spec is not None and not spec.shape.rank:
+                raise InputError(
+                    f"The data set must yield batches of known rank, but yields {self.element_spec}."
+                    " Call .batch(n) on it, or give its tensors a shape with tf.ensure_shape."
+                )
+        length = int(self._dataset.cardinality())
+        self.endless = length == tf.data.INFINITE_CARDINALITY
+        # The epochs of a function may differ in length.
+        self.batches = length if length >= 0 and not self._make else None
+
+    def one_pass(self) -> Any:
+        return iter(self._dataset)
+
+    def unpack(self, element: Any) -> Batch:
+        return self._unpack(element)
+
+    def catch_up(self, position: Position) -> None:
+        # A seeded `shuffle` takes its next order each time that an iterator is made.
+        if not self._make and not self.running:
+            for _ in range(position.epoch - 1):
+                iter(self._dataset)
+
+    def _key(self, position: Position) -> tuple[int, int]:
+        return (0, position.in_run) if self.running and not self._make else position[:2]
+
+    def _open(self, position: Position) -> Any:
+        dataset = self._for_epoch(position.epoch) if self._make else self._dataset
+        if self.running and not self.endless:
+            dataset = dataset.repeat()
+        consumed = self._key(position)[1]
+        return iter(dataset.skip(consumed) if consumed else dataset)
+
+    def _for_epoch(self, epoch: int) -> tf.data.Dataset:
+        assert self._make
+        dataset = self._make(epoch)
+        if not isinstance(dataset, tf.data.Dataset):
+            raise InputError(f"A function given as data must return a Dataset, not {dataset!r}.")
+        return dataset
+
+
+def _without_none_specs(spec: Batch) -> Batch:
+    return Batch(*(None if type(field).__name__ == "NoneTensorSpec" else field for field in spec))

@@ -1,0 +1,70 @@
+"""All that a run decided about its data, so that other data is later read the same way."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfloop.data.classes import Classes
+from tfloop.data.schema import Schema
+from tfloop.errors import InputError
+
+_LONGEST_SECONDS, _SHORTEST_SECONDS, _MOST_FRAMES = 4.0, 0.1, 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    schema: Schema
+    classes: Classes | None  # None where no labels were read.
+    window: int  # In samples or frames.
+    pooling: str
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        return (self.window, self.schema.bins) if self.schema.bins else (self.window,)
+
+    @property
+    def hop(self) -> int:
+        """From one validation window to the next."""
+        return max(self.window // 2, 1)
+
+    def as_flags(self) -> dict[str, Any]:
+        """The flags that spell out what may have been inferred."""
+        assert self.classes
+        keys = ("audio_key", "label_key", "id_key", "sample_rate")
+        return {
+            **{key: getattr(self.schema, key) for key in keys},
+            "label_format": self.classes.format,
+            "task": self.classes.task,
+            "num_classes": len(self.classes.stored),
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
+        classes = stored["classes"] and Classes(**stored["classes"])
+        return cls(Schema(**stored["schema"]), classes, stored["window"], stored["pooling"])
+
+
+def choose_window(schema: Schema, lengths: np.ndarray, seconds: float | None) -> int:
+    """`seconds` in samples or frames; without it, a window that nearly every clip fits in."""
+    rate, usual = schema.rate, int(np.percentile(lengths, 98, method="higher"))
+    if schema.kind == "waveform" and not rate and (seconds or lengths.min() < lengths.max()):
+        raise unknown_rate(schema)
+    if seconds:
+        if not rate:
+            raise InputError("--window_seconds needs the features' --frame_rate.")
+        return max(1, round(seconds * rate))
+    if schema.kind != "waveform":
+        return min(usual, _MOST_FRAMES)
+    return int(np.clip(usual, _SHORTEST_SECONDS * rate, _LONGEST_SECONDS * rate)) if rate else usual
+
+
+def unknown_rate(schema: Schema) -> InputError:
+    return InputError(
+        f"Is {schema.audio_key!r} a waveform? Then give its --sample_rate. If it holds features, "
+        "give --feature_shape: 96,-1 for 96 bands by any length, or 128 for embeddings."
+    )

@@ -1,0 +1,103 @@
+"""tfloop's own sources, as the loop sees them: any batch can be made from its number."""
+
+import abc
+import dataclasses
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfloop.data.batch import Batch
+from tfloop.data.layout import Layout
+from tfloop.data.order import Order, Placement
+from tfloop.errors import InputError
+
+
+class Loader(abc.ABC):
+    """Makes this worker's share of each global batch, in NumPy."""
+
+    batches: int  # In one pass.
+    fingerprint: str  # Of the data; a resumed run must find the same.
+    spec: Any  # Of what `load` returns.
+    threads = 1
+    layout: Layout | None = None  # Of clips.
+
+    @abc.abstractmethod
+    def load(self, number: int) -> Any:
+        """Batch `number`; numbers past `batches` run on into further passes."""
+
+    def finish(self, loaded: Any) -> Batch:
+        """Any further work on a loaded batch, as TensorFlow ops."""
+        return loaded
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What a trainer asks of a source."""
+
+    use: str  # "train", "evaluate" or "predict".
+    batch_size: int
+    seed: int | None
+    placement: Placement
+    task: str | None
+    num_classes: int | None
+    window: int | None  # The length of the model's input, if that is fixed.
+
+
+class Source(abc.ABC):
+    """Data that tfloop shuffles, shards, batches and resumes itself."""
+
+    @abc.abstractmethod
+    def _loader(self, request: Request, training: "Source | None") -> Loader:
+        """`training` is the source that the model was trained on, if that is known."""
+
+
+class ArrayLoader(Loader):
+    """Gathers whole batches from arrays, which are neither copied nor put into a graph."""
+
+    def __init__(
+        self, arrays: Batch, batch_size: int, seed: int | None, placement: Placement
+    ) -> None:
+        self._arrays = Batch(*(_as_arrays(field) for field in arrays))
+        leaves = [leaf for leaf in tf.nest.flatten(self._arrays) if leaf is not None]
+        lengths = [len(leaf) if leaf.ndim else 0 for leaf in leaves]
+        if len(set(lengths)) != 1 or not lengths[0]:
+            shapes = ", ".join(str(leaf.shape) for leaf in leaves)
+            raise InputError(f"The arrays need one row per example each, but are {shapes}.")
+        self._order = Order(lengths[0], batch_size, seed)
+        self._placement = placement
+        self.batches, self.fingerprint = self._order.batches, f"{lengths[0]} examples"
+        self.spec = map_present(
+            lambda array: tf.TensorSpec([None, *array.shape[1:]], _dtype(array)), self._arrays
+        )
+
+    def load(self, number: int) -> Batch:
+        chosen = self._order.examples(number)
+        chosen = chosen[self._placement.rows(len(chosen))]
+        return map_present(lambda array: array[chosen], self._arrays)
+
+
+def map_present(function: Any, structure: Any) -> Any:
+    """`tf.nest.map_structure`, leaving None as it is."""
+    return tf.nest.map_structure(lambda leaf: leaf if leaf is None else function(leaf), structure)
+
+
+def _as_arrays(field: Any) -> Any:
+    if field is None:
+        return None
+    if isinstance(field, dict):
+        return {key: _as_arrays(value) for key, value in field.items()}
+    # A list is several inputs if it holds arrays, and else the rows of one.
+    if isinstance(field, tuple) or (
+        isinstance(field, list) and field and np.ndim(field[0]) and hasattr(field[0], "shape")
+    ):
+        return tuple(_as_arrays(part) for part in field)
+    return np.asarray(field)
+
+
+def _dtype(array: np.ndarray) -> tf.DType:
+    if array.dtype.kind in "SU" or isinstance(array.flat[0] if array.size else 0, str | bytes):
+        return tf.string
+    if array.dtype.kind == "O":
+        raise InputError("An array holds Python objects. Pad its rows to one length.")
+    return tf.float32 if array.dtype == np.float64 else tf.as_dtype(array.dtype)

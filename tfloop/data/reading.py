@@ -1,0 +1,106 @@
+"""Opens TFRecords as clips: by a run's layout, or by deciding one."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfloop.data import catalog, classes, survey
+from tfloop.data import index as indexing
+from tfloop.data.catalog import Cataloguer, StoredLabels
+from tfloop.data.clips import RecordClips
+from tfloop.data.index import Index
+from tfloop.data.layout import Layout, choose_window
+from tfloop.data.schema import Schema
+from tfloop.data.settings import DataSettings, ReadSettings
+from tfloop.errors import InputError, log
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """All records, or one side of a split."""
+
+    valid_fraction: float = 0.0
+    held_out: bool = False
+
+    def records(self, index: Index) -> np.ndarray:
+        if not self.valid_fraction:
+            return np.arange(len(index))
+        held = _held_out(index, self.valid_fraction)
+        if held.all() or not held.any():
+            raise InputError(f"Cannot hold out {self.valid_fraction:g} of {len(index)} clips.")
+        return np.flatnonzero(held == self.held_out)
+
+
+def infer_schema(paths: Sequence[str], settings: DataSettings, labelled: bool) -> Schema:
+    return survey.infer(indexing.sample(paths, settings), settings, labelled)
+
+
+def decide(
+    paths: Sequence[str],
+    settings: DataSettings,
+    part: Part,
+    labelled: bool,
+    *,
+    quiet: bool = False,
+    window: int | None = None,
+) -> RecordClips:
+    """Clips, with the layout that they and the settings suggest. `window` is the model's."""
+    schema = infer_schema(paths, settings, labelled)
+    index = _index(paths, settings, schema, quiet)
+    training = dataclasses.replace(part, held_out=False).records(index)
+    found = None
+    if schema.label_key:
+        found = classes.decide(StoredLabels.of(index.notes), settings, index.where, training)
+    if settings.window_seconds or not window or not (schema.rate or schema.bins):
+        window = choose_window(schema, index.notes["length"][training], settings.window_seconds)
+    return _clips(index, Layout(schema, found, window, settings.pooling), part, bool(found))
+
+
+def follow(
+    paths: Sequence[str], settings: ReadSettings, layout: Layout, part: Part, labelled: bool
+) -> RecordClips:
+    """Clips, read as `layout` says."""
+    # A split depends on the labels, so a part needs them even for prediction.
+    schema = (
+        layout.schema
+        if labelled or part.valid_fraction
+        else dataclasses.replace(layout.schema, label_key=None)
+    )
+    return _clips(_index(paths, settings, schema, part.held_out), layout, part, labelled)
+
+
+def _index(paths: Sequence[str], settings: ReadSettings, schema: Schema, quiet: bool) -> Index:
+    index = Index(paths, settings, Cataloguer(schema), quiet=quiet)
+    bad = np.flatnonzero(index.notes["finite"] == 0)
+    if len(bad) and not quiet:
+        log.warning(
+            f"{len(bad):,} record(s) hold NaN or infinity, the first {index.where(bad[0])}."
+        )
+    return index
+
+
+def _clips(index: Index, layout: Layout, part: Part, labelled: bool) -> RecordClips:
+    records, labels = part.records(index), None
+    if labelled and layout.classes:
+        labels, kept = layout.classes.apply(StoredLabels.of(index.notes), index.where)
+        records = np.intersect1d(records, kept)
+    return RecordClips(index, layout, records, labels)
+
+
+def _held_out(index: Index, fraction: float) -> np.ndarray:
+    """The same records at every call: spread evenly over the labels, and never splitting an id."""
+    groups, strata = np.arange(len(index)), np.zeros(len(index))
+    if "ids" in index.notes:
+        names = [name or f"\0{i}" for i, name in enumerate(catalog.ids_in(index.notes))]
+        numbers: dict[str, int] = {}
+        groups = np.array([numbers.setdefault(name, len(numbers)) for name in names])
+        stored = StoredLabels.of(index.notes)
+        strata[stored.rows] = stored.values + stored.places
+    count = groups.max() + 1
+    group_strata = np.zeros(count)
+    group_strata[groups] = strata
+    order = np.lexsort((np.random.RandomState(0).permutation(count), group_strata))
+    held = np.zeros(count, bool)
+    held[order] = np.diff(np.floor(np.arange(count + 1) * fraction + 0.5)) > 0
+    return held[groups]

@@ -1,0 +1,134 @@
+"""`TFRecords`: files of records as a source for the trainer."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tfloop import options
+from tfloop.data import paths, reading
+from tfloop.data.clip_loaders import CoveringLoader, TrainingLoader
+from tfloop.data.clips import Clips, RecordClips
+from tfloop.data.index import Index, Visitor
+from tfloop.data.loader import Loader, Request, Source
+from tfloop.data.parse_loader import ParseLoader
+from tfloop.data.settings import DataSettings, ReadSettings
+from tfloop.errors import InputError, nearest
+
+
+class ClipSource(Source):
+    """Clips that are already open."""
+
+    def __init__(
+        self, clips: Clips, settings: DataSettings | None = None, pooled: bool = True
+    ) -> None:
+        self._clips, self._settings, self._pooled = clips, settings or DataSettings(), pooled
+
+    def _loader(self, request: Request, training: Source | None) -> Loader:
+        clips, settings = self._clips, self._settings
+        if request.use != "train":
+            return CoveringLoader(clips, request, pooled=self._pooled)
+        if settings.gain_db and clips.layout.schema.kind != "waveform":
+            raise InputError("gain_db is for waveforms, but the records hold features.")
+        mixup, gain_db = settings.mixup or 0, settings.gain_db or 0
+        return TrainingLoader(
+            clips, request, mixup=mixup, gain_db=gain_db, balance=settings.balance
+        )
+
+
+class TFRecords(Source):
+    """TFRecord files that tfloop shuffles, shards, batches and resumes itself.
+
+    Args:
+        files: Files, folders or globs: a list, or one string with commas. gzip and zlib are
+            detected.
+        parse: Turns one serialized record into `(x, y)`, with TensorFlow ops. Without it, the
+            schema is inferred, and the model gets windows of each clip.
+        **settings: The data flags of `tfloop.train`, such as `audio_key`, `sample_rate`,
+            `window_seconds` or `mixup`. Data for validation is read as the training data was, but
+            for what is given here.
+    """
+
+    def __init__(
+        self,
+        files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        *,
+        parse: Callable[[Any], Any] | None = None,
+        **settings: Any,
+    ) -> None:
+        known = options.options_of(ReadSettings if parse else DataSettings)
+        for name, value in settings.items():
+            if name not in known:
+                reason = " together with parse" if parse else ""
+                raise TypeError(f"TFRecords takes no {name!r}{reason}.{nearest(name, known)}")
+            if getattr(DataSettings, name) == ():
+                values = [value] if isinstance(value, str | int | os.PathLike) else value or ()
+                settings[name] = tuple(map(int if name == "feature_shape" else str, values))
+        self._paths, self._parse, self._given = paths.expand(files), parse, settings
+        self._settings, self._part = DataSettings(**settings), reading.Part()
+        options.check(self._settings)
+        self._opened: RecordClips | None = None
+
+    def split(self, valid_fraction: float) -> tuple["TFRecords", "TFRecords"]:
+        """Training and validation parts, the same at every call."""
+        if not 0 < valid_fraction < 1:
+            raise InputError(f"valid_fraction must lie between 0 and 1, not {valid_fraction}.")
+        train, valid = copy.copy(self), copy.copy(self)
+        train._part, valid._part = (reading.Part(valid_fraction, held) for held in (False, True))
+        train._opened = valid._opened = None
+        return train, valid
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape of one window, without the batch."""
+        return self._described().layout.input_shape
+
+    @property
+    def class_names(self) -> list[str]:
+        """The classes, in the order of the model's outputs."""
+        classes = self._described().layout.classes
+        return list(classes.names) if classes else []
+
+    def _described(self) -> RecordClips:
+        if self._parse:
+            raise InputError("With parse, only that function knows what the records hold.")
+        self._opened = self._opened or reading.decide(self._paths, self._settings, self._part, True)
+        return self._opened
+
+    def _loader(self, request: Request, training: Source | None) -> Loader:
+        if self._parse:
+            index = Index(self._paths, self._settings, Visitor())
+            return ParseLoader(index, self._part.records(index), self._parse, request)
+        labelled = request.use != "predict"
+        if isinstance(training, TFRecords) and training._opened:
+            clips = self._like(training, labelled)
+        else:
+            clips = reading.decide(
+                self._paths, self._for_task(request), self._part, labelled, window=request.window
+            )
+            self._opened = clips if labelled else self._opened
+        return ClipSource(clips, self._settings)._loader(request, None)
+
+    def _for_task(self, request: Request) -> DataSettings:
+        """The settings, with what the trainer's task tells where they are silent."""
+        settings = self._settings
+        chosen = settings.labels or settings.top_labels or settings.merge_labels
+        return dataclasses.replace(
+            settings,
+            task=settings.task or request.task,
+            num_classes=settings.num_classes or (None if chosen else request.num_classes),
+        )
+
+    def _like(self, training: "TFRecords", labelled: bool) -> RecordClips:
+        assert training._opened
+        layout = training._opened.layout
+        if {**training._given, **self._given} != training._given:
+            # Stored in another way, perhaps; the classes and the window are still the model's.
+            settings = DataSettings(**{**training._given, **self._given})
+            settings = dataclasses.replace(
+                settings, sample_rate=settings.sample_rate or layout.schema.sample_rate
+            )
+            schema = reading.infer_schema(self._paths, settings, labelled)
+            layout = dataclasses.replace(layout, schema=schema, pooling=settings.pooling)
+        return reading.follow(self._paths, self._settings, layout, self._part, labelled)

@@ -1,0 +1,16 @@
+"""Writes a run's best model for use without tfloop's commands.
+
+    python -m tfloop.export --model_dir=runs/first --format=litert --output=model.tflite
+
+A SavedModel or LiteRT file takes whole clips, [batch, samples] or [batch, frames, bins], and gives
+their probabilities, as predict does. A .keras file is the model of one window. Class names, sample
+rate and thresholds go into a JSON file beside it.
+"""
+
+from tfloop.cli import main
+from tfloop.jobs.settings import ExportSettings
+
+__all__: list[str] = []
+
+if __name__ == "__main__":
+    main.run(__doc__, ExportSettings, "tfloop.jobs.export", tensorflow=True)

@@ -1,0 +1,108 @@
+"""The export command."""
+
+import contextlib
+import io
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tfloop.audio.serving import serving_module
+from tfloop.errors import InputError, one_line
+from tfloop.jobs.settings import ExportSettings
+from tfloop.jobs.trained import Trained
+from tfloop.run import files
+from tfloop.run.folder import RunFolder
+
+_SUFFIXES = {"litert": ".tflite", "keras": ".keras"}
+
+
+def run(settings: ExportSettings) -> None:
+    folder = RunFolder(settings.model_dir)
+    folder.require_run("--model_dir")
+    output = _destination(Path(settings.output), settings.format)
+    model = Trained(folder, one_device=True)
+    with files.writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
+            staged = Path(scratch) / f"model{_SUFFIXES.get(settings.format, '')}"
+            _write(model, settings.format, staged)
+            if output.is_dir():
+                shutil.rmtree(output)
+            staged.replace(output)
+    notes = output / "metadata.json" if output.is_dir() else output.with_name(f"{output.name}.json")
+    files.write_json(notes, _metadata(model, settings.format))
+    print(f"Wrote {output}, with its classes, rate and thresholds in {notes}.")
+
+
+def _destination(output: Path, kind: str) -> Path:
+    if kind == "saved_model":
+        earlier = (output / "saved_model.pb").exists()
+        ours = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "metadata.json"}
+        if output.is_file() or any(
+            not earlier or path.name not in ours for path in output.glob("*")
+        ):
+            raise InputError(f"--output={output} holds something other than an earlier export.")
+        return output.resolve() if output.name in ("", "..") else output
+    if output.is_dir():
+        return output / f"model{_SUFFIXES[kind]}"
+    if kind == "keras" and output.suffix != ".keras":
+        raise InputError(f"--output must end in .keras for --format=keras, unlike {output}.")
+    return output
+
+
+def _write(model: Trained, kind: str, path: Path) -> None:
+    if kind == "keras":
+        model.model.save(path)
+        return
+    module = serving_module(model.model, model.task, model.layout)
+    if kind == "saved_model":
+        tf.saved_model.save(
+            module, str(path), signatures={"serving_default": module.serve, "serve": module.serve}
+        )
+    else:
+        path.write_bytes(_litert(module))
+
+
+def _litert(module: tf.Module) -> bytes:
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    frozen = convert_variables_to_constants_v2(
+        module.serve.get_concrete_function(), lower_control_flow=False
+    )
+    holder = tf.Module()
+    holder.serve = tf.function(
+        lambda audio: frozen(audio)[0], input_signature=module.serve.input_signature
+    )
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [holder.serve.get_concrete_function()], holder
+    )
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return converter.convert()
+    except Exception as error:  # The converter's error class is private.
+        raise InputError(
+            "LiteRT's built-in ops cannot run this model. Use --format=saved_model, or other "
+            f"layers. The converter says: {one_line(error)[-300:]}"
+        ) from error
+
+
+def _metadata(model: Trained, kind: str) -> dict[str, Any]:
+    layout, thresholds = model.layout, model.thresholds()
+    assert layout.classes
+    logits = kind == "keras" and getattr(model.task, "from_logits", False)
+    return {
+        "task": layout.classes.task,
+        "class_names": model.classes,
+        "thresholds": [0.5] * len(model.classes) if thresholds is None else thresholds.tolist(),
+        "thresholds_tuned": thresholds is not None,
+        "sample_rate": layout.schema.sample_rate,
+        "frame_rate": layout.schema.frame_rate,
+        "window_shape": layout.input_shape,
+        "pooling": layout.pooling,
+        "input": "windows" if kind == "keras" else "clips",
+        "output": "logits" if logits else "probabilities",
+    }

@@ -1,0 +1,75 @@
+"""The lines that say what a command found and will do."""
+
+import keras
+import numpy as np
+
+from tfloop.cluster.team import Team
+from tfloop.data.clips import Clips
+from tfloop.data.layout import Layout
+from tfloop.errors import listing
+
+_FORMATS = {
+    "float_list": "a float list",
+    "int64_list": "an int64 list",
+    "encoded": "audio files",
+    "tensor": "tensors",
+}
+_LABELS = {"index": "class indices", "multi_hot": "multi-hot or soft rows", "text": "text"}
+_POOLING = {"mean": "the mean over", "max": "the maximum over", "center": "the middle one of"}
+
+
+def table(rows: dict[str, str]) -> str:
+    # Names from the data must not reach a terminal as control characters.
+    clean = {k: "".join(c if c.isprintable() else "?" for c in v) for k, v in rows.items() if v}
+    return "\n".join(f"{name + ':':<10}{text}" for name, text in clean.items())
+
+
+def devices(team: Team) -> str:
+    kind = "GPU" if "GPU" in team.copies(team.local_variable(0.0))[0].device else "CPU"
+    workers = f" on {team.workers} workers" if team.workers > 1 else ""
+    return f"{team.replicas} {kind} replica{'s' * (team.replicas > 1)}{workers}"
+
+
+def size(clips: Clips, files: int) -> str:
+    return f"{len(clips):,} clips in {files:,} file{'s' * (files > 1)}"
+
+
+def audio(layout: Layout) -> str:
+    schema = layout.schema
+    stored = _FORMATS.get(schema.audio_format, f"{schema.audio_format} bytes")
+    if schema.kind == "waveform":
+        bits = f" of {schema.pcm_bits}-bit samples" * (schema.audio_format == "int64_list")
+        what = f"waveforms at {schema.sample_rate} Hz" if schema.sample_rate else "vectors"
+        return f"{schema.audio_key!r}, {what}, stored as {stored}{bits}"
+    order = ", bins first" * schema.bins_first
+    return f"{schema.audio_key!r}, {schema.kind} of {schema.bins} values a frame, stored as {stored}{order}"
+
+
+def lengths(clips: Clips) -> str:
+    rate = clips.layout.schema.rate
+    unit = "s" if rate else "frames" if clips.layout.schema.bins else "values"
+    low, middle, high = (
+        f"{n / (rate or 1):.4g}" for n in np.percentile(clips.lengths, [0, 50, 100])
+    )
+    total = f"; {clips.lengths.sum() / rate / 3600:.2f} hours in all" if rate else ""
+    return f"{low} to {high} {unit}, median {middle}{total}"
+
+
+def window(layout: Layout) -> str:
+    seconds = f", {layout.window / rate:.3g} s" if (rate := layout.schema.rate) else ""
+    return (
+        f"{layout.input_shape}{seconds}; a longer clip gets {_POOLING[layout.pooling]} its windows"
+    )
+
+
+def labels(layout: Layout) -> str:
+    classes = layout.classes
+    assert classes
+    return (
+        f"{layout.schema.label_key!r}, {_LABELS[classes.format]}; {classes.task}, "
+        f"{len(classes.names)} class{'es' * (len(classes.names) > 1)}: {listing(classes.names, 5, '; ')}"
+    )
+
+
+def model(name: str, built: keras.Model) -> str:
+    return f"{name}, {built.count_params():,} parameters"

@@ -1,0 +1,155 @@
+"""What a run writes to its folder, and takes back from it on resuming."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfloop.data.feeds import Feed
+from tfloop.errors import InputError, RunError
+from tfloop.loop.engine import Engine
+from tfloop.loop.progress import Options, Progress
+from tfloop.run import files, history
+from tfloop.run.folder import RunFolder
+from tfloop.tracking.callback import Callback
+
+
+class Keeper:
+    """Every worker calls these methods; the chief alone writes. Without a folder they do nothing.
+
+    `fixed` are the settings that give a position in the data its meaning.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder | None,
+        engine: Engine,
+        options: Options,
+        callbacks: Sequence[Callback],
+        fixed: Mapping[str, Any],
+    ) -> None:
+        self._folder, self._engine, self._options = folder, engine, options
+        self._callbacks, self._fixed = callbacks, fixed
+        self._writes = folder if engine.team.is_chief else None
+        self._rows: history.Writer | None = None
+        self._saved_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def opened(self, live: Progress, feed: Feed) -> Iterator[Progress]:
+        """Claims the folder, and gives the progress to go on from: a checkpoint's, if `live` is new."""
+        with contextlib.ExitStack() as stack:
+            if self._writes:
+                stack.enter_context(self._writes.claimed())
+            progress = live if live.step else self._restore(feed) or live
+            if self._writes:
+                if not progress.step:  # Left by a run that was killed before its first checkpoint.
+                    self._writes.best.unlink(missing_ok=True)
+                self._describe_model(self._writes, feed)
+                self._rows = history.Writer(self._writes.metrics, progress.rows, progress.step)
+                stack.callback(self._rows.close)
+            yield progress
+
+    def write(self, record: Mapping[str, Any]) -> None:
+        if self._rows:
+            self._rows.write(record)
+
+    def overdue(self) -> bool:
+        minutes = self._options.checkpoint_minutes
+        return bool(self._folder and minutes and time.monotonic() - self._saved_at > 60 * minutes)
+
+    def save_best(self, best: Mapping[str, Any]) -> None:
+        """Stores the weights that the model holds now."""
+        if self._writes:
+            self._writes.save_best(best, self._engine.state.first(self._engine.model.weights))
+
+    def save(self, progress: Progress, ended_epoch: int | None = None) -> None:
+        if not self._folder:
+            return
+        engine, every = self._engine, self._options.keep_every_epochs
+        arrays = engine.state.capture(self._shared(), engine.train_meters.variables)
+        if self._writes and self._rows:
+            places = {id(weight): i for i, weight in enumerate(engine.model.weights)}
+            header = {
+                "progress": dataclasses.asdict(progress),
+                "fixed": self._fixed,
+                "averaged": [places[id(weight)] for weight in engine.rule.weights],
+                "callbacks": [[type(c).__name__, _state_of(c)] for c in self._callbacks],
+            }
+            self._rows.sync()
+            self._writes.checkpoints.save(
+                progress.step,
+                header,
+                arrays,
+                keep=self._options.keep_checkpoints,
+                lasting_epoch=ended_epoch
+                if every and ended_epoch and not ended_epoch % every
+                else None,
+            )
+        engine.team.meet()  # Nobody goes on, or reports success, before the files are there.
+        self._saved_at = time.monotonic()
+
+    def _shared(self) -> dict[str, Sequence[Any]]:
+        rule = self._engine.rule
+        optimizer = self._engine.optimizer.variables
+        return {"optimizer": optimizer, "averages": rule.averages, "status": [rule.status]}
+
+    def _restore(self, feed: Feed) -> Progress | None:
+        if not self._folder:
+            return None
+        engine = self._engine
+        checkpoint = self._folder.checkpoints.newest(warn=engine.team.is_chief)
+        progress = Progress(**checkpoint.header["progress"]) if checkpoint else None
+        if len(set(engine.team.exchange([progress.step if progress else -1])[:, 0])) > 1:
+            raise RunError(
+                f"The workers see different checkpoints. All must share {self._folder.path}."
+            )
+        if not checkpoint or not progress:
+            return None
+        for name, was in checkpoint.header["fixed"].items():
+            now = self._fixed.get(name, was)
+            # Nothing is known of a user's own data set, and validation may begin or end.
+            if now != was and not (name.startswith("the ") and None in (now, was)):
+                raise InputError(
+                    f"The run in {self._folder.path} cannot go on: {name} was {was} and is now "
+                    f"{now}. Change it back, or use another model_dir."
+                )
+        engine.state.restore(checkpoint.arrays, self._shared(), engine.train_meters.variables)
+        states = list(checkpoint.header["callbacks"])
+        for callback in self._callbacks:  # By class, so that callbacks may come and go.
+            if stored := next((s for s in states if s[0] == type(callback).__name__), None):
+                states.remove(stored)
+                if stored[1] is not None:
+                    callback.set_state(stored[1])
+        feed.catch_up(progress.position)
+        return progress
+
+    def _describe_model(self, folder: RunFolder, feed: Feed) -> None:
+        try:
+            config = keras.saving.serialize_keras_object(self._engine.model)
+            config.pop("compile_config", None)
+            json.dumps(config)
+        except Exception:  # Any subclass may fail here; `load_model(model=...)` serves it.
+            config = None
+        inputs = tf.nest.map_structure(
+            lambda spec: json.dumps([spec.dtype.name, spec.shape.as_list()]), feed.spec.x
+        )
+        task = self._engine.task._description()
+        files.write_json(folder.model, {"keras": config, "inputs": inputs, "task": task})
+        if feed.layout:
+            files.write_json(folder.layout, feed.layout.to_json())
+
+
+def _state_of(callback: Callback) -> Any:
+    state = callback.get_state()
+    try:
+        json.dumps(state)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{type(callback).__name__}.get_state must return JSON: {error}."
+        ) from None
+    return state

@@ -1,0 +1,116 @@
+"""The metrics of training or of validation: updated on the replicas, read from the host."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfloop.cluster.team import Team
+from tfloop.errors import InputError
+from tfloop.loop.blocks import Snapshot
+from tfloop.loop.tasks import Task
+from tfloop.metrics.auc import AUC
+from tfloop.metrics.counts import MeanLoss, Sums
+
+_COUNTS = ("examples", "tokens")
+
+
+class Meters:
+    def __init__(self, team: Team, task: Task, training: bool, sample: tuple[Any, Any]) -> None:
+        """`sample` is labels and outputs, for metrics that make their state on first use."""
+        self._team, self._task, self._training = team, task, training
+        with team.strategy.scope():
+            self._loss = MeanLoss()
+            self.metrics = list(task.make_metrics(training))
+            self._foreign = [m for m in self.metrics if not isinstance(m, AUC | Sums)]
+            for metric in self._foreign:
+                if not metric.variables:
+                    with keras.StatelessScope():
+                        metric.update_state(*sample)
+        self.variables = [v for metric in (self._loss, *self.metrics) for v in metric.variables]
+        self.compilable = not self._foreign
+        # An exact AUC is ranked on the host; all else is read in one call.
+        self._exact = [m for m in self.metrics if isinstance(m, AUC) and m.capacity]
+        self._names: list[str] = []
+        self._read = tf.function(self._results, autograph=False)
+        self.reset = tf.function(self._reset, autograph=False)
+        self.reset()
+
+    def small_variables(self) -> list[keras.Variable]:
+        """All state but the AUCs', which is too large to copy at every step."""
+        large = {id(v) for m in self.metrics if isinstance(m, AUC) for v in m.variables}
+        return [variable for variable in self.variables if id(variable) not in large]
+
+    def update(
+        self,
+        replica: int,
+        y: Any,
+        outputs: Any,
+        losses: tf.Tensor,
+        units: tf.Tensor,
+        *,
+        rows: tf.Tensor | None = None,
+        counted: tf.Tensor | None = None,
+    ) -> None:
+        """Counts a replica's batch. `rows` masks examples; a false `counted` spares the AUCs."""
+        examples = tf.ones_like(units) if rows is None else tf.cast(rows, units.dtype)
+        bad = tf.reduce_any(self._task._bad_labels(y, outputs))
+        sums = (tf.reduce_sum(tf.cast(v, tf.float64)) for v in (losses, units, examples))
+        self._loss.update_state(*sums, bad)
+        # A user's metric may take the mean of an empty batch.
+        foreign = Snapshot(self._team.own([v for m in self._foreign for v in m.variables], replica))
+        for metric in self.metrics:
+            mask = counted if isinstance(metric, AUC) and rows is None else rows
+            if mask is None:
+                metric.update_state(y, outputs)
+            else:
+                metric.update_state(y, outputs, sample_weight=tf.cast(mask, tf.float32))
+        foreign.restore_unless(tf.size(units) > 0)
+
+    def read(self) -> dict[str, float]:
+        """The figures since the last reset, over all workers, each of which must call this."""
+        with self._team.waiting():
+            values = self._read().numpy().tolist()
+        figures = dict(zip(self._names, values))
+        if figures.pop("bad_labels"):
+            data = "training" if self._training else "evaluated"
+            raise InputError(
+                f"A label in the {data} data is out of range. {self._task._label_rule()}"
+            )
+        exact = {k: float(v) for m in self._exact for k, v in _named(m, m.result()).items()}
+        counts = {name: round(figures.pop(name)) for name in _COUNTS if name in figures}
+        return {"loss": figures.pop("loss"), **exact, **figures, **counts}
+
+    def _results(self) -> tf.Tensor:
+        results: dict[str, Any] = {}
+        for metric in (self._loss, *self.metrics):
+            if not any(metric is exact for exact in self._exact):
+                named = _named(metric, metric.result())
+                if twice := sorted(named.keys() & results.keys()):
+                    raise InputError(f"Two metrics are named {twice[0]!r}. Give one another name.")
+                results.update(named)
+        self._names = list(results)
+        return tf.stack([tf.cast(value, tf.float64) for value in results.values()])
+
+    def _reset(self) -> None:
+        def reset_own(replica: int) -> None:
+            for metric in (self._loss, *self.metrics):
+                metric.reset_state()
+
+        self._team.run(reset_own)
+
+
+def _named(metric: keras.metrics.Metric, result: Any) -> dict[str, Any]:
+    """A result as named scalars."""
+    named = {}
+    for name, value in (result if isinstance(result, Mapping) else {metric.name: result}).items():
+        value = tf.convert_to_tensor(value)
+        size = math.prod(value.shape) if value.shape.is_fully_defined() else 1
+        parts = tf.unstack(tf.reshape(value, [size]))
+        named.update(
+            {name: parts[0]} if size == 1 else {f"{name}_{i}": parts[i] for i in np.arange(size)}
+        )
+    return named

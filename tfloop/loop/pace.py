@@ -1,0 +1,53 @@
+"""Timing: how long a block may be, and how fast the steps went."""
+
+import time
+
+_BLOCK_SECONDS = 0.5
+
+
+class Pace:
+    """Sizes blocks to last well under a second, so that signals are seen."""
+
+    def __init__(self) -> None:
+        self.block = 1
+        self.seconds_per_step = 0.0
+        self.warm = False  # The first block traces and compiles, and says nothing about speed.
+
+    def note(self, steps: int, seconds: float) -> None:
+        if steps:
+            self.seconds_per_step = seconds / steps
+            # Grow by stages: the first batches come from a full prefetch buffer.
+            fitting = int(_BLOCK_SECONDS / max(self.seconds_per_step, 1e-6))
+            self.block = max(1, min(fitting, 8 * self.block))
+        self.warm = True
+
+
+class Speed:
+    """Speed over a stretch of training: a log interval, or an epoch."""
+
+    def __init__(self, figures: dict[str, float] | None = None) -> None:
+        self.started = time.monotonic()
+        self._base = figures or {}
+        self.steps, self._timed_steps, self._seconds, self._waited = 0, 0, 0.0, 0.0
+        self._cold = (1, 0.0, 0.0)
+
+    def note(self, steps: int, seconds: float, waited: float, warm: bool) -> None:
+        self.steps += steps
+        if warm:
+            self._timed_steps += steps
+            self._seconds += seconds
+            self._waited += waited
+        else:
+            self._cold = (max(steps, 1), seconds, waited)
+
+    def timings(self, figures: dict[str, float]) -> dict[str, float]:
+        """The timings of a record whose running figures are `figures`."""
+        timed = (self._timed_steps, self._seconds, self._waited)
+        steps, seconds, waited = timed if self._timed_steps else self._cold
+        rate = steps / seconds if seconds else 0.0
+        timings = {"ms_per_step": 1e3 * seconds / steps, "steps_per_second": rate}
+        for count in ("examples", "tokens"):
+            if count in figures:
+                per_step = (figures[count] - self._base.get(count, 0)) / max(self.steps, 1)
+                timings[f"{count}_per_second"] = per_step * rate
+        return {**timings, "input_wait": min(waited / seconds, 1.0) if seconds else 0.0}

@@ -1,0 +1,76 @@
+"""From what users pass as data to a feed."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfloop.cluster.team import Team
+from tfloop.data.batch import Batch
+from tfloop.data.feeds import DatasetFeed, Feed, LoaderFeed
+from tfloop.data.loader import ArrayLoader, Request, Source
+from tfloop.data.order import Placement
+from tfloop.errors import InputError
+from tfloop.loop.progress import require_count
+from tfloop.loop.tasks import Task
+
+
+class Sources:
+    """Makes a trainer's feeds, and keeps the newest of each use so that its iterator runs on."""
+
+    def __init__(self, team: Team, model: keras.Model, task: Task, seed: int | None) -> None:
+        self._model, self._task, self._seed = model, task, seed or 0
+        self._placement = Placement(team.replicas, team.first_replica, team.local_replicas)
+        self._newest: dict[str, tuple[Any, Any, Feed]] = {}
+        self._training: Source | None = None
+
+    def feed(self, use: str, data: Any, batch_size: int | None, running: bool = False) -> Feed:
+        """`use` is "train", "evaluate" or "predict"."""
+        require_count("batch_size", batch_size)
+        kept = self._newest.get(use)
+        if not kept or kept[0] is not data or kept[1] != (batch_size, running):
+            feed = self._make(use, data, batch_size, running)
+            kept = self._newest[use] = data, (batch_size, running), feed
+        if kept[2].endless and not running:
+            mend = "Give steps_per_epoch." if use == "train" else "Drop its .repeat()."
+            raise InputError(f"The data set to {use} on never ends. {mend}")
+        if kept[2].batches == 0:
+            raise InputError(f"The data set to {use} on holds no batch.")
+        return kept[2]
+
+    def _make(self, use: str, data: Any, batch_size: int | None, running: bool) -> Feed:
+        unpack: Callable[[Any], Batch] = self._inputs if use == "predict" else _labelled
+        if isinstance(data, tf.data.Dataset) or (callable(data) and use == "train"):
+            return DatasetFeed(data, unpack, running)
+        if not isinstance(data, Source | tuple | list | Mapping) and not hasattr(data, "shape"):
+            raise InputError(
+                "Data must be a tf.data.Dataset, a tuple of arrays or tfloop.data.TFRecords, not "
+                f"{type(data).__name__}."
+            )
+        if batch_size is None:
+            raise InputError("Arrays and TFRecords need a batch_size.")
+        seed = self._seed if use == "train" else None
+        if not isinstance(data, Source):
+            return LoaderFeed(ArrayLoader(unpack(data), batch_size, seed, self._placement), running)
+        classes = getattr(self._task, "num_classes", None)
+        shape = getattr(self._model, "input_shape", None)
+        window = shape[1] if isinstance(shape, tuple) and len(shape) > 1 else None
+        request = Request(use, batch_size, seed, self._placement, self._task._kind, classes, window)
+        loader = data._loader(request, None if use == "train" else self._training)
+        self._training = data if use == "train" else self._training
+        return LoaderFeed(loader, running)
+
+    def _inputs(self, element: Any) -> Batch:
+        """The inputs of `x`, `(x, y)` or `(x, y, weight)`."""
+        if not isinstance(element, tuple | list):
+            return Batch(element)
+        inputs = len(getattr(self._model, "_inputs", None) or [None])
+        whole = inputs == len(element) > 1 and not tf.nest.is_nested(element[0])
+        return Batch(tuple(element) if whole else element[0])
+
+
+def _labelled(element: Any) -> Batch:
+    if not isinstance(element, tuple | list) or len(element) not in (2, 3):
+        raise InputError("The data must be (x, y) or (x, y, weight); x may be a tuple or a dict.")
+    return Batch(*element)

@@ -1,0 +1,183 @@
+"""The variables of a run: which of them differ between replicas, and their way to and from disk."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfloop.cluster.team import Team
+from tfloop.errors import InputError
+from tfloop.run.folder import members, numbered
+
+# Replicas' seeds lie this far apart.
+_SEED_STRIDE = 1_000_003
+
+
+class ModelState:
+    """A built model's variables under a strategy."""
+
+    def __init__(self, team: Team, model: keras.Model) -> None:
+        self.team, self.model = team, model
+        require_in_scope(team, model.weights, "model")
+        # Frozen layers change nothing, and may be large.
+        layers = [layer for layer in model._flatten_layers() if layer.trainable]
+        owners = {id(v): layer for layer in layers for v in layer._non_trainable_variables}
+        changing = [weight for weight in model.non_trainable_weights if id(weight) in owners]
+        self.seeds = [v for v in model.variables if v.name == "seed_generator_state"]
+        self.statistics = [v for v in changing if "float" in v.dtype]
+        self.per_replica = [*changing, *self.seeds]
+        self.unsynchronized = [v for v in changing if not _synchronized(owners[id(v)])]
+        self.synchronized = any(_synchronized(layer) for layer in layers)
+        self._swapped = False
+
+    def spread_seeds(self, seed: int | None) -> None:
+        """Gives each replica its own random numbers; without `seed` the first keeps the model's."""
+        for number, (variable, stacked) in enumerate(zip(self.seeds, self.stacked(self.seeds))):
+            first = stacked[0]
+            if seed is not None:
+                first = np.array([np.random.default_rng([seed, 2, number]).integers(1 << 30), 0])
+            self._assign_each(variable, self._seeds_from(first))
+
+    @contextlib.contextmanager
+    def for_inference(self, averages: Sequence[tuple[Any, Any]] = ()) -> Iterator[None]:
+        """Puts in the averaged weights and the replicas' mean statistics, and takes them out again."""
+        if self._swapped:
+            yield
+            return
+        new = [(weight, self.team.copies(average)) for weight, average in averages]
+        if self.team.replicas > 1:
+            means = [_mean(stacked) for stacked in self.stacked(self.statistics)]
+            new += [(v, [m] * self.team.local_replicas) for v, m in zip(self.statistics, means)]
+        with self._holding(new):
+            yield
+
+    @contextlib.contextmanager
+    def with_weights(self, weights: Sequence[np.ndarray]) -> Iterator[None]:
+        """Puts in stored weights for a while."""
+        copies = self.team.local_replicas
+        with self._holding([(v, [w] * copies) for v, w in zip(self.model.weights, weights)]):
+            yield
+
+    @contextlib.contextmanager
+    def _holding(self, new: Sequence[tuple[Any, Sequence[Any]]]) -> Iterator[None]:
+        # Seeds too: a layer may draw random numbers in inference, and training must not notice.
+        copies = [c for v in [*(v for v, _ in new), *self.seeds] for c in self.team.copies(v)]
+        live = [copy.read_value() for copy in copies]
+        self._swapped = True
+        try:
+            for copy, value in zip(copies, (value for _, values in new for value in values)):
+                copy.assign(value)
+            yield
+        finally:
+            self._swapped = False
+            for copy, value in zip(copies, live):
+                copy.assign(value)
+
+    def first(self, variables: Sequence[Any]) -> list[np.ndarray]:
+        """The first local replica's values."""
+        return [_plain(copy.numpy()) for copy in self.team.own(variables, 0)]
+
+    def stacked(self, variables: Sequence[Any]) -> list[np.ndarray]:
+        """For each variable, the values of all replicas of all workers, unreduced."""
+        if not variables:
+            return []
+        local = [np.stack([_plain(c.numpy()) for c in self.team.copies(v)]) for v in variables]
+        parts = [members("v", part) for part in self.team.gather(numbered("v", local))]
+        return [np.concatenate(values) for values in zip(*parts)]
+
+    def capture(
+        self, shared: Mapping[str, Sequence[Any]], counters: Sequence[Any]
+    ) -> dict[str, np.ndarray]:
+        """All that a checkpoint holds of the devices. Changes nothing; every worker calls it."""
+        layers, counts = self.stacked(self.per_replica), self.stacked(counters)
+        if not self.team.is_chief:
+            return {}
+        means = {id(v): _mean(stacked) for v, stacked in zip(self.per_replica, layers)}
+        weights = self.model.weights
+        arrays = numbered(
+            "weights", [means.get(id(v), w) for v, w in zip(weights, self.first(weights))]
+        )
+        for group, variables in shared.items():
+            arrays.update(numbered(group, self.first(variables)))
+        return {**arrays, **numbered("layers", layers), **numbered("metrics", counts)}
+
+    def restore(
+        self,
+        arrays: Mapping[str, np.ndarray],
+        shared: Mapping[str, Sequence[Any]],
+        counters: Sequence[Any],
+    ) -> None:
+        """The reverse of `capture`, also on another number of replicas."""
+        alike = {"weights": self.model.weights, **shared}
+        separate = {"layers": self.per_replica, "metrics": counters}
+        for group, variables in {**alike, **separate}.items():
+            stored = [a.shape[group in separate :] for a in members(group, arrays)]
+            require_shapes(group, stored, variables)
+        for group, variables in alike.items():
+            for variable, value in zip(variables, members(group, arrays)):
+                self._assign_each(variable, [value] * self.team.replicas)
+        for group, variables in separate.items():
+            for variable, stacked in zip(variables, members(group, arrays)):
+                same = len(stacked) == self.team.replicas
+                self._assign_each(variable, stacked if same else self._regroup(variable, stacked))
+
+    def _regroup(self, variable: Any, stacked: np.ndarray) -> Sequence[np.ndarray]:
+        replicas = self.team.replicas
+        if any(variable is seed for seed in self.seeds):
+            return self._seeds_from(stacked[0])
+        if variable.aggregation == "sum":
+            return [stacked.sum(0), *[np.zeros_like(stacked[0])] * (replicas - 1)]
+        return [_mean(stacked)] * replicas
+
+    def _seeds_from(self, first: np.ndarray) -> list[np.ndarray]:
+        return [first + np.array([r * _SEED_STRIDE, 0]) for r in range(self.team.replicas)]
+
+    def _assign_each(self, variable: Any, values: Any) -> None:
+        for copy, value in zip(self.team.copies(variable), values[self.team.first_replica :]):
+            copy.assign(np.asarray(value).astype(copy.dtype.as_numpy_dtype))
+
+
+def require_in_scope(team: Team, variables: Sequence[keras.Variable], what: str) -> None:
+    if any(len(team.copies(variable)) != team.local_replicas for variable in variables) or (
+        team.replicas > 1
+        and not all(team.strategy.extended.variable_created_in_scope(v.value) for v in variables)
+    ):
+        raise InputError(
+            f"The {what} was not made under the Trainer's strategy. Make the model, the optimizer "
+            "and the Trainer inside `with strategy.scope():`."
+        )
+
+
+def require_shapes(group: str, stored: Sequence[tuple[int, ...]], variables: Sequence[Any]) -> None:
+    """Refuses stored arrays that are not those of `variables`."""
+    what = {"weights": "model", "layers": "model", "averages": "ema_decay"}.get(group, group)
+    live = [tuple(variable.shape) for variable in variables]
+    if list(stored) != live:
+        first = next((pair for pair in zip(stored, live) if pair[0] != pair[1]), None)
+        detail = (
+            "shape {} is now {}".format(*first)
+            if first
+            else f"{len(stored)} variables are now {len(live)}"
+        )
+        raise InputError(
+            f"The {what} is not the one that the run was saved with: {detail}. Use the same "
+            f"{what}, or another model_dir."
+        )
+
+
+def _synchronized(layer: keras.Layer) -> bool:
+    return getattr(layer, "synchronized", False) is True
+
+
+def _mean(stacked: np.ndarray) -> np.ndarray:
+    if stacked.dtype.kind != "f":
+        return stacked[0]
+    return stacked.mean(0, dtype=np.float64).astype(stacked.dtype)
+
+
+def _plain(array: Any) -> np.ndarray:
+    """An array that NumPy can store: bfloat16 goes as float32, which holds it exactly."""
+    array = np.asarray(array)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array

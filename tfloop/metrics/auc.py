@@ -1,0 +1,164 @@
+"""AUC-ROC and average precision as one Keras metric."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfloop.cluster.team import Team
+from tfloop.errors import InputError, listing, log
+from tfloop.metrics import histogram, ranking, shapes
+from tfloop.metrics.store import BYTES_PER_SCORE, ScoreStore
+
+MEMORY_CAP = 256 << 20
+
+
+@keras.saving.register_keras_serializable(package="tfloop")
+class AUC(keras.metrics.Metric):
+    """Macro AUC-ROC and average precision, equal to scikit-learn's.
+
+    The scores stay on the device, up to `capacity` examples; past that the result comes from a
+    histogram, with a warning. A class without positives or negatives is left out of the mean. A
+    NaN score makes the result NaN. An example with a `sample_weight` of zero is left out; other
+    weights make no difference.
+
+    Args:
+        num_classes: The width of the scores. Labels are rows of that width, or class indices.
+        from_logits: Whether the scores are logits, and not probabilities.
+        softmax: Whether the classes exclude each other. Logits then rank by log-probability.
+        capacity: How many examples are scored exactly. The default fills 256 MiB. With 0 there is
+            only the histogram, which costs least when the result is read often.
+        micro: Whether to add `auc_roc_micro` and `auc_pr_micro`.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        from_logits: bool = True,
+        softmax: bool = False,
+        capacity: int | None = None,
+        micro: bool = False,
+        name: str = "auc",
+        dtype: Any = None,
+    ) -> None:
+        super().__init__(name=name, dtype=dtype)
+        if num_classes < 1 or (capacity or 0) < 0:
+            raise InputError("AUC needs num_classes of at least 1, and no negative capacity.")
+        if capacity is None:
+            capacity = MEMORY_CAP // (BYTES_PER_SCORE * num_classes)
+        self.num_classes, self.capacity = num_classes, capacity
+        self.from_logits, self.softmax, self.micro = from_logits, softmax, micro
+        # A histogram that is read often must be small; few classes can afford more bins each.
+        wanted = 1 << ((1 << 15) // num_classes).bit_length()
+        self._bins = min(max(wanted, 2048 if capacity else 256), 8192)
+        size = histogram.size(num_classes, self._bins)
+        self._counts = self.add_variable((size,), "zeros", dtype="int64", name="counts")
+        self._team = Team(tf.distribute.get_strategy())
+        self._store = None
+        if capacity:
+            self._used = self.add_variable((), "zeros", dtype="int64", name="used")
+            self._store = ScoreStore(self._team, capacity, num_classes)
+        self._class_names: Sequence[str] = ()
+        self._said: set[str] = set()
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        scores = shapes.score_rows(y_pred, self.num_classes)
+        positive = shapes.positives(y_true, self.num_classes, self.softmax)
+        mask = shapes.row_mask(sample_weight, scores)
+        tf.raw_ops.ResourceScatterAdd(
+            resource=self._counts.value.handle,
+            indices=histogram.cells(positive, self._log_odds(scores), mask, self._bins),
+            updates=tf.constant(1, tf.int64),
+        )
+        if self._store:
+            self._store.append(tf.convert_to_tensor(self._used.value), positive, scores, mask)
+            self._used.value.assign_add(tf.reduce_sum(tf.cast(mask, tf.int64)))
+
+    def result(self) -> dict[str, tf.Tensor]:
+        """`auc_roc` and `auc_pr`. Inside XLA they come from the histogram, which compiles."""
+        if not self._store or tf.__internal__.get_enclosing_xla_context():
+            values = self._binned(tf.convert_to_tensor(self._counts.value))
+        elif tf.executing_eagerly():
+            values = self._on_host()
+        else:
+            values = self._in_graph(self._store)
+        names = ["auc_roc", "auc_pr", "auc_roc_micro", "auc_pr_micro"][: 4 if self.micro else 2]
+        return {name: tf.cast(values[i], tf.float64) for i, name in enumerate(names)}
+
+    def get_config(self) -> dict[str, Any]:
+        names = ("num_classes", "from_logits", "softmax", "capacity", "micro")
+        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+    def _log_odds(self, scores: tf.Tensor) -> tf.Tensor:
+        if self.from_logits and not self.softmax:
+            return scores
+        log_p = tf.nn.log_softmax(scores) if self.from_logits else tf.math.log(scores)
+        return log_p - tf.math.log(tf.abs(tf.math.expm1(log_p)))
+
+    def _binned(self, counts: tf.Tensor) -> tf.Tensor:
+        table = histogram.table(counts, self.num_classes)
+        values = [histogram.macro(area) for area in histogram.areas(table)]
+        if self.micro:
+            values += [a[0] for a in histogram.areas(tf.reduce_sum(table, 0, keepdims=True))]
+        return tf.where(histogram.nan_count(counts) > 0, np.float64("nan"), tf.stack(values))
+
+    def _exact(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        if self.softmax and self.from_logits:
+            # In float32, nearly equal logits would round to equal log-probabilities.
+            scores = scores.astype(np.float64)
+            scores -= scores.max(axis=1, keepdims=True)
+            scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
+        if np.isnan(scores).any():
+            return np.full(4 if self.micro else 2, np.nan)
+        values = [ranking.macro(area) for area in ranking.areas(labels, scores)]
+        return np.array([*values, *(ranking.micro_areas(labels, scores) if self.micro else ())])
+
+    def _on_host(self) -> Any:
+        assert self._store
+        with self._team.waiting():
+            counts = tf.convert_to_tensor(self._counts.value)
+            total = int(tf.convert_to_tensor(self._used.value))
+        if nans := int(histogram.nan_count(counts)):
+            self._say("nan", f"{nans:,} scores are NaN, so the AUCs are NaN.")
+        elif total:
+            self._name_missing_classes(counts.numpy()[:-2].reshape(self.num_classes, 2, -1))
+        if total > self.capacity:
+            self._say(
+                "capacity",
+                f"{total:,} examples are more than the {self.capacity:,} that are kept for exact "
+                "AUCs, so these come from a histogram and are approximate. Raise auc_capacity.",
+            )
+            return self._binned(counts)
+        used = [int(copy) for copy in self._team.copies(self._used)]
+        return self._exact(*self._store.read_all(used))
+
+    def _in_graph(self, store: ScoreStore) -> tf.Tensor:
+        used = tf.convert_to_tensor(self._used.value)
+
+        def binned() -> tf.Tensor:
+            return self._binned(tf.convert_to_tensor(self._counts.value))
+
+        def exact() -> tf.Tensor:
+            return tf.numpy_function(self._exact, store.read_own(used), tf.float64)
+
+        # A graph can reach only its own replica's scores.
+        return binned() if self._team.replicas > 1 else tf.cond(used > self.capacity, binned, exact)
+
+    def _name_missing_classes(self, table: np.ndarray) -> None:
+        for label, kind in ((1, "positive"), (0, "negative")):
+            missing = np.flatnonzero(~table[:, label].any(axis=1))
+            names = [self._class_names[i] if self._class_names else str(i) for i in missing]
+            if names:
+                self._say(
+                    f"{kind} {missing}",
+                    f"Left out of the macro means, having no {kind} example: "
+                    f"class{'es' * (len(names) > 1)} {listing(names, 20, '; ')}.",
+                )
+
+    def _say(self, topic: str, message: str) -> None:
+        if topic not in self._said and self._team.is_chief:
+            self._said.add(topic)
+            log.warning(message)

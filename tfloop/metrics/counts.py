@@ -1,0 +1,104 @@
+"""Metrics that are sums: mean loss, F1 and accuracy, perplexity. Counts are exact past 2^24."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfloop.metrics import histogram, shapes
+
+
+class Sums(keras.metrics.Metric):
+    """A metric whose state is one float64 vector, so that reading it is one reduction."""
+
+    def __init__(self, size: int, name: str) -> None:
+        super().__init__(name=name)
+        self._sums = self.add_variable((size,), "zeros", dtype="float64", name="sums")
+
+    def _add(self, *values: Any) -> None:
+        flat = [tf.reshape(tf.cast(value, tf.float64), [-1]) for value in values]
+        self._sums.value.assign_add(tf.concat(flat, 0))
+
+    def _read(self) -> tf.Tensor:
+        return tf.convert_to_tensor(self._sums.value)
+
+
+class MeanLoss(Sums):
+    """The mean loss, with what it was taken over."""
+
+    def __init__(self) -> None:
+        super().__init__(4, "loss")
+
+    def update_state(self, total: Any, units: Any, examples: Any, bad_labels: Any) -> None:
+        self._add(total, units, examples, bad_labels)
+
+    def result(self) -> dict[str, tf.Tensor]:
+        total, units, examples, bad_labels = tf.unstack(self._read())
+        return {"loss": total / units, "examples": examples, "bad_labels": bad_labels}
+
+
+class Decisions(Sums):
+    """Macro F1, and accuracy if wanted, deciding at `threshold`, or by arg-max without one."""
+
+    def __init__(self, classes: int, threshold: float | None, accuracy: bool) -> None:
+        super().__init__(3 * classes + 2, "decisions")
+        self._classes, self._threshold, self._accuracy = classes, threshold, accuracy
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        scores = shapes.score_rows(y_pred, self._classes)
+        mask = shapes.row_mask(sample_weight, scores)[:, None]
+        exclusive = self._threshold is None
+        actual = shapes.positives(y_true, self._classes, exclusive) & mask
+        chosen = (shapes.winners(scores) if exclusive else scores > self._threshold) & mask
+        columns = [
+            tf.reduce_sum(tf.cast(flags, tf.float32), 0)
+            for flags in (actual & chosen, actual, chosen)
+        ]
+        nan = tf.reduce_any(tf.math.is_nan(scores) & mask)
+        self._add(*columns, tf.reduce_sum(tf.cast(mask, tf.float32)), nan)
+
+    def result(self) -> dict[str, tf.Tensor]:
+        sums = self._read()
+        hits, actual, chosen = tf.unstack(tf.reshape(sums[:-2], [3, -1]))
+        examples, nan = sums[-2], np.float64("nan")
+        values = {"f1": histogram.macro(tf.where(actual > 0, 2 * hits / (actual + chosen), nan))}
+        if self._accuracy:
+            right = hits if self._threshold is None else examples - actual - chosen + 2 * hits
+            values["accuracy"] = tf.reduce_sum(right) / examples
+        return {name: tf.where(sums[-1] > 0, nan, value) for name, value in values.items()}
+
+
+class Tokens(Sums):
+    """Perplexity and accuracy over the tokens that are not padding."""
+
+    def __init__(self, pad_id: int, from_logits: bool) -> None:
+        super().__init__(3, "tokens")
+        self._pad_id, self._from_logits = pad_id, from_logits
+
+    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+        targets = tf.cast(y_true, tf.int64)
+        real = tf.cast(targets != self._pad_id, tf.float32)
+        log_p = log_probabilities(y_pred, self._from_logits)
+        self._add(
+            tf.reduce_sum(tf.math.multiply_no_nan(surprise(targets, log_p), real)),
+            tf.reduce_sum(tf.cast(tf.argmax(y_pred, -1) == targets, tf.float32) * real),
+            tf.reduce_sum(real),
+        )
+
+    def result(self) -> dict[str, tf.Tensor]:
+        total, right, tokens = tf.unstack(self._read())
+        return {"perplexity": tf.exp(total / tokens), "accuracy": right / tokens, "tokens": tokens}
+
+
+def log_probabilities(outputs: tf.Tensor, from_logits: bool) -> tf.Tensor:
+    if from_logits:
+        return tf.nn.log_softmax(outputs)
+    return tf.math.log(tf.clip_by_value(outputs, keras.config.epsilon(), 1.0))
+
+
+def surprise(targets: tf.Tensor, log_p: tf.Tensor) -> tf.Tensor:
+    """Minus the log-probability of each target, with no one-hot copy of a large vocabulary."""
+    last = tf.shape(log_p, tf.int64)[-1] - 1
+    inside = tf.maximum(tf.minimum(targets, last), 0)
+    return -tf.gather(log_p, inside, batch_dims=targets.shape.rank)

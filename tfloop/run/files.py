@@ -1,0 +1,113 @@
+"""Files that are whole or absent, and archives of arrays that unpickle nothing."""
+
+import contextlib
+import json
+import math
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from tfloop.errors import InputError, RunError
+
+FORMAT = 1
+PARTIAL = ".partial"
+_HEADER = "header.json"
+
+
+class Damaged(Exception):
+    """An archive is cut short or fails its checksums."""
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write `path` into a message."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise RunError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is whole; "
+            "make room or mend the permissions, and run the same command again."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` only once all of it is on the disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    write_text(path, strict_json({"format": FORMAT, **content}, indent=1) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return _known_format(json.loads(path.read_bytes()), path)
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+
+
+def strict_json(content: Mapping[str, Any], indent: int | None = None) -> str:
+    """JSON that any parser reads: a figure that is not finite becomes null."""
+    return json.dumps(
+        {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value
+            for key, value in content.items()
+        },
+        indent=indent,
+    )
+
+
+def write_archive(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    """An .npz file that also holds a JSON header."""
+    text = json.dumps({"format": FORMAT, **header})
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER), text)
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            header = _known_format(json.loads(archive.read(_HEADER)), path)
+            arrays = {}
+            for name in archive.namelist():
+                if name != _HEADER:
+                    with archive.open(name) as member:
+                        arrays[name[:-4]] = np.lib.format.read_array(member, allow_pickle=False)
+                        member.read()  # The checksum is tested at the member's end.
+            return header, arrays
+    except InputError:
+        raise
+    except Exception as error:  # Damage shows as nearly any error of zipfile, json or NumPy.
+        raise Damaged(f"{path} is damaged ({error})") from error
+
+
+def _known_format(content: dict[str, Any], path: Path) -> dict[str, Any]:
+    version = content.pop("format", FORMAT)
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, from a newer tfloop. Upgrade tfloop.")
+    return content

@@ -1,0 +1,88 @@
+"""Where things are in a run's folder."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfloop.errors import InputError
+from tfloop.run import files
+from tfloop.run.checkpoints import Checkpoints
+from tfloop.run.lock import locked
+
+
+def numbered(group: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """Names for storing a list of arrays in an archive."""
+    return {f"{group}/{i:05}": array for i, array in enumerate(arrays)}
+
+
+def members(group: str, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    """The list that `numbered` stored."""
+    return [arrays[name] for name in sorted(arrays) if name.startswith(f"{group}/")]
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "://" in str(path):
+            raise InputError(f"model_dir must be on a mounted file system, not {path}.")
+        self.path = Path(path).expanduser()
+        self.flags = self.path / "flags.cfg"
+        self.metrics = self.path / "metrics.jsonl"
+        self.model = self.path / "model.json"
+        self.layout = self.path / "data.json"
+        self.report = self.path / "report.html"
+        self.identity = self.path / "tracking.json"
+        self.best = self.path / "best" / "weights.npz"
+        self.thresholds = self.path / "best" / "thresholds.json"
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Makes this process the folder's one writer, and clears what a killed one left."""
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(self.path / ".lock", wait=False))
+            except BlockingIOError:
+                raise InputError(
+                    f"Another job is training in {self.path}. Stop it, or use another model_dir."
+                ) from None
+            except OSError as error:
+                raise InputError(f"Cannot use model_dir {self.path}: {error.strerror}.") from error
+            for directory in (self.path, self.best.parent, self.checkpoints.directory):
+                for leftover in directory.glob(f".*{files.PARTIAL}"):
+                    leftover.unlink(missing_ok=True)
+            yield
+
+    def require_run(self, flag: str) -> None:
+        if not self.best.exists() and not self.checkpoints.paths():
+            cause = "holds no checkpoint" if self.path.is_dir() else "is not a folder"
+            raise InputError(f"{flag}: {self.path} {cause}. It must be the model_dir of a run.")
+
+    def save_best(self, header: Mapping[str, Any], weights: Sequence[np.ndarray]) -> None:
+        files.write_archive(self.best, header, numbered("weights", weights))
+
+    def weights(self, which: str) -> tuple[dict[str, Any], list[np.ndarray]]:
+        """The "best" or "last" model weights, and a header that holds their `step`."""
+        if which not in ("best", "last"):
+            raise InputError(f"which must be 'best' or 'last', not {which!r}.")
+        self.require_run("model_dir")
+        if which == "best" and self.best.exists():
+            try:
+                header, arrays = files.read_archive(self.best)
+            except files.Damaged as damage:
+                raise InputError(f"{damage}. load_model(which='last') gives the newest.") from None
+            return header, members("weights", arrays)
+        checkpoint = self.checkpoints.newest()
+        if checkpoint is None:
+            raise InputError(f"{self.path} holds only the best weights.")
+        weights = members("weights", checkpoint.arrays)
+        if which == "best":  # As validation would have used them.
+            for place, average in zip(
+                checkpoint.header["averaged"], members("averages", checkpoint.arrays)
+            ):
+                weights[place] = average
+        return {"step": checkpoint.header["progress"]["step"]}, weights

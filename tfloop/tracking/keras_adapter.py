@@ -1,0 +1,68 @@
+"""Runs a `keras.callbacks.Callback` at the level of epochs and log intervals."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+
+from tfloop.errors import InputError
+from tfloop.tracking.callback import Callback
+
+# What Keras's own callbacks count with, and reset when training begins.
+_STATE = ("best", "wait", "best_epoch", "cooldown_counter", "stopped_epoch")
+
+
+def as_callback(callback: Any) -> Callback:
+    if isinstance(callback, Callback):
+        return callback
+    if isinstance(callback, keras.callbacks.Callback):
+        return KerasAdapter(callback)
+    raise InputError(f"A callback must be a tfloop.Callback or a Keras callback, not {callback!r}.")
+
+
+class KerasAdapter(Callback):
+    def __init__(self, callback: keras.callbacks.Callback) -> None:
+        self._callback = callback
+        self._restored: dict[str, float] = {}
+        self._logs: dict[str, float] = {}
+        self._epoch_start = 0
+
+    def on_start(self, trainer: Any) -> None:
+        model = trainer.model
+        # Keras's callbacks look for these on the model. Bypass its tracking of attributes, or the
+        # optimizer would become a part of it.
+        model.__dict__.update(optimizer=trainer.optimizer, stop_training=False)
+        self._callback.set_model(model)
+        self._callback.set_params({"verbose": 0, "epochs": None, "steps": None})
+        self._callback.on_train_begin({})
+        vars(self._callback).update(self._restored)
+        self._restored = {}
+        self._epoch_start = trainer.step - trainer._progress.epoch_steps
+
+    def _before_epoch(self, trainer: Any) -> None:
+        self._callback.on_epoch_begin(trainer.epoch - 1, {})
+
+    def on_record(self, trainer: Any, record: Mapping[str, Any]) -> None:
+        self._logs = {k: v for k, v in record.items() if k not in ("event", "step", "epoch")}
+        if record["event"] == "train":
+            self._callback.on_train_batch_end(record["step"] - self._epoch_start - 1, self._logs)
+        elif record["event"] == "epoch":
+            self._callback.on_epoch_end(record["epoch"] - 1, self._logs)
+            self._epoch_start = record["step"]
+        if trainer.model.stop_training:
+            trainer.stop()
+
+    def on_end(self, trainer: Any) -> None:
+        if trainer.status == "finished":
+            self._callback.on_train_end(self._logs)
+
+    def get_state(self) -> Any:
+        values = {name: getattr(self._callback, name, None) for name in _STATE}
+        return {
+            name: value if isinstance(value, int) else float(value)
+            for name, value in values.items()
+            if hasattr(value, "__float__")
+        }
+
+    def set_state(self, state: Any) -> None:
+        self._restored = state

@@ -1,0 +1,52 @@
+"""Event files for TensorBoard."""
+
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tfloop.errors import InputError
+from tfloop.tracking.trackers import Tracker, scalars
+
+
+class TensorBoard(Tracker):
+    """Writes each record's figures as scalars, to `log_dir` or else to `model_dir/tensorboard`."""
+
+    def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+        self._log_dir = log_dir
+
+    def on_start(self, trainer: Any) -> None:
+        if not self._log_dir and not trainer.model_dir:
+            raise InputError("TensorBoard needs a log_dir, or a Trainer with a model_dir.")
+        self._first_step = trainer.step + 1
+        super().on_start(trainer)
+
+    def _connect(self, trainer: Any, earlier: int) -> int:
+        folder = Path(self._log_dir or trainer.model_dir / "tensorboard")
+        folder.mkdir(parents=True, exist_ok=True)
+        written = any(folder.glob("events.out.tfevents.*"))
+        # Plain records: no TensorFlow op runs in this thread, and writing needs no extra.
+        self._file = tf.io.TFRecordWriter(
+            str(folder / f"events.out.tfevents.{time.time():.6f}.tfloop")
+        )
+        self._write(file_version="brain.Event:2")
+        # TensorBoard then drops what a killed run logged after its last checkpoint.
+        start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
+        self._write(step=self._first_step, session_log=start)
+        return earlier if written else 0
+
+    def _send(self, records: list[Mapping[str, Any]], total: int) -> None:
+        summary = tf.compat.v1.Summary
+        for record in records:
+            values = [summary.Value(tag=k, simple_value=v) for k, v in scalars(record).items()]
+            self._write(step=record["step"], summary=summary(value=values))
+        self._file.flush()
+
+    def _close(self, trainer: Any) -> None:
+        self._file.close()
+
+    def _write(self, **fields: Any) -> None:
+        self._file.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
