@@ -48,14 +48,14 @@ def oracle(task, labels, scores):
         "auc_pr": np.mean([metrics.average_precision_score(*pair) for pair in defined]),
     }
     if task == "multilabel":
-        occur = np.flatnonzero((labels | (scores > 0.5)).any(axis=0))
+        occur = np.flatnonzero(labels.any(axis=0))
         f1 = metrics.f1_score(labels, scores > 0.5, labels=occur, average="macro")
         return {**figures, "f1": f1}
     if task == "binary":
         pair, average = (labels[:, 0], scores[:, 0] > 0.5), "binary"
     else:
         pair, average = (labels.argmax(axis=1), scores.argmax(axis=1)), "macro"
-    f1 = metrics.f1_score(*pair, average=average)
+    f1 = metrics.f1_score(*pair, labels=np.unique(pair[0]), average=average)
     return {**figures, "f1": f1, "accuracy": metrics.accuracy_score(*pair)}
 
 
@@ -101,10 +101,10 @@ def test_rows_equal_scikit_learn_at_both_thresholds():
         assert assessment.figures[f"f1{suffix}"] == pytest.approx(expected[2].mean())
 
 
-def test_macro_f1_counts_a_class_only_if_it_occurs_or_is_predicted():
+def test_macro_f1_counts_a_class_only_if_it_has_positives():
     scored = wrap("multilabel", [[1, 0, 0], [0, 0, 0]], [[0.9, 0.1, 0.1], [0.1, 0.9, 0.1]])
     assessment = assess(scored)
-    assert (assessment.figures["f1"], assessment.figures["auc_pr"]) == (0.5, 1)
+    assert (assessment.figures["f1"], assessment.figures["auc_pr"]) == (1, 1)
     assert "leave out 2 of 3 classes" in summary_text(assessment)
 
 

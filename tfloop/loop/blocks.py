@@ -1,5 +1,6 @@
 """Graph-side parts that training and validation share."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,6 +78,17 @@ class Intake:
             return tf.constant(0, tf.float64)
         digest = tf.fingerprint(labels[None])
         return tf.cast(tf.bitcast(digest[0, :4], tf.int32), tf.float64)
+
+
+def traced(function: Callable[..., Any], *arguments: Any, xla: bool = False) -> Any:
+    """`function` as a `tf.function`, with its first arguments bound.
+
+    As a partial it has its own count of traces, so that TensorFlow does not take one trace for
+    each of several replicas or trainers for retracing, and warn.
+    """
+    bound = functools.partial(function, *arguments)
+    bound.__name__ = function.__name__  # type: ignore[attr-defined]
+    return tf.function(bound, jit_compile=xla or None, autograph=False)
 
 
 def _first_tensor(structure: Any) -> tf.Tensor:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfloop.cluster.team import Team
 from tfloop.data.batch import Batch
-from tfloop.loop.blocks import Intake, forward, rows_of
+from tfloop.loop.blocks import Intake, forward, rows_of, traced
 from tfloop.loop.meters import Meters
 from tfloop.loop.pooling import Pool
 from tfloop.loop.tasks import Task
@@ -27,8 +27,8 @@ class InferenceBlock:
     ) -> None:
         self._team, self._task, self._model = team, task, model
         self._intake, self.pool, self._meters = intake, pool, meters
-        self.validate = tf.function(self._validate, autograph=False)
-        self.predict = tf.function(self._predict, autograph=False)
+        self.validate = traced(self._validate)
+        self.predict = traced(self._predict)
 
     def valid_step(self, r: int, batch: Batch) -> None:
         assert self._meters

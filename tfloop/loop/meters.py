@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tfloop.cluster.team import Team
 from tfloop.errors import InputError
-from tfloop.loop.blocks import Snapshot
+from tfloop.loop.blocks import Snapshot, traced
 from tfloop.loop.tasks import Task
 from tfloop.metrics.auc import AUC
 from tfloop.metrics.counts import MeanLoss, Sums
@@ -35,8 +35,8 @@ class Meters:
         # An exact AUC is ranked on the host; all else is read in one call.
         self._exact = [m for m in self.metrics if isinstance(m, AUC) and m.capacity]
         self._names: list[str] = []
-        self._read = tf.function(self._results, autograph=False)
-        self.reset = tf.function(self._reset, autograph=False)
+        self._read = traced(self._results)
+        self.reset = traced(self._reset)
         self.reset()
 
     def small_variables(self) -> list[keras.Variable]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.team import Team
@@ -52,7 +53,7 @@ class Pool:
         rows = tf.concat([carried[None], tf.concat([scores, losses, tf.ones_like(losses)], 1)], 0)
         ends = tf.cast(last, tf.int64)
         clips = tf.cumsum(ends, exclusive=True)
-        segments, count = tf.pad(clips, [[1, 0]]), tf.shape(rows)[0]
+        segments, count = tf.concat([np.zeros(1, np.int64), clips], 0), tf.shape(rows)[0]
         totals = tf.math.unsorted_segment_sum(rows, segments, count)
         if self._mode == "max":
             # A maximum would drop a NaN, so take that from the sum.

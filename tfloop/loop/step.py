@@ -1,5 +1,6 @@
 """The graph side of training: a block of steps in one call, with nothing read back."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import tensorflow as tf
 
 from tfloop.data.batch import Batch
 from tfloop.loop import update
-from tfloop.loop.blocks import Intake, Snapshot, forward, rows_of
+from tfloop.loop.blocks import Intake, Snapshot, forward, rows_of, traced
 from tfloop.loop.meters import Meters
 from tfloop.loop.probe import Compilation
 from tfloop.loop.state import ModelState
@@ -47,7 +48,7 @@ class TrainBlock:
         self._backward = _compiled(self.backward, xla.model and not whole)
         self._conclude = _compiled(self.conclude, xla.metrics and not whole)
         self._apply = _compiled(self.apply, xla.update and not xla.metrics)
-        self.run = tf.function(self._block, autograph=False)
+        self.run = traced(self._block)
 
     def train_step(self, r: int, batch: Batch) -> None:
         """One step on local replica `r`."""
@@ -145,4 +146,6 @@ class TrainBlock:
 
 
 def _compiled(function: Callable[..., Any], xla: bool) -> Callable[..., Any]:
-    return tf.function(function, jit_compile=True, autograph=False) if xla else function
+    """A function of a replica's number and more, compiled for each replica if `xla`."""
+    for_replica = functools.cache(lambda r: traced(function, r, xla=True))
+    return (lambda r, *arguments: for_replica(r)(*arguments)) if xla else function

@@ -33,7 +33,8 @@ class ScoreStore:
         """Writes the unmasked rows after the `used` ones. Runs on a replica."""
         rows = used + tf.cumsum(tf.cast(mask, tf.int64), exclusive=True)
         spare = tf.constant(self._capacity, tf.int64)
-        rows = tf.where(mask, tf.minimum(rows, spare), spare)
+        # GPUs scatter bools by int32 indices only.
+        rows = tf.cast(tf.where(mask, tf.minimum(rows, spare), spare), tf.int32)
         for buffer, values in zip(self._buffers, (labels, scores)):
             tf.raw_ops.ResourceScatterUpdate(resource=buffer.handle, indices=rows, updates=values)
 

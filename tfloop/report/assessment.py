@@ -33,8 +33,8 @@ def assess(
     """Exact figures, with 95% intervals from `resamples` bootstrap resamples of the clips.
 
     Macro AUCs average the classes that have both positives and negatives. Macro F1, at p > 0.5 or
-    by arg-max, averages the classes that occur in the labels or in the decisions. The `_tuned`
-    figures decide each class on its own by `p >= threshold`, for multiclass too.
+    by arg-max, averages the classes that have positives. The `_tuned` figures
+    decide each class on its own by `p >= threshold`, for multiclass too.
 
     The intervals are percentile intervals, shifted so that the resamples' median falls on the
     figure, since resampling inflates the average precision of rare classes.

@@ -37,9 +37,12 @@ class Display:
 
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._terminal = enabled and (sys.stdout.isatty() or "ipykernel" in sys.modules)
         self._bar: _Bar | None = None
         self._epoch, self._steps = "", None
+
+    @property
+    def _terminal(self) -> bool:
+        return self._enabled and (sys.stdout.isatty() or "ipykernel" in sys.modules)
 
     def say(self, text: str) -> None:
         if self._enabled:

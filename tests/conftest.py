@@ -1,0 +1,47 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Before TensorFlow loads, and inherited by the processes that tests start.
+_cache = tempfile.TemporaryDirectory(prefix="tfloop-cache-")
+os.environ.update(
+    TFLOOP_CACHE_DIR=_cache.name, MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true"
+)
+for name in list(os.environ):
+    if name.startswith(
+        ("SLURM_", "MLFLOW_TRACKING", "MLFLOW_RUN", "MLFLOW_EXPERIMENT", "TF_CONFIG")
+    ):
+        del os.environ[name]
+
+import tensorflow as tf  # noqa: E402
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 4
+)
+if not os.environ.get("TFLOOP_TEST_GPU"):
+    tf.config.set_visible_devices([], "GPU")
+
+settings.register_profile(
+    "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("TFLOOP_DATA")
+    if not folder:
+        pytest.skip("TFLOOP_DATA does not name the folder with audioset/ and fsdd/")
+    return Path(folder)
+
+
+@pytest.fixture
+def precision():
+    """Sets Keras's global policy for one test."""
+    import keras
+
+    yield keras.mixed_precision.set_global_policy
+    keras.mixed_precision.set_global_policy("float32")

@@ -1,0 +1,216 @@
+"""Small models, synthetic data and ways to run the commands."""
+
+import contextlib
+import functools
+import importlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import wave
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfloop
+from tfloop.cli import parsing
+from tfloop.jobs import settings
+from tfloop.run import files
+from tfloop.tracking.display import TIMINGS
+
+ROOT = Path(__file__).parent.parent
+RATE = 4000
+
+
+@functools.cache
+def strategy(replicas):
+    return tfloop.make_strategy(cpu_replicas=replicas)
+
+
+def dense(outputs, *middle, inputs=6, l2=None):
+    """The same weights at every call."""
+    penalty = l2 and keras.regularizers.L2(l2)
+    first, last = (keras.initializers.GlorotUniform(seed) for seed in (1, 2))
+    hidden = keras.layers.Dense(8, "tanh", kernel_initializer=first, kernel_regularizer=penalty)
+    head = keras.layers.Dense(outputs, kernel_initializer=last)
+    return keras.Sequential([keras.Input([inputs]), hidden, *middle, head])
+
+
+def passthrough(width):
+    """A model whose outputs are its inputs, to the bit."""
+    layer = keras.layers.Dense(width, use_bias=False, kernel_initializer="identity")
+    return keras.Sequential([keras.Input([width]), layer])
+
+
+def trainer(model, task, replicas=1, optimizer=lambda: keras.optimizers.SGD(0.1), **keywords):
+    """`model` and `optimizer` are functions. XLA is off unless asked for: it takes seconds."""
+    with strategy(replicas).scope():
+        return tfloop.Trainer(
+            model(), optimizer(), task, **{"verbose": 0, "jit_compile": False, **keywords}
+        )
+
+
+def tagged(rows, classes=3, seed=0):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(rows, 6)).astype("float32")
+    return x, (x[:, :classes] + random.normal(size=(rows, classes)) > 0.5).astype("float32")
+
+
+def batched(arrays, size):
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(size)
+
+
+def assert_same_weights(ours, theirs, tolerance=0.0):
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(np.asarray(a), np.asarray(b), rtol=0, atol=tolerance)
+
+
+class Records(tfloop.Callback):
+    def __init__(self, action=None):
+        self.rows, self._action = [], action
+
+    def on_record(self, trainer, record):
+        self.rows.append(record)
+        if self._action:
+            self._action(trainer, record)
+
+
+def feature(values):
+    values = (
+        [values]
+        if isinstance(values, bytes | str)
+        else np.ravel(values).tolist()
+        if isinstance(values, np.ndarray | int | float)
+        else values
+    )
+    if values and isinstance(values[0], bytes | str):
+        encoded = [v.encode() if isinstance(v, str) else v for v in values]
+        return tf.train.Feature(bytes_list={"value": encoded})
+    if values and isinstance(values[0], float):
+        return tf.train.Feature(float_list={"value": values})
+    return tf.train.Feature(int64_list={"value": values})
+
+
+def example(frames=None, **values):
+    """A serialized Example; with `frames`, a dict of feature lists, a SequenceExample."""
+    context = {"feature": {key: feature(value) for key, value in values.items()}}
+    lists = {key: {"feature": [feature(f) for f in rows]} for key, rows in (frames or {}).items()}
+    message = tf.train.SequenceExample(
+        context=context, feature_lists={"feature_list": lists} if lists else None
+    )
+    return message.SerializeToString()
+
+
+def write_records(path, records, compression=None):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for record in records:
+            writer.write(record)
+    return str(path)
+
+
+def wav_bytes(samples, rate=RATE):
+    buffer = io.BytesIO()
+    with wave.open(buffer, "wb") as file:
+        file.setparams((1, 2, rate, 0, "NONE", ""))
+        file.writeframes(np.round(np.asarray(samples) * 32767).astype("<i2").tobytes())
+    return buffer.getvalue()
+
+
+def tone(label, samples, random, rate=RATE):
+    wave = np.sin(2 * np.pi * (300 + 400 * label) * np.arange(samples) / rate)
+    return (0.2 * wave + 0.1 * random.normal(size=samples)).astype("float32")
+
+
+def tone_records(path, count, seed=0, longest=2500):
+    """Tones of three classes, some shorter and some longer than a quarter of a second."""
+    random = np.random.default_rng(seed)
+    clips = [tone(i % 3, random.integers(500, longest), random) for i in range(count)]
+    records = [example(audio=wav_bytes(c), label=i % 3, id=f"clip{i}") for i, c in enumerate(clips)]
+    return write_records(path, records)
+
+
+def job(name, *argv):
+    """Runs a command's job in this process, and returns what it printed."""
+    parsed = parsing.parse(getattr(settings, f"{name.capitalize()}Settings"), list(map(str, argv)))
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        importlib.import_module(f"tfloop.jobs.{name}").run(parsed)
+    return output.getvalue()
+
+
+def python(*argv, status=0, **keywords):
+    done = subprocess.run(
+        [sys.executable, *map(str, argv)], capture_output=True, text=True, timeout=400, **keywords
+    )
+    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
+    return done
+
+
+def rows_of(folder):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+
+
+def steady(rows):
+    return [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows]
+
+
+def last_arrays(folder):
+    return files.read_archive(max((Path(folder) / "checkpoints").glob("step-*")))[1]
+
+
+def assert_same_run(ours, theirs):
+    """Bit for bit: all that the last checkpoint holds, and the history but for its timings."""
+    a, b = last_arrays(ours), last_arrays(theirs)
+    assert a.keys() == b.keys()
+    for name in a:
+        np.testing.assert_array_equal(a[name], b[name], err_msg=name)
+    assert steady(rows_of(ours)) == steady(rows_of(theirs))
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [s.getsockname()[1] for s in sockets]
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+def tf_configs(count):
+    addresses = [f"127.0.0.1:{port}" for port in free_ports(count)]
+    return [
+        json.dumps({"cluster": {"worker": addresses}, "task": {"type": "worker", "index": i}})
+        for i in range(count)
+    ]
+
+
+@contextlib.contextmanager
+def started(argv, configs=("",)):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    workers = [
+        subprocess.Popen([sys.executable, *argv], env={**os.environ, "TF_CONFIG": c}, **pipes)
+        for c in configs
+    ]
+    try:
+        yield workers
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+
+
+def ended(workers, *statuses):
+    outputs = [worker.communicate(timeout=300)[0] for worker in workers]
+    assert tuple(worker.returncode for worker in workers) == statuses, outputs
+    return outputs

@@ -1,0 +1,146 @@
+"""What the traced graphs hold: it stands in for a GPU, where host work and collectives cost most."""
+
+import keras
+import numpy as np
+import pytest
+import support
+import tensorflow as tf
+from support import batched, dense, tagged
+from tensorflow.python.framework import kernels, op_def_registry
+
+import tfloop
+from tfloop.loop.probe import Compilation
+
+STRUCTURAL = {
+    "Const",
+    "Identity",
+    "IdentityN",
+    "NoOp",
+    "StatefulPartitionedCall",
+    "PartitionedCall",
+    "While",
+    "If",
+}
+
+
+def nodes(function, *arguments):
+    graph = function.get_concrete_function(*arguments).graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+
+
+def block_of(trainer):
+    return next(iter(trainer._engine._training.values()))[0]
+
+
+def has_gpu_kernel(node):
+    defaults = {a.name: a.default_value for a in op_def_registry.get(node.op).attr}
+
+    def allows(constraint):
+        value = (
+            node.attr[constraint.name]
+            if constraint.name in node.attr
+            else defaults[constraint.name]
+        )
+        return value.type in constraint.allowed_values.list.type
+
+    registered = kernels.get_registered_kernels_for_op(node.op).kernel
+    return any(
+        k.device_type in ("GPU", "DEFAULT") and all(map(allows, k.constraint)) for k in registered
+    )
+
+
+@pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this TensorFlow lists no GPU kernels")
+@pytest.mark.parametrize("kind", ["multilabel", "multiclass", "tokens", "windows"])
+def test_the_replicas_ops_have_gpu_kernels(kind, tmp_path):
+    model, task, data = (
+        (lambda: dense(3, keras.layers.BatchNormalization())),
+        tfloop.MultiLabel(3),
+        tagged(8),
+    )
+    if kind == "multiclass":
+        task, data = tfloop.MultiClass(3, label_smoothing=0.1), (data[0], np.arange(8) % 3)
+    elif kind == "tokens":
+        model, task, data = (
+            (lambda: keras.Sequential([keras.layers.Dense(5)])),
+            tfloop.TokenPrediction(0),
+            (np.ones((8, 4, 2)), np.ones((8, 4), int)),
+        )
+    elif kind == "windows":
+        model, task = (lambda: dense(3, inputs=1000)), tfloop.MultiClass(3)
+        data = tfloop.data.TFRecords(support.tone_records(tmp_path / "a", 8), pooling="max")
+    trainer = support.trainer(model, task, 2, keras.optimizers.AdamW, clip_norm=1.0, ema_decay=0.9)
+    trainer.fit(data, data, batch_size=4)
+    feed, limit = trainer._sources.feed("evaluate", data, 4), np.int32(1)
+    training = trainer._sources.feed("train", data, 4)
+    found = nodes(block_of(trainer).run, training.one_pass(), limit)
+    found += nodes(trainer._engine.inference(feed)[0].validate, feed.one_pass(), limit)
+    on_replica = [
+        node for node in found if node.device.endswith("CPU:1") and node.op not in STRUCTURAL
+    ]
+    assert len(on_replica) > 200
+    # int32 is for shapes, which live on the host anyway.
+    numeric = [
+        n
+        for n in on_replica
+        if not any(n.attr[a].type == tf.int32.as_datatype_enum for a in n.attr if a == "T")
+    ]
+    assert {(n.op, str(n.attr["T"].type)) for n in numeric if not has_gpu_kernel(n)} == set()
+    assert not {"PyFunc", "PyFuncStateless", "EagerPyFunc", "Where", "If", "StatelessIf"} & {
+        n.op for n in found
+    }
+
+
+@pytest.mark.parametrize("accum", [1, 3])
+def test_one_reduction_a_step_and_two_read_backs_a_log_interval(accum):
+    class Counting(tf.distribute.ReductionToOneDevice):
+        reductions = 0
+
+        def reduce_implementation(self, *arguments, **keywords):
+            self.reductions += 1
+            return super().reduce_implementation(*arguments, **keywords)
+
+    across = Counting()
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], across).scope():
+        model = dense(3, keras.layers.BatchNormalization())
+        trainer = tfloop.Trainer(
+            model,
+            keras.optimizers.Adam(),
+            tfloop.MultiLabel(3),
+            accum_steps=accum,
+            log_interval=4,
+            verbose=0,
+            jit_compile=False,
+        )
+    data = batched(tagged(16), 4).repeat()
+    trainer._engine.training(trainer._sources.feed("train", data, None, running=True))
+    before = across.reductions
+    found = nodes(block_of(trainer).run, iter(data), np.int32(1))
+    assert across.reductions - before == 1
+    assert "Cumsum" not in {node.op for node in found}  # No metric result inside a block.
+
+    trainer.fit(data, steps_per_epoch=20)
+    eager, reads = type(tf.constant(0)), []
+    original = eager._numpy
+    trainer._callbacks.append(support.Records(lambda *_: reads.append("log")))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            eager, "_numpy", lambda tensor: reads.append("read") or original(tensor), raising=False
+        )
+        trainer.fit(data, epochs=2, steps_per_epoch=20)
+    assert "log read read log" in " ".join(reads)
+
+
+def test_xla_follows_a_fixed_rule():
+    def chosen(model, x, wanted=None):
+        trainer = support.trainer(model, tfloop.MultiLabel(3), jit_compile=wanted)
+        feed = trainer._sources.feed("train", (x, np.zeros((len(x), 3))), 2)
+        return trainer._engine._probe(feed).compilation(wanted, False, True)
+
+    def convolution():
+        return keras.Sequential([keras.layers.Conv1D(3, 3), keras.layers.GlobalMaxPooling1D()])
+
+    vectors, sequences = np.zeros((2, 6)), np.zeros((2, 9, 2))
+    assert chosen(lambda: dense(3), vectors) == Compilation(model=True, update=True, metrics=True)
+    assert chosen(convolution, sequences) == Compilation(model=False, update=True, metrics=True)
+    assert chosen(convolution, sequences, True).model
+    assert chosen(lambda: dense(3), vectors, False) == Compilation(False, False, False)

@@ -1,0 +1,226 @@
+"""Resuming from Python, and what guards a run's folder."""
+
+import os
+import resource
+import signal
+import time
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+import support
+import tensorflow as tf
+from support import Records, dense, tagged
+
+import tfloop
+from tfloop.run import files
+
+X, Y = tagged(22)
+
+
+def model():
+    return dense(3, keras.layers.BatchNormalization(), keras.layers.Dropout(0.3))
+
+
+def adam():
+    return keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 20))
+
+
+class Counter(tfloop.Callback):
+    count = 0
+
+    def on_validation(self, trainer):
+        self.count += 1
+        return {"count": self.count}
+
+    def get_state(self):
+        return {"count": self.count}
+
+    def set_state(self, state):
+        self.count = state["count"]
+
+
+def signal_at(step):
+    def action(trainer, record):
+        if record["step"] == step and record["event"] == "train":
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    return Records(action)
+
+
+def shuffled(seed=1):
+    return tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(22, seed=seed).batch(4)
+
+
+SOURCES = {
+    "arrays": (lambda: (X, Y), {"batch_size": 4}),
+    "pipeline": (lambda: shuffled().filter(lambda *_: True), {}),
+    "endless": (lambda: shuffled().repeat(), {"steps_per_epoch": 4}),
+    "per epoch": (lambda: shuffled, {}),
+}
+
+
+@pytest.mark.parametrize(
+    ("source", "replicas", "accum"),
+    [("arrays", 2, 1), ("pipeline", 1, 2), ("endless", 1, 1), ("per epoch", 1, 1)],
+)
+def test_a_resumed_run_is_bit_identical(source, replicas, accum, tmp_path):
+    make, keywords = SOURCES[source]
+
+    def fit(folder, *more):
+        options = {
+            "ema_decay": 0.9,
+            "seed": 5,
+            "log_interval": 1,
+            "valid_interval": 4,
+            "accum_steps": accum,
+        }
+        trainer = support.trainer(
+            model,
+            tfloop.MultiLabel(3),
+            replicas,
+            adam,
+            model_dir=folder,
+            callbacks=[Counter(), *more],
+            **options,
+        )
+        return trainer.fit(make(), support.batched((X, Y), 16), epochs=3, **keywords)
+
+    expected = fit(tmp_path / "whole")
+    with pytest.raises(tfloop.Interrupted, match="SIGTERM"):
+        fit(tmp_path / "broken", signal_at(7))
+    with open(tmp_path / "broken" / "metrics.jsonl", "a") as file:
+        file.write('{"event": "train", "step": 99, "epoch": 9}\n{"event": "tra')
+    assert fit(tmp_path / "broken") == expected
+    support.assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def test_a_signal_during_validation_saves_and_the_validation_is_done_again(tmp_path):
+    def fit(folder, signalled):
+        def batches():
+            for batch in support.batched((X, Y), 2).as_numpy_iterator():
+                if signalled:
+                    os.kill(os.getpid(), signal.SIGUSR1)
+                yield batch
+
+        valid = tf.data.Dataset.from_generator(batches, output_signature=shuffled().element_spec)
+        trainer = support.trainer(
+            model, tfloop.MultiLabel(3), model_dir=folder, ema_decay=0.5, seed=0
+        )
+        previous = signal.signal(signal.SIGUSR1, lambda *_: None)  # The prefetch may outlive fit.
+        try:
+            return trainer.fit((X, Y), valid, epochs=2, batch_size=4)
+        finally:
+            time.sleep(0.2)
+            signal.signal(signal.SIGUSR1, previous)
+
+    with pytest.raises(tfloop.Interrupted, match="step 6"):
+        fit(tmp_path / "broken", True)
+    assert fit(tmp_path / "broken", False) == fit(tmp_path / "whole", False)
+    support.assert_same_run(tmp_path / "broken", tmp_path / "whole")
+
+
+def plain(folder, replicas=1, *callbacks, **options):
+    return support.trainer(
+        lambda: dense(3),
+        tfloop.MultiLabel(3),
+        replicas,
+        adam,
+        model_dir=folder,
+        callbacks=callbacks,
+        log_interval=1,
+        **options,
+    )
+
+
+def test_a_run_continues_on_another_number_of_replicas(tmp_path):
+    whole = plain(None)
+    expected = whole.fit((X, Y), batch_size=4, epochs=2)
+    plain(tmp_path, 3, Records(lambda t, r: r["step"] == 8 and t.stop())).fit(
+        (X, Y), batch_size=4, epochs=2
+    )
+    trainer = plain(tmp_path, 2)
+    history = trainer.fit((X, Y), batch_size=4, epochs=2)
+    assert history == [pytest.approx(row, abs=1e-5) for row in expected]
+    support.assert_same_weights(trainer.model.get_weights(), whole.model.get_weights(), 1e-5)
+
+
+def test_checkpoints_are_pruned_and_a_damaged_one_falls_back(tmp_path, caplog):
+    options = {"checkpoint_interval": 4, "keep_checkpoints": 2, "keep_every_epochs": 2}
+    expected = plain(tmp_path, **options).fit((X, Y), batch_size=4, epochs=3)
+    folder, weights = tmp_path / "checkpoints", tfloop.load_model(tmp_path).get_weights()
+    assert sorted(os.listdir(folder)) == [
+        "epoch-00002.npz",
+        "step-000000016.npz",
+        "step-000000018.npz",
+    ]
+    data = bytearray((folder / "step-000000018.npz").read_bytes())
+    data[data.index(weights[0].tobytes()) + 9] ^= 1
+    (folder / "step-000000018.npz").write_bytes(data)
+    (folder / ".step-000000019.npz.1.partial").write_text("left by a killed job")
+    assert plain(tmp_path, **options).fit((X, Y), batch_size=4, epochs=3) == expected
+    assert "step-000000018.npz is damaged" in caplog.text and len(os.listdir(folder)) == 3
+    support.assert_same_weights(tfloop.load_model(tmp_path).get_weights(), weights)
+
+
+def test_checkpoints_come_by_the_clock_too(tmp_path):
+    plain(tmp_path, checkpoint_minutes=1e-9, keep_checkpoints=9).fit((X, Y), batch_size=4)
+    assert len(os.listdir(tmp_path / "checkpoints")) == 6
+
+
+def test_a_full_disk_ends_the_run_with_earlier_checkpoints_whole(tmp_path):
+    trainer = plain(tmp_path)
+    trainer.fit((X, Y), batch_size=22)
+    weights, limits = trainer.model.get_weights(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
+    try:
+        with pytest.raises(tfloop.RunError, match=r"Cannot write .*step-000000002"):
+            trainer.fit((X, Y), batch_size=22, epochs=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path / "checkpoints") == ["step-000000001.npz"]
+    support.assert_same_weights(tfloop.load_model(tmp_path).get_weights(), weights)
+
+
+def test_a_second_job_and_other_settings_are_refused(tmp_path):
+    def second_job(trainer, record):
+        with pytest.raises(tfloop.InputError, match="Another job is training"):
+            plain(tmp_path).fit((X, Y), batch_size=22)
+
+    records = Records(second_job)
+    plain(tmp_path, 1, records).fit((X, Y), batch_size=22)
+    assert records.rows
+    with pytest.raises(tfloop.InputError, match="batch_size was 22 and is now 4"):
+        plain(tmp_path).fit((X, Y), batch_size=4)
+    with pytest.raises(tfloop.InputError, match=r"model is not the one .*\(8, 3\) is now \(8, 2\)"):
+        tfloop.load_model(tmp_path, model=dense(2))
+
+
+def test_a_pickle_is_never_loaded_and_a_newer_format_is_named(tmp_path):
+    path = tmp_path / "a.npz"
+    files.write_archive(path, {}, {})
+    with zipfile.ZipFile(path, "a") as archive, archive.open("x.npy", "w") as member:
+        np.save(member, np.array([print], object))
+    with pytest.raises(files.Damaged, match="allow_pickle"):
+        files.read_archive(path)
+    files.write_archive(path, {"format": 99}, {})
+    with pytest.raises(tfloop.InputError, match="newer tfloop"):
+        files.read_archive(path)
+
+
+def test_memory_and_traces_are_flat_over_200_epochs(tmp_path):
+    def resident():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * resource.getpagesize()
+
+    trainer = support.trainer(model, tfloop.MultiLabel(3), 2, model_dir=tmp_path, ema_decay=0.9)
+    train, valid = (X, Y), shuffled()
+    trainer.fit(train, valid, batch_size=8, epochs=20)
+    before, engine = resident(), trainer._engine
+    trainer.fit(train, valid, batch_size=8, epochs=220)
+    assert resident() - before < 15 << 20
+    functions = [block.run for block, _ in engine._training.values()]
+    functions += [block.validate for block, _ in engine._inference.values()]
+    functions += [f for m in (engine.train_meters, engine.valid_meters) for f in (m._read, m.reset)]
+    assert [f.experimental_get_tracing_count() for f in functions] == [1] * 6

@@ -1,0 +1,37 @@
+"""Models for `--model` that are quick to trace."""
+
+import keras
+
+from tfloop import audio
+
+
+def build(input_shape, num_classes):
+    """With every kind of state that a checkpoint must hold."""
+    return keras.Sequential(
+        [
+            keras.Input(input_shape),
+            audio.LogMel(4000, mels=8),
+            keras.layers.BatchNormalization(momentum=0.5),
+            audio.SpecAugment(),
+            keras.layers.GlobalAveragePooling1D(),
+            keras.layers.Dropout(0.1),
+            keras.layers.Dense(num_classes),
+        ]
+    )
+
+
+def stateless(input_shape, num_classes):
+    layers = [audio.LogMel(4000, mels=8), keras.layers.GlobalAveragePooling1D()]
+    return keras.Sequential([keras.Input(input_shape), *layers, keras.layers.Dense(num_classes)])
+
+
+def softmax(input_shape, num_classes):
+    return keras.Sequential([stateless(input_shape, num_classes), keras.layers.Softmax()])
+
+
+def too_wide(input_shape, num_classes):
+    return stateless(input_shape, num_classes + 1)
+
+
+def broken(input_shape, num_classes):
+    return 1 / 0
