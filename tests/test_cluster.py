@@ -27,7 +27,13 @@ def flags(tmp_path_factory):
         f"--train_files={support.tone_records(home / 'train', 41)}",
         f"--valid_files={support.tone_records(home / 'valid', 13, seed=1)}",
         f"--model={MODELS}:build",
-        *["--window_seconds=0.25", "--batch_size=4", "--epochs=6", "--log_interval=2", "--checkpoint_interval=3"],
+        *[
+            "--window_seconds=0.25",
+            "--batch_size=4",
+            "--epochs=6",
+            "--log_interval=2",
+            "--checkpoint_interval=3",
+        ],
         *["--mixup=0.4", "--gain_db=6", "--ema_decay=0.9", "--nojit_compile", "--notensorboard"],
     ]
 

@@ -77,7 +77,7 @@ def test_encoded_audio_is_resampled(tmp_path):
     )
 
 
-def labelled(tmp_path, labels, name="a.tfrecord", **settings):
+def labelled(tmp_path, labels, name="a.tfrecord", /, **settings):
     return stored(
         tmp_path, [example(audio=SAMPLES, tags=label) for label in labels], name, **settings
     )

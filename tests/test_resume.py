@@ -166,7 +166,7 @@ def test_checkpoints_are_pruned_and_a_damaged_one_falls_back(tmp_path, caplog):
 
 def test_checkpoints_come_by_the_clock_too(tmp_path):
     plain(tmp_path, checkpoint_minutes=1e-9, keep_checkpoints=9).fit((X, Y), batch_size=4)
-    assert len(os.listdir(tmp_path / "checkpoints")) == 6
+    assert {f"step-{n:09}.npz" for n in range(1, 7)} <= set(os.listdir(tmp_path / "checkpoints"))
 
 
 def test_a_full_disk_ends_the_run_with_earlier_checkpoints_whole(tmp_path):

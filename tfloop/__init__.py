@@ -50,5 +50,5 @@ else:
             "make_strategy": "tfloop.cluster.strategy",
         },
     )
-    if "keras" in sys.modules:  # Then it costs nothing to let Keras load tfloop's layers.
+    if sys.modules.get("keras"):  # Then it costs nothing to let Keras load tfloop's layers.
         __getattr__("audio")

@@ -65,11 +65,17 @@ def _parse_line(line: str, variables: Mapping[str, str]) -> Given:
     if not rest:
         return Given(name, "" if "=" in joint else None)
     parts = list(_split(rest))
-    expanded = [text if quote == "'" else _expand(text, variables) for text, quote in parts]
-    items = tuple(item.strip() if not q else item for item, (_, q) in zip(expanded, parts))
-    if len(parts) == 1 and parts[0][1] != "'" and "$FLAGFILE_DIR" not in parts[0][0]:
-        items = split_list(expanded[0])
-    return Given(name, ",".join(expanded).strip(" " if not parts[-1][1] else ""), items)
+    if len(parts) == 1:  # Quotes around a whole list do not make it one item.
+        parts = [(text, parts[0][1]) for text in parts[0][0].split(",")]
+    texts, items = [], []
+    for text, quote in parts:
+        texts.append(text if quote == "'" else _expand(text, variables))
+        if quote != "'" and "$" in text and "FLAGFILE_DIR" not in text:
+            items += split_list(texts[-1])  # A variable may hold a list.
+        else:
+            items.append(texts[-1] if quote == "'" else texts[-1].strip())
+    value = ",".join(texts)
+    return Given(name, value if parts[-1][1] else value.strip(), tuple(items))
 
 
 def _split(rest: str) -> Iterator[tuple[str, str]]:
@@ -124,7 +130,9 @@ def render(values: Mapping[str, Any]) -> str:
 
 def _render_value(value: Any) -> str:
     if isinstance(value, tuple | list):
-        return ",".join(_render_value(item) for item in value)
+        # A last comma says that those inside the quotes separate nothing.
+        lone = len(value) == 1 and "," in str(value[0])
+        return ",".join(_render_value(item) for item in value) + "," * lone
     text = str(value).lower() if isinstance(value, bool) else str(value)
     plain = _PLAIN.fullmatch(text) and not text.startswith("--")
     return text if plain else "'" + text.replace("'", "''") + "'"

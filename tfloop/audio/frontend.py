@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfloop.errors import InputError
@@ -40,6 +41,7 @@ class LogMel(keras.layers.Layer):
             raise InputError(f"LogMel's band or frames do not fit a rate of {sample_rate} Hz.")
         # LiteRT runs no other length.
         self._fft = 1 << (self._frame - 1).bit_length()
+        self._window = np.hanning(self._frame + 1)[:-1].astype("float32")
         with tf.init_scope():
             self._filters = (
                 tf.signal.linear_to_mel_weight_matrix(
@@ -54,9 +56,7 @@ class LogMel(keras.layers.Layer):
         if (waveforms.shape[1] or 0) < self._frame:
             lacking = tf.maximum(self._frame - tf.shape(waveforms)[1], 0)
             waveforms = tf.pad(waveforms, [[0, 0], [0, lacking]])
-        spectra = tf.signal.rfft(
-            self._frames(waveforms) * tf.signal.hann_window(self._frame), [self._fft]
-        )
+        spectra = tf.signal.rfft(self._frames(waveforms) * self._window, [self._fft])
         power = tf.square(tf.math.real(spectra)) + tf.square(tf.math.imag(spectra))
         mel = tf.tensordot(power, self._filters, 1)
         return tf.ensure_shape(tf.math.log(mel + _FLOOR), shape)

@@ -1,0 +1,50 @@
+"""AudioSet's real TFRecords."""
+
+import keras
+import numpy as np
+import pytest
+import support
+import tensorflow as tf
+from sklearn import metrics as oracle
+
+import tfloop
+from tfloop.data import TFRecords
+
+
+def test_audioset_figures_equal_scikit_learns(real_data):
+    def model():
+        layers = [keras.layers.Rescaling(1 / 64, -2), keras.layers.GlobalAveragePooling1D()]
+        head = keras.layers.Dense(527, bias_initializer=keras.initializers.Constant(-5))
+        return keras.Sequential([*layers, keras.layers.Dense(256, "relu"), head])
+
+    train, valid = (real_data / "audioset" / name for name in ("bal_train", "eval"))
+    trainer = support.trainer(model, tfloop.MultiLabel(527), 2, lambda: keras.optimizers.Adam(5e-3))
+    last = trainer.fit(TFRecords(train), TFRecords(valid), epochs=2, batch_size=128)[-1]
+    assert (last["examples"], last["val_examples"]) == (22_160, 20_371)
+    assert last["val_auc_roc"] > 0.92
+
+    y = np.zeros((20_371, 527), bool)
+    records = (
+        tf.data.TFRecordDataset(sorted(map(str, valid.iterdir())))
+        .batch(len(y))
+        .get_single_element()
+    )
+    for row, record in zip(y, records.numpy()):
+        row[
+            list(
+                tf.train.SequenceExample.FromString(record)
+                .context.feature["labels"]
+                .int64_list.value
+            )
+        ] = True
+    scores = trainer.predict(TFRecords(valid), batch_size=128)
+    roc, pr = oracle.roc_auc_score(y, scores), oracle.average_precision_score(y, scores)
+    assert (last["val_auc_roc"], last["val_auc_pr"]) == pytest.approx((roc, pr), abs=1e-6)
+
+    (running,) = [m for m in tfloop.MultiLabel(527).make_metrics(training=True) if m.name == "auc"]
+    running.update_state(y, scores)
+    figures = {name: float(value) for name, value in running.result().items()}
+    assert figures == {
+        "auc_roc": pytest.approx(roc, abs=2e-3),
+        "auc_pr": pytest.approx(pr, abs=5e-3),
+    }
