@@ -26,7 +26,9 @@ WIDTH, HEADS, LONGEST, BATCH = 64, 4, 64, 32
 
 def synthesize(count):
     random = np.random.default_rng(0)
-    consonants = dict(zip(["b", "d", "k", "l", "m", "n", "p", "r", "s", "t", "sh", "ch", "zh"], "бдклмнпрстшчж"))
+    consonants = dict(
+        zip(["b", "d", "k", "l", "m", "n", "p", "r", "s", "t", "sh", "ch", "zh"], "бдклмнпрстшчж")
+    )
     vowels = dict(zip(["a", "e", "i", "o", "u", "ya"], "аеиоуя"))
     syllables = [(c + v, consonants[c] + vowels[v]) for c in consonants for v in vowels]
     words = [random.integers(len(syllables), size=random.integers(2, 4)) for _ in range(count)]

@@ -109,9 +109,12 @@ class StopOnOne(tfloop.Callback):
 
 with strategy.scope():
     model = keras.Sequential([keras.layers.Dense(3)])
-    trainer = tfloop.Trainer(model, keras.optimizers.SGD(), tfloop.MultiClass(3), callbacks=[StopOnOne()], verbose=0, jit_compile=False)
-history = trainer.fit(data.shuffle(21, seed=1).batch(4).filter(lambda *_: True), data.batch(5), epochs=None)
-np.testing.assert_allclose(trainer.predict(data.batch(4)), x @ model.get_weights()[0] + model.get_weights()[1], atol=1e-5)
+    options = {"callbacks": [StopOnOne()], "verbose": 0, "jit_compile": False}
+    trainer = tfloop.Trainer(model, keras.optimizers.SGD(), tfloop.MultiClass(3), **options)
+train = data.shuffle(21, seed=1).batch(4).filter(lambda *_: True)
+history = trainer.fit(train, data.batch(5), epochs=None)
+kernel, bias = model.get_weights()
+np.testing.assert_allclose(trainer.predict(data.batch(4)), x @ kernel + bias, atol=1e-5)
 try:
     trainer.evaluate(data.shuffle(21).batch(5))
 except tfloop.InputError as error:

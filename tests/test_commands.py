@@ -238,7 +238,8 @@ for clip in np.load(folder + "/clips.npz").values():
     lite.allocate_tensors()
     lite.set_tensor(lite.get_input_details()[0]["index"], batch)
     lite.invoke()
-    results.append([saved.serve(batch).numpy()[1], lite.get_tensor(lite.get_output_details()[0]["index"])[1]])
+    from_lite = lite.get_tensor(lite.get_output_details()[0]["index"])
+    results.append([saved.serve(batch).numpy()[1], from_lite[1]])
 np.save(folder + "/served.npy", results)
 assert "tfloop" not in sys.modules
 """

@@ -1,4 +1,4 @@
-"""What the traced graphs hold: it stands in for a GPU, where host work and collectives cost most."""
+"""What the traced graphs hold. On GPUs, host work and collectives cost most."""
 
 import keras
 import numpy as np

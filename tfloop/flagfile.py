@@ -67,7 +67,8 @@ def _parse_line(line: str, variables: Mapping[str, str]) -> Given:
     parts = list(_split(rest))
     if len(parts) == 1:  # Quotes around a whole list do not make it one item.
         parts = [(text, parts[0][1]) for text in parts[0][0].split(",")]
-    texts, items = [], []
+    texts: list[str] = []
+    items: list[str] = []
     for text, quote in parts:
         texts.append(text if quote == "'" else _expand(text, variables))
         if quote != "'" and "$" in text and "FLAGFILE_DIR" not in text:

@@ -1,4 +1,4 @@
-"""The built-in models. Each takes one window's shape and the number of classes, and gives logits."""
+"""The built-in models, from one window's shape and the number of classes. They give logits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +45,7 @@ def large_cnn(
     sample_rate: int | None = None,
     spec_augment: bool = True,
 ) -> keras.Model:
-    """Eight 3×3 convolutions of up to 512 channels, for GPUs and large sets; inputs as `small_cnn`."""
+    """Eight 3×3 convolutions of up to 512 channels, for GPUs; inputs as for `small_cnn`."""
     inputs = keras.Input(input_shape)
     x = _image(_spectrogram(inputs, sample_rate, spec_augment, 64, most_frames=1024))
     for channels in (64, 128, 256, 512):
@@ -56,7 +56,7 @@ def large_cnn(
 
 
 def attention_model(input_shape: Sequence[int], num_classes: int) -> keras.Model:
-    """For sequences of embeddings (frames, width): a dense layer, then attention and max pooling."""
+    """For embeddings (frames, width): a dense layer, then attention and max pooling."""
     if len(input_shape) != 2:
         raise InputError("The attention model is for frames of embeddings. Use --model=small.")
     inputs = keras.Input(input_shape)

@@ -17,7 +17,7 @@ from tfloop.options import Option, options_of
 Settings = TypeVar("Settings")
 
 _ARGUMENT = re.compile(rf"[{flagfile.DASHES}]{{1,2}}([A-Za-z_][\w-]*)(?:=(.*))?", re.DOTALL)
-_PARSERS = {
+_PARSERS: dict[type, tuple[Any, str]] = {
     bool: (flags.BooleanParser(), "true or false"),
     int: (flags.IntegerParser(), "a whole number"),
     float: (flags.FloatParser(), "a number, with a point for decimals"),

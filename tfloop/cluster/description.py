@@ -36,7 +36,7 @@ def described_cluster() -> Cluster | None:
         cluster = _read_tf_config(os.environ["TF_CONFIG"])
         return cluster if len(cluster.addresses) > 1 else None
     step = slurm.read_step(os.environ)
-    return step and Cluster({"worker": step.addresses}, "worker", step.index, step)
+    return Cluster({"worker": step.addresses}, "worker", step.index, step) if step else None
 
 
 def _read_tf_config(text: str) -> Cluster:

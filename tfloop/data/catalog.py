@@ -89,8 +89,8 @@ class StoredLabels:
 
     @classmethod
     def of(cls, notes: Mapping[str, np.ndarray]) -> "StoredLabels":
-        columns = (notes[f"label_{name}"] for name in ("count", "row", "place", "value"))
-        return cls(str(notes["label_type"]), *columns, notes["words"].tolist())  # type: ignore[call-arg]
+        columns = {f"{n}s": notes[f"label_{n}"] for n in ("count", "row", "place", "value")}
+        return cls(type=str(notes["label_type"]), words=notes["words"].tolist(), **columns)
 
     def listed(self) -> tuple[np.ndarray, np.ndarray]:
         """The record and the value of every entry of every list, zeros too."""

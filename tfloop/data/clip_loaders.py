@@ -2,6 +2,7 @@
 
 import functools
 import os
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -33,7 +34,7 @@ class _ClipLoader(Loader):
     def _blank(self, rows: int) -> np.ndarray:
         return np.zeros((rows, *self._clips.layout.input_shape), np.float32)
 
-    def _targets(self, clips: np.ndarray) -> np.ndarray | None:
+    def _targets(self, clips: np.ndarray) -> Any:
         if self._labels is None:
             return None
         rows = self._labels.dense(clips)

@@ -156,14 +156,14 @@ class DatasetFeed(Feed):
     ) -> None:
         super().__init__(running)
         self._make = None if isinstance(data, tf.data.Dataset) else data
-        self._dataset = self._for_epoch(1) if self._make else data
+        self._dataset: Any = self._for_epoch(1) if self._make else data
         self._unpack = unpack
         self.element_spec = self._dataset.element_spec
         self.spec = unpack(self.element_spec)
         for spec in tf.nest.flatten(self.spec):
             if spec is not None and not spec.shape.rank:
                 raise InputError(
-                    f"The data set must yield batches of known rank, but yields {self.element_spec}."
+                    f"The data must be batches of known rank, but is {self.element_spec}."
                     " Call .batch(n) on it, or give its tensors a shape with tf.ensure_shape."
                 )
         length = int(self._dataset.cardinality())

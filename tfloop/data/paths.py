@@ -32,7 +32,7 @@ def expand(
         text = os.fspath(patterns)
         patterns = [text] if _matches(text) else [part.strip() for part in text.split(",")]
     found: dict[str, str] = {}
-    for pattern in map(os.fspath, patterns):
+    for pattern in [os.fspath(pattern) for pattern in patterns]:
         if "://" in pattern:
             raise InputError(
                 f"{what}: {pattern} is not on a mounted file system. Mount or copy it."

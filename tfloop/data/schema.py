@@ -26,9 +26,8 @@ def values_of(feature: Any) -> Any:
 
 def missing(example: Any, key: str, flag: str) -> InputError:
     keys = sorted([*example.context.feature, *example.feature_lists.feature_list])
-    return InputError(
-        f"there is no feature {key!r} (--{flag}), only {', '.join(keys) or 'none'}.{nearest(key, keys)}"
-    )
+    others = f"{', '.join(keys) or 'none'}.{nearest(key, keys)}"
+    return InputError(f"there is no feature {key!r} (--{flag}), only {others}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +109,7 @@ class Schema:
             rows = [_list_values(f, self.audio_format) for f in self._features(example)]
             if self.sequence and self.bins and any(len(row) != self.bins for row in rows):
                 raise InputError(f"a frame of {self.audio_key!r} has not {self.bins} values.")
-            return rows[0] if len(rows) == 1 else np.concatenate(rows or [[]])
+            return rows[0] if len(rows) == 1 else np.concatenate(rows or [np.zeros(0)])
         data = self.stored_bytes(example)
         if self.audio_format == "tensor":
             if (tensor := tensor_in(data)) is None:

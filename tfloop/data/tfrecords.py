@@ -64,7 +64,7 @@ class TFRecords(Source):
                 raise TypeError(f"TFRecords takes no {name!r}{reason}.{nearest(name, known)}")
             if getattr(DataSettings, name) == ():
                 values = [value] if isinstance(value, str | int | os.PathLike) else value or ()
-                settings[name] = tuple(map(int if name == "feature_shape" else str, values))
+                settings[name] = tuple(v if name == "feature_shape" else str(v) for v in values)
         self._paths, self._parse, self._given = paths.expand(files), parse, settings
         self._settings, self._part = DataSettings(**settings), reading.Part()
         options.check(self._settings)

@@ -34,7 +34,7 @@ def build(settings: TrainSettings, layout: Layout) -> keras.Model:
 
 
 def start_at_priors(model: keras.Model, labels: Labels) -> None:
-    """Sets a built-in model's last bias to each label's odds, which rare labels are slow to reach."""
+    """Sets a built-in model's last bias to each label's odds, which it is slow to reach."""
     positives = labels.per_class()
     model.get_layer("logits").bias.assign(
         np.log((positives + 1) / (labels.shape[0] - positives + 1))

@@ -37,8 +37,8 @@ def run(given: DescribeSettings) -> None:
         "Audio": summary.audio(clips.layout),
         "Lengths": summary.lengths(clips),
         "Labels": summary.labels(clips.layout),
-        "Ids": repr(key)
-        if (key := clips.layout.schema.id_key)
+        "Ids": repr(id_key)
+        if (id_key := clips.layout.schema.id_key)
         else "none; file and record number serve",
     }
     print(f"\n{summary.table(rows)}\n{_damage(clips.index)}\n\n{_balance(clips)}")
@@ -71,8 +71,8 @@ def _balance(clips: RecordClips) -> str:
     if len(lines) > _MOST_CLASSES:
         half = _MOST_CLASSES // 2
         lines[half:-half] = [f"  ... {len(lines) - _MOST_CLASSES:,} more"]
-    head = f"Clips per class ({per_clip.mean():.2f} labels a clip, {np.sum(per_clip == 0):,} clips with none):"
-    return "\n".join([head, *lines])
+    spread = f"{per_clip.mean():.2f} labels a clip, {np.sum(per_clip == 0):,} clips with none"
+    return "\n".join([f"Clips per class ({spread}):", *lines])
 
 
 def _flags(given: DescribeSettings, clips: RecordClips) -> str:

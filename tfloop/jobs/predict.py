@@ -110,6 +110,6 @@ def _output(path: str | None) -> Iterator[IO[str]]:
         if target.exists() and not target.is_file()
         else files.replacing(target.resolve()) as raw
     ):
-        text = io.TextIOWrapper(raw, encoding="utf-8", errors="surrogateescape", newline="")  # type: ignore[arg-type]
+        text = io.TextIOWrapper(raw, encoding="utf-8", errors="surrogateescape", newline="")
         yield text
         text.detach()

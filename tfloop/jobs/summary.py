@@ -42,7 +42,8 @@ def audio(layout: Layout) -> str:
         what = f"waveforms at {schema.sample_rate} Hz" if schema.sample_rate else "vectors"
         return f"{schema.audio_key!r}, {what}, stored as {stored}{bits}"
     order = ", bins first" * schema.bins_first
-    return f"{schema.audio_key!r}, {schema.kind} of {schema.bins} values a frame, stored as {stored}{order}"
+    what = f"{schema.kind} of {schema.bins} values a frame"
+    return f"{schema.audio_key!r}, {what}, stored as {stored}{order}"
 
 
 def lengths(clips: Clips) -> str:
@@ -67,7 +68,8 @@ def labels(layout: Layout) -> str:
     assert classes
     return (
         f"{layout.schema.label_key!r}, {_LABELS[classes.format]}; {classes.task}, "
-        f"{len(classes.names)} class{'es' * (len(classes.names) > 1)}: {listing(classes.names, 5, '; ')}"
+        f"{len(classes.names)} class{'es' * (len(classes.names) > 1)}: "
+        + listing(classes.names, 5, "; ")
     )
 
 

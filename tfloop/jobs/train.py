@@ -83,5 +83,6 @@ def _already_done(folder: RunFolder, settings: TrainSettings, stored: TrainSetti
     if settings.patience and progress["stale"] >= settings.patience:
         return f"{folder.path} is done: it stopped early. A greater --patience continues it."
     if progress["epoch"] > (settings.epochs or 0):
-        return f"{folder.path} is done, with {progress['epoch'] - 1} epochs. A greater --epochs continues it."
+        epochs = progress["epoch"] - 1
+        return f"{folder.path} is done, with {epochs} epochs. A greater --epochs continues it."
     return None

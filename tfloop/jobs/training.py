@@ -160,8 +160,8 @@ def _callbacks(settings: TrainSettings) -> list[Callback]:
 def _plan(settings: TrainSettings, steps: int) -> str:
     extras = {"mixup": settings.mixup, "gain": settings.gain_db and f"{settings.gain_db:g} dB"}
     return (
-        f"{settings.epochs} epochs of {steps} steps, batch {settings.batch_size}, {settings.optimizer} "
-        f"at {settings.learning_rate:g} ({settings.schedule})"
+        f"{settings.epochs} epochs of {steps} steps, batch {settings.batch_size}, "
+        f"{settings.optimizer} at {settings.learning_rate:g} ({settings.schedule})"
         + "".join(f", {name} {value}" for name, value in extras.items() if value)
     )
 
@@ -172,7 +172,10 @@ def _schedule_note(settings: TrainSettings, stored: TrainSettings | None) -> str
     change = f"--epochs was {stored.epochs} and is now {settings.epochs}."
     if settings.schedule not in ("cosine", "one_cycle"):
         return f"{change} The {settings.schedule} learning-rate schedule does not depend on that."
-    return f"{change} The {settings.schedule} schedule is laid over the new total, so the learning rate jumps to its place on that curve."
+    return (
+        f"{change} The {settings.schedule} schedule is laid over the new total, so the learning "
+        "rate jumps to its place on that curve."
+    )
 
 
 class _RunFiles(Callback):

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -163,7 +163,7 @@ class Engine:
                 if ready:
                     yield np.stack(ready)
 
-    def agree(self, numbers: list[float], checksum: float) -> np.ndarray:
+    def agree(self, numbers: Sequence[float], checksum: float) -> np.ndarray:
         """All workers' numbers after a block, having checked that they read the same batches."""
         rows = self.team.exchange([*numbers, checksum])
         if len(set(rows[:, -1])) > 1:

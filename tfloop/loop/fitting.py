@@ -118,8 +118,8 @@ class Fitting:
         progress, options, feed = self._progress, self._options, self._train
         intervals = (options.log_interval, options.valid_interval, options.checkpoint_interval)
         ahead = [interval - progress.step % interval for interval in intervals if interval]
-        ahead += [callback._before_block(self._trainer) for callback in self._trainer._callbacks]
-        steps = min([self._block_steps, *filter(None, ahead)])
+        asked = [callback._before_block(self._trainer) for callback in self._trainer._callbacks]
+        steps = min([self._block_steps, *ahead, *filter(None, asked)])
         left = (self._epoch_batches or math.inf) - progress.epoch_batches
         limit = min(steps * options.accum_steps, left)
         iterator = feed.at(progress.position)
@@ -212,7 +212,7 @@ class Fitting:
                 value = monitor.value(figures)
                 progress.validated_step, progress.validation = progress.step, figures
                 progress.stale += 1
-                if monitor.improves(value, progress.best and progress.best["value"]):
+                if monitor.improves(value, progress.best["value"] if progress.best else None):
                     place = {"step": progress.step, "epoch": progress.epoch}
                     progress.best, progress.stale = (
                         {"monitor": monitor.name, "value": value, **place},

@@ -41,7 +41,7 @@ class Keeper:
 
     @contextlib.contextmanager
     def opened(self, live: Progress, feed: Feed) -> Iterator[Progress]:
-        """Claims the folder, and gives the progress to go on from: a checkpoint's, if `live` is new."""
+        """Claims the folder, and gives the progress: a checkpoint's, if `live` is new."""
         with contextlib.ExitStack() as stack:
             if self._writes:
                 stack.enter_context(self._writes.claimed())

@@ -58,8 +58,7 @@ class Meters:
         """Counts a replica's batch. `rows` masks examples; a false `counted` spares the AUCs."""
         examples = tf.ones_like(units) if rows is None else tf.cast(rows, units.dtype)
         bad = tf.reduce_any(self._task._bad_labels(y, outputs))
-        sums = (tf.reduce_sum(tf.cast(v, tf.float64)) for v in (losses, units, examples))
-        self._loss.update_state(*sums, bad)
+        self._loss.update_state(losses, units, examples, bad)
         # A user's metric may take the mean of an empty batch.
         foreign = Snapshot(self._team.own([v for m in self._foreign for v in m.variables], replica))
         for metric in self.metrics:

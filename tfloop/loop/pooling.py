@@ -46,7 +46,7 @@ class Pool:
     def add(
         self, replica: int, outputs: tf.Tensor, losses: tf.Tensor, last: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Outputs and mean losses per row, which are the whole clip's in the rows that are `last`."""
+        """Outputs and mean losses by row. In the `last` rows they are the whole clip's."""
         carried = self._team.copies(self._open)[replica]
         losses = tf.cast(losses, tf.float64)[:, None]
         scores = probabilities(self._task, tf.cast(outputs, tf.float64))

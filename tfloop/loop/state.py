@@ -42,11 +42,11 @@ class ModelState:
 
     @contextlib.contextmanager
     def for_inference(self, averages: Sequence[tuple[Any, Any]] = ()) -> Iterator[None]:
-        """Puts in the averaged weights and the replicas' mean statistics, and takes them out again."""
+        """Puts in the averaged weights and the replicas' mean statistics for a while."""
         if self._swapped:
             yield
             return
-        new = [(weight, self.team.copies(average)) for weight, average in averages]
+        new: list[Any] = [(weight, self.team.copies(average)) for weight, average in averages]
         if self.team.replicas > 1:
             means = [_mean(stacked) for stacked in self.stacked(self.statistics)]
             new += [(v, [m] * self.team.local_replicas) for v, m in zip(self.statistics, means)]

@@ -149,7 +149,7 @@ class AUC(keras.metrics.Metric):
 
     def _name_missing_classes(self, table: np.ndarray) -> None:
         for label, kind in ((1, "positive"), (0, "negative")):
-            missing = np.flatnonzero(~table[:, label].any(axis=1))
+            missing = np.flatnonzero(~table[:, label].any(axis=1)).tolist()
             names = [self._class_names[i] if self._class_names else str(i) for i in missing]
             if names:
                 self._say(

@@ -30,8 +30,9 @@ class MeanLoss(Sums):
     def __init__(self) -> None:
         super().__init__(4, "loss")
 
-    def update_state(self, total: Any, units: Any, examples: Any, bad_labels: Any) -> None:
-        self._add(total, units, examples, bad_labels)
+    def update_state(self, losses: Any, units: Any, examples: Any, bad_labels: Any) -> None:
+        parts = (losses, units, examples, bad_labels)
+        self._add(*(tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts))
 
     def result(self) -> dict[str, tf.Tensor]:
         total, units, examples, bad_labels = tf.unstack(self._read())

@@ -57,7 +57,7 @@ class KerasAdapter(Callback):
             self._callback.on_train_end(self._logs)
 
     def get_state(self) -> Any:
-        values = {name: getattr(self._callback, name, None) for name in _STATE}
+        values: dict[str, Any] = {name: getattr(self._callback, name, None) for name in _STATE}
         return {
             name: value if isinstance(value, int) else float(value)
             for name, value in values.items()
