@@ -150,13 +150,13 @@ class DatasetFeed(Feed):
 
     def __init__(
         self,
-        data: tf.data.Dataset | Callable[[int], tf.data.Dataset],
+        data: Any,
         unpack: Callable[[Any], Batch],
         running: bool = False,
     ) -> None:
         super().__init__(running)
         self._make = None if isinstance(data, tf.data.Dataset) else data
-        self._dataset: Any = self._for_epoch(1) if self._make else data
+        self._dataset = self._for_epoch(1) if self._make else data
         self._unpack = unpack
         self.element_spec = self._dataset.element_spec
         self.spec = unpack(self.element_spec)

@@ -1,0 +1,36 @@
+"""Writes docs/flags.md from the commands' own flags: `make docs`."""
+
+import importlib
+from pathlib import Path
+
+from tfloop.cli import manual
+
+COMMANDS = ("train", "prepare", "describe", "evaluate", "predict", "export")
+INTRODUCTION = """\
+# Flags
+
+Each command is `python -m tfloop.NAME`, and `--help` shows what stands here. `make docs` writes
+this page from the flags themselves. [Flagfiles](flagfiles.md) has the syntax and the exit statuses.
+
+Flags of `train` that are marked ↻ may change when a run is resumed. The others are refused by name.
+"""
+
+
+def settings_of(command: str) -> type:
+    return getattr(importlib.import_module(f"tfloop.{command}"), f"{command.title()}Settings")
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for command in COMMANDS:
+        kind = settings_of(command)
+        lines += [f"## {command}\n", "| flag | meaning |", "| --- | --- |"]
+        for name, usage, text in manual.entries(kind):
+            free = command == "train" and manual.options_of(kind)[name].free
+            lines.append(f"| `{usage}`{' ↻' * free} | {text} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("flags.md").write_text(page(), encoding="utf-8")
