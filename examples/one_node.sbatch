@@ -14,9 +14,13 @@
 "${PYTHON:-python}" -m tfloop.train "$@" &
 run=$!
 trap 'warned=1; kill -USR1 "$run"' USR1
-# A trap cuts `wait` short, so wait again.
-while wait "$run"; status=$?; kill -0 "$run" 2>/dev/null; do :; done
+wait "$run"
+status=$?
 
 # Only after the warning: a job that was cancelled must stay so.
-if [[ -n ${warned:-} && $status == 75 ]]; then scontrol requeue "$SLURM_JOB_ID"; fi
+if [[ -n ${warned:-} ]]; then
+  wait "$run" # The trap cut the first wait short.
+  status=$?
+  if [[ $status == 75 ]]; then scontrol requeue "$SLURM_JOB_ID"; fi
+fi
 exit "$status"

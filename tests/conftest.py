@@ -11,7 +11,7 @@ os.environ.update(
     TFLOOP_CACHE_DIR=_cache.name, MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true"
 )
 for name in list(os.environ):
-    if name.startswith(
+    if name != "SLURM_CONF" and name.startswith(
         ("SLURM_", "MLFLOW_TRACKING", "MLFLOW_RUN", "MLFLOW_EXPERIMENT", "TF_CONFIG")
     ):
         del os.environ[name]

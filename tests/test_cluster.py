@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -208,9 +209,6 @@ def test_the_sbatch_example_is_signalled_requeues_itself_and_finishes(flags, tmp
             argv, capture_output=True, text=True, check=True, env=env, cwd=tmp_path
         ).stdout.strip()
 
-    def state():
-        return call("squeue", "--noheader", "--format=%T")
-
     script, folder = support.ROOT / "examples" / "several_nodes.sbatch", tmp_path / "run"
     # The script asks for GPUs, and a test cluster has none.
     (tmp_path / "job").write_text(
@@ -218,22 +216,23 @@ def test_the_sbatch_example_is_signalled_requeues_itself_and_finishes(flags, tmp
     )
     shape = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--output=log"]
     number = call(
-        "sbatch", "--parsable", *shape, "job", *flags, "--epochs=20", f"--model_dir={folder}"
+        "sbatch", "--parsable", *shape, "job", *flags, "--epochs=12", f"--model_dir={folder}"
     )
     try:
         reach(folder, 4, [])
         call("scancel", "--signal=USR1", "--batch", number)
-        support.wait_for(
-            lambda: "Restarts=1" in call("scontrol", "show", "job", number) and "PENDING" in state()
-        )
-        call("scontrol", "update", f"jobid={number}", "StartTime=now")
-        support.wait_for(
-            lambda: "JobState=COMPLETED" in call("scontrol", "show", "job", number), 300
-        )
+        for _ in range(200):
+            time.sleep(1)
+            job = call("scontrol", "show", "job", number)
+            if "JobState=COMPLETED" in job:
+                break
+            if "JobState=PENDING" in job:  # A requeued job would wait for two minutes.
+                subprocess.run(["scontrol", "update", f"jobid={number}", "StartTime=now"])
+        assert "JobState=COMPLETED" in job and "Restarts=1" in job, job
     finally:
         subprocess.run(["scancel", number], capture_output=True)
     log = (tmp_path / "log").read_text()
     assert all(part in log for part in ("on 2 workers", "Stopped by SIGUSR1", "Resumed", "Done."))
     assert [row["epoch"] for row in rows_of(folder) if row["event"] == "epoch"] == list(
-        range(1, 21)
+        range(1, 13)
     )

@@ -7,6 +7,7 @@ from tfloop.cluster.team import Team
 from tfloop.data.clips import Clips
 from tfloop.data.layout import Layout
 from tfloop.errors import listing
+from tfloop.report import formats
 
 _FORMATS = {
     "float_list": "a float list",
@@ -20,7 +21,7 @@ _POOLING = {"mean": "the mean over", "max": "the maximum over", "center": "the m
 
 def table(rows: dict[str, str]) -> str:
     # Names from the data must not reach a terminal as control characters.
-    clean = {k: "".join(c if c.isprintable() else "?" for c in v) for k, v in rows.items() if v}
+    clean = {name: formats.printable(text) for name, text in rows.items() if text}
     return "\n".join(f"{name + ':':<10}{text}" for name, text in clean.items())
 
 
@@ -52,7 +53,7 @@ def lengths(clips: Clips) -> str:
     low, middle, high = (
         f"{n / (rate or 1):.4g}" for n in np.percentile(clips.lengths, [0, 50, 100])
     )
-    total = f"; {clips.lengths.sum() / rate / 3600:.2f} hours in all" if rate else ""
+    total = f"; {formats.duration(clips.lengths.sum() / rate)} in all" if rate else ""
     return f"{low} to {high} {unit}, median {middle}{total}"
 
 
