@@ -7,7 +7,6 @@ import harness
 import variants
 
 PEERS = ("read back each step", "fit", "fit, 50 a call", "fit, 50 a call, XLA", "Orbit")
-LIMITS = ("plain block", "plain block, XLA", "tfloop's block", "tfloop's block, XLA")
 
 
 def entries(workload, replicas):
@@ -23,8 +22,7 @@ def entries(workload, replicas):
         "Orbit": (variants.orbit_controller, *case),
         "plain block": (variants.plain_block, *case, False),
         "plain block, XLA": (variants.plain_block, *case, True),
-        # Without XLA over the model, the update is still compiled.
-        "tfloop's block" if cnn else "tfloop's block, XLA": (variants.tfloop_block, *case, None),
+        "tfloop's block": (variants.tfloop_block, *case),
     }
     if cnn:
         found["tfloop, fused"] = (variants.tfloop_fit, *case, None, True)
@@ -44,8 +42,8 @@ def report(workload, results):
     for name, rounds in results.items():
         if isinstance(rounds, str):
             print(f"  {name:<26}fails: {rounds}")
-        else:  # The first round finds a round's length.
-            rates[name] = [steps / seconds for steps, seconds in rounds[1:]]
+        else:
+            rates[name] = [steps / seconds for steps, seconds in rounds]
             print(f"  {name:<26}{harness.spread(rates[name], digits=int(workload == 'CNN'))}")
 
     def compare(ours, names, what, target):
@@ -55,7 +53,9 @@ def report(workload, results):
             ratio = statistics.median(a / b for a, b in zip(rates[ours], rates[best]))
             harness.verdict(f"{ours} / {what} ({best})", ratio, target)
 
-    compare("tfloop", LIMITS, "limit", 0.95 if workload == "CNN" else 0.8)
+    target = 0.95 if workload == "CNN" else 0.8
+    compare("tfloop", ["tfloop's block"], "the same block without metrics", target)
+    compare("tfloop", ["plain block", "plain block, XLA"], "a block without a guard either", target)
     if workload != "CNN":
         compare("tfloop", PEERS, "best peer", 1.2 if workload == "50 labels" else 1.5)
     compare("tfloop, fused", ["Orbit"], "peer", 1.0)
@@ -80,7 +80,7 @@ def main():
                 for k, v in entries(workload, replicas).items()
                 if not args.only or k in args.only
             }
-            report(workload, harness.race(chosen, args.rounds + 1))
+            report(workload, harness.race(chosen, args.rounds))
 
 
 if __name__ == "__main__":

@@ -95,15 +95,15 @@ def tfloop_fit(workload, replicas, xla=None, fused=False, policy="float32"):
     return rounds_of(run)
 
 
-def tfloop_block(workload, replicas, xla):
-    """tfloop's own compiled block, with no AUC, no F1 and no logging."""
+def tfloop_block(workload, replicas):
+    """tfloop's own compiled block, with XLA by its rule, and no AUC, F1 or logging."""
     _, keras, strategy, data = start(workload, replicas)
     import tfloop
 
     with strategy.scope():
         task = tfloop.MultiLabel(WORKLOADS[workload][1], metrics=[])
         trainer = tfloop.Trainer(
-            build(keras, workload), keras.optimizers.Adam(), task, jit_compile=xla
+            build(keras, workload), keras.optimizers.Adam(), task
         )
     block, _ = trainer._engine.training(trainer._sources.feed("train", data, None, running=True))
     return _in_blocks(block.run, iter(data))

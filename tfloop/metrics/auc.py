@@ -52,7 +52,7 @@ class AUC(keras.metrics.Metric):
         self.num_classes, self.capacity = num_classes, capacity
         self.from_logits, self.softmax, self.micro = from_logits, softmax, micro
         # A histogram that is read often must be small; few classes can afford more bins each.
-        wanted = 1 << ((1 << 15) // num_classes).bit_length()
+        wanted = 1 << ((1 << 13) // num_classes).bit_length()
         self._bins = min(max(wanted, 2048 if capacity else 256), 8192)
         size = histogram.size(num_classes, self._bins)
         self._counts = self.add_variable((size,), "zeros", dtype="int64", name="counts")
@@ -102,7 +102,7 @@ class AUC(keras.metrics.Metric):
         table = histogram.table(counts, self.num_classes)
         values = [histogram.macro(area) for area in histogram.areas(table)]
         if self.micro:
-            values += [a[0] for a in histogram.areas(tf.reduce_sum(table, 0, keepdims=True))]
+            values += [a[0] for a in histogram.areas(tf.reduce_sum(table, 2, keepdims=True))]
         return tf.where(histogram.nan_count(counts) > 0, np.float64("nan"), tf.stack(values))
 
     def _exact(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -124,7 +124,7 @@ class AUC(keras.metrics.Metric):
         if nans := int(histogram.nan_count(counts)):
             self._say("nan", f"{nans:,} scores are NaN, so the AUCs are NaN.")
         elif total:
-            self._name_missing_classes(counts.numpy()[:-2].reshape(self.num_classes, 2, -1))
+            self._name_missing_classes(counts.numpy()[:-2].reshape(2, -1, self.num_classes))
         if total > self.capacity:
             self._say(
                 "capacity",
@@ -149,7 +149,7 @@ class AUC(keras.metrics.Metric):
 
     def _name_missing_classes(self, table: np.ndarray) -> None:
         for label, kind in ((1, "positive"), (0, "negative")):
-            missing = np.flatnonzero(~table[:, label].any(axis=1)).tolist()
+            missing = np.flatnonzero(~table[label].any(axis=0)).tolist()
             names = [self._class_names[i] if self._class_names else str(i) for i in missing]
             if names:
                 self._say(

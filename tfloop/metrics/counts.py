@@ -43,7 +43,7 @@ class Decisions(Sums):
     """Macro F1, and accuracy if wanted, deciding at `threshold`, or by arg-max without one."""
 
     def __init__(self, classes: int, threshold: float | None, accuracy: bool) -> None:
-        super().__init__(3 * classes + 2, "decisions")
+        super().__init__(3 * classes + 1, "decisions")
         self._classes, self._threshold, self._accuracy = classes, threshold, accuracy
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
@@ -52,22 +52,22 @@ class Decisions(Sums):
         exclusive = self._threshold is None
         actual = shapes.positives(y_true, self._classes, exclusive) & mask
         chosen = (shapes.winners(scores) if exclusive else scores > self._threshold) & mask
-        columns = [
-            tf.reduce_sum(tf.cast(flags, tf.float32), 0)
-            for flags in (actual & chosen, actual, chosen)
-        ]
-        nan = tf.reduce_any(tf.math.is_nan(scores) & mask)
-        self._add(*columns, tf.reduce_sum(tf.cast(mask, tf.float32)), nan)
+        hits, actual, chosen = (tf.cast(f, tf.float32) for f in (actual & chosen, actual, chosen))
+        # A NaN score decides nothing, and spoils the sums so that it is noticed.
+        chosen = tf.where(tf.math.is_nan(scores) & mask, scores, chosen)
+        parts = (hits, actual, chosen, tf.cast(mask, tf.float32))
+        self._add(*(tf.reduce_sum(part, 0) for part in parts))
 
     def result(self) -> dict[str, tf.Tensor]:
         sums = self._read()
-        hits, actual, chosen = tf.unstack(tf.reshape(sums[:-2], [3, -1]))
-        examples, nan = sums[-2], np.float64("nan")
+        hits, actual, chosen = tf.unstack(tf.reshape(sums[:-1], [3, -1]))
+        examples, nan = sums[-1], np.float64("nan")
         values = {"f1": histogram.macro(tf.where(actual > 0, 2 * hits / (actual + chosen), nan))}
         if self._accuracy:
             right = hits if self._threshold is None else examples - actual - chosen + 2 * hits
             values["accuracy"] = tf.reduce_sum(right) / examples
-        return {name: tf.where(sums[-1] > 0, nan, value) for name, value in values.items()}
+        spoiled = tf.math.is_nan(tf.reduce_sum(chosen))
+        return {name: tf.where(spoiled, nan, value) for name, value in values.items()}
 
 
 class Tokens(Sums):

@@ -1,7 +1,8 @@
 """AUCs in bounded memory, from per-class counts of positives and negatives by score.
 
-The counts are one flat int64 vector: [class, label, bin], then a cell for NaN scores and one for
-masked rows. So an update is a single scatter-add, whatever it holds.
+The counts are one flat int64 vector: [label, bin, class], then a cell for NaN scores and one for
+masked rows. So an update is a single scatter-add, whatever it holds. Classes come last because
+otherwise their busiest cells lie a power of two apart, and evict each other from a CPU's cache.
 """
 
 import tensorflow as tf
@@ -19,17 +20,20 @@ def cells(positive: tf.Tensor, logits: tf.Tensor, mask: tf.Tensor, bins: int) ->
     classes = logits.shape[1]
     finite = tf.clip_by_value(logits, -1e9, 1e9)
     place = (finite / (_SCALE + tf.abs(finite)) + 1.0) * (bins / 2)
-    # Cell numbers stay floats until the end: GPUs do int32 arithmetic on the host.
+    # Cell numbers stay floats to the end: GPUs do int32 arithmetic on the host, and CPUs convert
+    # to int64 one number at a time.
+    last = size(classes, bins) - 1
+    exact = tf.float32 if last < 1 << 24 else tf.float64
     cell = tf.minimum(tf.floor(place), bins - 1.0) + tf.cast(positive, tf.float32) * bins
-    cell = tf.cast(cell, tf.int64) + tf.range(classes, dtype=tf.int64) * (2 * bins)
-    last = tf.constant(size(classes, bins) - 1, tf.int64)
-    cell = tf.where(tf.math.is_nan(logits), last - 1, cell)
-    return tf.reshape(tf.where(mask[:, None], cell, last), [-1])
+    cell = tf.cast(cell, exact) * classes + tf.range(classes, dtype=exact)
+    cell = tf.where(tf.math.is_nan(logits), tf.constant(last - 1, exact), cell)
+    cell = tf.where(mask[:, None], cell, tf.constant(last, exact))
+    return tf.cast(tf.reshape(cell, [-1]), tf.int32)
 
 
 def table(counts: tf.Tensor, classes: int) -> tf.Tensor:
-    """float64 [class, label, bin]."""
-    return tf.cast(tf.reshape(counts[:-2], [classes, 2, -1]), tf.float64)
+    """float64 [label, bin, class]."""
+    return tf.cast(tf.reshape(counts[:-2], [2, -1, classes]), tf.float64)
 
 
 def nan_count(counts: tf.Tensor) -> tf.Tensor:
@@ -38,13 +42,13 @@ def nan_count(counts: tf.Tensor) -> tf.Tensor:
 
 def areas(table: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """AUC-ROC and average precision of each class; NaN without positives or negatives."""
-    negatives, positives = table[:, 0], table[:, 1]
-    all_negatives, all_positives = tf.reduce_sum(negatives, 1), tf.reduce_sum(positives, 1)
+    negatives, positives = tf.unstack(table)
+    all_negatives, all_positives = tf.reduce_sum(negatives, 0), tf.reduce_sum(positives, 0)
     # The order inside a bin is unknown, so its average positive is put in the middle.
-    wrong = tf.cumsum(negatives, 1, reverse=True) - negatives / 2
-    right = tf.cumsum(positives, 1, reverse=True) - (positives - 1) / 2
-    roc = 1 - tf.reduce_sum(positives * wrong, 1) / (all_positives * all_negatives)
-    precision = tf.reduce_sum(positives * right / (right + wrong), 1) / all_positives
+    wrong = tf.cumsum(negatives, 0, reverse=True) - negatives / 2
+    right = tf.cumsum(positives, 0, reverse=True) - (positives - 1) / 2
+    roc = 1 - tf.reduce_sum(positives * wrong, 0) / (all_positives * all_negatives)
+    precision = tf.reduce_sum(positives * right / (right + wrong), 0) / all_positives
     return roc, tf.where(tf.math.is_nan(roc), roc, precision)
 
 
