@@ -208,4 +208,4 @@ def orbit_controller(workload, replicas):
         global_step=optimizer.iterations,
         steps_per_loop=LOG_INTERVAL,
     )
-    return rounds_of(lambda steps: controller.train(int(optimizer.iterations) + steps))
+    return rounds_of(lambda steps: controller.train(int(optimizer.iterations.numpy()) + steps))

@@ -2,6 +2,7 @@
 
 import os
 import resource
+import shutil
 import signal
 import time
 import zipfile
@@ -195,6 +196,14 @@ def test_a_second_job_and_other_settings_are_refused(tmp_path):
         plain(tmp_path).fit((X, Y), batch_size=4)
     with pytest.raises(tfloop.InputError, match=r"model is not the one .*\(8, 3\) is now \(8, 2\)"):
         tfloop.load_model(tmp_path, model=dense(2))
+
+
+def test_a_run_whose_checkpoints_were_deleted_is_not_overwritten(tmp_path):
+    plain(tmp_path).fit((X, Y), (X, Y), batch_size=22, epochs=2)
+    shutil.rmtree(tmp_path / "checkpoints")
+    with pytest.raises(tfloop.InputError, match="would overwrite it"):
+        plain(tmp_path).fit((X, Y), batch_size=22)
+    assert tfloop.load_model(tmp_path).built and support.rows_of(tmp_path)[-1]["epoch"] == 2
 
 
 def test_a_pickle_is_never_loaded_and_a_newer_format_is_named(tmp_path):

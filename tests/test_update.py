@@ -256,6 +256,7 @@ def test_a_run_of_bad_steps_ends_training_and_keeps_the_last_good_checkpoint(tmp
         dense(3), keras.optimizers.SGD(0.1), batched((x[:20], y[:20], np.ones(20, "f")), 4)
     )
     assert_same_weights(tfloop.load_model(tmp_path, "last").get_weights(), expected, 1e-6)
+    assert trainer.fit(batched(tagged(200), 4))[0]["examples"] > 20  # With sound data it goes on.
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])

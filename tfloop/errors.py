@@ -37,3 +37,8 @@ def one_line(error: BaseException) -> str:
     """An error's message without the colours and the list of arguments that Keras adds."""
     text = re.sub(r"\x1b\[\d+m", "", str(error)).split("Arguments received")[0]
     return " ".join(text.split())
+
+
+def without_passwords(text: str) -> str:
+    """`text` with the user and password taken out of each URL."""
+    return re.sub(r"//[^/\s]*@", "//", text)

@@ -24,11 +24,17 @@ def run(introduction: str | None, kind: Any, job: str, *, tensorflow: bool = Fal
     sys.exit(_status_of(kind, job, argv, tensorflow))
 
 
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "Warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+
+
 def _set_up_output() -> None:
     # A job's log is read while the job runs, and must survive any name in any locale.
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(logging.Formatter("Warning: %(message)s"))
+    handler.setFormatter(_Formatter())
+    log.setLevel(logging.INFO)
     log.addHandler(handler)
     log.propagate = False
 

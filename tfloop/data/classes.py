@@ -100,7 +100,8 @@ def _stored_names(
         class_names.read(settings.class_names) if settings.class_names else [],
         settings.num_classes,
     )
-    if form == "index" and (count == 1 or (settings.task == "binary" and len(names) < 2)):
+    yes_or_no = form == "index" and np.all(labels.counts == 1) and not settings.chooses_classes
+    if yes_or_no and (count == 1 or (settings.task == "binary" and len(names) < 2)):
         return ["0", *(names[-1:] or ["1"])]
     if not names and form == "text":
         names = sorted(labels.words, key=natural_key)
@@ -183,7 +184,7 @@ def _selected(
     stored: list[str], training: Labels, settings: DataSettings
 ) -> tuple[list[str], list[int]]:
     """The names of the chosen classes, and each stored class's place among them."""
-    if not (settings.merge_labels or settings.labels or settings.top_labels):
+    if not settings.chooses_classes:
         return stored, list(range(len(stored)))
     renamed = list(stored)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from tfloop.errors import InputError, RunError, listing, log
 from tfloop.run import files
 
 _SAMPLED_FILES, _SAMPLED_RECORDS, _SAMPLED_BYTES = 8, 16, 4 << 20
+_SECONDS_UNTOLD = 10
 
 
 class Visitor:
@@ -111,7 +113,11 @@ def _scan(
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     columns = {"file": array("i"), "offset": array("q"), "size": array("q")}
     header: dict[str, Any] = {"unpacked": {}, "damage": []}
+    told = time.monotonic()
     for i, path in enumerate(paths):
+        if time.monotonic() - told > _SECONDS_UNTOLD:
+            told = time.monotonic()
+            log.info(f"Indexing, once: {i:,} of {len(paths):,} files.")
         file = RecordFile(path, settings.max_record_mb << 20)
         if file.compression:
             header["unpacked"][str(i)] = file.plain_path

@@ -94,3 +94,7 @@ class DataSettings(SchemaSettings):
         None, "Random gain on waveforms, up to this many dB. 6 for the built-in models.", least=0
     )
     balance: bool = option(False, "Draw clips so that every class comes equally often.")
+
+    @property
+    def chooses_classes(self) -> bool:
+        return bool(self.labels or self.top_labels or self.merge_labels)

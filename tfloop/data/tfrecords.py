@@ -113,11 +113,11 @@ class TFRecords(Source):
     def _for_task(self, request: Request) -> DataSettings:
         """The settings, with what the trainer's task tells where they are silent."""
         settings = self._settings
-        chosen = settings.labels or settings.top_labels or settings.merge_labels
+        classes = None if settings.chooses_classes else request.num_classes
         return dataclasses.replace(
             settings,
             task=settings.task or request.task,
-            num_classes=settings.num_classes or (None if chosen else request.num_classes),
+            num_classes=settings.num_classes or classes,
         )
 
     def _like(self, training: "TFRecords", labelled: bool) -> RecordClips:

@@ -2,12 +2,11 @@
 
 import dataclasses
 import os
-import re
 from typing import Any
 
 from tfloop import flagfile
 from tfloop.cli import parsing
-from tfloop.errors import InputError
+from tfloop.errors import InputError, without_passwords
 from tfloop.jobs.settings import TrainSettings
 from tfloop.options import options_of
 from tfloop.run import files
@@ -23,7 +22,7 @@ def read(folder: RunFolder) -> TrainSettings | None:
 
 def write(folder: RunFolder, settings: TrainSettings) -> None:
     header = "# Every setting of this run. Give another --model_dir to repeat it.\n"
-    files.write_text(folder.flags, header + flagfile.render(dataclasses.asdict(settings)))
+    files.write_text(folder.flags, header + flagfile.render(_values(settings)))
 
 
 def anchored(settings: TrainSettings) -> TrainSettings:
@@ -60,11 +59,14 @@ def continued(given: TrainSettings, stored: TrainSettings) -> TrainSettings:
 
 
 def shareable(settings: TrainSettings) -> dict[str, Any]:
-    """The settings that are set, without any password, for the report and for trackers."""
-    values = {k: v for k, v in dataclasses.asdict(settings).items() if v not in (None, ())}
-    if settings.mlflow_uri:
-        values["mlflow_uri"] = re.sub(r"//[^/]*@", "//", settings.mlflow_uri)
+    """The settings that are set, for the report and for trackers."""
+    values = {k: v for k, v in _values(settings).items() if v not in (None, ())}
     return {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in values.items()}
+
+
+def _values(settings: TrainSettings) -> dict[str, Any]:
+    uri = settings.mlflow_uri and without_passwords(settings.mlflow_uri)
+    return {**dataclasses.asdict(settings), "mlflow_uri": uri}
 
 
 def _moved(now: Any, was: Any) -> bool:

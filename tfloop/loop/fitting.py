@@ -51,7 +51,7 @@ class Fitting:
         accum = self._options.accum_steps
         self._epoch_batches = steps_per_epoch * accum if steps_per_epoch else train.batches
         self._epoch_steps = self._epoch_batches and math.ceil(self._epoch_batches / accum)
-        self._status = Status(*self._engine.state.first([self._engine.rule.status])[0].tolist())
+        self._status = self._engine.rule.resume()
         self._block_steps, self._stopping, self._save_due, self._signal = 1, False, False, 0
         self._figures: tuple[int, dict[str, float]] = (-1, {})
         self._advised = False

@@ -47,8 +47,8 @@ class Keeper:
                 stack.enter_context(self._writes.claimed())
             progress = live if live.step else self._restore(feed) or live
             if self._writes:
-                if not progress.step:  # Left by a run that was killed before its first checkpoint.
-                    self._writes.best.unlink(missing_ok=True)
+                if not progress.step:
+                    self._writes.clear_for_new_run()
                 self._describe_model(self._writes, feed)
                 self._rows = history.Writer(self._writes.metrics, progress.rows, progress.step)
                 stack.callback(self._rows.close)

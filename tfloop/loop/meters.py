@@ -69,6 +69,12 @@ class Meters:
                 metric.update_state(y, outputs, sample_weight=tf.cast(mask, tf.float32))
         foreign.restore_unless(tf.size(units) > 0)
 
+    def names(self) -> list[str]:
+        """The names of the figures, without reading any."""
+        self._read.get_concrete_function()
+        exact = [name for metric in self._exact for name in metric._names]
+        return [name for name in (*self._names, *exact) if name != "bad_labels"]
+
     def read(self) -> dict[str, float]:
         """The figures since the last reset, over all workers, each of which must call this."""
         with self._team.waiting():

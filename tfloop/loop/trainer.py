@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfloop.cluster import signals
 from tfloop.cluster.team import Team
+from tfloop.data.feeds import Feed
 from tfloop.errors import InputError, Interrupted
 from tfloop.loop import local_optimizer
 from tfloop.loop.engine import Engine
@@ -170,8 +171,8 @@ class Trainer:
             valid_feed = (
                 None if valid is None else self._sources.feed("evaluate", valid, batch_size)
             )
-            if valid_feed:  # Find any misfit now, not after an epoch.
-                self._engine.inference(valid_feed)
+            if valid_feed:
+                self._check_validation(valid_feed)
             fixed = {
                 "batch_size": None if feed.shared else batch_size,
                 "steps_per_epoch": steps_per_epoch,
@@ -206,6 +207,12 @@ class Trainer:
         if not parts:
             raise InputError("The data set to predict on holds no batch.")
         return tf.nest.map_structure(_joined, *parts)
+
+    def _check_validation(self, feed: Feed) -> None:
+        """Finds any misfit now, and not after an epoch."""
+        self._engine.inference(feed)
+        if all(type(c).on_validation is Callback.on_validation for c in self._callbacks):
+            self._monitor.value({f"val_{name}": 0 for name in self._engine.valid_meters.names()})
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:

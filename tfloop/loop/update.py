@@ -53,6 +53,16 @@ class UpdateRule:
         averaged = self.weights if ema_decay else []
         self.averages = [team.local_variable(weight.numpy()) for weight in averaged]
 
+    def resume(self) -> Status:
+        """The status, on the host. A rule that had given up tries again."""
+        copies = self._team.copies(self.status)
+        status = Status(*copies[0].numpy().tolist())
+        if status.skipped_in_a_row >= MOST_SKIPS:
+            status = status._replace(skipped_in_a_row=0)
+            for copy in copies:
+                copy.assign(np.array(status, np.float64))
+        return status
+
     def loss_scale(self, replica: int) -> tf.Tensor | float:
         return tf.cast(self._status(replica).loss_scale, tf.float32) if self.scales_loss else 1.0
 

@@ -61,6 +61,7 @@ class AUC(keras.metrics.Metric):
         if capacity:
             self._used = self.add_variable((), "zeros", dtype="int64", name="used")
             self._store = ScoreStore(self._team, capacity, num_classes)
+        self._names = ["auc_roc", "auc_pr", "auc_roc_micro", "auc_pr_micro"][: 4 if micro else 2]
         self._class_names: Sequence[str] = ()
         self._said: set[str] = set()
 
@@ -85,8 +86,7 @@ class AUC(keras.metrics.Metric):
             values = self._on_host()
         else:
             values = self._in_graph(self._store)
-        names = ["auc_roc", "auc_pr", "auc_roc_micro", "auc_pr_micro"][: 4 if self.micro else 2]
-        return {name: tf.cast(values[i], tf.float64) for i, name in enumerate(names)}
+        return {name: tf.cast(values[i], tf.float64) for i, name in enumerate(self._names)}
 
     def get_config(self) -> dict[str, Any]:
         names = ("num_classes", "from_logits", "softmax", "capacity", "micro")
@@ -112,7 +112,7 @@ class AUC(keras.metrics.Metric):
             scores -= scores.max(axis=1, keepdims=True)
             scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
         if np.isnan(scores).any():
-            return np.full(4 if self.micro else 2, np.nan)
+            return np.full(len(self._names), np.nan)
         values = [ranking.macro(area) for area in ranking.areas(labels, scores)]
         return np.array([*values, *(ranking.micro_areas(labels, scores) if self.micro else ())])
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfloop.errors import InputError
-from tfloop.run import files
+from tfloop.run import files, history
 from tfloop.run.checkpoints import Checkpoints
 from tfloop.run.lock import locked
 
@@ -56,6 +56,16 @@ class RunFolder:
                 for leftover in directory.glob(f".*{files.PARTIAL}"):
                     leftover.unlink(missing_ok=True)
             yield
+
+    def clear_for_new_run(self) -> None:
+        """Drops what a run left that was killed before its first checkpoint, and nothing more."""
+        epochs = sum(row.get("event") == "epoch" for row in history.read(self.metrics))
+        if epochs > 1 or (self.best.exists() and self.report.exists()):
+            raise InputError(
+                f"{self.path} holds a run whose checkpoints are gone, so it cannot go on, and a "
+                "new run would overwrite it. Use another model_dir."
+            )
+        self.best.unlink(missing_ok=True)
 
     def require_run(self, flag: str) -> None:
         if not self.best.exists() and not self.checkpoints.paths():

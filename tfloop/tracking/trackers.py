@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from tfloop.errors import log, one_line
+from tfloop.errors import log, one_line, without_passwords
 from tfloop.run import history
 from tfloop.run.folder import RunFolder
 from tfloop.tracking.callback import Callback
@@ -81,7 +81,7 @@ class _Delivery:
                 else:
                     self._wake.wait()
             except Exception as error:
-                self._warn(f"failed ({one_line(error)[:200]})")
+                self._warn(f"failed ({without_passwords(one_line(error))[:200]})")
                 self._ending.wait(_RETRY_SECONDS)
             if last_try:
                 return
