@@ -30,7 +30,7 @@ def _serve(pipe, make, arguments):
                 work = turn()
                 pipe.send((work, time.perf_counter() - start))
         except Exception as error:
-            pipe.send(f"{type(error).__name__}: {' '.join(str(error).split())[:150]}")
+            pipe.send(f"{type(error).__name__}: {' '.join(str(error).split())[:60]}")
         os._exit(0)
 
 

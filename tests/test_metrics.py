@@ -83,6 +83,22 @@ def test_binary_labels_do_not_broadcast_against_a_column_of_probabilities():
     assert_figures(figures, {**areas(y, p), **expected, "f1": oracle.f1_score(y, p > 0.5)})
 
 
+@pytest.mark.parametrize("classes", [1, 4])
+def test_running_figures_of_training(classes):
+    z, y = scored(2000, classes, rate=0.2)
+    z[:30], z[30:60] = 0, 1e-20  # On the threshold, and just above it.
+    task = tfloop.MultiLabel(4) if classes > 1 else tfloop.Binary()
+    trainer = support.trainer(
+        lambda: passthrough(classes), task, 2, lambda: keras.optimizers.SGD(0.0)
+    )
+    record = trainer.fit((z, y), batch_size=300)[0]
+    assert_figures(record, {name: areas(y, z)[name] for name in ("auc_roc", "auc_pr")}, 2e-3)
+    assert record["f1"] == pytest.approx(
+        np.mean([oracle.f1_score(a, b > 0) for a, b in zip(y.T, z.T)])
+    )
+    assert record.get("accuracy") == (oracle.accuracy_score(y, z > 0) if classes == 1 else None)
+
+
 def test_a_class_without_positives_is_left_out_and_named_once(caplog):
     z, y = scored()
     y[:, 2] = 0

@@ -16,7 +16,14 @@ import tfloop
 FLAGS = runpy.run_path(str(ROOT / "docs" / "write_flags.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    *(set(FLAGS["COMMANDS"]), {"jobs"}, {"cli"}, {"callbacks", "schedules"}, {"report"}, {"corpus"}),
+    *(
+        set(FLAGS["COMMANDS"]),
+        {"jobs"},
+        {"cli"},
+        {"callbacks", "schedules"},
+        {"report"},
+        {"corpus"},
+    ),
     *({"audio"}, {"loop"}, {"data"}, {"tracking"}, {"run"}, {"metrics"}, {"cluster"}),
     *({"flagfile", "options", "startup", "lazy"}, {"backend", "text"}, {"errors"}),
 ]
@@ -38,14 +45,18 @@ def surface():
                 yield path + signature(thing)
             else:
                 yield path
-                ours = [base for base in reversed(thing.__mro__) if base.__module__.startswith("tfloop")]
+                ours = [
+                    base for base in reversed(thing.__mro__) if base.__module__.startswith("tfloop")
+                ]
                 for key, member in {k: v for base in ours for k, v in vars(base).items()}.items():
                     if key == "__init__" or not key.startswith("_"):
                         yield f"{path}.{key}" + (signature(member) if callable(member) else "")
     for command in FLAGS["COMMANDS"]:
         for field in dataclasses.fields(FLAGS["settings_of"](command)):
             choices = field.metadata["option"].choices
-            yield f"{command} --{field.name}={field.default!r}" + f" {'|'.join(choices)}" * bool(choices)
+            yield f"{command} --{field.name}={field.default!r}" + f" {'|'.join(choices)}" * bool(
+                choices
+            )
 
 
 def test_the_public_surface_is_the_listed_one():
@@ -60,7 +71,9 @@ def test_imports_point_one_way():
         for node in ast.walk(ast.parse(path.read_text())) if own != "__init__" else ():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
-                    root, *inside = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                    root, *inside = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(
+                        "."
+                    )
                     if root == "tfloop" and inside[0] != own:
                         assert depth[inside[0]] > depth[own], f"{path} imports {inside[0]}"
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 from tfloop.errors import InputError, log
 from tfloop.metrics import cloning, counts, shapes
 from tfloop.metrics.auc import AUC
+from tfloop.metrics.running import RunningFigures
 
 
 class Task:
@@ -148,6 +149,8 @@ class _Classes(_BuiltIn):
 
     def _default_metrics(self, training: bool) -> list[keras.metrics.Metric]:
         exclusive = self._kind == "multiclass"
+        if training and not exclusive:
+            return [RunningFigures(self.num_classes, self.from_logits)]
         threshold = None if exclusive else 0.0 if self.from_logits else 0.5
         return [
             AUC(
@@ -157,7 +160,7 @@ class _Classes(_BuiltIn):
                 capacity=0 if training else self._auc_capacity,
                 micro=not training,
             ),
-            counts.Decisions(self.num_classes, threshold, accuracy=self._kind != "multilabel"),
+            counts.Decisions(self.num_classes, threshold),
         ]
 
     def _align(self, y: Any, outputs: Any) -> tuple[Any, Any]:

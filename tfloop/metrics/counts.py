@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from tfloop.metrics import histogram, shapes
 
+_NAN = np.float64("nan")
+
 
 class Sums(keras.metrics.Metric):
     """A metric whose state is one float64 vector, so that reading it is one reduction."""
@@ -40,11 +42,11 @@ class MeanLoss(Sums):
 
 
 class Decisions(Sums):
-    """Macro F1, and accuracy if wanted, deciding at `threshold`, or by arg-max without one."""
+    """Macro F1 and accuracy, deciding at `threshold`, or by arg-max without one."""
 
-    def __init__(self, classes: int, threshold: float | None, accuracy: bool) -> None:
+    def __init__(self, classes: int, threshold: float | None) -> None:
         super().__init__(3 * classes + 1, "decisions")
-        self._classes, self._threshold, self._accuracy = classes, threshold, accuracy
+        self._classes, self._threshold = classes, threshold
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         scores = shapes.score_rows(y_pred, self._classes)
@@ -61,13 +63,20 @@ class Decisions(Sums):
     def result(self) -> dict[str, tf.Tensor]:
         sums = self._read()
         hits, actual, chosen = tf.unstack(tf.reshape(sums[:-1], [3, -1]))
-        examples, nan = sums[-1], np.float64("nan")
-        values = {"f1": histogram.macro(tf.where(actual > 0, 2 * hits / (actual + chosen), nan))}
-        if self._accuracy:
-            right = hits if self._threshold is None else examples - actual - chosen + 2 * hits
-            values["accuracy"] = tf.reduce_sum(right) / examples
+        figures = decision_figures(hits, actual, chosen, sums[-1], self._threshold is None)
         spoiled = tf.math.is_nan(tf.reduce_sum(chosen))
-        return {name: tf.where(spoiled, nan, value) for name, value in values.items()}
+        return {name: tf.where(spoiled, _NAN, value) for name, value in figures.items()}
+
+
+def decision_figures(
+    hits: tf.Tensor, actual: tf.Tensor, chosen: tf.Tensor, examples: tf.Tensor, exclusive: bool
+) -> dict[str, tf.Tensor]:
+    """From counts per class. Accuracy is for one class, or for classes that exclude each other."""
+    figures = {"f1": histogram.macro(tf.where(actual > 0, 2 * hits / (actual + chosen), _NAN))}
+    if exclusive or hits.shape[0] == 1:
+        right = hits if exclusive else examples - actual - chosen + 2 * hits
+        figures["accuracy"] = tf.reduce_sum(right) / examples
+    return figures
 
 
 class Tokens(Sums):

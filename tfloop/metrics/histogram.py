@@ -19,12 +19,13 @@ def cells(positive: tf.Tensor, logits: tf.Tensor, mask: tf.Tensor, bins: int) ->
     """The cell that each (example, class) pair counts in."""
     classes = logits.shape[1]
     finite = tf.clip_by_value(logits, -1e9, 1e9)
-    place = (finite / (_SCALE + tf.abs(finite)) + 1.0) * (bins / 2)
+    # Just the logits above zero fall in the upper half, so the counts give decisions too.
+    place = tf.math.ceil(finite / (_SCALE + tf.abs(finite)) * (bins / 2)) + (bins / 2 - 1)
     # Cell numbers stay floats to the end: GPUs do int32 arithmetic on the host, and CPUs convert
     # to int64 one number at a time.
     last = size(classes, bins) - 1
     exact = tf.float32 if last < 1 << 24 else tf.float64
-    cell = tf.minimum(tf.floor(place), bins - 1.0) + tf.cast(positive, tf.float32) * bins
+    cell = tf.maximum(place, 0.0) + tf.cast(positive, tf.float32) * bins
     cell = tf.cast(cell, exact) * classes + tf.range(classes, dtype=exact)
     cell = tf.where(tf.math.is_nan(logits), tf.constant(last - 1, exact), cell)
     cell = tf.where(mask[:, None], cell, tf.constant(last, exact))
