@@ -66,15 +66,13 @@ def with_fit(name, train, valid):
     def audioset(records):
         context, frames, _ = tf.io.parse_sequence_example(
             records,
-            {"labels": tf.io.RaggedFeature(tf.int64)},
+            {"labels": tf.io.VarLenFeature(tf.int64)},
             {"audio_embedding": tf.io.FixedLenSequenceFeature([], tf.string, allow_missing=True)},
         )
         x = tf.cast(
             tf.io.decode_raw(frames["audio_embedding"], tf.uint8, fixed_length=128), tf.float32
         )
-        y = tf.math.bincount(
-            context["labels"], minlength=527, axis=-1, binary_output=True, dtype=tf.float32
-        )
+        y = tf.cast(tf.sparse.to_indicator(context["labels"], 527), tf.float32)
         return tf.ensure_shape(x, [None, 10, 128]), tf.ensure_shape(y, [None, 527])
 
     def fsdd(record):

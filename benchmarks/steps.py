@@ -13,16 +13,17 @@ def entries(workload, replicas):
     case = (workload, replicas)
     cnn = workload == "CNN"
     found = {
+        # The closest comparisons take their turns next to each other.
+        "plain block": (variants.plain_block, *case, False),
+        "plain block, XLA": (variants.plain_block, *case, True),
         "tfloop": (variants.tfloop_fit, *case),
+        "tfloop's block": (variants.tfloop_block, *case),
         "tfloop, XLA" if cnn else "tfloop, no XLA": (variants.tfloop_fit, *case, cnn),
         "read back each step": (variants.reading_back, *case),
         "fit": (variants.keras_fit, *case),
         "fit, 50 a call": (variants.keras_fit_at_best, *case, False),
         "fit, 50 a call, XLA": (variants.keras_fit_at_best, *case, True),
         "Orbit": (variants.orbit_controller, *case),
-        "plain block": (variants.plain_block, *case, False),
-        "plain block, XLA": (variants.plain_block, *case, True),
-        "tfloop's block": (variants.tfloop_block, *case),
     }
     if cnn:
         found["tfloop, fused"] = (variants.tfloop_fit, *case, None, True)

@@ -101,8 +101,8 @@ def test_running_figures_of_training(classes):
 
 def test_a_class_without_positives_is_left_out_and_named_once(caplog):
     z, y = scored()
-    y[:, 2] = 0
-    trainer = support.trainer(lambda: passthrough(4), tfloop.MultiLabel(4))
+    y[:, 2], y[:, 3] = 0, np.arange(len(y)) == 150  # One positive, on replica 1.
+    trainer = support.trainer(lambda: passthrough(4), tfloop.MultiLabel(4), 2)
     for _ in range(2):
         figures = trainer.evaluate((z, y), batch_size=200)
     f1 = oracle.f1_score(y, z > 0, labels=[0, 1, 3], average="macro")

@@ -14,6 +14,7 @@ from tfloop.loop.blocks import Snapshot, traced
 from tfloop.loop.tasks import Task
 from tfloop.metrics.auc import AUC
 from tfloop.metrics.counts import MeanLoss, Sums
+from tfloop.metrics.variables import summed_on_read
 
 _COUNTS = ("examples", "tokens")
 
@@ -22,7 +23,7 @@ class Meters:
     def __init__(self, team: Team, task: Task, training: bool, sample: tuple[Any, Any]) -> None:
         """`sample` is labels and outputs, for metrics that make their state on first use."""
         self._team, self._task, self._training = team, task, training
-        with team.strategy.scope():
+        with team.strategy.scope(), summed_on_read():
             self._loss = MeanLoss()
             self.metrics = list(task.make_metrics(training))
             self._foreign = [m for m in self.metrics if not isinstance(m, AUC | Sums)]

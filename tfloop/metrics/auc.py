@@ -11,6 +11,7 @@ from tfloop.cluster.team import Team
 from tfloop.errors import InputError, listing, log
 from tfloop.metrics import histogram, ranking, shapes
 from tfloop.metrics.store import BYTES_PER_SCORE, ScoreStore
+from tfloop.metrics.variables import summed_on_read
 
 MEMORY_CAP = 256 << 20
 
@@ -55,12 +56,11 @@ class AUC(keras.metrics.Metric):
         wanted = 1 << ((1 << 13) // num_classes).bit_length()
         self._bins = min(max(wanted, 2048 if capacity else 256), 8192)
         size = histogram.size(num_classes, self._bins)
-        self._counts = self.add_variable((size,), "zeros", dtype="int64", name="counts")
-        self._team = Team(tf.distribute.get_strategy())
-        self._store = None
-        if capacity:
+        with summed_on_read():
+            self._counts = self.add_variable((size,), "zeros", dtype="int64", name="counts")
             self._used = self.add_variable((), "zeros", dtype="int64", name="used")
-            self._store = ScoreStore(self._team, capacity, num_classes)
+        self._team = Team(tf.distribute.get_strategy())
+        self._store = ScoreStore(self._team, capacity, num_classes) if capacity else None
         self._names = ["auc_roc", "auc_pr", "auc_roc_micro", "auc_pr_micro"][: 4 if micro else 2]
         self._class_names: Sequence[str] = ()
         self._said: set[str] = set()

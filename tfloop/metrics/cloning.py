@@ -23,7 +23,6 @@ def clone(metric: keras.metrics.Metric, training: bool) -> keras.metrics.Metric:
             dtype=variable.dtype,
             trainable=False,
             aggregation=variable.aggregation,
-            synchronization="on_read",
             name=variable.name,
         )
         for variable in metric.variables
