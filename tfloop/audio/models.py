@@ -56,14 +56,15 @@ def large_cnn(
 
 
 def attention_model(input_shape: Sequence[int], num_classes: int) -> keras.Model:
-    """For embeddings (frames, width): a dense layer, then attention and max pooling."""
+    """For embeddings (frames, width): attention and max pooling between two dense layers."""
     if len(input_shape) != 2:
         raise InputError("The attention model is for frames of embeddings. Use --model=small.")
     inputs = keras.Input(input_shape)
-    x = layers.Dropout(0.2)(_normalized(inputs))
-    x = layers.Dense(1024, activation="relu")(x)
+    x = layers.Dropout(0.15)(_normalized(inputs))
+    x = layers.Dense(768, activation="relu")(x)
     x = layers.Concatenate()([AttentionPooling(heads=4)(x), layers.GlobalMaxPooling1D()(x)])
-    return _classifier(inputs, x, num_classes, 0.5, "attention")
+    x = layers.Dense(1024, activation="relu")(layers.Dropout(0.4)(x))
+    return _classifier(inputs, x, num_classes, 0.3, "attention")
 
 
 def _spectrogram(x: Any, rate: int | None, augment: bool, mels: int, most_frames: int) -> Any:
