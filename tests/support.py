@@ -99,7 +99,10 @@ def feature(values):
 def example(frames=None, **values):
     """A serialized Example; with `frames`, a dict of feature lists, a SequenceExample."""
     context = {"feature": {key: feature(value) for key, value in values.items()}}
-    lists = {key: {"feature": [feature(f) for f in rows]} for key, rows in (frames or {}).items()}
+    lists = {
+        key: tf.train.FeatureList(feature=map(feature, rows))
+        for key, rows in (frames or {}).items()
+    }
     message = tf.train.SequenceExample(
         context=context, feature_lists={"feature_list": lists} if lists else None
     )

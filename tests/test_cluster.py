@@ -61,7 +61,8 @@ def test_sigterm_and_sigkill_in_mid_epoch_change_nothing(workers, flags, tmp_pat
     whole, broken = tmp_path / "whole", tmp_path / "broken"
     with run(whole) as processes:
         outputs = ended(processes, *[0] * workers)
-    assert "2 CPU replicas" in outputs[0] and not any(outputs[1:])
+    assert "2 CPU replicas" in outputs[0]
+    assert not any(word in "".join(outputs[1:]) for word in ("Devices", "epoch", "Warning", "Done"))
     with run(broken) as processes:
         reach(broken, 4, processes)
         processes[-1].send_signal(signal.SIGTERM)

@@ -103,7 +103,7 @@ def test_flags_cfg_repeats_the_run_and_more_epochs_continue_it(home, tmp_path):
         ([], "broken", r"tiny_model\.py, line \d+: ZeroDivisionError"),
         ([], "biuld", "Did you mean 'build'"),
         (["--model=smal"], "", "Did you mean 'small'"),
-        (["--monitor=val_acuracy", "--log_interval=1"], "stateless", "mean 'val_accuracy'"),
+        (["--monitor=val_accurracy", "--log_interval=1"], "stateless", "mean 'val_accuracy'"),
     ],
 )
 def test_bad_input_is_refused_before_the_first_step(flags, model, message, home, tmp_path):

@@ -45,6 +45,8 @@ def make_strategy(
 
 def local_strategy(cpu_replicas: int | None) -> tf.distribute.Strategy:
     """The strategy for this machine alone."""
+    if not os.environ.get("TF_CONFIG", "").strip():  # TensorFlow takes an empty one for bad JSON.
+        os.environ.pop("TF_CONFIG", None)
     devices = _cpu_devices(cpu_replicas) if cpu_replicas else _gpu_devices()
     if len(devices) > 1:
         reduction = tf.distribute.ReductionToOneDevice() if cpu_replicas else None

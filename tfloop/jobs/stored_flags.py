@@ -17,7 +17,7 @@ def read(folder: RunFolder) -> TrainSettings | None:
     """None for a run that was made from Python."""
     if not folder.flags.exists():
         return None
-    return parsing.parse(TrainSettings, [f"--flagfile={folder.flags}"])
+    return anchored(parsing.parse(TrainSettings, [f"--flagfile={folder.flags}"]))
 
 
 def write(folder: RunFolder, settings: TrainSettings) -> None:
