@@ -30,13 +30,8 @@ def test_audioset_figures_equal_scikit_learns(real_data):
         .get_single_element()
     )
     for row, record in zip(y, records.numpy()):
-        row[
-            list(
-                tf.train.SequenceExample.FromString(record)
-                .context.feature["labels"]
-                .int64_list.value
-            )
-        ] = True
+        labels = tf.train.SequenceExample.FromString(record).context.feature["labels"]
+        row[list(labels.int64_list.value)] = True
     scores = trainer.predict(TFRecords(valid), batch_size=128)
     roc, pr = oracle.roc_auc_score(y, scores), oracle.average_precision_score(y, scores)
     assert (last["val_auc_roc"], last["val_auc_pr"]) == pytest.approx((roc, pr), abs=1e-6)
@@ -47,4 +42,5 @@ def test_audioset_figures_equal_scikit_learns(real_data):
     assert figures == {
         "auc_roc": pytest.approx(roc, abs=2e-3),
         "auc_pr": pytest.approx(pr, abs=5e-3),
+        "f1": pytest.approx(oracle.f1_score(y, scores > 0, average="macro")),
     }
