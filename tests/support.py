@@ -19,7 +19,7 @@ import tensorflow as tf
 
 import tfloop
 from tfloop.cli import parsing
-from tfloop.jobs import settings
+from tfloop.jobs import settings, stored_flags
 from tfloop.run import files
 from tfloop.tracking.display import TIMINGS
 
@@ -140,7 +140,9 @@ def tone_records(path, count, seed=0, longest=2500):
 
 def job(name, *argv):
     """Runs a command's job in this process, and returns what it printed."""
-    parsed = parsing.parse(getattr(settings, f"{name.capitalize()}Settings"), list(map(str, argv)))
+    kind = getattr(settings, f"{name.capitalize()}Settings")
+    earlier = stored_flags.inherited if name == "train" else None
+    parsed = parsing.parse(kind, list(map(str, argv)), earlier)
     with contextlib.redirect_stdout(io.StringIO()) as output:
         importlib.import_module(f"tfloop.jobs.{name}").run(parsed)
     return output.getvalue()

@@ -76,7 +76,7 @@ def test_train_opens_with_a_summary_learns_and_fills_the_folder(home):
 def test_a_finished_run_exits_at_once_and_other_settings_are_refused_by_name(home):
     command = ("-X", "importtime", "-m", "tfloop.train", "--flagfile=data.cfg", "--model_dir=run")
     again = support.python(*command, cwd=home)
-    assert "is done, with 8 epochs" in again.stdout and " tensorflow" not in again.stderr
+    assert "is done, with 8 epoch" in again.stdout and " tensorflow" not in again.stderr
     refused = support.python(*command[2:], "--batch_size=4", "--seed=1", cwd=home, status=2).stderr
     assert "--batch_size was 8 and is now 4; --seed was 0 and is now 1" in refused
 
@@ -101,6 +101,8 @@ def test_flags_cfg_repeats_the_run_and_more_epochs_continue_it(home, tmp_path):
         ([], "softmax", "already ends in a softmax"),
         ([], "too_wide", r"output has shape \(None, 4\)"),
         ([], "broken", r"tiny_model\.py, line \d+: ZeroDivisionError"),
+        ([], "other_window", r"takes inputs of shape \(640,\), but a window is \(1000,\)"),
+        ([], "branching", r"cannot be traced at .*tiny_model\.py, line \d+"),
         ([], "biuld", "Did you mean 'build'"),
         (["--model=smal"], "", "Did you mean 'small'"),
         (["--monitor=val_accurracy", "--log_interval=1"], "stateless", "mean 'val_accuracy'"),
@@ -149,7 +151,7 @@ def test_divergence_is_a_failure(home, tmp_path):
 def test_init_from_keeps_all_but_the_last_layer(home, tmp_path):
     flags = [
         f"--train_files={home}/train.tfrecord",
-        "--labels=0,2",
+        "--keep_labels=0,2",
         "--epochs=1",
         "--learning_rate=1e-9",
         "--nojit_compile",
@@ -158,6 +160,90 @@ def test_init_from_keeps_all_but_the_last_layer(home, tmp_path):
     old, new = (tfloop.load_model(folder).trainable_weights for folder in (home / "run", tmp_path))
     support.assert_same_weights(new[:-2], old[:-2], 1e-6)
     assert new[-1].shape == (2,)
+
+
+def test_init_from_takes_the_window_and_refuses_what_does_not_fit(home, tmp_path):
+    def frames(name, length, labels):
+        records = [example(audio=np.ones((length, 8)) * i, label=v) for i, v in enumerate(labels)]
+        path = write_records(tmp_path / f"{name}.tfrecord", records)
+        return [f"--train_files={path}", "--feature_shape=8", f"--model_dir={tmp_path / name}"]
+
+    quick, start = ["--epochs=1", "--nojit_compile"], f"--init_from={tmp_path}/first"
+    job("train", *frames("first", 5, [0, 1, 2]), *quick)
+    job("train", *frames("second", 3, "012"), *quick, start, "--learning_rate=1e-9")
+    old, new = (tfloop.load_model(tmp_path / name) for name in ("first", "second"))
+    assert new.input_shape == (None, 5, 8)
+    support.assert_same_weights(new.trainable_weights, old.trainable_weights, 1e-6)
+    with pytest.raises(InputError, match="takes waveforms, but the data is read as frames of 8"):
+        job("train", *frames("third", 3, [0, 1, 2]), f"--init_from={home}/run")
+
+    train(home, tmp_path / "eight")
+    with pytest.raises(InputError, match=r"kernel is \(6, 3\), not \(8, 3\)"):
+        train(home, tmp_path / "six", f"--init_from={tmp_path}/eight", model="fewer_mels")
+
+
+def test_flags_that_are_left_out_stay_as_they_were(home, tmp_path):
+    flags = ["--optimizer=sgd", "--seed=3", "--schedule=constant", "--keep_every_epochs=1"]
+    train(home, tmp_path / "whole", *flags, "--epochs=2")
+    train(home, tmp_path / "parts", *flags)
+    job("train", f"--model_dir={tmp_path}/parts", "--epochs=2")
+    support.assert_same_run(tmp_path / "parts", tmp_path / "whole")
+    assert (tmp_path / "parts" / "checkpoints" / "epoch-00002.npz").exists()
+
+
+def test_a_finished_run_is_not_done_for_new_data_under_the_old_name(home, tmp_path):
+    flag = f"--train_files={support.tone_records(tmp_path / 'a.tfrecord', 9)}"
+    train(home, tmp_path / "run", flag)
+    assert "is done" in train(home, tmp_path / "run", flag)
+    support.tone_records(tmp_path / "a.tfrecord", 12)
+    with pytest.raises(InputError, match="was 9 clips"):
+        train(home, tmp_path / "run", flag)
+
+
+def test_what_is_seldom_meant_is_warned_of(home, tmp_path, caplog):
+    source = shutil.copy(MODELS, tmp_path / "mine.py")
+    flags = [f"--model={source}:build", f"--train_files={home}/t*.tfrecord", "--momentum=0.5"]
+    train(home, tmp_path / "run", *flags, "--sample_rate=8000")
+    for text in ("--momentum does nothing", "another split", "LogMel is for 4000 Hz"):
+        assert text in caplog.text
+    predict = ("predict", f"--model_dir={tmp_path}/run", f"--files={home}/audio")
+    job(*predict)
+    assert "has changed" not in caplog.text
+    source.write_text(source.read_text().replace("momentum=0.5", "momentum=0.5, epsilon=1.0"))
+    job(*predict)
+    assert "epsilon was 0.001 and is now 1.0" in caplog.text
+
+
+def test_evaluate_says_when_it_scores_the_clips_that_it_tuned_on(home, tmp_path):
+    flags = [f"--model_dir={home}/run", f"--report={tmp_path}/r.html", "--resamples=0"]
+    for name, tuned in (("valid", True), ("test", False)):
+        text = job("evaluate", *flags, f"--files={home}/{name}.tfrecord")
+        assert ("optimistic" in text) == tuned
+        assert ("thresholds were tuned" in (tmp_path / "r.html").read_text()) == tuned
+
+
+@pytest.mark.parametrize(
+    ("command", "flags", "message"),
+    [
+        ("evaluate", ["--files={home}/audio"], "but audio. python -m tfloop.prepare"),
+        ("evaluate", ["--files={home}/test.tfrecord", "--per_class={home}"], "is a folder"),
+        ("predict", ["--files={floats}"], "as float_list, but the training data as bytes_list"),
+        ("export", ["--format=saved_model", "--output={home}/a.tflite"], "suffix of litert"),
+    ],
+)
+def test_the_later_commands_name_the_cause(command, flags, message, home, tmp_path):
+    floats = write_records(tmp_path / "floats", [example(audio=np.zeros(900), label=0)])
+    flags = [flag.format(home=home, floats=floats) for flag in flags]
+    with pytest.raises(InputError, match=message):
+        job(command, f"--model_dir={home}/run", *flags)
+
+
+def test_describe_keeps_splits_apart(tmp_path):
+    for name in ("train_1", "train_2", "val/0", "test_1"):
+        support.tone_records(tmp_path / f"{name}.tfrecord", 3)
+    lines = job("describe", f"--files={tmp_path}").replace(f"{tmp_path}/", "").splitlines()
+    assert {"--train_files=train_*", "--valid_files=val/0.tfrecord"} <= set(lines)
+    assert lines[-1] == "# Left out, going by their names: test_1.tfrecord"
 
 
 def test_describe_gives_flags_that_train(home, tmp_path):
@@ -248,7 +334,7 @@ assert "tfloop" not in sys.modules
 def assert_exports_match_predict(run, files, clips, folder):
     job("predict", f"--model_dir={run}", f"--files={files}", f"--output={folder}/p.csv")
     job("export", f"--model_dir={run}", f"--output={folder}/saved")
-    job("export", f"--model_dir={run}", "--format=litert", f"--output={folder}/model.tflite")
+    job("export", f"--model_dir={run}", f"--output={folder}/model.tflite")
     np.savez(folder / "clips.npz", *clips)
     support.python("-c", SERVE, folder)
     served = np.load(folder / "served.npy")

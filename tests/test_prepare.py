@@ -218,7 +218,7 @@ def test_unreadable_recordings_are_listed_together_and_skipped_on_request(caplog
     with pytest.raises(InputError, match=r"(?s)3 of 7.*line 6.*gone.*text\.wav.*blank\.wav"):
         prepare(rows)
     assert not Path("out").exists()
-    prepare(rows, skip_unreadable=True)
+    prepare(rows, skip_damaged=True)
     assert len(load()) == 4 and "Skipped 3 of 7" in caplog.text
 
 

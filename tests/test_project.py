@@ -48,7 +48,9 @@ def surface():
                 ours = [
                     base for base in reversed(thing.__mro__) if base.__module__.startswith("tfloop")
                 ]
-                for key, member in {k: v for base in ours for k, v in vars(base).items()}.items():
+                members = dict.fromkeys(k for base in ours for k in inspect.get_annotations(base))
+                members.update({k: v for base in ours for k, v in vars(base).items()})
+                for key, member in members.items():
                     if key == "__init__" or not key.startswith("_"):
                         yield f"{path}.{key}" + (signature(member) if callable(member) else "")
     for command in FLAGS["COMMANDS"]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from support import RATE, example, wav_bytes, write_records
 
 import tfloop
-from tfloop import InputError
+from tfloop import InputError, flagfile
 from tfloop.data import TFRecords, paths
 from tfloop.data.loader import Request
 from tfloop.data.order import Placement
@@ -23,7 +23,7 @@ GRID = np.arange(4 * 30, dtype="float32").reshape(30, 4)
 
 def loader(source, use="evaluate", batch=1000, seed=None, placement=None, like=None):
     return source._loader(
-        Request(use, batch, seed, placement or Placement(), None, None, None), like
+        Request(use, batch, seed, placement or Placement(), None, None, None, None), like
     )
 
 
@@ -93,7 +93,7 @@ ANIMALS = [["dog", "cat"], ["cow"], ["dog"], ["owl", "dog"], ["cat"], []]
         ([0, 1, 1], {"num_classes": 2}, "multiclass", ["0", "1"], [0, 1, 1]),
         ([[0, 2], [], [1]], {}, "multilabel", ["0", "1", "2"], [[1, 0, 1], [0, 0, 0], [0, 1, 0]]),
         ([[0], [], [0]], {"num_classes": 1}, "binary", ["0"], [[1], [0], [1]]),
-        ([0, 2, 1], {"labels": [2], "task": "binary"}, "binary", ["2"], [[0], [1], [0]]),
+        ([0, 2, 1], {"keep_labels": [2], "task": "binary"}, "binary", ["2"], [[0], [1], [0]]),
         ([[0, 2], [1, 2]], {}, "multilabel", ["0", "1", "2"], [[1, 0, 1], [0, 1, 1]]),
         (
             [[1, 0, 1], [0, 0, 1]],
@@ -115,19 +115,19 @@ ANIMALS = [["dog", "cat"], ["cow"], ["dog"], ["owl", "dog"], ["cat"], []]
         ),
         (
             ANIMALS,
-            {"labels": ["owl", "cow"], "drop_unlabeled": True},
+            {"keep_labels": ["owl", "cow"], "drop_unlabeled": True},
             "multiclass",
             ["owl", "cow"],
             [1, 0],
         ),
         (
             ANIMALS,
-            {"merge_labels": ["pet=dog+cat"], "labels": ["pet"], "drop_unlabeled": False},
+            {"merge_labels": ["pet=dog+cat"], "keep_labels": ["pet"], "drop_unlabeled": False},
             "binary",
             ["pet"],
             [[1], [0], [1], [1], [1], [0]],
         ),
-        ([0, 1, 2, 3], {"labels": [3, 1]}, "multiclass", ["3", "1"], [1, 0]),
+        ([0, 1, 2, 3], {"keep_labels": [3, 1]}, "multiclass", ["3", "1"], [1, 0]),
     ],
 )
 def test_labels_in_every_form(labels, settings, task, names, expected, tmp_path):
@@ -346,3 +346,19 @@ def test_a_users_own_parse_function(tmp_path):
     np.testing.assert_allclose(trainer.predict(source, batch_size=4), trainer.model(x), atol=1e-6)
     with pytest.raises(InputError, match=r"input pipeline failed.*\by\b"):
         trainer.evaluate(stored(tmp_path, [example(x=x[0])], "b", parse=parse), batch_size=4)
+
+
+def test_linked_folders_and_names_with_commas_are_found(tmp_path):
+    for name in ("data/a, b.tfrecord", "elsewhere/c.tfrecord"):
+        support.tone_records(tmp_path / name, 1)
+    (tmp_path / "data" / "linked").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere" / "up").symlink_to(tmp_path / "data")
+    expected = [f"{tmp_path}/data/a, b.tfrecord", f"{tmp_path}/data/linked/c.tfrecord"]
+    assert paths.expand(tmp_path / "data") == expected
+    assert paths.expand(flagfile.split_list(",".join(expected))) == expected
+
+
+def test_floats_at_the_scale_of_integers_are_warned_of(tmp_path, caplog):
+    records = [example(audio=np.full(900, peak), label=i) for i, peak in enumerate((1.5, 9000.0))]
+    assert TFRecords(write_records(tmp_path / "a", records), sample_rate=4000).input_shape
+    assert "1 record(s) hold samples far beyond -1 to 1" in caplog.text

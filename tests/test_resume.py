@@ -233,3 +233,66 @@ def test_memory_and_traces_are_flat_over_200_epochs(tmp_path):
     functions += [block.validate for block, _ in engine._inference.values()]
     functions += [f for m in (engine.train_meters, engine.valid_meters) for f in (m._read, m.reset)]
     assert [f.experimental_get_tracing_count() for f in functions] == [1] * 6
+
+
+def test_another_model_task_or_layout_is_refused_and_overwrites_nothing(tmp_path):
+    records = [support.example(audio=np.arange(36.0) * i, label=i % 2) for i in range(4)]
+    path = support.write_records(tmp_path / "a.tfrecord", records)
+
+    def fit(activation="relu", smoothing=0.0, shape=(6, -1)):
+        layers = [keras.layers.Flatten(), keras.layers.Dense(4, activation), keras.layers.Dense(1)]
+        task = tfloop.Binary(label_smoothing=smoothing)
+        trainer = support.trainer(
+            lambda: keras.Sequential(layers), task, model_dir=tmp_path / "run"
+        )
+        return trainer.fit(tfloop.data.TFRecords(path, feature_shape=shape), batch_size=4)
+
+    history = fit()
+    stored = [file.read_text() for file in sorted(tmp_path.glob("run/*.json"))]
+    for change, message in [
+        ({"activation": "sigmoid"}, "model's activation was 'relu' and is now 'sigmoid'"),
+        ({"smoothing": 0.1}, "task's label_smoothing was 0.0 and is now 0.1"),
+        ({"shape": (-1, 6)}, "data's bins_first was True and is now False"),
+    ]:
+        with pytest.raises(tfloop.InputError, match=message):
+            fit(**change)
+    assert fit() == history
+    assert [file.read_text() for file in sorted(tmp_path.glob("run/*.json"))] == stored
+
+
+def test_what_a_resumed_run_cannot_honour_is_warned_of(tmp_path, caplog):
+    def trainer(rate=0.1, model=lambda: dense(3)):
+        optimizer = lambda: keras.optimizers.SGD(rate)  # noqa: E731
+        return support.trainer(model, tfloop.MultiLabel(3), 1, optimizer, model_dir=tmp_path)
+
+    for epochs in (1, 2):
+        trainer().fit((X, Y), batch_size=22, epochs=epochs)
+    trainer(model=lambda: tfloop.load_model(tmp_path)).evaluate((X, Y), batch_size=22)
+    assert not caplog.text
+    trainer().evaluate((X, Y), batch_size=22)
+    trainer(0.001).fit((-X, Y), batch_size=22)
+    for text in ("does not hold the weights", "rate 0.001 is ignored", "arrays are not those"):
+        assert text in caplog.text
+
+
+def test_a_run_that_a_keras_callback_ended_stays_ended(tmp_path):
+    def epochs(*callbacks):
+        return len(plain(tmp_path, 1, *callbacks).fit((X, Y), (X, Y), batch_size=22, epochs=5))
+
+    stoppers = [keras.callbacks.EarlyStopping(min_delta=9, patience=1) for _ in range(2)]
+    assert [epochs(stoppers[0]), epochs(stoppers[1]), epochs()] == [2, 2, 5]
+
+
+def test_other_data_is_read_by_the_classes_of_the_stored_run(tmp_path):
+    def source(name, labels):
+        records = [support.example(audio=np.eye(6)[v], label=v) for v in labels]
+        return tfloop.data.TFRecords(support.write_records(tmp_path / name, records), top_labels=2)
+
+    task, folder = tfloop.MultiLabel(2), tmp_path / "run"
+    first = support.trainer(lambda: dense(2), task, model_dir=folder)
+    first.fit(source("train", [0, 1, 1, 2, 2, 2]), batch_size=6)
+    later = support.trainer(lambda: tfloop.load_model(folder), task, model_dir=folder)
+    x, y = np.eye(6)[[0, 0, 0, 1, 1, 2]], np.eye(3)[[0, 0, 0, 1, 1, 2]][:, [2, 1]]
+    assert later.evaluate(source("test", [0, 0, 0, 1, 1, 2]), batch_size=6) == pytest.approx(
+        first.evaluate((x, y), batch_size=6)
+    )

@@ -283,3 +283,30 @@ def test_a_model_from_outside_the_scope_and_an_unclear_monitor_are_refused():
         support.trainer(lambda: outside, tfloop.MultiLabel(3), monitor="val_aucroc").fit(
             (X, Y), (X, Y), batch_size=4
         )
+
+
+@pytest.mark.parametrize("case", ["indices", "one-hot", "binary", "multilabel", "tokens"])
+def test_the_word_accuracy_means_the_tasks_own(case):
+    random = np.random.default_rng(0)
+    z, classes = random.normal(size=(20, 3)).astype("float32"), random.integers(0, 3, 20)
+    tags, right, metrics = random.random((20, 3)) > 0.5, z.argmax(1) == classes, ["accuracy"]
+    task, x, y, expected = {
+        "indices": (tfloop.MultiClass(3, metrics=metrics), z, classes, right),
+        "one-hot": (tfloop.MultiClass(3, metrics=metrics), z, np.eye(3)[classes], right),
+        "binary": (
+            tfloop.Binary(metrics=metrics),
+            z[:, :1],
+            tags[:, 0],
+            (z > 0)[:, 0] == tags[:, 0],
+        ),
+        "multilabel": (tfloop.MultiLabel(3, metrics=metrics), z, tags, (z > 0) == tags),
+        "tokens": (
+            tfloop.TokenPrediction(0, metrics=metrics),
+            z[:, None],
+            classes[:, None],
+            right[classes > 0],
+        ),
+    }[case]
+    layer = lambda: keras.layers.Dense(x.shape[-1], kernel_initializer="identity")  # noqa: E731
+    trainer = support.trainer(lambda: keras.Sequential([layer()]), task, 2)
+    assert trainer.evaluate((x, y), batch_size=7)["accuracy"] == pytest.approx(expected.mean())

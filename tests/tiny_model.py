@@ -35,3 +35,17 @@ def too_wide(input_shape, num_classes):
 
 def broken(input_shape, num_classes):
     return 1 / 0
+
+
+def other_window(input_shape, num_classes):
+    return stateless((640,), num_classes)
+
+
+def fewer_mels(input_shape, num_classes):
+    layers = [audio.LogMel(4000, mels=6), keras.layers.GlobalAveragePooling1D()]
+    return keras.Sequential([keras.Input(input_shape), *layers, keras.layers.Dense(num_classes)])
+
+
+def branching(input_shape, num_classes):
+    branch = keras.layers.Lambda(lambda x: x if x[0, 0] > 0 else -x, output_shape=input_shape)
+    return keras.Sequential([keras.Input(input_shape), branch, keras.layers.Dense(num_classes)])

@@ -3,7 +3,9 @@
 import difflib
 import logging
 import re
+import traceback
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 # Warnings go here. Python prints them to stderr unless the program sets up logging.
 log = logging.getLogger("tfloop")
@@ -37,6 +39,15 @@ def one_line(error: BaseException) -> str:
     """An error's message without the colours and the list of arguments that Keras adds."""
     text = re.sub(r"\x1b\[\d+m", "", str(error)).split("Arguments received")[0]
     return " ".join(text.split())
+
+
+def in_users_code(error: BaseException) -> str:
+    """' at FILE, line N: Kind: message', with the last place that is in no library."""
+    libraries = ("site-packages", "dist-packages", "<frozen", f"{Path(__file__).parent}/")
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not any(name in frame.filename for name in libraries)]
+    place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
+    return f"{place}: {type(error).__name__}: {one_line(error)}"
 
 
 def without_passwords(text: str) -> str:

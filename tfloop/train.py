@@ -9,9 +9,10 @@ weights and report.html. The same command continues a run that was stopped or ki
 """
 
 from tfloop.cli import main
+from tfloop.jobs import stored_flags
 from tfloop.jobs.settings import TrainSettings
 
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, TrainSettings, "tfloop.jobs.train")
+    main.run(__doc__, TrainSettings, "tfloop.jobs.train", earlier=stored_flags.inherited)

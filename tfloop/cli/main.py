@@ -4,6 +4,7 @@ import importlib
 import logging
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tfloop import startup
@@ -11,7 +12,14 @@ from tfloop.cli import manual, parsing
 from tfloop.errors import InputError, Interrupted, RunError, log
 
 
-def run(introduction: str | None, kind: Any, job: str, *, tensorflow: bool = False) -> NoReturn:
+def run(
+    introduction: str | None,
+    kind: Any,
+    job: str,
+    *,
+    tensorflow: bool = False,
+    earlier: parsing.Earlier | None = None,
+) -> NoReturn:
     """Parses the command line into `kind` and calls `run(settings)` of the module `job`.
 
     A job that does not ask for `tensorflow` loads it itself, after its quick checks.
@@ -21,7 +29,14 @@ def run(introduction: str | None, kind: Any, job: str, *, tensorflow: bool = Fal
         print(manual.help_text(introduction or "", kind))
         sys.exit(0)
     _set_up_output()
-    sys.exit(_status_of(kind, job, argv, tensorflow))
+
+    def command() -> None:
+        settings = parsing.parse(kind, argv, earlier)
+        if tensorflow:
+            startup.load_tensorflow()
+        importlib.import_module(job).run(settings)
+
+    sys.exit(_status_of(command))
 
 
 class _Formatter(logging.Formatter):
@@ -39,12 +54,9 @@ def _set_up_output() -> None:
     log.propagate = False
 
 
-def _status_of(kind: Any, job: str, argv: list[str], tensorflow: bool) -> int:
+def _status_of(command: Callable[[], None]) -> int:
     try:
-        settings = parsing.parse(kind, argv)
-        if tensorflow:
-            startup.load_tensorflow()
-        importlib.import_module(job).run(settings)
+        command()
     except InputError as error:
         return _fail(2, f"Error: {error}")
     except Interrupted as error:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import re
 import typing
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from absl import flags
@@ -15,6 +15,8 @@ from tfloop.flagfile import Given
 from tfloop.options import Option, options_of
 
 Settings = TypeVar("Settings")
+# From the values that were given, to those that stand where none was.
+Earlier = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 _ARGUMENT = re.compile(rf"[{flagfile.DASHES}]{{1,2}}([A-Za-z_][\w-]*)(?:=(.*))?", re.DOTALL)
 _PARSERS: dict[type, tuple[Any, str]] = {
@@ -24,9 +26,11 @@ _PARSERS: dict[type, tuple[Any, str]] = {
 }
 
 
-def parse(kind: type[Settings], argv: Sequence[str]) -> Settings:
+def parse(kind: type[Settings], argv: Sequence[str], earlier: Earlier | None = None) -> Settings:
     """The settings that `argv` describes. Of two values for one flag, the later counts."""
     values = _values(kind, _tokens(kind, argv))
+    if earlier:
+        values = {**earlier(values), **values}
     rules = options_of(kind)
     if missing := [n for n, rule in rules.items() if rule.required and not values.get(n)]:
         wanted = " ".join(f"--{name} is required: {rules[name].help}" for name in missing)
@@ -79,7 +83,7 @@ def _values(kind: Any, tokens: Iterable[Given]) -> dict[str, Any]:
         elif given.value is None or (not given.value and defaults[name] not in (None, (), "")):
             raise given.error(f"--{name} needs a value: --{name}=VALUE.")
         elif not given.value:  # An empty value undoes an earlier one.
-            values.pop(name, None)
+            values[name] = defaults[name]
         else:
             base, many = types[name]
             texts = [item for item in given.items if item] if many else [given.value]

@@ -61,7 +61,7 @@ def report_unreadable(faults: Sequence[str], total: str, *, skip: bool) -> None:
     if not skip:
         raise InputError(
             f"{len(faults):,} of {total} cannot be read. Mend them, or leave them out with "
-            f"--skip_unreadable.\n  {lines}"
+            f"--skip_damaged.\n  {lines}"
         )
     log.warning(f"Skipped {len(faults):,} of {total}:\n  {lines}")
 

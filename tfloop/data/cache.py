@@ -14,7 +14,7 @@ from tfloop.run import files
 from tfloop.run.lock import locked
 
 # Raise this when what is cached changes.
-_VERSION = 1
+_VERSION = 2
 
 
 def directory() -> Path:
@@ -34,15 +34,7 @@ def entry(paths: Sequence[str], recipe: Any, suffix: str) -> Iterator[Path]:
 
     One process at a time gets it, so that a second worker waits for the first one's result.
     """
-    stamps = []
-    for path in paths:
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        stamps.append(
-            (os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        )
+    stamps = files.stamps(paths)
     key = hashlib.sha256(json.dumps([_VERSION, stamps, recipe]).encode()).hexdigest()[:32]
     place = directory() / f"{key}{suffix}"
     with locked(place.with_suffix(".lock"), wait=True):

@@ -25,13 +25,13 @@ class Cataloguer(Visitor):
         self.recipe = dataclasses.asdict(found)
         integers = ("length", "label_count", "label_row", "label_place", "id_end")
         self._columns: dict[str, Any] = {name: array("q") for name in integers}
-        self._columns.update(label_value=array("f"), finite=array("b"), ids=array("B"))
+        self._columns.update(label_value=array("f"), peak=array("d"), ids=array("B"))
         self._words: dict[bytes, int] = {}
         self._label_type = ""
 
     def visit(self, record: bytes) -> None:
         example, columns = schema.parse(record), self._columns
-        length, finite = self._schema.measure(example)
+        length, peak = self._schema.measure(example)
         labels = self._labels(example)
         row = len(columns["length"])
         for place, value in enumerate(labels):
@@ -41,7 +41,7 @@ class Cataloguer(Visitor):
                 columns["label_value"].append(value)
         columns["label_count"].append(len(labels))
         columns["length"].append(length)
-        columns["finite"].append(finite)
+        columns["peak"].append(peak)
         if (key := self._schema.id_key) and key in example.context.feature:
             for value in schema.values_of(example.context.feature[key])[:1]:
                 columns["ids"].frombytes(value if isinstance(value, bytes) else str(value).encode())

@@ -157,7 +157,7 @@ def _decode(
             rows,
             lambda i: (
                 f"the label {labels.words[int(values[i])]!r} is not among the classes, "
-                f"{listing(names)}. Give all of them in --class_names."
+                f"{listing(names)}. A new run can name all of them in --class_names."
             ),
         )
         rows, values = rows[columns >= 0], columns[columns >= 0]
@@ -201,7 +201,7 @@ def _selected(
             raise InputError(f"--merge_labels takes groups such as dog=bark+howl, not {group!r}.")
         for word in old.split("+"):
             renamed[find(word.strip(), stored, "merge_labels")] = new.strip()
-    wanted = [renamed[find(word, renamed, "labels")] for word in settings.labels]
+    wanted = [renamed[find(word, renamed, "keep_labels")] for word in settings.keep_labels]
     names = list(dict.fromkeys(wanted or renamed))
 
     def targets() -> list[int]:

@@ -32,6 +32,7 @@ class Feed(abc.ABC):
     shared: bool  # Whether each worker sees whole global batches, and not just its own rows.
     endless = False
     fingerprint: str | None = None
+    checksum: str | None = None
     layout: Layout | None = None
 
     def __init__(self, running: bool) -> None:
@@ -87,6 +88,7 @@ class LoaderFeed(Feed):
         super().__init__(running)
         self.loader, self.batches = loader, loader.batches
         self.fingerprint, self.layout = loader.fingerprint, loader.layout
+        self.checksum = loader.checksum
         self._error: Exception | None = None
         self._pass = self._dataset(0, self.batches)
         self.spec = self.element_spec = _without_none_specs(self._pass.element_spec)

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 
 from tfloop.data import cache
-from tfloop.data.records import HEADER, Damage, RecordFile
+from tfloop.data.records import HEADER, IS_AUDIO, Damage, RecordFile
 from tfloop.data.settings import ReadSettings
 from tfloop.errors import InputError, RunError, listing, log
 from tfloop.run import files
 
 _SAMPLED_FILES, _SAMPLED_RECORDS, _SAMPLED_BYTES = 8, 16, 4 << 20
 _SECONDS_UNTOLD = 10
+_PREPARE = "python -m tfloop.prepare turns labelled recordings into records."
 
 
 class Visitor:
@@ -104,6 +105,8 @@ def sample(paths: Sequence[str], settings: ReadSettings) -> Iterator[tuple[str, 
             elif room > 0:
                 found, room = True, room - len(item[1])
                 yield _where(path, number, item[0]), item[1]
+    if not found and damage and damage[0].problem == IS_AUDIO:
+        raise InputError(f"{damage[0]}. {_PREPARE}")
     if not found:
         raise InputError(f"Found no record to read:{_lines(list(dict.fromkeys(damage)))}")
 
@@ -135,11 +138,15 @@ def _scan(
                         column.append(value)
                     continue
             if not settings.skip_damaged:
-                raise InputError(
-                    f"{item}. Replace the file, or pass --skip_damaged to go on without."
-                )
+                raise InputError(f"{item}. {_mend(item)}")
             header["damage"].append([i, item.offset, item.problem])
     return header, {**{k: np.asarray(v) for k, v in columns.items()}, **visitor.notes()}
+
+
+def _mend(damage: Damage) -> str:
+    if damage.problem == IS_AUDIO:
+        return _PREPARE
+    return "Replace the file, or pass --skip_damaged to go on without."
 
 
 def _where(path: str, number: int, offset: int) -> str:

@@ -1,7 +1,6 @@
 """All that a run decided about its data, so that other data is later read the same way."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,8 @@ import numpy as np
 from tfloop.data.classes import Classes
 from tfloop.data.schema import Schema
 from tfloop.errors import InputError
+from tfloop.run import files
+from tfloop.run.folder import RunFolder
 
 _LONGEST_SECONDS, _SHORTEST_SECONDS, _MOST_FRAMES = 4.0, 0.1, 256
 
@@ -44,7 +45,11 @@ class Layout:
         return dataclasses.asdict(self)
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
+    def of_run(cls, folder: RunFolder) -> "Layout | None":
+        """None unless the run was trained on TFRecords that tfloop read itself."""
+        if not folder.layout.exists():
+            return None
+        stored = files.read_json(folder.layout)
         classes = stored["classes"] and Classes(**stored["classes"])
         return cls(Schema(**stored["schema"]), classes, stored["window"], stored["pooling"])
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import zlib
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ class Loader(abc.ABC):
     batches: int  # In one pass.
     fingerprint: str  # Of the data; a resumed run must find the same.
     spec: Any  # Of what `load` returns.
+    checksum: str | None = None  # Of values that the fingerprint leaves out.
     threads = 1
     layout: Layout | None = None  # Of clips.
 
@@ -42,6 +44,7 @@ class Request:
     task: str | None
     num_classes: int | None
     window: int | None  # The length of the model's input, if that is fixed.
+    stored: Layout | None  # That of the run in the trainer's folder, for data not trained on.
 
 
 class Source(abc.ABC):
@@ -67,6 +70,7 @@ class ArrayLoader(Loader):
         self._order = Order(lengths[0], batch_size, seed)
         self._placement = placement
         self.batches, self.fingerprint = self._order.batches, f"{lengths[0]} examples"
+        self.checksum = _checksum(leaves)
         self.spec = map_present(
             lambda array: tf.TensorSpec([None, *array.shape[1:]], _dtype(array)), self._arrays
         )
@@ -80,6 +84,16 @@ class ArrayLoader(Loader):
 def map_present(function: Any, structure: Any) -> Any:
     """`tf.nest.map_structure`, leaving None as it is."""
     return tf.nest.map_structure(lambda leaf: leaf if leaf is None else function(leaf), structure)
+
+
+def _checksum(arrays: list[np.ndarray]) -> str:
+    """Of a few rows, since arrays may be huge."""
+    digest = 0
+    for array in arrays:
+        for row in array[:: -(-len(array) // 16)]:
+            values = np.asarray(row).flat[:256]
+            digest = zlib.crc32(repr(values.tolist()).encode(), digest)
+    return f"{digest:08x}"
 
 
 def _as_arrays(field: Any) -> Any:

@@ -3,11 +3,17 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tfloop.errors import InputError
 
 _NOT_RECORDS = (".txt", ".csv", ".tsv", ".json", ".cfg", ".md", ".yaml", ".index", "_SUCCESS")
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_MOST_COMMAS = 4
 
 
 def natural_key(text: str) -> tuple[list[object], str]:
@@ -29,10 +35,9 @@ def expand(
 ) -> list[str]:
     """The files that the patterns name, in their order. `choose` picks among a folder's files."""
     if isinstance(patterns, str | os.PathLike):
-        text = os.fspath(patterns)
-        patterns = [text] if _matches(text) else [part.strip() for part in text.split(",")]
+        patterns = [part.strip() for part in os.fspath(patterns).split(",")]
     found: dict[str, str] = {}
-    for pattern in [os.fspath(pattern) for pattern in patterns]:
+    for pattern in _rejoined([os.fspath(pattern) for pattern in patterns]):
         if "://" in pattern:
             raise InputError(
                 f"{what}: {pattern} is not on a mounted file system. Mount or copy it."
@@ -51,6 +56,36 @@ def expand(
     return list(found.values())
 
 
+def prepared_config(patterns: Iterable[str]) -> str | None:
+    """The data.cfg of a folder that `prepare` wrote, if one is among the patterns."""
+    configs = (os.path.join(pattern, "data.cfg") for pattern in patterns)
+    return next(filter(os.path.isfile, configs), None)
+
+
+def splits_among(files: Sequence[str]) -> dict[str, list[str]]:
+    """The files by the split that their names or folders speak of; "" for those of none."""
+    shared = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
+    splits: dict[str, list[str]] = {}
+    for file in files:
+        words = re.findall(r"[a-z]+", os.path.abspath(file)[len(shared) :].lower())
+        split = next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), "")
+        splits.setdefault(split, []).append(file)
+    return splits
+
+
+def _rejoined(patterns: list[str]) -> Iterator[str]:
+    """Puts together again a name that was split at its own commas."""
+    while patterns:
+        stop = min(len(patterns), _MOST_COMMAS + 1)
+        joined = [
+            (n, comma.join(patterns[:n])) for n in range(2, stop + 1) for comma in (",", ", ")
+        ]
+        whole = (pair for pair in [(1, patterns[0]), *joined] if _matches(pair[1]))
+        count, pattern = next(whole, (1, patterns[0]))
+        yield pattern
+        del patterns[:count]
+
+
 def _matches(pattern: str) -> list[str]:
     pattern = os.path.expanduser(pattern)
     if os.path.exists(pattern):
@@ -63,8 +98,12 @@ def _matches(pattern: str) -> list[str]:
 
 
 def _walk(folder: str) -> list[str]:
-    files = []
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not name.startswith(".")]
+    files, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # By a second link, or one that leads up.
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
         files += [os.path.join(parent, name) for name in names if not name.startswith(".")]
     return sorted(files)

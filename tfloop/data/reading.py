@@ -15,6 +15,9 @@ from tfloop.data.schema import Schema
 from tfloop.data.settings import DataSettings, ReadSettings
 from tfloop.errors import InputError, log
 
+# Processing may overshoot 1, but not by this much.
+_LOUDEST = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Part:
@@ -72,11 +75,15 @@ def follow(
 
 def _index(paths: Sequence[str], settings: ReadSettings, schema: Schema, quiet: bool) -> Index:
     index = Index(paths, settings, Cataloguer(schema), quiet=quiet)
-    bad = np.flatnonzero(index.notes["finite"] == 0)
-    if len(bad) and not quiet:
-        log.warning(
-            f"{len(bad):,} record(s) hold NaN or infinity, the first {index.where(bad[0])}."
-        )
+    peaks = index.notes["peak"]
+    faults = {"NaN or infinity": ~np.isfinite(peaks)}
+    if schema.kind == "waveform" and schema.sample_rate:
+        loud = "samples far beyond -1 to 1, the scale of the audio files that predict reads"
+        faults[loud] = np.isfinite(peaks) & (peaks > _LOUDEST)
+    for fault, found in faults.items():
+        if found.any() and not quiet:
+            first = index.where(int(found.argmax()))
+            log.warning(f"{found.sum():,} record(s) hold {fault}. The first is {first}.")
     return index
 
 

@@ -18,6 +18,7 @@ from tfloop.errors import InputError, RunError
 from tfloop.run import files
 
 HEADER, FOOTER = 12, 4
+IS_AUDIO = "not a TFRecord file, but audio"
 _CHUNK = 1 << 20
 
 
@@ -73,8 +74,7 @@ class RecordFile:
 
     def _problem(self, header: bytes, offset: int, cut: bool) -> str:
         if not _is_header(header) and not offset:
-            hint = " (it is audio: see python -m tfloop.prepare)" * sound.is_encoded(self._start)
-            return f"not a TFRecord file{hint}"
+            return IS_AUDIO if sound.is_encoded(self._start) else "not a TFRecord file"
         if len(header) == HEADER and not _is_header(header):
             return "a record's header is corrupt, and the rest of the file cannot be read"
         if len(header) == HEADER and _length(header) > self._limit:

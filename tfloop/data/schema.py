@@ -65,23 +65,34 @@ class Schema:
             return sound.resample(values, self._own_rate(example), self.sample_rate)
         return values
 
-    def measure(self, example: Any) -> tuple[int, bool]:
-        """A clip's length and whether it is finite, having checked that `clip` can decode it."""
-        finite = True
+    def measure(self, example: Any) -> tuple[int, float]:
+        """A clip's length, having checked that `clip` can decode it, and its peak if of floats."""
+        peak = 0.0
+        self._require_type(example)
         if self.audio_format == "encoded":
             length, rate = sound.probe(self.stored_bytes(example))
         else:
             values, rate = self._numbers(example), self._own_rate(example)
             length = len(values if self.kind == "waveform" else self._frames(values))
-            finite = values.dtype.kind != "f" or bool(np.isfinite(values).all())
+            if values.dtype.kind == "f":
+                peak = float(np.abs(values).max(initial=0))
             pcm = self.kind == "waveform" and self.audio_format == "int64_list"
-            if pcm and length and (peak := np.abs(values).max()) > 2 ** (self.pcm_bits - 1):
-                raise InputError(f"a sample of {peak} is not {self.pcm_bits}-bit. Give --pcm_bits.")
+            if pcm and length and (most := np.abs(values).max()) > 2 ** (self.pcm_bits - 1):
+                raise InputError(f"a sample of {most} is not {self.pcm_bits}-bit. Give --pcm_bits.")
         if not length:
             raise InputError(f"the feature {self.audio_key!r} is empty.")
         if self.kind == "waveform" and self.sample_rate:
             length = max(1, round(length * self.sample_rate / rate))
-        return length, finite
+        return length, peak
+
+    def _require_type(self, example: Any) -> None:
+        wanted = self.audio_format if self.audio_format.endswith("_list") else "bytes_list"
+        for feature in self._features(example)[:1]:
+            if (found := feature.WhichOneof("kind")) not in (None, wanted):
+                raise InputError(
+                    f"{self.audio_key!r} is stored as {found}, but the training data as {wanted}. "
+                    "Store both alike."
+                )
 
     def _own_rate(self, example: Any) -> int:
         features = example.context.feature

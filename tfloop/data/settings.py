@@ -65,7 +65,7 @@ class SchemaSettings(ReadSettings):
 
 @dataclasses.dataclass(frozen=True)
 class DataSettings(SchemaSettings):
-    labels: tuple[str, ...] = option((), "Train on these classes only, by name or index.")
+    keep_labels: tuple[str, ...] = option((), "Train on these classes only, by name or index.")
     top_labels: int | None = option(
         None, "Train on the N classes that are most frequent in the training data.", least=1
     )
@@ -97,4 +97,4 @@ class DataSettings(SchemaSettings):
 
     @property
     def chooses_classes(self) -> bool:
-        return bool(self.labels or self.top_labels or self.merge_labels)
+        return bool(self.keep_labels or self.top_labels or self.merge_labels)

@@ -11,10 +11,11 @@ from tfloop.data import paths, reading
 from tfloop.data.clip_loaders import CoveringLoader, TrainingLoader
 from tfloop.data.clips import Clips, RecordClips
 from tfloop.data.index import Index, Visitor
+from tfloop.data.layout import Layout
 from tfloop.data.loader import Loader, Request, Source
 from tfloop.data.parse_loader import ParseLoader
-from tfloop.data.settings import DataSettings, ReadSettings
-from tfloop.errors import InputError, nearest
+from tfloop.data.settings import DataSettings, ReadSettings, SchemaSettings
+from tfloop.errors import InputError, log, nearest
 
 
 class ClipSource(Source):
@@ -102,8 +103,15 @@ class TFRecords(Source):
             return ParseLoader(index, self._part.records(index), self._parse, request)
         labelled = request.use != "predict"
         if isinstance(training, TFRecords) and training._opened:
-            clips = self._like(training, labelled)
+            clips = self._like(training._opened.layout, training._given, labelled)
+        elif request.stored:
+            clips = self._like(request.stored, {}, labelled)
         else:
+            if self._settings.top_labels and request.use == "evaluate":
+                log.warning(
+                    "top_labels is counted on the evaluated data, so the classes may not be the "
+                    "model's. Give the Trainer the run's model_dir, or name them in keep_labels."
+                )
             clips = reading.decide(
                 self._paths, self._for_task(request), self._part, labelled, window=request.window
             )
@@ -120,15 +128,15 @@ class TFRecords(Source):
             num_classes=settings.num_classes or classes,
         )
 
-    def _like(self, training: "TFRecords", labelled: bool) -> RecordClips:
-        assert training._opened
-        layout = training._opened.layout
-        if {**training._given, **self._given} != training._given:
+    def _like(self, layout: Layout, known: dict[str, Any], labelled: bool) -> RecordClips:
+        """Read by the training data's `layout`, which the keywords `known` gave."""
+        given = {**known, **self._given}
+        changed = {name for name in given if name not in known or given[name] != known[name]}
+        if changed & (options.options_of(SchemaSettings).keys() - options.options_of(ReadSettings)):
             # Stored in another way, perhaps; the classes and the window are still the model's.
-            settings = DataSettings(**{**training._given, **self._given})
-            settings = dataclasses.replace(
-                settings, sample_rate=settings.sample_rate or layout.schema.sample_rate
-            )
+            rate = given.get("sample_rate") or layout.schema.sample_rate
+            settings = DataSettings(**{**given, "sample_rate": rate})
             schema = reading.infer_schema(self._paths, settings, labelled)
-            layout = dataclasses.replace(layout, schema=schema, pooling=settings.pooling)
+            layout = dataclasses.replace(layout, schema=schema)
+        layout = dataclasses.replace(layout, pooling=given.get("pooling", layout.pooling))
         return reading.follow(self._paths, self._settings, layout, self._part, labelled)

@@ -1,11 +1,12 @@
 """The model that `--model` names, and its first weights."""
 
+import hashlib
 import importlib
 import importlib.util
 import os
 import sys
-import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -13,10 +14,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.audio import models
+from tfloop.audio.frontend import LogMel
 from tfloop.data.labels import Labels
 from tfloop.data.layout import Layout, unknown_rate
-from tfloop.errors import InputError, nearest, one_line
+from tfloop.errors import InputError, in_users_code, log, nearest
+from tfloop.jobs import receipt
 from tfloop.jobs.settings import TrainSettings
+from tfloop.loop import description
+from tfloop.run import files
 from tfloop.run.folder import RunFolder
 
 
@@ -41,23 +46,34 @@ def start_at_priors(model: keras.Model, labels: Labels) -> None:
     )
 
 
-def take_over(model: keras.Model, earlier: RunFolder, same_classes: bool) -> int:
-    """Copies an earlier run's best weights; returns how many tensors start afresh instead."""
-    _, stored = earlier.weights("best")
-    owners = [layer for layer in model._flatten_layers() if layer._trainable_variables]
-    order = {id(weight): i for i, weight in enumerate(model.weights)}
-    head = max(owners, key=lambda layer: order[id(layer._trainable_variables[0])])
-    fresh = set() if same_classes else {id(weight) for weight in head.weights}
-    pairs = [
-        (w, s) for w, s in zip(model.weights, stored) if id(w) not in fresh and w.shape == s.shape
-    ]
-    if len(stored) != len(model.weights) or 2 * len(pairs) < len(stored) - len(fresh):
-        raise InputError(
-            f"--init_from: the model of {earlier.path} is not this --model on such data."
+def check_rate(model: keras.Model, layout: Layout) -> None:
+    """A `--model` function is not told the rate, so its front end may assume another."""
+    rates = {layer.sample_rate for layer in model._flatten_layers() if isinstance(layer, LogMel)}
+    if rates and layout.schema.sample_rate not in (None, *rates):
+        log.warning(
+            f"The model's LogMel is for {min(rates)} Hz, but the audio is at "
+            f"{layout.schema.sample_rate} Hz. Change the layer, or give --sample_rate={min(rates)}."
         )
-    for weight, value in pairs:
-        weight.assign(value)
-    return len(stored) - len(pairs)
+
+
+def source_digest(settings: TrainSettings) -> str | None:
+    """Of the file that holds the user's model."""
+    source = (settings.model or "").rpartition(":")[0]
+    path = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest() if path else None
+
+
+def warn_if_edited(settings: TrainSettings, folder: RunFolder, model: keras.Model) -> None:
+    """`model` is what the run's `--model` function gives today."""
+    if receipt.read(folder).get("model_source") in (None, source_digest(settings)):
+        return
+    configs = files.read_json(folder.model)["keras"], description.config_of(model)
+    change = next(description.differences(*configs), None)
+    log.warning(
+        f"The file of --model={settings.model} has changed since {folder.path} was trained"
+        + (f": {change}. The" if change else ". If the model has changed with it, the")
+        + " run's weights give wrong scores in it."
+    )
 
 
 def _users_model(spec: str, shape: tuple[int, ...], classes: int) -> keras.Model:
@@ -65,21 +81,22 @@ def _users_model(spec: str, shape: tuple[int, ...], classes: int) -> keras.Model
         model = _find(spec)(shape, classes)
         if not isinstance(model, keras.Model):
             raise InputError(f"--model: {spec} must return a Keras model, not {model!r}.")
+        # Keras lets a Sequential model through with any shape that its layers can take.
+        takes = getattr(model, "input_shape", None)
+        if isinstance(takes, tuple) and not any(
+            tf.TensorShape(takes[1:]).is_compatible_with(s) for s in (shape, (*shape, 1))
+        ):
+            raise InputError(
+                f"--model: {spec} takes inputs of shape {takes[1:]}, but a window is {shape}. "
+                "Build on the input_shape that it is given, or set --window_seconds."
+            )
         if not model.built:
             model(tf.zeros([1, *shape]))
     except InputError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        theirs = [
-            f
-            for f in frames
-            if not any(s in f.filename for s in ("site-packages", "<frozen", __file__))
-        ]
-        place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
         raise InputError(
-            f"--model: {spec}, called with ({shape}, {classes}), failed{place}: "
-            f"{type(error).__name__}: {one_line(error)}"
+            f"--model: {spec}, called with ({shape}, {classes}), failed{in_users_code(error)}"
         ) from error
     return model
 

@@ -1,6 +1,8 @@
 """The describe command."""
 
+import contextlib
 import dataclasses
+import os
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from tfloop.data.settings import DataSettings, SchemaSettings
 from tfloop.errors import InputError, listing
 from tfloop.jobs import summary
 from tfloop.jobs.settings import DescribeSettings
+from tfloop.report.formats import printable
 
 _MOST_CLASSES = 20
 
@@ -42,7 +45,8 @@ def run(given: DescribeSettings) -> None:
         else "none; file and record number serve",
     }
     print(f"\n{summary.table(rows)}\n{_damage(clips.index)}\n\n{_balance(clips)}")
-    print(f"\nFlags to train on these files, with a --model_dir:\n{_flags(given, clips)}", end="")
+    flags = _flags(given, clips, sources)
+    print(f"\nFlags to train on these files, with a --model_dir:\n{flags}", end="")
 
 
 def _feature(feature: survey.Feature) -> str:
@@ -75,16 +79,34 @@ def _balance(clips: RecordClips) -> str:
     return "\n".join([f"Clips per class ({spread}):", *lines])
 
 
-def _flags(given: DescribeSettings, clips: RecordClips) -> str:
+def _flags(given: DescribeSettings, clips: RecordClips, sources: list[str]) -> str:
+    if config := paths.prepared_config(given.files):
+        return flagfile.render({"flagfile": config})
     defaults = dataclasses.asdict(SchemaSettings())
-    flags: dict[str, Any] = {
-        "train_files": given.files,
-        "valid_fraction": 0.1,
-        **clips.layout.as_flags(),
-    }
+    splits = paths.splits_among(sources)
+    if "train" not in splits or len(splits) == 1:
+        splits = {}
+    flags: dict[str, Any] = {"train_files": _patterns(splits["train"]) if splits else given.files}
+    if "valid" in splits:
+        flags["valid_files"] = _patterns(splits["valid"])
+    else:
+        flags["valid_fraction"] = 0.1
+    flags.update(clips.layout.as_flags())
     flags.update({k: v for k, v in options.pick(given, SchemaSettings).items() if v != defaults[k]})
     if clips.index.damage:
         flags["skip_damaged"] = True
     schema = clips.layout.schema
     note = "# Add --sample_rate for waveforms, or --feature_shape for features.\n"
-    return flagfile.render(flags) + note * (schema.kind == "waveform" and not schema.sample_rate)
+    note *= schema.kind == "waveform" and not schema.sample_rate
+    if others := [*splits.get("test", ()), *splits.get("", ())]:
+        note += f"# Left out, going by their names: {printable(listing(_patterns(others), 3))}\n"
+    return flagfile.render(flags) + note
+
+
+def _patterns(files: list[str]) -> tuple[str, ...]:
+    """One glob, if there is one that names just these files."""
+    pattern = os.path.commonprefix(files) + "*"  # noqa: RUF071
+    with contextlib.suppress(InputError):
+        if len(files) > 1 and set(paths.expand([pattern])) == set(files):
+            return (pattern,)
+    return tuple(files)

@@ -4,69 +4,72 @@ import contextlib
 import sys
 from pathlib import Path
 
-import numpy as np
-
 from tfloop.data import paths, reading
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, RunError, log
-from tfloop.jobs import stored_flags, trained
+from tfloop.jobs import judging, trained
+from tfloop.jobs.judging import Thresholds
 from tfloop.jobs.settings import EvaluateSettings
-from tfloop.report import assessment, page, tables, thresholds
-from tfloop.report.scored import Scored
-from tfloop.run import files, history
+from tfloop.report import assessment, tables
+from tfloop.report.assessment import Assessment
+from tfloop.run import files
 from tfloop.run.folder import RunFolder
 
 
 def run(settings: EvaluateSettings) -> None:
     folder = RunFolder(settings.model_dir)
     folder.require_run("--model_dir")
+    for flag in ("per_class", "report"):
+        if (path := getattr(settings, flag)) and Path(path).is_dir():
+            raise InputError(f"--{flag}={path} is a folder. Name a file.")
     sources = paths.expand(settings.files, "--files")
-
     clips = reading.follow(sources, settings, trained.layout_of(folder), reading.Part(), True)
     # A user's model file may print, and stdout may be promised to the JSON object.
     with contextlib.redirect_stdout(sys.stderr):
         model = trained.Trained(folder, settings.cpu_replicas)
         loss = model.trainer.evaluate(ClipSource(clips), batch_size=settings.batch_size)["loss"]
         scored = trained.score(model.trainer, clips, settings.batch_size)
-        tuned = _tune(model, scored) if settings.tune_thresholds else _thresholds(model, settings)
-    judged = assessment.assess(scored, thresholds=tuned, resamples=settings.resamples)
+        tuned = (
+            Thresholds.tune(folder, model.best["step"], clips, scored)
+            if settings.tune_thresholds
+            else model.thresholds or _tune_on_validation(model, settings.batch_size)
+        )
+    values = tuned.values if tuned else None
+    judged = assessment.assess(scored, thresholds=values, resamples=settings.resamples)
     judged.figures["loss"] = loss
-    if settings.json:
-        bounds = {
-            f"{k}_{end}": v
-            for k, pair in judged.intervals.items()
-            for end, v in zip(("low", "high"), pair)
-        }
-        print(files.strict_json({**judged.figures, **bounds}))
-    else:
-        print(tables.summary_text(judged))
+    print(_as_json(judged) if settings.json else tables.summary_text(judged))
+    remarks = sys.stderr if settings.json else sys.stdout
+    scored_on = ", ".join(settings.files)
+    if tuned and tuned.tuned_on == clips.fingerprint():
+        scored_on += judging.TUNED_HERE
+        print("The thresholds were tuned on these clips: f1_tuned is optimistic.", file=remarks)
     if settings.per_class:
         files.write_text(Path(settings.per_class), tables.per_class_csv(judged))
-    html = page.render(
-        title=folder.path.resolve().name,
-        records=history.read(folder.metrics),
-        settings=stored_flags.shareable(model.settings) if model.settings else {},
-        assessment=judged,
-        scored_on=", ".join(settings.files)
-        + ", on which the thresholds were tuned" * settings.tune_thresholds,
-        best=model.best if "monitor" in model.best else None,
-    )
+    best = model.best if "monitor" in model.best else None
     report = Path(settings.report or folder.report)
     try:
-        files.write_text(report, html)
-        print(f"Report: {report}", file=sys.stderr if settings.json else sys.stdout)
+        files.write_text(report, judging.report(folder, model.settings, judged, scored_on, best))
+        print(f"Report: {report}", file=remarks)
     except RunError:
         if settings.report:
             raise
         log.warning(f"Cannot write {report}. --report gives it another place.")
 
 
-def _thresholds(model: trained.Trained, settings: EvaluateSettings) -> np.ndarray | None:
-    """The stored thresholds; for a run that did not get to store them, from its validation data."""
+def _as_json(judged: Assessment) -> str:
+    bounds = {
+        f"{name}_{end}": value
+        for name, pair in judged.intervals.items()
+        for end, value in zip(("low", "high"), pair)
+    }
+    return files.strict_json({**judged.figures, **bounds})
 
-    run, stored = model.settings, model.thresholds()
-    if stored is not None or not run or not (run.valid_files or run.valid_fraction):
-        return stored
+
+def _tune_on_validation(model: trained.Trained, batch_size: int) -> Thresholds | None:
+    """For a run that did not get to store its thresholds."""
+    run = model.settings
+    if not run or not (run.valid_files or run.valid_fraction):
+        return None
     try:
         sources = paths.expand(run.valid_files or run.train_files, "the run's validation files")
         part = reading.Part(run.valid_fraction or 0, held_out=bool(run.valid_fraction))
@@ -74,14 +77,5 @@ def _thresholds(model: trained.Trained, settings: EvaluateSettings) -> np.ndarra
     except InputError as error:
         log.warning(f"No thresholds were tuned: {error}")
         return None
-    return _tune(model, trained.score(model.trainer, clips, settings.batch_size))
-
-
-def _tune(model: trained.Trained, scored: Scored) -> np.ndarray:
-
-    tuned = thresholds.tune(scored)
-    try:
-        trained.store_thresholds(model.folder, model.best["step"], tuned)
-    except RunError:
-        log.warning(f"Cannot store the thresholds in {model.folder.path}.")
-    return tuned
+    scored = trained.score(model.trainer, clips, batch_size)
+    return Thresholds.tune(model.folder, model.best["step"], clips, scored)

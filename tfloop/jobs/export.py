@@ -22,18 +22,23 @@ _SUFFIXES = {"litert": ".tflite", "keras": ".keras"}
 def run(settings: ExportSettings) -> None:
     folder = RunFolder(settings.model_dir)
     folder.require_run("--model_dir")
-    output = _destination(Path(settings.output), settings.format)
+    output = Path(settings.output)
+    named = next((kind for kind in _SUFFIXES if _SUFFIXES[kind] == output.suffix.lower()), None)
+    kind = settings.format or named or "saved_model"
+    if named not in (None, kind):
+        raise InputError(f"--output={output} has the suffix of {named}, but --format is {kind}.")
+    output = _destination(output, kind)
     model = Trained(folder, one_device=True)
     with files.writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
-            staged = Path(scratch) / f"model{_SUFFIXES.get(settings.format, '')}"
-            _write(model, settings.format, staged)
+            staged = Path(scratch) / f"model{_SUFFIXES.get(kind, '')}"
+            _write(model, kind, staged)
             if output.is_dir():
                 shutil.rmtree(output)
             staged.replace(output)
     notes = output / "metadata.json" if output.is_dir() else output.with_name(f"{output.name}.json")
-    files.write_json(notes, _metadata(model, settings.format))
+    files.write_json(notes, _metadata(model, kind))
     print(f"Wrote {output}, with its classes, rate and thresholds in {notes}.")
 
 
@@ -55,7 +60,13 @@ def _destination(output: Path, kind: str) -> Path:
 
 def _write(model: Trained, kind: str, path: Path) -> None:
     if kind == "keras":
-        model.model.save(path)
+        try:
+            model.model.save(path)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise InputError(
+                "Keras cannot save this model. Use --format=saved_model, or give its classes a "
+                f"get_config. Keras says: {one_line(error)[:200]}"
+            ) from error
         return
     module = serving_module(model.model, model.task, model.layout)
     if kind == "saved_model":
@@ -91,13 +102,15 @@ def _litert(module: tf.Module) -> bytes:
 
 
 def _metadata(model: Trained, kind: str) -> dict[str, Any]:
-    layout, thresholds = model.layout, model.thresholds()
+    layout, thresholds = model.layout, model.thresholds
     assert layout.classes
     logits = kind == "keras" and getattr(model.task, "from_logits", False)
     return {
         "task": layout.classes.task,
         "class_names": model.classes,
-        "thresholds": [0.5] * len(model.classes) if thresholds is None else thresholds.tolist(),
+        "thresholds": [0.5] * len(model.classes)
+        if thresholds is None
+        else thresholds.values.tolist(),
         "thresholds_tuned": thresholds is not None,
         "sample_rate": layout.schema.sample_rate,
         "frame_rate": layout.schema.frame_rate,

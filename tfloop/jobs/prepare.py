@@ -21,7 +21,7 @@ from tfloop.jobs.prepare_settings import PrepareSettings
 def run(settings: PrepareSettings) -> None:
     """Checks all that can be checked quickly, then decodes and writes."""
     _check(settings)
-    folder, skip = Path(settings.output_dir), settings.skip_unreadable
+    folder, skip = Path(settings.output_dir), settings.skip_damaged
     output.check(folder, overwrite=settings.overwrite)
     workers = settings.workers or min(_cores(), 16)
     clips, recordings = _gather(settings, workers)
@@ -66,7 +66,7 @@ def _gather(settings: PrepareSettings, workers: int) -> tuple[list[Clip], Mappin
     else:
         clips, notes = folders.read(settings.audio_dir or "")
     _say(notes)
-    recordings = survey(clips, workers, skip=settings.skip_unreadable)
+    recordings = survey(clips, workers, skip=settings.skip_damaged)
     clips = [clip for clip in clips if clip.path in recordings]
     if not settings.negatives and not settings.negative_label:
         summary.warn_of_odd_rows(clips)

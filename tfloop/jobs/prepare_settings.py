@@ -27,7 +27,7 @@ class PrepareSettings(Cutting, Source):
         below=1,
     )
     seed: int = option(0, "Decides the validation clips and the order of the records.")
-    skip_unreadable: bool = option(
+    skip_damaged: bool = option(
         False, "Leave out recordings that are missing or cannot be read, with a warning."
     )
     overwrite: bool = option(

@@ -36,7 +36,7 @@ def resolved(settings: TrainSettings, clips: Clips) -> TrainSettings:
         "epochs": epochs,
         "learning_rate": 0.05 if settings.optimizer == "sgd" else rate,
         "weight_decay": 0.05 if settings.optimizer == "adamw" else 0.0,
-        "warmup_steps": epochs * steps // 20,
+        "warmup_steps": epochs * steps // 20 if settings.schedule == "cosine" else None,
         "mixup": (0.4 if model == "attention" or size < 2_000 else 0.2) if built_in else 0.0,
         "gain_db": 6.0 if built_in and waveform else 0.0,
         "monitor": "val_loss" if classes.task == "multiclass" else "val_auc_pr",

@@ -1,6 +1,7 @@
 """The flags of every command but `prepare`."""
 
 import dataclasses
+import os
 
 from tfloop.cluster.watchdog import DEFAULT_TIMEOUT
 from tfloop.data.settings import DataSettings, ReadSettings, SchemaSettings
@@ -125,6 +126,10 @@ class TrainSettings(DataSettings):
         (), "FIRST,LAST: capture a profiler trace of these steps.", least=1, free=True
     )
 
+    @property
+    def wants_mlflow(self) -> bool:
+        return bool(self.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI"))
+
 
 @dataclasses.dataclass(frozen=True)
 class DescribeSettings(SchemaSettings):
@@ -170,6 +175,8 @@ class ExportSettings:
     output: str = option(
         "", "A folder for saved_model, else a .tflite or .keras file.", required=True, path=True
     )
-    format: str = option(
-        "saved_model", "What to write.", choices=("saved_model", "litert", "keras")
+    format: str | None = option(
+        None,
+        "What to write. By default what the suffix of output says, else saved_model.",
+        choices=("saved_model", "litert", "keras"),
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from tfloop import flagfile
@@ -12,12 +13,25 @@ from tfloop.options import options_of
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
 
+# These belong to one job, not to the run. A host is contacted only if this command names it.
+_OF_ONE_JOB = ("cpu_replicas", "profile_steps", "mlflow_uri")
+
 
 def read(folder: RunFolder) -> TrainSettings | None:
     """None for a run that was made from Python."""
     if not folder.flags.exists():
         return None
     return anchored(parsing.parse(TrainSettings, [f"--flagfile={folder.flags}"]))
+
+
+def inherited(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The flags of the run that the `given` ones would continue."""
+    if not given.get("model_dir"):
+        return {}
+    folder = RunFolder(given["model_dir"])
+    stored = read(folder) if folder.checkpoints.paths() else None
+    values = dataclasses.asdict(stored) if stored else {}
+    return {name: value for name, value in values.items() if name not in _OF_ONE_JOB}
 
 
 def write(folder: RunFolder, settings: TrainSettings) -> None:
@@ -46,7 +60,7 @@ def continued(given: TrainSettings, stored: TrainSettings) -> TrainSettings:
     adopted, refused = {}, []
     for name, rule in options_of(given).items():
         now, was = getattr(given, name), getattr(stored, name)
-        if now in (None, ()) and (not rule.free or name in ("epochs", "valid_files", "patience")):
+        if now in (None, ()) and (not rule.free or name == "epochs"):
             adopted[name] = was
         elif now != was and not rule.free and not (rule.path and _moved(now, was)):
             refused.append(f"--{name} was {_shown(was)} and is now {_shown(now)}")

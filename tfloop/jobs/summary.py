@@ -7,6 +7,7 @@ from tfloop.cluster.team import Team
 from tfloop.data.clips import Clips
 from tfloop.data.layout import Layout
 from tfloop.errors import listing
+from tfloop.jobs.settings import TrainSettings
 from tfloop.report import formats
 
 _FORMATS = {
@@ -76,3 +77,24 @@ def labels(layout: Layout) -> str:
 
 def model(name: str, built: keras.Model) -> str:
     return f"{name}, {built.count_params():,} parameters"
+
+
+def plan(settings: TrainSettings, steps: int) -> str:
+    extras = {"mixup": settings.mixup, "gain": settings.gain_db and f"{settings.gain_db:g} dB"}
+    return (
+        f"{settings.epochs} epochs of {steps} steps, batch {settings.batch_size}, "
+        f"{settings.optimizer} at {settings.learning_rate:g} ({settings.schedule})"
+        + "".join(f", {name} {value}" for name, value in extras.items() if value)
+    )
+
+
+def schedule_note(settings: TrainSettings, stored: TrainSettings | None) -> str:
+    if not stored or stored.epochs == settings.epochs:
+        return ""
+    change = f"--epochs was {stored.epochs} and is now {settings.epochs}."
+    if settings.schedule not in ("cosine", "one_cycle"):
+        return f"{change} The {settings.schedule} learning-rate schedule does not depend on that."
+    return (
+        f"{change} The {settings.schedule} schedule is laid over the new total, so the learning "
+        "rate jumps to its place on that curve."
+    )

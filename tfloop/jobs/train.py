@@ -2,15 +2,23 @@
 
 import logging
 import os
+from collections.abc import Iterator
 
 from tfloop import startup
 from tfloop.cluster import signals
 from tfloop.cluster.description import described_cluster
 from tfloop.data import paths
-from tfloop.errors import InputError, log, nearest
-from tfloop.jobs import stored_flags
+from tfloop.errors import InputError, listing, log, nearest
+from tfloop.jobs import receipt, stored_flags
 from tfloop.jobs.settings import BUILT_IN_MODELS, TrainSettings
 from tfloop.run.folder import RunFolder
+
+_USED_WITH = {
+    "momentum": ("optimizer", ("sgd",)),
+    "warmup_steps": ("schedule", ("cosine",)),
+    "decay_epochs": ("schedule", ("step", "plateau")),
+    "decay_factor": ("schedule", ("step", "plateau")),
+}
 
 
 def run(given: TrainSettings) -> None:
@@ -24,22 +32,33 @@ def run(given: TrainSettings) -> None:
         if chief and folder.path.exists():
             with folder.claimed():  # Refuse a second job now, not after loading the data.
                 pass
-        stored = stored_flags.read(folder) if folder.checkpoints.paths() else None
+        stored = _stored(folder)
         if stored:
             settings = stored_flags.continued(settings, stored)
-            if done := _already_done(folder, settings, stored):
-                if chief:
-                    print(done)
-                return
         train = _files(given.train_files, "--train_files")
-        wanted = given.valid_files or settings.valid_files
-        valid = _files(wanted, "--valid_files") if wanted else []
-        if both := set(map(os.path.abspath, train)) & set(map(os.path.abspath, valid)):
-            log.warning(f"{len(both):,} file(s) are used for both training and validation.")
+        valid = _files(given.valid_files, "--valid_files") if given.valid_files else []
+        data = receipt.stamp(train, valid)
+        if done := stored and receipt.already_done(folder, settings, data):
+            if chief:
+                print(done)
+            return
+        for doubt in _doubts(settings, stored, train, valid):
+            log.warning(doubt)
         startup.load_tensorflow()
         from tfloop.jobs import training
 
-        training.run(settings, stored, train, valid)
+        training.run(settings, stored, train, valid, data)
+
+
+def _stored(folder: RunFolder) -> TrainSettings | None:
+    if not folder.checkpoints.paths():
+        return None
+    if not (stored := stored_flags.read(folder)):
+        raise InputError(
+            f"{folder.path} has no flags.cfg, so it was trained from Python. Continue it there, or "
+            "use another --model_dir, with --init_from to start from its weights."
+        )
+    return stored
 
 
 def _check(settings: TrainSettings) -> None:
@@ -60,29 +79,25 @@ def _check(settings: TrainSettings) -> None:
         )
 
 
+def _doubts(
+    settings: TrainSettings, stored: TrainSettings | None, train: list[str], valid: list[str]
+) -> Iterator[str]:
+    """What is allowed, but seldom meant."""
+    if both := set(map(os.path.abspath, train)) & set(map(os.path.abspath, valid)):
+        yield f"{len(both):,} file(s) are used for both training and validation."
+    splits = paths.splits_among(train)
+    if "train" in splits and (others := [*splits.get("valid", ()), *splits.get("test", ())]):
+        yield f"--train_files holds files named as of another split: {listing(others, 3)}."
+    for flag, (other, uses) in _USED_WITH.items():
+        chosen = getattr(settings, other)
+        if chosen not in uses and getattr(settings, flag) != getattr(TrainSettings, flag):
+            yield f"--{flag} does nothing with --{other}={chosen}."
+    if stored and stored.mlflow_uri and not settings.wants_mlflow:
+        yield "This run logged to MLflow. Give --mlflow_uri again to go on with that."
+
+
 def _files(patterns: tuple[str, ...], flag: str) -> list[str]:
-    for pattern in patterns:
-        if os.path.isfile(config := os.path.join(pattern, "data.cfg")):
-            raise InputError(
-                f"{flag}: {pattern} holds all splits at once. Use --flagfile={config}."
-            )
+    if config := paths.prepared_config(patterns):
+        folder = os.path.dirname(config)
+        raise InputError(f"{flag}: {folder} holds all splits at once. Use --flagfile={config}.")
     return paths.expand(patterns, flag)
-
-
-def _already_done(folder: RunFolder, settings: TrainSettings, stored: TrainSettings) -> str | None:
-    checkpoint = folder.checkpoints.newest(warn=False)
-    same_data = (settings.train_files, settings.valid_files) == (
-        stored.train_files,
-        stored.valid_files,
-    )
-    if not checkpoint or not same_data or not folder.report.exists():
-        return None
-    if folder.report.stat().st_mtime < checkpoint.path.stat().st_mtime:
-        return None
-    progress = checkpoint.header["progress"]
-    if settings.patience and progress["stale"] >= settings.patience:
-        return f"{folder.path} is done: it stopped early. A greater --patience continues it."
-    if progress["epoch"] > (settings.epochs or 0):
-        epochs = progress["epoch"] - 1
-        return f"{folder.path} is done, with {epochs} epochs. A greater --epochs continues it."
-    return None

@@ -13,6 +13,7 @@ from tfloop.data.layout import Layout
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, log
 from tfloop.jobs import building, loading, recipe, stored_flags
+from tfloop.jobs.judging import Thresholds
 from tfloop.loop import pooling
 from tfloop.loop.trainer import Trainer
 from tfloop.report.scored import Scored
@@ -21,12 +22,13 @@ from tfloop.run.folder import RunFolder
 
 
 def layout_of(folder: RunFolder) -> Layout:
-    if not folder.layout.exists():
+    layout = Layout.of_run(folder)
+    if not layout:
         raise InputError(
             f"{folder.path} was not trained on TFRecords that tfloop read itself, so its input is "
             "unknown. Use tfloop.load_model from Python."
         )
-    return Layout.from_json(files.read_json(folder.layout))
+    return layout
 
 
 class Trained:
@@ -40,21 +42,19 @@ class Trained:
         self.classes = self.layout.classes.names
         self.settings = stored_flags.read(folder)
         self.best, _ = folder.weights("best")
+        self.thresholds = Thresholds.stored(folder, self.best["step"])
         strategy = tf.distribute.get_strategy() if one_device else local_strategy(cpu_replicas)
         with strategy.scope():
             self.model = loading.load_model(folder.path, model=self._rebuilt())
             self.task = recipe.make_task(self.layout, **files.read_json(folder.model)["task"])
             self.trainer = Trainer(self.model, keras.optimizers.SGD(), self.task, verbose=0)
 
-    def thresholds(self) -> np.ndarray | None:
-        """The stored thresholds, if they were tuned for these weights."""
-        stored = files.read_json(self.folder.thresholds) if self.folder.thresholds.exists() else {}
-        return np.array(stored["thresholds"]) if stored.get("step") == self.best["step"] else None
-
     def _rebuilt(self) -> keras.Model:
         if self.settings and ":" in (self.settings.model or ""):
             try:
-                return building.build(self.settings, self.layout)
+                model = building.build(self.settings, self.layout)
+                building.warn_if_edited(self.settings, self.folder, model)
+                return model
             except InputError as error:
                 try:
                     model = loading.rebuild(self.folder, float32=True)
@@ -67,16 +67,11 @@ class Trained:
         return loading.rebuild(self.folder, float32=True)
 
 
-def store_thresholds(folder: RunFolder, step: int, thresholds: np.ndarray) -> None:
-    files.write_json(folder.thresholds, {"step": step, "thresholds": thresholds.tolist()})
-
-
 def probabilities(
     trainer: Trainer, clips: Clips, batch_size: int, pooled: bool = True
 ) -> Iterator[np.ndarray]:
     """float64 rows, a few at a time, in input order: one a clip, or else one a window."""
-    feed = trainer._sources.feed("predict", ClipSource(clips, pooled=pooled), batch_size)
-    for outputs in trainer._engine.predict(feed):
+    for outputs in trainer._predictions(ClipSource(clips, pooled=pooled), batch_size):
         rows: Any = outputs[:, None] if outputs.ndim == 1 else outputs
         yield pooling.probabilities(trainer.task, tf.constant(rows, tf.float64)).numpy()
 

@@ -1,8 +1,7 @@
 """The compiled parts of a trainer: made when first needed, traced once, and called from here."""
 
 import contextlib
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -23,8 +22,6 @@ from tfloop.loop.state import ModelState, require_in_scope
 from tfloop.loop.step import TrainBlock
 from tfloop.loop.tasks import Task
 from tfloop.loop.update import UpdateRule
-from tfloop.metrics.auc import AUC
-from tfloop.tracking.display import Display
 
 
 class Engine:
@@ -38,13 +35,13 @@ class Engine:
         self, team: Team, model: keras.Model, optimizer: Any, task: Task, options: Options
     ) -> None:
         self.team, self.model, self.optimizer, self.task = team, model, optimizer, task
-        self._options = options
+        self.options = options
         self._training: dict[Any, tuple[TrainBlock, Pace]] = {}
         self._inference: dict[Any, tuple[InferenceBlock, Pace]] = {}
 
     def training(self, feed: Feed) -> tuple[TrainBlock, Pace]:
         """The block that trains on feeds like this one."""
-        intake, options = Intake(self.team, feed), self._options
+        intake, options = Intake(self.team, feed), self.options
         if intake.signature not in self._training:
             probe = self._probe(feed)
             if not hasattr(self, "rule"):
@@ -103,66 +100,6 @@ class Engine:
             cause = next(line for line in reversed(lines) if line)
             raise InputError(f"The input pipeline failed: {cause}") from error
 
-    def evaluate(
-        self,
-        feed: Feed,
-        display: Display,
-        prefix: str = "",
-        between: Callable[[], None] | None = None,
-    ) -> dict[str, float]:
-        """The figures for one pass. `between` is called after each block, and may raise."""
-        block, pace = self.inference(feed)
-        meters = self.valid_meters
-        for metric in meters.metrics:
-            if isinstance(metric, AUC):
-                metric._class_names = (
-                    feed.layout.classes.names if feed.layout and feed.layout.classes else ()
-                )
-        meters.reset()
-        iterator, done, size = self._start_pass(feed, block), 0, 1
-        with self.for_inference():
-            while done != feed.batches:
-                limit = min(size, self._options.log_interval, (feed.batches or np.inf) - done)
-                start = time.perf_counter()
-                taken, _, checksum = self.call(feed, block.validate, iterator, np.int32(limit))
-                pace.note(int(taken), time.perf_counter() - start)
-                done += int(taken)
-                size = self.agree([pace.block], checksum).min()
-                if between:
-                    between()
-                display.validating(done, feed.batches, pace.seconds_per_step)
-                if taken < limit:
-                    break
-        if not done:
-            raise InputError("The data to evaluate on holds no batch.")
-        figures = {prefix + name: value for name, value in meters.read().items()}
-        display.validated(done, pace.seconds_per_step, figures)
-        return figures
-
-    def predict(self, feed: Feed) -> Iterator[Any]:
-        """The outputs for one pass, some examples at a time, in input order."""
-        block, _ = self.inference(feed)
-        iterator = self._start_pass(feed, block)
-        waiting: dict[int, np.ndarray] = {}  # Clips that finished before an earlier one did.
-        next_clip = 0
-        with self.for_inference():
-            while True:
-                try:
-                    parts = self.call(feed, block.predict, iterator)
-                except tf.errors.OutOfRangeError:
-                    return
-                for outputs, clips in self._from_all_workers(parts):
-                    if clips is None:
-                        yield outputs
-                    else:
-                        waiting.update(zip(clips[clips >= 0].tolist(), outputs[clips >= 0]))
-                ready = []
-                while next_clip in waiting:
-                    ready.append(waiting.pop(next_clip))
-                    next_clip += 1
-                if ready:
-                    yield np.stack(ready)
-
     def agree(self, numbers: Sequence[float], checksum: float) -> np.ndarray:
         """All workers' numbers after a block, having checked that they read the same batches."""
         rows = self.team.exchange([*numbers, checksum])
@@ -172,24 +109,6 @@ class Engine:
                 "count twice and others never. Give every shuffle a seed, and do not shard it."
             )
         return rows[:, :-1]
-
-    def _from_all_workers(self, parts: tuple[Any, ...]) -> list[Any]:
-        if self.team.workers == 1:
-            return list(parts)
-        flat = tf.nest.flatten(parts)
-        gathered = self.team.gather({str(i): a for i, a in enumerate(flat) if a is not None})
-        return [
-            part
-            for arrays in gathered
-            for part in tf.nest.pack_sequence_as(
-                parts, [arrays.get(str(i)) for i in range(len(flat))]
-            )
-        ]
-
-    def _start_pass(self, feed: Feed, block: InferenceBlock) -> Any:
-        if block.pool:
-            block.pool.reset()
-        return feed.one_pass()
 
     def _probe(self, feed: Feed) -> Probe:
         probe = Probe(self.team, self.task, self.model, feed)
@@ -209,8 +128,8 @@ class Engine:
             self.team,
             weights,
             self.optimizer,
-            clip_norm=self._options.clip_norm,
-            ema_decay=self._options.ema_decay,
+            clip_norm=self.options.clip_norm,
+            ema_decay=self.options.ema_decay,
             scale_loss=any(
                 layer.compute_dtype == "float16" for layer in self.model._flatten_layers()
             ),

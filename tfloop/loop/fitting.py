@@ -12,6 +12,7 @@ import numpy as np
 from tfloop.cluster import signals
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError, Interrupted, RunError, log
+from tfloop.loop import passes
 from tfloop.loop.keeper import Keeper
 from tfloop.loop.pace import Speed
 from tfloop.loop.update import MOST_SKIPS, Status
@@ -207,7 +208,9 @@ class Fitting:
         if progress.validated_step < progress.step:
             self._display.end_bar()
             with self._engine.for_inference():
-                figures = self._engine.evaluate(valid, self._display, "val_", between_blocks)
+                figures = passes.evaluate(
+                    self._engine, valid, self._display, "val_", between_blocks
+                )
                 figures.update(self._callback_figures())
                 value = monitor.value(figures)
                 progress.validated_step, progress.validation = progress.step, figures

@@ -7,16 +7,20 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import keras
-import tensorflow as tf
-
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError, RunError
+from tfloop.loop import description
 from tfloop.loop.engine import Engine
 from tfloop.loop.progress import Options, Progress
-from tfloop.run import files, history
+from tfloop.run import history
 from tfloop.run.folder import RunFolder
 from tfloop.tracking.callback import Callback
+
+# Nothing is known of a user's own data set, and validation may begin or end.
+_DATA = {
+    "train_data": "the training data (train_files)",
+    "valid_data": "the validation data (valid_files)",
+}
 
 
 class Keeper:
@@ -49,7 +53,8 @@ class Keeper:
             if self._writes:
                 if not progress.step:
                     self._writes.clear_for_new_run()
-                self._describe_model(self._writes, feed)
+                if progress is live or not self._writes.model.exists():
+                    description.write(self._writes, self._engine, feed)
                 self._rows = history.Writer(self._writes.metrics, progress.rows, progress.step)
                 stack.callback(self._rows.close)
             yield progress
@@ -78,7 +83,7 @@ class Keeper:
                 "progress": dataclasses.asdict(progress),
                 "fixed": self._fixed,
                 "averaged": [places[id(weight)] for weight in engine.rule.weights],
-                "callbacks": [[type(c).__name__, _state_of(c)] for c in self._callbacks],
+                "callbacks": [[c._state_name(), _state_of(c)] for c in self._callbacks],
             }
             self._rows.sync()
             self._writes.checkpoints.save(
@@ -112,36 +117,20 @@ class Keeper:
             return None
         for name, was in checkpoint.header["fixed"].items():
             now = self._fixed.get(name, was)
-            # Nothing is known of a user's own data set, and validation may begin or end.
-            if now != was and not (name.startswith("the ") and None in (now, was)):
-                raise InputError(
-                    f"The run in {self._folder.path} cannot go on: {name} was {was} and is now "
-                    f"{now}. Change it back, or use another model_dir."
-                )
+            if now != was and not (name in _DATA and None in (now, was)):
+                change = f"{_DATA.get(name, name)} was {was} and is now {now}"
+                raise description.refusal(self._folder, change)
+        if self._folder.model.exists():
+            description.require_same(self._folder, engine, feed)
         engine.state.restore(checkpoint.arrays, self._shared(), engine.train_meters.variables)
         states = list(checkpoint.header["callbacks"])
         for callback in self._callbacks:  # By class, so that callbacks may come and go.
-            if stored := next((s for s in states if s[0] == type(callback).__name__), None):
+            if stored := next((s for s in states if s[0] == callback._state_name()), None):
                 states.remove(stored)
                 if stored[1] is not None:
                     callback.set_state(stored[1])
         feed.catch_up(progress.position)
         return progress
-
-    def _describe_model(self, folder: RunFolder, feed: Feed) -> None:
-        try:
-            config = keras.saving.serialize_keras_object(self._engine.model)
-            config.pop("compile_config", None)
-            json.dumps(config)
-        except Exception:  # Any subclass may fail here; `load_model(model=...)` serves it.
-            config = None
-        inputs = tf.nest.map_structure(
-            lambda spec: json.dumps([spec.dtype.name, spec.shape.as_list()]), feed.spec.x
-        )
-        task = self._engine.task._description()
-        files.write_json(folder.model, {"keras": config, "inputs": inputs, "task": task})
-        if feed.layout:
-            files.write_json(folder.layout, feed.layout.to_json())
 
 
 def _state_of(callback: Callback) -> Any:

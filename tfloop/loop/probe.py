@@ -10,7 +10,7 @@ from tfloop.cluster.team import Team
 from tfloop.data.batch import Batch
 from tfloop.data.feeds import Feed
 from tfloop.data.loader import map_present
-from tfloop.errors import InputError, one_line
+from tfloop.errors import InputError, in_users_code, one_line
 from tfloop.loop.blocks import forward
 from tfloop.loop.tasks import Task
 
@@ -61,6 +61,8 @@ class Probe:
             raise InputError(
                 f"The model does not fit the data, of shape {shapes}: {one_line(error)}"
             ) from error
+        except TypeError as error:  # An `if` on a tensor, for one.
+            raise InputError(f"The model cannot be traced{in_users_code(error)}") from error
         self._y, self.outputs = self._graph.structured_outputs
         self._check_activation()
 

@@ -9,18 +9,22 @@ import tensorflow as tf
 from tfloop.cluster.team import Team
 from tfloop.data.batch import Batch
 from tfloop.data.feeds import DatasetFeed, Feed, LoaderFeed
+from tfloop.data.layout import Layout
 from tfloop.data.loader import ArrayLoader, Request, Source
 from tfloop.data.order import Placement
 from tfloop.errors import InputError
 from tfloop.loop.progress import require_count
 from tfloop.loop.tasks import Task
+from tfloop.run.folder import RunFolder
 
 
 class Sources:
     """Makes a trainer's feeds, and keeps the newest of each use so that its iterator runs on."""
 
-    def __init__(self, team: Team, model: keras.Model, task: Task, seed: int | None) -> None:
-        self._model, self._task, self._seed = model, task, seed or 0
+    def __init__(
+        self, team: Team, model: keras.Model, task: Task, seed: int | None, folder: RunFolder | None
+    ) -> None:
+        self._model, self._task, self._seed, self._folder = model, task, seed or 0, folder
         self._placement = Placement(team.replicas, team.first_replica, team.local_replicas)
         self._newest: dict[str, tuple[Any, Any, Feed]] = {}
         self._training: Source | None = None
@@ -56,7 +60,10 @@ class Sources:
         classes = getattr(self._task, "num_classes", None)
         shape = getattr(self._model, "input_shape", None)
         window = shape[1] if isinstance(shape, tuple) and len(shape) > 1 else None
-        request = Request(use, batch_size, seed, self._placement, self._task._kind, classes, window)
+        stored = Layout.of_run(self._folder) if self._folder and use != "train" else None
+        request = Request(
+            use, batch_size, seed, self._placement, self._task._kind, classes, window, stored
+        )
         loader = data._loader(request, None if use == "train" else self._training)
         self._training = data if use == "train" else self._training
         return LoaderFeed(loader, running)

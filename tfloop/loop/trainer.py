@@ -14,8 +14,8 @@ import tensorflow as tf
 from tfloop.cluster import signals
 from tfloop.cluster.team import Team
 from tfloop.data.feeds import Feed
-from tfloop.errors import InputError, Interrupted
-from tfloop.loop import local_optimizer
+from tfloop.errors import InputError, Interrupted, log
+from tfloop.loop import local_optimizer, passes
 from tfloop.loop.engine import Engine
 from tfloop.loop.fitting import Fitting
 from tfloop.loop.keeper import Keeper
@@ -62,6 +62,12 @@ class Trainer:
     Attributes:
         status: "idle", "running", or how `fit` ended: "finished", "interrupted" or "failed".
     """
+
+    model: keras.Model
+    optimizer: keras.optimizers.Optimizer
+    task: Task
+    strategy: tf.distribute.Strategy
+    status: str
 
     def __init__(
         self,
@@ -115,7 +121,7 @@ class Trainer:
         self._callbacks = [as_callback(callback) for callback in callbacks or ()]
         self._display = Display(enabled=bool(verbose) and team.is_chief)
         self._engine = Engine(team, model, optimizer, task, self._options)
-        self._sources = Sources(team, model, task, seed)
+        self._sources = Sources(team, model, task, seed, self._folder)
         self._progress = Progress()
         self._stop_wanted = False
 
@@ -128,6 +134,11 @@ class Trainer:
     def epoch(self) -> int:
         """The epoch under way, or the next, counted from 1."""
         return self._progress.epoch
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The best validation so far, if any: its `monitor`, `value`, `step` and `epoch`."""
+        return copy.copy(self._progress.best)
 
     @property
     def is_chief(self) -> bool:
@@ -173,12 +184,14 @@ class Trainer:
             )
             if valid_feed:
                 self._check_validation(valid_feed)
+            if batch_size and feed.shared and (not valid_feed or valid_feed.shared):
+                log.warning("batch_size is ignored: a Dataset brings its own batches.")
             fixed = {
                 "batch_size": None if feed.shared else batch_size,
                 "steps_per_epoch": steps_per_epoch,
                 "accum_steps": self._options.accum_steps,
-                "the training data (train_files)": feed.fingerprint,
-                "the validation data (valid_files)": valid_feed and valid_feed.fingerprint,
+                "train_data": feed.fingerprint,
+                "valid_data": valid_feed and valid_feed.fingerprint,
                 "seed": self._options.seed,
                 "monitor": self._monitor.name,
             }
@@ -193,9 +206,8 @@ class Trainer:
 
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
         """The task's metrics over one pass, with the averaged weights if there are any."""
-        return self._engine.evaluate(
-            self._sources.feed("evaluate", data, batch_size), self._display
-        )
+        feed = self._feed_to_score("evaluate", data, batch_size)
+        return passes.evaluate(self._engine, feed, self._display)
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> np.ndarray:
         """The model's outputs, one row per example, in input order. Labels are ignored.
@@ -203,10 +215,27 @@ class Trainer:
         A windowed clip's row is that of its pooled probabilities, as logits if the task takes
         logits. Sequences of different lengths are padded with zeros.
         """
-        parts = list(self._engine.predict(self._sources.feed("predict", data, batch_size)))
+        parts = list(self._predictions(data, batch_size))
         if not parts:
             raise InputError("The data set to predict on holds no batch.")
         return tf.nest.map_structure(_joined, *parts)
+
+    def _predictions(self, data: Any, batch_size: int | None) -> Iterator[Any]:
+        """`predict`'s rows, a few at a time."""
+        return passes.predict(self._engine, self._feed_to_score("predict", data, batch_size))
+
+    def _feed_to_score(self, use: str, data: Any, batch_size: int | None) -> Feed:
+        feed, folder = self._sources.feed(use, data, batch_size), self._folder
+        if self.status == "idle" and folder and folder.checkpoints.paths():
+            self._engine.inference(feed)  # Builds the model.
+            ours = self._engine.state.first(self.model.weights)
+            stored = (folder.weights(which)[1] for which in ("best", "last"))
+            if not any(all(map(np.array_equal, ours, theirs)) for theirs in stored):
+                log.warning(
+                    f"The model does not hold the weights of {folder.path}, which only `fit` "
+                    "restores. `load_model(model_dir, model=model)` puts in the best."
+                )
+        return feed
 
     def _check_validation(self, feed: Feed) -> None:
         """Finds any misfit now, and not after an epoch."""

@@ -68,6 +68,21 @@ class Decisions(Sums):
         return {name: tf.where(spoiled, _NAN, value) for name, value in figures.items()}
 
 
+class Accuracy(Decisions):
+    """Accuracy alone. Where classes do not exclude each other, it is over all labels."""
+
+    def __init__(self, classes: int, threshold: float | None, figure: str) -> None:
+        super().__init__(classes, threshold)
+        self._figure = figure
+
+    def result(self) -> dict[str, tf.Tensor]:
+        sums = self._read()
+        hits, actual, chosen = tf.unstack(tf.reduce_sum(tf.reshape(sums[:-1], [3, -1]), 1))
+        # Of exclusive classes, a mistake is one missed and one wrongly chosen.
+        decisions = sums[-1] * (2 if self._threshold is None else self._classes)
+        return {self._figure: 1 - (actual + chosen - 2 * hits) / decisions}
+
+
 def decision_figures(
     hits: tf.Tensor, actual: tf.Tensor, chosen: tf.Tensor, examples: tf.Tensor, exclusive: bool
 ) -> dict[str, tf.Tensor]:
@@ -82,9 +97,9 @@ def decision_figures(
 class Tokens(Sums):
     """Perplexity and accuracy over the tokens that are not padding."""
 
-    def __init__(self, pad_id: int, from_logits: bool) -> None:
+    def __init__(self, pad_id: int, from_logits: bool, accuracy: str = "accuracy") -> None:
         super().__init__(3, "tokens")
-        self._pad_id, self._from_logits = pad_id, from_logits
+        self._pad_id, self._from_logits, self._accuracy = pad_id, from_logits, accuracy
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         targets = tf.cast(y_true, tf.int64)
@@ -98,7 +113,8 @@ class Tokens(Sums):
 
     def result(self) -> dict[str, tf.Tensor]:
         total, right, tokens = tf.unstack(self._read())
-        return {"perplexity": tf.exp(total / tokens), "accuracy": right / tokens, "tokens": tokens}
+        perplexity = tf.exp(total / tokens)
+        return {"perplexity": perplexity, self._accuracy: right / tokens, "tokens": tokens}
 
 
 def log_probabilities(outputs: tf.Tensor, from_logits: bool) -> tf.Tensor:

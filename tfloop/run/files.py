@@ -5,7 +5,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -50,6 +50,20 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             os.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def stamps(paths: Iterable[str]) -> list[tuple[str, int, int, int]]:
+    """What changes when one of the files does."""
+    found = []
+    for path in paths:
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        found.append(
+            (os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        )
+    return found
 
 
 def write_text(path: Path, text: str) -> None:

@@ -34,6 +34,7 @@ class RunFolder:
         self.model = self.path / "model.json"
         self.layout = self.path / "data.json"
         self.report = self.path / "report.html"
+        self.command = self.path / "command.json"
         self.identity = self.path / "tracking.json"
         self.best = self.path / "best" / "weights.npz"
         self.thresholds = self.path / "best" / "thresholds.json"

@@ -35,6 +35,9 @@ class Callback:
     def set_state(self, state: Any) -> None:
         """Takes back what `get_state` returned."""
 
+    def _state_name(self) -> str:
+        return type(self).__name__
+
     def _before_epoch(self, trainer: Any) -> None:
         """For Keras's callbacks, which must hear of an epoch only if it does take place."""
 

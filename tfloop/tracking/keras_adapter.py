@@ -35,9 +35,15 @@ class KerasAdapter(Callback):
         self._callback.set_model(model)
         self._callback.set_params({"verbose": 0, "epochs": None, "steps": None})
         self._callback.on_train_begin({})
+        if self._restored.pop("stopped", False):  # It had ended the run, which stays ended.
+            model.stop_training = True
+            trainer.stop()
         vars(self._callback).update(self._restored)
         self._restored = {}
         self._epoch_start = trainer.step - trainer._progress.epoch_steps
+
+    def _state_name(self) -> str:
+        return f"keras.{type(self._callback).__name__}"
 
     def _before_epoch(self, trainer: Any) -> None:
         self._callback.on_epoch_begin(trainer.epoch - 1, {})
@@ -58,6 +64,7 @@ class KerasAdapter(Callback):
 
     def get_state(self) -> Any:
         values: dict[str, Any] = {name: getattr(self._callback, name, None) for name in _STATE}
+        values["stopped"] = bool(self._callback.model.stop_training)
         return {
             name: value if isinstance(value, int) else float(value)
             for name, value in values.items()

@@ -1,0 +1,51 @@
+"""`--init_from`: what a new run takes from an earlier one."""
+
+import dataclasses
+
+import keras
+
+from tfloop.data import reading
+from tfloop.errors import InputError
+from tfloop.jobs import stored_flags, trained
+from tfloop.jobs.settings import TrainSettings
+from tfloop.run.folder import RunFolder
+
+
+def like_earlier_run(settings: TrainSettings, files: list[str]) -> tuple[TrainSettings, int]:
+    """With the earlier run's model and rate where none is given; and its window at that rate."""
+    earlier = RunFolder(settings.init_from or "")
+    earlier.require_run("--init_from")
+    layout, flags = trained.layout_of(earlier), stored_flags.read(earlier)
+    settings = dataclasses.replace(
+        settings,
+        model=settings.model or (flags.model if flags else None),
+        sample_rate=settings.sample_rate or layout.schema.sample_rate,
+    )
+    ours, theirs = reading.infer_schema(files, settings, True), layout.schema
+    if ours.bins != theirs.bins:
+        was, now = (f"frames of {s.bins} values" if s.bins else "waveforms" for s in (theirs, ours))
+        raise InputError(f"--init_from: {earlier.path} takes {was}, but the data is read as {now}.")
+    stretch = ours.rate / theirs.rate if ours.rate and theirs.rate else 1
+    return settings, max(1, round(layout.window * stretch))
+
+
+def take_over(model: keras.Model, earlier: RunFolder, class_names: list[str]) -> bool:
+    """Copies an earlier run's best weights; returns whether the last layer's too."""
+    _, stored = earlier.weights("best")
+    classes = trained.layout_of(earlier).classes
+    whole = classes is not None and classes.names == class_names
+    owners = [layer for layer in model._flatten_layers() if layer._trainable_variables]
+    order = {id(weight): i for i, weight in enumerate(model.weights)}
+    head = max(owners, key=lambda layer: order[id(layer._trainable_variables[0])])
+    fresh = set() if whole else {id(weight) for weight in head.weights}
+    pairs = [(ours, theirs) for ours, theirs in zip(model.weights, stored) if id(ours) not in fresh]
+    misfits = [f"{w.path} is {w.shape}, not {s.shape}" for w, s in pairs if w.shape != s.shape]
+    if len(stored) != len(model.weights):
+        misfits = [f"it has {len(model.weights)} weights, not {len(stored)}"]
+    if misfits:
+        raise InputError(
+            f"--init_from: this --model, on such data, is not that of {earlier.path}: {misfits[0]}."
+        )
+    for weight, value in pairs:
+        weight.assign(value)
+    return whole

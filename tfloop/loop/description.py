@@ -1,0 +1,102 @@
+"""What a run's folder says of its model and data, and how later ones are held against that."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfloop.data.feeds import Feed
+from tfloop.errors import InputError, log
+from tfloop.loop.engine import Engine
+from tfloop.run import files
+from tfloop.run.folder import RunFolder
+
+# What may differ between two builds of one model: by counter, file, first batch or precision.
+_INCIDENTAL = {
+    *("name", "inbound_nodes", "input_layers", "output_layers", "shared_object_id", "build_config"),
+    *("module", "registered_name", "dtype", "seed", "code", "defaults", "closure", "trainable"),
+    *("batch_shape", "build_input_shape"),
+}
+
+
+def write(folder: RunFolder, engine: Engine, feed: Feed) -> None:
+    inputs = tf.nest.map_structure(
+        lambda spec: json.dumps([spec.dtype.name, spec.shape.as_list()]), feed.spec.x
+    )
+    described = {
+        "keras": config_of(engine.model),
+        "inputs": inputs,
+        "task": engine.task._description(),
+        "first_rate": _plain_rate(engine.optimizer),
+        "checksum": feed.checksum,
+    }
+    files.write_json(folder.model, described)
+    if feed.layout:
+        files.write_json(folder.layout, feed.layout.to_json())
+
+
+def require_same(folder: RunFolder, engine: Engine, feed: Feed) -> None:
+    """For a run that is about to be restored: its weights fit only what they were trained as."""
+    stored = files.read_json(folder.model)
+    pairs = {
+        "the model's": (stored["keras"], config_of(engine.model)),
+        "the task's": (stored["task"], engine.task._description()),
+    }
+    if feed.layout and folder.layout.exists():
+        pairs["the data's"] = files.read_json(folder.layout), feed.layout.to_json()
+    for whose, (was, now) in pairs.items():
+        if change := next(differences(was, now), None):
+            raise refusal(folder, f"{whose} {change}")
+    if not engine.team.is_chief:
+        return
+    rates = stored["first_rate"], _plain_rate(engine.optimizer)
+    if None not in rates and rates[0] != rates[1]:
+        log.warning(
+            f"The learning rate {rates[1]:g} is ignored: {folder.path} began at {rates[0]:g}, and "
+            "goes on with its own. A callback can assign another."
+        )
+    if stored["checksum"] and feed.checksum and stored["checksum"] != feed.checksum:
+        log.warning(f"The training arrays are not those that {folder.path} began with.")
+
+
+def refusal(folder: RunFolder, change: str) -> InputError:
+    return InputError(
+        f"The run in {folder.path} cannot go on: {change}. Change it back, or use another "
+        "model_dir."
+    )
+
+
+def config_of(model: keras.Model) -> Any:
+    """As JSON would give it back; None if Keras cannot describe the model."""
+    try:
+        config = keras.saving.serialize_keras_object(model)
+        config.pop("compile_config", None)
+        return json.loads(json.dumps(config))
+    except Exception:  # Any subclass may fail here; `load_model(model=...)` serves it.
+        return None
+
+
+def differences(was: Any, now: Any, key: str = "") -> Iterator[str]:
+    """The settings that both configs have, with other values."""
+    if isinstance(was, Mapping) and isinstance(now, Mapping):
+        for name in was:
+            if name in now and name not in _INCIDENTAL and not name.endswith("initializer"):
+                yield from differences(was[name], now[name], name)
+    elif isinstance(was, list) and isinstance(now, list | tuple) and len(was) == len(now):
+        for pair in zip(was, now):
+            yield from differences(*pair, key)
+    elif key and was != now:
+        yield f"{key} was {_brief(was)} and is now {_brief(now)}"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list | tuple) and len(repr(value)) > 60:
+        return f"a list of {len(value)}"
+    return value["class_name"] if isinstance(value, dict) and "class_name" in value else repr(value)
+
+
+def _plain_rate(optimizer: keras.optimizers.Optimizer) -> float | None:
+    rate = optimizer.learning_rate
+    return float(rate.numpy()) if isinstance(rate, keras.Variable) else None
