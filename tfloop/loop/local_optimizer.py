@@ -5,7 +5,7 @@ the strategy, which neither a condition nor XLA can hold. This is the one place 
 its private hooks, to leave just the optimizer's arithmetic.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -24,15 +24,17 @@ class _Local(keras.optimizers.Optimizer):
     """Comes between a concrete optimizer and Keras's TensorFlow base class."""
 
     _keys: dict[int, Any]
+    _guard: Callable[[Any, tf.Tensor], tf.Tensor]
 
     def assign(self, variable: Any, value: Any) -> None:
-        variable.assign(tf.cast(value, variable.dtype))
+        # Guarded at once: were the weights to need the unguarded slots, XLA would copy each slot.
+        variable.assign(self._guard(variable, tf.cast(value, variable.dtype)))
 
     def assign_add(self, variable: Any, value: Any) -> None:
-        variable.assign_add(tf.cast(value, variable.dtype))
+        self.assign(variable, variable + tf.cast(value, variable.dtype))
 
     def assign_sub(self, variable: Any, value: Any) -> None:
-        variable.assign_sub(tf.cast(value, variable.dtype))
+        self.assign(variable, variable - tf.cast(value, variable.dtype))
 
     def _var_key(self, variable: Any) -> Any:
         return self._keys[id(variable)]
@@ -69,12 +71,25 @@ def next_values(
     weights: Sequence[keras.Variable],
     gradients: Sequence[tf.Tensor],
     values: Sequence[tf.Tensor],
+    sound: tf.Tensor,
 ) -> tuple[list[tf.Tensor], tf.Tensor]:
-    """The `values` of `weights + optimizer.variables` after a step, and the learning rate used."""
-    local: Any = object.__new__(type("Local", (type(optimizer), _Local), {}))
-    local.__dict__.update(optimizer.__dict__, _keys={id(w): optimizer._var_key(w) for w in weights})
+    """The `values` of `weights + optimizer.variables` after a step, and the learning rate used.
+
+    Unless the step is `sound`, the values are the old ones.
+    """
     variables = [*weights, *optimizer.variables]
+    before = {id(variable): value for variable, value in zip(variables, values)}
+    guarded = dict(before)
+
+    def guard(variable: Any, value: tf.Tensor) -> tf.Tensor:
+        if value is not guarded[id(variable)]:
+            guarded[id(variable)] = tf.where(sound, value, before[id(variable)])
+        return guarded[id(variable)]
+
+    local: Any = object.__new__(type("Local", (type(optimizer), _Local), {}))
+    keys = {id(weight): optimizer._var_key(weight) for weight in weights}
+    local.__dict__.update(optimizer.__dict__, _keys=keys, _guard=guard)
     with keras.StatelessScope(list(zip(variables, values)), initialize_variables=False) as scope:
         rate = tf.cast(tf.convert_to_tensor(local.learning_rate), tf.float32)
         local.apply(gradients, weights)
-    return [scope.get_current_value(variable) for variable in variables], rate
+    return [guard(v, scope.get_current_value(v)) for v in variables], rate

@@ -85,10 +85,10 @@ class UpdateRule:
         gradients = [tf.cast(g * factor, w.dtype) for g, w in zip(total.gradients, weights)]
         copies = self._team.own([*weights, *self._optimizer.variables], replica)
         old = [copy.read_value() for copy in copies]
-        new, rate = local_optimizer.next_values(self._optimizer, weights, gradients, old)
+        new, rate = local_optimizer.next_values(self._optimizer, weights, gradients, old, sound)
         for copy, before, after in zip(copies, old, new):
             if after is not before:
-                copy.assign(tf.where(sound, after, before))
+                copy.assign(after)
 
         if self._ema_decay:
             averages, live = (self._team.own(v, replica) for v in (self.averages, self.weights))
