@@ -13,6 +13,9 @@ from tfloop.data.labels import Labels
 from tfloop.data.layout import Layout
 from tfloop.errors import InputError, listing, log
 
+# In bytes: the most that a set may hold decoded, and what an array costs beyond its values.
+_MOST_KEPT, _OVERHEAD = 256 << 20, 400
+
 
 class Clips(abc.ABC):
     layout: Layout
@@ -37,7 +40,7 @@ class Clips(abc.ABC):
 
 
 class RecordClips(Clips):
-    """Some of the records of an index."""
+    """Some of the records of an index. A small set is decoded once, and kept in memory."""
 
     def __init__(
         self, index: Index, layout: Layout, records: np.ndarray, labels: Labels | None
@@ -47,8 +50,17 @@ class RecordClips(Clips):
         self.labels = labels and labels.of_clips(records)
         # Reading and converting large records releases the interpreter's lock.
         self.slow = float(index.sizes.mean()) > 1 << 16
+        size = 4 * int(self.lengths.sum()) * (layout.schema.bins or 1) + _OVERHEAD * len(records)
+        self._kept: dict[int, np.ndarray] | None = {} if size <= _MOST_KEPT else None
 
     def read(self, number: int) -> np.ndarray:
+        if self._kept is None:
+            return self._decoded(number)
+        if number not in self._kept:
+            self._kept[number] = self._decoded(number)
+        return self._kept[number]
+
+    def _decoded(self, number: int) -> np.ndarray:
         record = self._records[number]
         try:
             return self.layout.schema.clip(schema.parse(self.index.read(record)))
