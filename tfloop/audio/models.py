@@ -60,11 +60,11 @@ def attention_model(input_shape: Sequence[int], num_classes: int) -> keras.Model
     if len(input_shape) != 2:
         raise InputError("The attention model is for frames of embeddings. Use --model=small.")
     inputs = keras.Input(input_shape)
-    x = layers.Dropout(0.15)(_normalized(inputs))
-    x = layers.Dense(768, activation="relu")(x)
+    x = layers.Dropout(0.25)(_normalized(inputs))
+    x = layers.Dense(768, activation="gelu")(x)
     x = layers.Concatenate()([AttentionPooling(heads=4)(x), layers.GlobalMaxPooling1D()(x)])
-    x = layers.Dense(1024, activation="relu")(layers.Dropout(0.4)(x))
-    return _classifier(inputs, x, num_classes, 0.3, "attention")
+    x = layers.Dense(1024, activation="gelu")(layers.Dropout(0.5)(x))
+    return _classifier(inputs, x, num_classes, 0.5, "attention")
 
 
 def _spectrogram(x: Any, rate: int | None, augment: bool, mels: int, most_frames: int) -> Any:
