@@ -1,10 +1,12 @@
 """An epoch from TFRecords with validation, beside a `tf.data` pipeline with Keras's `fit`.
 
-Both train the built-in model for the data. TFLOOP_DATA names a folder with audioset/ and fsdd/.
+Both train the built-in model for the data, and then a light one, which leaves more of the time to
+the loop. TFLOOP_DATA names a folder with audioset/ and fsdd/.
 """
 
 import argparse
 import glob
+import itertools
 import os
 import statistics
 import subprocess
@@ -17,29 +19,43 @@ import harness
 FSDD_RATE, FSDD_WINDOW = 8000, 6400
 
 
-def setup(name):
+def build(name, light):
+    import keras
+    from keras import layers
+
+    from tfloop import audio
+
+    if not light and name == "AudioSet":
+        return audio.attention_model((10, 128), 527)
+    if not light:
+        return audio.small_cnn((FSDD_WINDOW,), 10, sample_rate=FSDD_RATE)
+    if name == "AudioSet":
+        body = [keras.Input((10, 128)), layers.GlobalAveragePooling1D()]
+        body += [layers.BatchNormalization(), layers.Dense(256, "relu")]
+        return keras.Sequential([*body, layers.Dense(527)])
+    body = [keras.Input([FSDD_WINDOW]), audio.LogMel(FSDD_RATE, mels=40)]
+    body += [layers.BatchNormalization()]
+    body += [layers.Conv1D(64, 3, strides=2, activation="relu") for _ in range(3)]
+    return keras.Sequential([*body, layers.GlobalMaxPooling1D(), layers.Dense(10)])
+
+
+def setup(name, light):
     import keras
 
     import tfloop
 
     strategy = tfloop.make_strategy()
+    task, batch = (
+        (tfloop.MultiLabel(527), 128) if name == "AudioSet" else (tfloop.MultiClass(10), 32)
+    )
     with strategy.scope():
-        if name == "AudioSet":
-            model, task, batch = (
-                tfloop.audio.attention_model((10, 128), 527),
-                tfloop.MultiLabel(527),
-                128,
-            )
-        else:
-            model = tfloop.audio.small_cnn((FSDD_WINDOW,), 10, sample_rate=FSDD_RATE)
-            task, batch = tfloop.MultiClass(10), 32
-        return strategy, model, keras.optimizers.Adam(), task, batch
+        return strategy, build(name, light), keras.optimizers.Adam(), task, batch
 
 
-def with_tfloop(name, train, valid):
+def with_tfloop(name, light, train, valid):
     import tfloop
 
-    strategy, model, optimizer, task, batch = setup(name)
+    strategy, model, optimizer, task, batch = setup(name, light)
 
     class Waiting(tfloop.Callback):
         def on_record(self, trainer, record):
@@ -57,11 +73,11 @@ def with_tfloop(name, train, valid):
     return epoch
 
 
-def with_fit(name, train, valid):
+def with_fit(name, light, train, valid):
     import keras
     import tensorflow as tf
 
-    strategy, model, optimizer, task, batch = setup(name)
+    strategy, model, optimizer, task, batch = setup(name, light)
 
     def audioset(records):
         context, frames, _ = tf.io.parse_sequence_example(
@@ -158,7 +174,7 @@ def start_up(train, valid, rounds):
 
 def main(scratch):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds, data = parser.parse_args().rounds, os.environ.get("TFLOOP_DATA")
     if not data:
         print("Skipping the end-to-end benchmark: TFLOOP_DATA is not set.")
@@ -174,11 +190,10 @@ def main(scratch):
         "AudioSet": (f"{data}/audioset/bal_train/*", f"{data}/audioset/eval/*"),
         "FSDD": (f"{scratch}/fsdd/train-*", f"{scratch}/fsdd/valid-*"),
     }
-    for name, files in sets.items():
-        print(f"\n{name}: seconds an epoch, median (least-most)", flush=True)
-        results = harness.race(
-            {"tfloop": (with_tfloop, name, *files), "fit": (with_fit, name, *files)}, rounds
-        )
+    for name, light in itertools.product(sets, (False, True)):
+        case, model = (name, light, *sets[name]), "light" if light else "built-in"
+        print(f"\n{name}, {model} model: seconds an epoch, median (least-most)", flush=True)
+        results = harness.race({"tfloop": (with_tfloop, *case), "fit": (with_fit, *case)}, rounds)
         for variant, turns in results.items():
             shown = turns if isinstance(turns, str) else harness.spread([s for _, s in turns], 2)
             print(f"  {variant:<26}{shown}")
