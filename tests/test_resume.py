@@ -235,7 +235,7 @@ def test_memory_and_traces_are_flat_over_200_epochs(tmp_path):
     assert [f.experimental_get_tracing_count() for f in functions] == [1] * 6
 
 
-def test_another_model_task_or_layout_is_refused_and_overwrites_nothing(tmp_path):
+def test_another_model_task_or_layout_is_refused_and_overwrites_nothing(tmp_path, caplog):
     records = [support.example(audio=np.arange(36.0) * i, label=i % 2) for i in range(4)]
     path = support.write_records(tmp_path / "a.tfrecord", records)
 
@@ -258,6 +258,9 @@ def test_another_model_task_or_layout_is_refused_and_overwrites_nothing(tmp_path
             fit(**change)
     assert fit() == history
     assert [file.read_text() for file in sorted(tmp_path.glob("run/*.json"))] == stored
+
+    (tmp_path / "run" / "model.json").write_text(stored[1].replace(keras.__version__, "3.0.0"))
+    assert fit(activation="sigmoid") == history and "activation was 'relu'" in caplog.text
 
 
 def test_what_a_resumed_run_cannot_honour_is_warned_of(tmp_path, caplog):

@@ -35,7 +35,8 @@ def expand(
 ) -> list[str]:
     """The files that the patterns name, in their order. `choose` picks among a folder's files."""
     if isinstance(patterns, str | os.PathLike):
-        patterns = [part.strip() for part in os.fspath(patterns).split(",")]
+        text = os.fspath(patterns)
+        patterns = [text] if _matches(text) else [part.strip() for part in text.split(",")]
     found: dict[str, str] = {}
     for pattern in _rejoined([os.fspath(pattern) for pattern in patterns]):
         if "://" in pattern:

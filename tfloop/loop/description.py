@@ -27,6 +27,7 @@ def write(folder: RunFolder, engine: Engine, feed: Feed) -> None:
     )
     described = {
         "keras": config_of(engine.model),
+        "keras_version": keras.__version__,
         "inputs": inputs,
         "task": engine.task._description(),
         "first_rate": _plain_rate(engine.optimizer),
@@ -47,7 +48,11 @@ def require_same(folder: RunFolder, engine: Engine, feed: Feed) -> None:
     if feed.layout and folder.layout.exists():
         pairs["the data's"] = files.read_json(folder.layout), feed.layout.to_json()
     for whose, (was, now) in pairs.items():
-        if change := next(differences(was, now), None):
+        change = next(differences(was, now), None)
+        if change and was is stored["keras"] and stored["keras_version"] != keras.__version__:
+            # Another Keras may spell the same model otherwise, and that must not cost the run.
+            log.warning(f"Under Keras {keras.__version__}, {whose} {change}.")
+        elif change:
             raise refusal(folder, f"{whose} {change}")
     if not engine.team.is_chief:
         return
