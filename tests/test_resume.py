@@ -1,9 +1,12 @@
 """Resuming from Python, and what guards a run's folder."""
 
+import ctypes
+import gc
 import os
 import resource
 import shutil
 import signal
+import sys
 import time
 import zipfile
 
@@ -218,17 +221,29 @@ def test_a_pickle_is_never_loaded_and_a_newer_format_is_named(tmp_path):
         files.read_archive(path)
 
 
-def test_memory_and_traces_are_flat_over_200_epochs(tmp_path):
-    def resident():
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * resource.getpagesize()
+def allocated():
+    """Bytes in use. Resident pages come and go with the kernel and with what other tests freed."""
 
+    class Mallinfo(ctypes.Structure):
+        _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallinfo2"):
+        pytest.skip("needs glibc 2.33")
+    libc.mallinfo2.restype = Mallinfo
+    gc.collect()
+    counts = libc.mallinfo2().counts
+    # Mapped, on the heap, and at most 512 bytes for each of Python's small objects.
+    return np.array([counts[4] + counts[7], 512 * sys.getallocatedblocks()])
+
+
+def test_memory_and_traces_are_flat_over_200_epochs(tmp_path):
     trainer = support.trainer(model, tfloop.MultiLabel(3), 2, model_dir=tmp_path, ema_decay=0.9)
     train, valid = (X, Y), shuffled()
     trainer.fit(train, valid, batch_size=8, epochs=20)
-    before, engine = resident(), trainer._engine
+    before, engine = allocated(), trainer._engine
     trainer.fit(train, valid, batch_size=8, epochs=220)
-    assert resident() - before < 15 << 20
+    assert np.maximum(allocated() - before, 0).sum() < 15 << 20
     functions = [block.run for block, _ in engine._training.values()]
     functions += [block.validate for block, _ in engine._inference.values()]
     functions += [f for m in (engine.train_meters, engine.valid_meters) for f in (m._read, m.reset)]
