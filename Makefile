@@ -47,15 +47,18 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 test-gpu: $(VENV)/.gpu
-	TFLOOP_TEST_GPU=1 $(BIN)/python -m pytest -m gpu
+	TFLOOP_TEST_GPU=1 $(BIN)/python -m pytest -m 'gpu or placement'
 
 test-old: .venv-old/.dev
 	.venv-old/bin/python $(PYTEST) -m 'not gpu'
 
-bench: $(VENV)/.bench
+bench: export TFLOOP_BENCH_RESULTS = $(VENV)/bench.jsonl
+bench: $(VENV)/.bench $(if $(shell command -v nvidia-smi),$(VENV)/.gpu)
+	rm -f $(TFLOOP_BENCH_RESULTS)
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/table.py
 
 soak: $(VENV)/.audio
 	$(BIN)/python benchmarks/soak.py

@@ -73,7 +73,7 @@ def with_tfloop(name, light, train, valid):
     return epoch
 
 
-def with_fit(name, light, train, valid):
+def with_fit(name, light, train, valid, steps_per_execution):
     import keras
     import tensorflow as tf
 
@@ -119,7 +119,12 @@ def with_fit(name, light, train, valid):
             else keras.losses.CategoricalCrossentropy
         )
         metrics = [keras.metrics.AUC(curve=curve, name=curve, **options) for curve in ("ROC", "PR")]
-        model.compile(optimizer, loss(from_logits=True), metrics=metrics)
+        model.compile(
+            optimizer,
+            loss(from_logits=True),
+            metrics=metrics,
+            steps_per_execution=steps_per_execution,
+        )
     data = pipeline(train, True), pipeline(valid, False)
 
     def epoch():
@@ -142,7 +147,7 @@ def seconds_until(argv, wanted=None, **env):
 
 
 def start_up(train, valid, rounds):
-    print("\nStart-up, seconds")
+    harness.case("Start-up", "seconds")
     times = {
         "import tensorflow": [],
         "first step, no index yet": [],
@@ -192,14 +197,21 @@ def main(scratch):
     }
     for name, light in itertools.product(sets, (False, True)):
         case, model = (name, light, *sets[name]), "light" if light else "built-in"
-        print(f"\n{name}, {model} model: seconds an epoch, median (least-most)", flush=True)
-        results = harness.race({"tfloop": (with_tfloop, *case), "fit": (with_fit, *case)}, rounds)
+        harness.case(f"{name}, {model} model", "seconds an epoch, median (least-most)")
+        fits = {f"fit, {steps} a call": (with_fit, *case, steps) for steps in (1, 50)}
+        results = harness.race({"tfloop": (with_tfloop, *case), **fits}, rounds)
         for variant, turns in results.items():
             shown = turns if isinstance(turns, str) else harness.spread([s for _, s in turns], 2)
             print(f"  {variant:<26}{shown}")
-        if not any(isinstance(turns, str) for turns in results.values()):
-            ratios = [theirs[1] / ours[1] for ours, theirs in zip(*results.values())]
-            harness.verdict("speed, tfloop / fit", statistics.median(ratios), 1.5)
+        working = [results[fit] for fit in fits if not isinstance(results[fit], str)]
+        if working and not isinstance(results["tfloop"], str):
+            ratio = min(
+                statistics.median(
+                    theirs[1] / ours[1] for ours, theirs in zip(results["tfloop"], fit)
+                )
+                for fit in working
+            )
+            harness.verdict("speed, tfloop / fit at its best", ratio, 1.5)
             waits = [share for share, _ in results["tfloop"]]
             harness.verdict(
                 "share of time waiting for input", statistics.median(waits), 0.1, higher=False

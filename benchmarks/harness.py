@@ -1,13 +1,19 @@
 """Runs variants in a process each, taking turns, so that noise hits all alike."""
 
 import io
+import json
 import multiprocessing
 import os
 import platform
+import shutil
 import statistics
+import subprocess
 import sys
 import time
+from importlib import metadata
 from pathlib import Path
+
+_case = [""]
 
 
 class _Terminal(io.TextIOWrapper):
@@ -72,11 +78,22 @@ def spread(values, digits=0):
     return "{} ({}-{})".format(*figures)
 
 
-def verdict(what, value, target, higher=True):
-    bound, met = ("at least", value >= target) if higher else ("at most", value <= target)
-    print(
-        f"  {what}: {value:.2f}; target {bound} {target}: {'met' if met else 'MISSED'}", flush=True
-    )
+def verdict(what, value, target=None, higher=True):
+    """Prints a result, and keeps it for table.py if TFLOOP_BENCH_RESULTS names a file."""
+    outcome = ""
+    if target is not None:
+        bound, met = ("at least", value >= target) if higher else ("at most", value <= target)
+        outcome = f"{bound} {target}: {'met' if met else 'MISSED'}"
+    print(f"  {what}: {value:.2f}" + f"; target {outcome}" * bool(outcome), flush=True)
+    if path := os.environ.get("TFLOOP_BENCH_RESULTS"):
+        with open(path, "a") as file:
+            print(json.dumps([_case[-1], what, f"{value:.2f}", outcome]), file=file)
+
+
+def case(name, columns=""):
+    """Begins the results of one workload."""
+    _case.append(name)
+    print(f"\n{name}{': ' * bool(columns)}{columns}", flush=True)
 
 
 def cpu_info():
@@ -89,4 +106,10 @@ def print_machine():
         line.partition(": ")[2] for line in cpu_info().splitlines() if line.startswith("model name")
     ]
     name = names[0] if names else platform.machine()
-    print(f"{name}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+    found = (
+        subprocess.run(query, capture_output=True, text=True) if shutil.which(query[0]) else None
+    )
+    gpus = ", ".join(found.stdout.splitlines()) if found and not found.returncode else "none"
+    versions = ", ".join(f"{p} {metadata.version(p)}" for p in ("tensorflow", "keras", "tfloop"))
+    print(f"{name}, {len(os.sched_getaffinity(0))} cores; GPUs: {gpus}; {versions}")

@@ -51,7 +51,7 @@ def exact_metrics():
         )
         for _ in range(3)
     ]
-    print("\nExact AUC-ROC and AUC-PR of 20,371 x 527 synthetic scores, seconds")
+    harness.case("Exact AUCs of 20,371 x 527 synthetic scores", "seconds")
     for name, times in zip(("tfloop, with its updates", "scikit-learn"), zip(*pairs)):
         print(f"  {name:<26}{harness.spread(times, 2)}")
     harness.verdict("speed, tfloop / scikit-learn", statistics.median(b / a for a, b in pairs), 3)
@@ -89,7 +89,7 @@ def epoch_seconds(examples=4000, classes=50, files=100):
 
 
 def growth():
-    print("\nTime for ten times as many, as a multiple")
+    harness.case("Time for ten times as many", "as a multiple")
     base = epoch_seconds()
     for what, size in {"examples": 40_000, "classes": 500, "files": 1000}.items():
         harness.verdict(what, epoch_seconds(**{what: size}) / base, 11, higher=False)

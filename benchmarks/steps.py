@@ -6,7 +6,8 @@ import statistics
 import harness
 import variants
 
-PEERS = ("read back each step", "fit", "fit, 50 a call", "fit, 50 a call, XLA", "Orbit")
+KERAS_3 = ("read back each step", "fit", "fit, 50 a call", "fit, 50 a call, XLA")
+ORBIT = ("Orbit", "Orbit, XLA")
 
 
 def entries(workload, replicas):
@@ -24,8 +25,12 @@ def entries(workload, replicas):
         "fit, 50 a call": (variants.keras_fit_at_best, *case, False),
         "fit, 50 a call, XLA": (variants.keras_fit_at_best, *case, True),
         "Orbit": (variants.orbit_controller, *case),
+        "Orbit, XLA": (variants.orbit_controller, *case, True),
     }
-    if cnn:
+    if not cnn:
+        found["tfloop, Keras's AUCs"] = (variants.tfloop_fit, *case, None, False, "float32", False)
+    else:
+        found["fit, 50 a call, fused"] = (variants.keras_fit_at_best, *case, False, True)
         found["tfloop, fused"] = (variants.tfloop_fit, *case, None, True)
         if any(flag in harness.cpu_info() for flag in ("avx512_bf16", "amx_bf16")):
             found["tfloop, fused, bfloat16"] = (
@@ -47,7 +52,7 @@ def report(workload, results):
             rates[name] = [steps / seconds for steps, seconds in rounds]
             print(f"  {name:<26}{harness.spread(rates[name], digits=int(workload == 'CNN'))}")
 
-    def compare(ours, names, what, target):
+    def compare(ours, names, what, target=None):
         others = [name for name in names if name in rates]
         if ours in rates and others:
             best = max(others, key=lambda name: statistics.median(rates[name]))
@@ -58,9 +63,12 @@ def report(workload, results):
     compare("tfloop", ["tfloop's block"], "the same block without metrics", target)
     compare("tfloop", ["plain block", "plain block, XLA"], "a block without a guard either", target)
     if workload != "CNN":
-        compare("tfloop", PEERS, "best peer", 1.2 if workload == "50 labels" else 1.5)
-    compare("tfloop, fused", ["Orbit"], "peer", 1.0)
-    compare("tfloop, fused, bfloat16", ["Orbit"], "peer", 1.4)
+        compare("tfloop", KERAS_3 + ORBIT, "best peer", 1.2 if workload == "50 labels" else 1.5)
+        compare("tfloop, Keras's AUCs", KERAS_3 + ORBIT, "best peer")
+        return
+    compare("tfloop", KERAS_3, "best unfused peer")
+    compare("tfloop, fused", [*ORBIT, "fit, 50 a call, fused"], "best fused peer", 1.0)
+    compare("tfloop, fused, bfloat16", ORBIT, "peer in float32", 1.4)
 
 
 def main():
@@ -75,7 +83,7 @@ def main():
     harness.print_machine()
     for workload in args.workloads:
         for replicas in args.replicas:
-            print(f"\n{workload} x {replicas}: steps/s, median (least-most)", flush=True)
+            harness.case(f"{workload} x {replicas}", "steps/s, median (least-most)")
             chosen = {
                 k: v
                 for k, v in entries(workload, replicas).items()

@@ -69,7 +69,7 @@ def rounds_of(run):
     return turn
 
 
-def tfloop_fit(workload, replicas, xla=None, fused=False, policy="float32"):
+def tfloop_fit(workload, replicas, xla=None, fused=False, policy="float32", own_aucs=True):
     _, keras, strategy, data = start(workload, replicas)
     import tfloop
 
@@ -83,7 +83,8 @@ def tfloop_fit(workload, replicas, xla=None, fused=False, policy="float32"):
     until = Until()
     with strategy.scope():
         model = build(keras, workload, tfloop.audio.FusedBatchNormalization if fused else None)
-        task = tfloop.MultiLabel(WORKLOADS[workload][1])
+        metrics = None if own_aucs else keras_aucs(keras, workload)
+        task = tfloop.MultiLabel(WORKLOADS[workload][1], metrics=metrics)
         trainer = tfloop.Trainer(
             model, keras.optimizers.Adam(), task, jit_compile=xla, callbacks=[until]
         )
@@ -174,23 +175,27 @@ def reading_back(workload, replicas):
     return rounds_of(run)
 
 
-def keras_fit(workload, replicas, **options):
+def keras_fit(workload, replicas, fused=False, **options):
     _, keras, strategy, data = start(workload, replicas)
+    from tfloop.audio import FusedBatchNormalization
+
     with strategy.scope():
-        model, loss = build(keras, workload), keras.losses.BinaryCrossentropy(from_logits=True)
+        model = build(keras, workload, FusedBatchNormalization if fused else None)
+        loss = keras.losses.BinaryCrossentropy(from_logits=True)
         model.compile(keras.optimizers.Adam(), loss, metrics=keras_aucs(keras, workload), **options)
     return rounds_of(lambda steps: model.fit(data, steps_per_epoch=steps))
 
 
-def keras_fit_at_best(workload, replicas, xla):
-    return keras_fit(workload, replicas, steps_per_execution=LOG_INTERVAL, jit_compile=xla)
+def keras_fit_at_best(workload, replicas, xla, fused=False):
+    return keras_fit(workload, replicas, fused, steps_per_execution=LOG_INTERVAL, jit_compile=xla)
 
 
-def orbit_controller(workload, replicas):
+def orbit_controller(workload, replicas, xla=False):
+    """On legacy Keras, whose BatchNormalization is fused."""
     tf, keras, strategy, data = start(workload, replicas, legacy=True)
     import orbit
 
-    step, meters, optimizer = _plain_step(tf, keras, strategy, workload, metrics=True)
+    step, meters, optimizer = _plain_step(tf, keras, strategy, workload, xla, metrics=True)
 
     class Trainer(orbit.StandardTrainer):
         def train_step(self, iterator):

@@ -45,3 +45,18 @@ def precision():
 
     yield keras.mixed_precision.set_global_policy
     keras.mixed_precision.set_global_policy("float32")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """`make test-gpu` ends with one table, to be pasted into a report."""
+    if not os.environ.get("TFLOOP_TEST_GPU"):
+        return
+    gpus = tf.config.list_physical_devices("GPU")
+    names = [tf.config.experimental.get_device_details(gpu).get("device_name", "?") for gpu in gpus]
+    lines = [f"TensorFlow {tf.__version__}; GPUs: {', '.join(names) or 'none'}", ""]
+    lines += ["| check | result | seconds |", "| --- | --- | --- |"]
+    for outcome in ("failed", "error", "passed", "skipped"):
+        for report in terminalreporter.stats.get(outcome, ()):
+            check = report.nodeid.rpartition("::test_")[2].replace("_", " ")
+            lines.append(f"| {check} | {outcome} | {report.duration:.1f} |")
+    terminalreporter.write_line("\n" + "\n".join(lines))

@@ -32,6 +32,16 @@ def strategy(replicas):
     return tfloop.make_strategy(cpu_replicas=replicas)
 
 
+@functools.cache
+def stand_ins(replicas):
+    """As for GPUs: on devices that are not the host, with TensorFlow's collective ops."""
+    strategy = tf.distribute.MirroredStrategy([f"CPU:{i + 1}" for i in range(replicas)])
+    # Strategies of one process would use the same keys for different groups.
+    strategy.extended._collective_key_base = 100 * replicas
+    strategy.extended._cross_device_ops = strategy.extended._make_collective_ops_with_fallbacks()
+    return strategy
+
+
 def dense(outputs, *middle, inputs=6, l2=None):
     """The same weights at every call."""
     penalty = l2 and keras.regularizers.L2(l2)

@@ -167,3 +167,29 @@ def test_built_in_models_take_any_window_and_survive_saving(build, shape, tmp_pa
     assert logits.shape == (2, 4) and logits.dtype == tf.float32
     model.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "model.keras")(x), logits)
+
+
+class Holder(keras.Model):
+    def __init__(self, front=None):
+        super().__init__()
+        self.front = front or keras.Sequential([audio.LogMel(4000, mels=8)])
+
+    def call(self, x):
+        return self.front(x)
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_log_mel_gets_unrounded_samples_under_mixed_precision(policy, precision):
+    x = np.sin(np.arange(1000) / 3, dtype="float32")[None]
+    expected = audio.LogMel(4000, mels=8)(x)
+    precision(policy)
+    layers = [keras.Input((1000, 1)), keras.layers.Flatten(), audio.LogMel(4000, mels=8)]
+    given = support.trainer(lambda: Holder(audio.LogMel(4000, mels=8)), tfloop.Task())
+    for outputs in (
+        Holder()(x),
+        keras.Sequential(layers)(x[..., None]),
+        given.predict(x, batch_size=1),
+    ):
+        np.testing.assert_allclose(outputs, expected, atol=1e-4)
+    with pytest.raises(tfloop.InputError, match="samples rounded to"):
+        audio.LogMel(4000)(tf.cast(x, policy.removeprefix("mixed_")))

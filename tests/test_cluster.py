@@ -14,8 +14,9 @@ import support
 from support import ended, rows_of, started, tf_configs
 
 import tfloop
-from tfloop.cluster import signals, slurm
+from tfloop.cluster import gpus, signals, slurm
 from tfloop.cluster.description import described_cluster
+from tfloop.cluster.strategy import communication
 
 MODELS = support.ROOT / "tests" / "tiny_model.py"
 
@@ -62,6 +63,7 @@ def test_sigterm_and_sigkill_in_mid_epoch_change_nothing(workers, flags, tmp_pat
     with run(whole) as processes:
         outputs = ended(processes, *[0] * workers)
     assert "2 CPU replicas" in outputs[0]
+    assert ("ring all-reduce over gRPC" if workers == 2 else "ReductionToOneDevice") in outputs[0]
     assert not any(word in "".join(outputs[1:]) for word in ("Devices", "epoch", "Warning", "Done"))
     with run(broken) as processes:
         reach(broken, 4, processes)
@@ -140,6 +142,122 @@ def test_a_worker_that_never_arrives_ends_the_other(flags, tmp_path):
     argv = ["-m", "tfloop.train", *flags, f"--model_dir={tmp_path}", "--worker_timeout=2"]
     with started(argv, tf_configs(2)[:1]) as workers:
         assert "Not every worker arrived" in ended(workers, 1)[0]
+
+
+def test_workers_with_other_flags_all_exit_2_and_name_the_flag(flags, tmp_path):
+    argv, configs = ["-m", "tfloop.train", *flags, f"--model_dir={tmp_path}"], tf_configs(2)
+    with (
+        started([*argv, "--nonccl"], configs[:1]) as first,
+        started([*argv, "--nonccl", "--learning_rate=0.5"], configs[1:]) as second,
+    ):
+        for said in ended(first + second, 2, 2):
+            assert "differ in --learning_rate: it is 0.001 on worker 0 and 0.5 on worker 1" in said
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+DIFFERING = """
+import keras, numpy as np, tfloop
+strategy = tfloop.make_strategy()
+other = strategy.cluster_resolver.task_id == 1
+
+def fit(rate=0.1, activation=None, bias=0.0, rows=8, clip_norm=None):
+    with strategy.scope():
+        model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1, activation)])
+        optimizer = keras.optimizers.SGD(tfloop.schedules.cosine(rate, 9))
+        options = {"clip_norm": clip_norm, "verbose": 0, "jit_compile": False}
+        trainer = tfloop.Trainer(model, optimizer, tfloop.Binary(), **options)
+    model.weights[1].assign([bias])
+    trainer.fit((np.ones((rows, 2)), np.ones(rows)), batch_size=4)
+
+for change in ({"rate": 0.2}, {"activation": "relu"}, {"bias": 1.0}, {"rows": 9}, {"clip_norm": 1}):
+    try:
+        fit(**change if other else {})
+    except tfloop.InputError as error:
+        print(error)
+fit()
+"""
+
+
+def test_workers_compare_their_settings_data_model_and_weights():
+    with started(["-c", DIFFERING], tf_configs(2)) as workers:
+        for said in ended(workers, 0, 0):
+            for difference in (
+                "the optimizer: the learning_rate at step 0 is '0.1' on worker 0 and '0.2'",
+                "the model: activation is 'linear' on worker 0 and 'relu'",
+                "the first weights: the checksum of weight 1 (bias)",
+                "train_data: it is '8 examples' on worker 0 and '9 examples'",
+                "clip_norm: it is None on worker 0 and 1",
+            ):
+                assert f"The workers differ in {difference}" in said
+
+
+def test_workers_with_gpus_ask_for_nccl_unless_it_is_turned_off():
+    kinds = [communication(nccl).implementation.name for nccl in (True, False)]
+    assert kinds == ["NCCL", "RING"]
+
+
+DRIVER = """
+extern "C" int cuInit(unsigned) { return 0; }
+extern "C" int cuDeviceGet(int* device, int ordinal) { *device = ordinal + 7; return ordinal > 1; }
+extern "C" int cuDeviceGetUuid(char* uuid, int device) { uuid[0] = device; return 0; }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++, for a stand-in for the driver")
+def test_workers_that_hold_the_same_gpu_are_refused(tmp_path):
+    driver = str(tmp_path / "driver.so")
+    build = ["g++", "-xc++", "-shared", "-fPIC", "-", "-o", driver]
+    subprocess.run(build, input=DRIVER, text=True, check=True)
+    first, second = gpus.identities([0, 1], driver)
+    assert (first, second) == ("07" + "0" * 30, "08" + "0" * 30)
+    gpus.require_own([[first], [second]], may_share=False)
+    for held, message in [
+        ([[first], [second], [first]], "Workers 0 and 2 have the same GPU"),
+        ([[first, second], []], "have 2, 0 GPUs"),
+    ]:
+        with pytest.raises(tfloop.InputError, match=message):
+            gpus.require_own(held, may_share=False)
+
+
+@pytest.mark.parametrize(
+    ("variables", "own"),
+    [
+        ({"SLURM_GPUS_PER_TASK": "2", "SLURM_GPU_BIND": "none"}, [2, 3]),
+        (
+            {"SLURM_TRES_PER_TASK": "cpu:4,gres/gpu:2", "SLURM_TRES_BIND": "gres/gpu:verbose,none"},
+            [2, 3],
+        ),
+        ({"SLURM_TRES_PER_TASK": "cpu=4", "SLURM_GPU_BIND": "verbose"}, [2, 3]),
+        ({"SLURM_TRES_BIND": "gres/nic:none+gres/gpu:per_task:4"}, [0, 1, 2, 3]),
+    ],
+)
+def test_an_explicit_binding_overrules_gpus_per_task(variables, own):
+    assert list(slurm.read_step({**STEP, **variables}).own_gpus(4)) == own
+
+
+def test_thread_counts_follow_the_affinity():
+    code = "import os, tfloop.cores; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
+    assert support.python("-c", code + "print(tfloop.cores.available_cores())").stdout == "1\n"
+
+
+# As on nodes of their own: no lock holds between them, and their process ids are the same.
+COLD_NODE = """
+import fcntl, os, sys, time, pathlib, tfloop.data.tfrecords, tfloop
+fcntl.flock, os.getpid, fsync = lambda *_: None, lambda: 7, os.fsync
+os.fsync = lambda file: (time.sleep(0.5), fsync(file))
+(pathlib.Path(sys.argv[2]) / os.urandom(4).hex()).touch()
+while len(os.listdir(sys.argv[2])) < 3:
+    time.sleep(0.01)
+print(tfloop.data.TFRecords(sys.argv[1]).class_names)
+"""
+
+
+def test_a_cold_cache_is_safe_without_locks(tmp_path):
+    records = [support.example(audio=np.ones(9000), label=i % 3) for i in range(60)]
+    path = support.write_records(tmp_path / "packed", records, "GZIP")
+    (tmp_path / "arrived").mkdir()
+    with started(["-c", COLD_NODE, path, str(tmp_path / "arrived")], [""] * 3) as nodes:
+        assert all("['0', '1', '2']" in said for said in ended(nodes, 0, 0, 0))
 
 
 def test_a_second_ctrl_c_quits_at_once():
@@ -237,3 +355,24 @@ def test_the_sbatch_example_is_signalled_requeues_itself_and_finishes(flags, tmp
     assert [row["epoch"] for row in rows_of(folder) if row["event"] == "epoch"] == list(
         range(1, 13)
     )
+
+
+@pytest.mark.skipif(not slurm_is_up(), reason="needs Slurm, and TFLOOP_TEST_SLURM=1 to allow a job")
+def test_an_interactive_shell_is_alone_but_the_steps_that_it_starts_are_clusters(tmp_path):
+    (tmp_path / "count.py").write_text(
+        "import sys; from tfloop.cluster.description import described_cluster as read\n"
+        "print(len(read().addresses) if read() else 1, file=open(sys.argv[1], 'a'))\n"
+    )
+    count = f"{sys.executable} {tmp_path}/count.py {tmp_path}"
+    shell = f"if [ $SLURM_PROCID = 0 ]; then {count}/shell; srun --overlap -n2 {count}/step; fi"
+    terminal, theirs = os.openpty()
+    try:
+        command = ["srun", "--pty", "-n2", "bash", "-c", shell]
+        subprocess.run(command, stdin=theirs, stdout=theirs, check=True, timeout=120)
+    finally:
+        os.close(terminal)
+        os.close(theirs)
+    assert [(tmp_path / name).read_text().split() for name in ("shell", "step")] == [
+        ["1"],
+        ["2", "2"],
+    ]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import soundfile
 import support
+import tensorflow as tf
 from sklearn import metrics as oracle
 from support import RATE, example, job, rows_of, write_records
 
@@ -386,3 +387,22 @@ def test_the_stored_run_of_format_1_opens_and_continues(tmp_path):
     before = rows_of(run)
     job("train", f"--flagfile={run}/flags.cfg", f"--flagfile={data}/data.cfg", "--epochs=3")
     assert rows_of(run)[: len(before)] == before and rows_of(run)[-1]["epoch"] == 3
+
+
+# Keras takes cuDNN's path wherever it believes that there is a GPU.
+BESIDE_A_GPU = """
+import runpy, sys
+from keras.src.backend.tensorflow import rnn
+rnn._is_gpu_available = lambda: True
+runpy.run_module("tfloop.export", run_name="__main__")
+"""
+
+
+def test_a_recurrent_model_that_is_exported_beside_a_gpu_runs_on_a_cpu(home, tmp_path):
+    train(home, tmp_path / "run", model="recurrent")
+    where = f"--model_dir={tmp_path}/run"
+    support.python("-c", BESIDE_A_GPU, where, f"--output={tmp_path}/saved")
+    job("predict", where, f"--files={home}/audio/1.wav", f"--output={tmp_path}/p.csv")
+    served = tf.saved_model.load(str(tmp_path / "saved"))
+    clip = soundfile.read(home / "audio" / "1.wav", dtype="float32")[0]
+    np.testing.assert_allclose(served.serve(clip[None]), scores(tmp_path / "p.csv"), atol=1e-5)

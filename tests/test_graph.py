@@ -144,3 +144,21 @@ def test_xla_follows_a_fixed_rule():
     assert chosen(convolution, sequences) == Compilation(model=False, update=True, metrics=True)
     assert chosen(convolution, sequences, True).model
     assert chosen(lambda: dense(3), vectors, False) == Compilation(False, False, False)
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_float16"])
+def test_the_built_in_models_qualify_for_xla_on_a_gpu(policy, precision, monkeypatch):
+    precision(policy)
+    for build, shape, keywords in [
+        (tfloop.audio.small_cnn, (1000,), {"sample_rate": 4000}),
+        (tfloop.audio.large_cnn, (20, 16), {}),
+        (tfloop.audio.attention_model, (4, 8), {}),
+    ]:
+        model = build(shape, 3, **keywords)
+        trainer = support.trainer(lambda: model, tfloop.MultiLabel(3))  # noqa: B023
+        feed = trainer._sources.feed("train", (np.zeros((2, *shape)), np.zeros((2, 3))), 2)
+        probe = trainer._engine._probe(feed)
+        assert not probe.compilation(None, False, True).model
+        with monkeypatch.context() as patch:
+            patch.setattr(type(trainer._engine.team), "on_gpu", True)
+            assert probe.compilation(None, False, True) == Compilation(True, True, True)

@@ -25,7 +25,7 @@ LAYERS = [
         {"corpus"},
     ),
     *({"audio"}, {"loop"}, {"data"}, {"tracking"}, {"run"}, {"metrics"}, {"cluster"}),
-    *({"flagfile", "options", "startup", "lazy"}, {"backend", "text"}, {"errors"}),
+    *({"flagfile", "options", "startup", "lazy"}, {"backend", "text", "cores"}, {"errors"}),
 ]
 
 

@@ -44,3 +44,16 @@ def test_audioset_figures_equal_scikit_learns(real_data):
         "auc_pr": pytest.approx(pr, abs=5e-3),
         "f1": pytest.approx(oracle.f1_score(y, scores > 0, average="macro")),
     }
+
+
+def test_small_on_fsdd_is_the_same_on_one_and_three_replicas(real_data, tmp_path):
+    manifest = f"--manifest={real_data}/fsdd/manifest.csv"
+    support.python("-m", "tfloop.prepare", manifest, f"--output_dir={tmp_path}")
+    flags = [f"--flagfile={tmp_path}/data.cfg", "--valid_files=", "--replica_invariant"]
+    flags += ["--optimizer=sgd", "--epochs=1", "--steps_per_epoch=5", "--nojit_compile"]
+    for replicas in (1, 3):
+        support.job(
+            "train", *flags, f"--cpu_replicas={replicas}", f"--model_dir={tmp_path}/{replicas}"
+        )
+    one, three = (tfloop.load_model(tmp_path / name).get_weights() for name in "13")
+    support.assert_same_weights(one, three, 1e-4)

@@ -346,3 +346,36 @@ def test_schedules_follow_their_formulas():
     assert rates(tfloop.schedules.one_cycle(1.0, 100), [0, 30, 100]) == pytest.approx(
         [0.04, 1, 1e-4], abs=1e-6
     )
+
+
+def test_dropout_draws_what_keras_would():
+    def model():
+        middle = [keras.layers.Dropout(0.4, seed=3), keras.layers.Reshape((4, 2))]
+        middle += [keras.layers.SpatialDropout1D(0.3, seed=4), keras.layers.Flatten()]
+        return dense(3, *middle)
+
+    data, trainer = weighted(16), support.trainer(model, tfloop.MultiLabel(3), 1, momentum)
+    trainer.fit(batched(data, 8), epochs=2)
+    expected = plain_loop(model(), momentum(), batched(data, 8), epochs=2)
+    assert_same_weights(trainer.model.get_weights(), expected, 1e-5)
+
+
+def test_dropout_by_example_keeps_its_rate_and_differs_by_example_and_step(caplog):
+    masks = []
+
+    class Seen(tfloop.Task):
+        def loss(self, y, outputs):
+            tf.numpy_function(lambda values: masks.append(values > 0), [outputs], [])
+            return outputs
+
+    def model():
+        layers = [keras.layers.GaussianNoise(0.01, name="hiss"), keras.layers.Dropout(0.25)]
+        return keras.Sequential([support.passthrough(501), *layers])
+
+    still = lambda: keras.optimizers.SGD(0.0)  # noqa: E731
+    trainer = support.trainer(model, Seen(), 2, still, replica_invariant=True)
+    trainer.fit((np.ones((12, 501)),) * 2, batch_size=6)
+    rows = np.concatenate(masks)
+    assert rows.shape == (12, 501) and rows.mean() == pytest.approx(0.75, abs=0.02)
+    assert np.abs(np.corrcoef(rows) - np.eye(12)).max() < 0.2
+    assert "hiss will draw other random numbers" in caplog.text

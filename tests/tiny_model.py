@@ -49,3 +49,8 @@ def fewer_mels(input_shape, num_classes):
 def branching(input_shape, num_classes):
     branch = keras.layers.Lambda(lambda x: x if x[0, 0] > 0 else -x, output_shape=input_shape)
     return keras.Sequential([keras.Input(input_shape), branch, keras.layers.Dense(num_classes)])
+
+
+def recurrent(input_shape, num_classes):
+    layers = [audio.LogMel(4000, mels=8), keras.layers.Bidirectional(keras.layers.LSTM(2))]
+    return keras.Sequential([keras.Input(input_shape), *layers, keras.layers.Dense(num_classes)])

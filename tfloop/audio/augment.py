@@ -5,8 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfloop.data.batch import DRAWS, offered_draws
+from tfloop.data.batch import DRAWS, offered
 from tfloop.errors import InputError
+from tfloop.loop.replica_layers import uniform
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -22,6 +23,8 @@ class SpecAugment(keras.layers.Layer):
         time_share: The longest stretch of frames, as a share of all.
         bin_share: The same for bins.
     """
+
+    _draws_by_example = True
 
     def __init__(
         self,
@@ -41,11 +44,10 @@ class SpecAugment(keras.layers.Layer):
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         if not training:
             return inputs
-        shape, draws = tf.shape(inputs), offered_draws()
+        shape, batch = tf.shape(inputs), offered()
+        draws = batch.draws if batch else None
         if draws is None:
-            draws = keras.random.uniform(
-                (shape[0], DRAWS), dtype="float32", seed=self.seed_generator
-            )
+            draws = uniform(self.seed_generator, [shape[0], DRAWS], tf.float32)
         draws = tf.reshape(draws, [-1, 4, DRAWS // 4])[:, :, : self.masks]
         frames = _spared(draws[:, 0], draws[:, 1], self.time_share, shape[1])
         bins = _spared(draws[:, 2], draws[:, 3], self.bin_share, shape[2])
@@ -65,5 +67,5 @@ def _spared(widths: tf.Tensor, starts: tf.Tensor, share: float, size: tf.Tensor)
     widths = widths[..., None] * share
     starts = starts[..., None] * (1 - widths)
     length = tf.cast(size, tf.float32)
-    centres = (tf.range(length) + 0.5) / length
+    centres = (tf.cast(tf.range(size), tf.float32) + 0.5) / length
     return tf.reduce_all((centres < starts) | (centres >= starts + widths), 1)

@@ -1,5 +1,6 @@
 """The log-mel front end, as a layer, so that it runs on the GPU and is exported with the model."""
 
+import inspect
 from typing import Any
 
 import keras
@@ -7,8 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.errors import InputError
+from tfloop.loop.replica_layers import layers_of
 
 _FLOOR = 1e-6
+_HALF = ("float16", "bfloat16")
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -17,7 +20,11 @@ class LogMel(keras.layers.Layer):
 
     A frame is `log(power @ filters + 1e-6)`, with a periodic Hann window, an FFT whose length is
     the next power of two, and triangular filters on the HTK mel scale. Frames are not centred.
+
+    Under mixed precision, the layers that hold it or come before it stop rounding the samples.
     """
+
+    _needs_exact_inputs = True
 
     def __init__(
         self,
@@ -31,7 +38,14 @@ class LogMel(keras.layers.Layer):
         **keywords: Any,
     ) -> None:
         # Spectra overflow float16, and bfloat16 has too few digits for samples.
-        super().__init__(**{**keywords, "dtype": "float32"})
+        super().__init__(**{**keywords, "dtype": "float32", "autocast": False})
+        # Keras tells a layer nothing of its owners, and they cast inputs before their first call.
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_name == "__init__":
+                owner = frame.f_locals.get("self")
+                if isinstance(owner, keras.Layer) and hasattr(owner, "autocast"):
+                    owner.autocast = False
         self.sample_rate, self.mels = sample_rate, mels
         self.frame_seconds, self.hop_seconds = frame_seconds, hop_seconds
         self.low_hz, self.high_hz = low_hz, high_hz or sample_rate / 2
@@ -51,14 +65,27 @@ class LogMel(keras.layers.Layer):
                 .astype("float32")
             )
 
+    def symbolic_call(self, *arguments: Any, **keywords: Any) -> Any:
+        waveforms = keras.tree.flatten((arguments, keywords))[0]
+        if isinstance(waveforms, keras.KerasTensor) and waveforms.dtype in _HALF:
+            _compute_in_float32(waveforms, set())
+        return super().symbolic_call(*arguments, **keywords)
+
     def call(self, waveforms: tf.Tensor) -> tf.Tensor:
+        if waveforms.dtype.name in _HALF:
+            raise InputError(
+                f"LogMel got samples rounded to {waveforms.dtype.name}, which spoils quiet bands. "
+                "Give dtype='float32' to the layers before it, and autocast=False to those that "
+                "hold it."
+            )
+        waveforms = tf.cast(waveforms, tf.float32)
         shape = self.compute_output_shape(waveforms.shape)
         if (waveforms.shape[1] or 0) < self._frame:
             lacking = tf.maximum(self._frame - tf.shape(waveforms)[1], 0)
             waveforms = tf.pad(waveforms, [[0, 0], [0, lacking]])
         spectra = tf.signal.rfft(self._frames(waveforms) * self._window, [self._fft])
         power = tf.square(tf.math.real(spectra)) + tf.square(tf.math.imag(spectra))
-        mel = tf.tensordot(power, self._filters, 1)
+        mel = power @ self._filters
         return tf.ensure_shape(tf.math.log(mel + _FLOOR), shape)
 
     def _frames(self, waveforms: tf.Tensor) -> tf.Tensor:
@@ -80,3 +107,16 @@ class LogMel(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         names = ("sample_rate", "mels", "frame_seconds", "hop_seconds", "low_hz", "high_hz")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+
+def _compute_in_float32(tensor: keras.KerasTensor, seen: set[int]) -> None:
+    """Changes the policy of every layer that a symbolic tensor has come through."""
+    operation, node, _ = getattr(tensor, "_keras_history", (None, 0, 0))
+    if operation is None or id(tensor) in seen:
+        return
+    seen.add(id(tensor))
+    for layer in layers_of(operation) if isinstance(operation, keras.Layer) else ():
+        if layer.compute_dtype != layer.variable_dtype:
+            layer.dtype_policy = "float32"
+    for earlier in operation._inbound_nodes[node].input_tensors:
+        _compute_in_float32(earlier, seen)

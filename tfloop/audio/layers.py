@@ -3,20 +3,27 @@
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
+
+from tfloop.cluster.team import op_determinism
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
 class FusedBatchNormalization(keras.layers.BatchNormalization):
     """Keras's BatchNormalization, with the same arguments and results, on TensorFlow's fused op.
 
-    That op serves images with channels last. All else, masks and synchronization too, takes
-    Keras's own path.
+    That op serves images with channels last. All else, masks, synchronization and XLA too,
+    takes Keras's own path.
     """
 
     def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
         special = mask is not None or self.synchronized or getattr(self, "renorm", False)
         fits = inputs.shape.rank == 4 and self.axis in (-1, 3) and inputs.dtype != tf.float64
+        # XLA fuses by itself, and gave wrong gradients for this op inside a convolutional model.
+        # Under op determinism a GPU has no gradient for a frozen layer.
+        special |= bool(tf.__internal__.get_enclosing_xla_context())
+        special |= bool(training and not self.trainable and op_determinism())
         if special or not fits or self.epsilon < 1.001e-5 or self.variable_dtype != "float32":
             return super().call(inputs, training=training, mask=mask)
         mean, variance = (tf.convert_to_tensor(v) for v in (self.moving_mean, self.moving_variance))
@@ -64,7 +71,7 @@ class AttentionPooling(keras.layers.Layer):
         weights = tf.nn.softmax(tf.transpose(scores, [0, 2, 1]))
         # Every head over the whole width, then each head's own slice: a small matrix product is
         # faster than broadcasting.
-        own = tf.repeat(tf.eye(self.heads, dtype=inputs.dtype), width // self.heads, 1)
+        own = tf.constant(np.repeat(np.eye(self.heads), width // self.heads, 1), inputs.dtype)
         return tf.reduce_sum((weights @ inputs) * own, 1)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:

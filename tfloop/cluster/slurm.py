@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import re
 from collections.abc import Mapping
 
@@ -11,7 +12,6 @@ from tfloop.errors import InputError
 _SPECIAL_STEPS = 0xFFFFFFF0
 # Ports are taken below Linux's ephemeral range, in slots of 16 tasks a node.
 _FIRST_PORT, _SLOTS, _SLOT_WIDTH = 10_000, 1373, 16
-_BINDINGS = ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,10 +48,10 @@ def _read_step(env: Mapping[str, str]) -> Step | None:
         return next((env[name] for name in names if env.get(name)), "")
 
     step = either("SLURM_STEP_ID", "SLURM_STEPID")
-    # A batch script sees the job's task count, but it is one process; so is `srun --pty`.
+    # A batch script sees the job's task count, but it is one process.
     launched = int(step) < _SPECIAL_STEPS if step else "SLURM_STEP_NUM_TASKS" in env
     tasks = int(either("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
-    if not launched or tasks < 2 or "SLURM_PTY_PORT" in env:
+    if not launched or tasks < 2 or _in_interactive_shell(env):
         return None
     hosts = expand_hosts(either("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
     counts = _task_counts(env.get("SLURM_STEP_TASKS_PER_NODE") or env["SLURM_TASKS_PER_NODE"])
@@ -66,14 +66,36 @@ def _read_step(env: Mapping[str, str]) -> Step | None:
     slot += 211 * int(env.get("SLURM_RESTART_COUNT", 0))
     port = int(env.get("TFLOOP_PORT") or _FIRST_PORT + slot % _SLOTS * _SLOT_WIDTH)
     node, local = places[index]
-    bindings = [env[name] for name in _BINDINGS if name in env and "none" not in env[name]]
     return Step(
         addresses=[f"{hosts[n]}:{port + offset}" for n, offset in places],
         index=index,
         local_index=local,
         local_tasks=counts[node],
-        gpus_bound=any(not re.fullmatch(r"cpu[:=]\d+", value) for value in bindings),
+        gpus_bound=_gpus_bound(env),
     )
+
+
+def _in_interactive_shell(env: Mapping[str, str]) -> bool:
+    """Whether this runs in the shell of `srun --pty`, whose other tasks do something else.
+
+    Steps that are started from that shell inherit SLURM_PTY_PORT, but not its terminal.
+    """
+    if "SLURM_PTY_PORT" not in env or env.get("SLURM_TASK_PID") == str(os.getpid()):
+        return False
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
+
+
+def _gpus_bound(env: Mapping[str, str]) -> bool:
+    """An explicit binding, `none` too, overrules the one that GPUs per task imply."""
+    binding = re.search(r"gpu:([^+]*)", env.get("SLURM_TRES_BIND", ""))
+    stated = binding[1] if binding else env.get("SLURM_GPU_BIND", "")
+    if kinds := set(stated.split(",")) - {"verbose", ""}:
+        return "none" not in kinds
+    return "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
 
 
 def expand_hosts(hostlist: str) -> list[str]:

@@ -1,12 +1,14 @@
 """The choice of a `tf.distribute` strategy."""
 
 import contextlib
+import functools
 import os
 
 import tensorflow as tf
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
 
+from tfloop.cluster import gpus
 from tfloop.cluster.description import Cluster, described_cluster
 from tfloop.cluster.team import Team
 from tfloop.cluster.watchdog import DEFAULT_TIMEOUT, watchdog
@@ -16,7 +18,7 @@ _TOO_LATE = "Call make_strategy() first, before any tensor, data set or model is
 
 
 def make_strategy(
-    *, cpu_replicas: int | None = None, worker_timeout: float = DEFAULT_TIMEOUT
+    *, cpu_replicas: int | None = None, worker_timeout: float = DEFAULT_TIMEOUT, nccl: bool = True
 ) -> tf.distribute.Strategy:
     """The strategy for this process. Call it before any other use of TensorFlow.
 
@@ -26,34 +28,42 @@ def make_strategy(
     Args:
         cpu_replicas: Use this many logical CPU devices instead of GPUs.
         worker_timeout: Seconds that a worker waits for the others before it exits with status 1.
+        nccl: False sums the gradients of GPUs without NCCL, which is slower.
     """
     if cpu_replicas is not None and cpu_replicas < 1:
         raise InputError(f"cpu_replicas must be at least 1, not {cpu_replicas}.")
     watchdog.timeout = worker_timeout
     cluster = described_cluster()
     if not cluster:
-        return local_strategy(cpu_replicas)
+        return local_strategy(cpu_replicas, nccl)
     if cpu_replicas and cpu_replicas > 1:
         raise InputError("A CPU worker has one replica. Drop cpu_replicas in a cluster.")
     try:
-        return _join(cluster, on_cpu=bool(cpu_replicas))
+        return _join(cluster, on_cpu=bool(cpu_replicas), nccl=nccl)
     except RunError:
         raise
     except RuntimeError as error:
         raise InputError(f"Cannot join the cluster: {error} {_TOO_LATE}") from error
 
 
-def local_strategy(cpu_replicas: int | None) -> tf.distribute.Strategy:
+def local_strategy(cpu_replicas: int | None, nccl: bool = True) -> tf.distribute.Strategy:
     """The strategy for this machine alone."""
     if not os.environ.get("TF_CONFIG", "").strip():  # TensorFlow takes an empty one for bad JSON.
         os.environ.pop("TF_CONFIG", None)
+    gpus.grow_memory_as_needed()
     devices = _cpu_devices(cpu_replicas) if cpu_replicas else _gpu_devices()
     if len(devices) > 1:
-        reduction = tf.distribute.ReductionToOneDevice() if cpu_replicas else None
-        return tf.distribute.MirroredStrategy(devices, cross_device_ops=reduction)
+        return _mirrored(tuple(devices), collectives=nccl and not cpu_replicas)
     if cpu_replicas and _gpu_devices():
         return tf.distribute.OneDeviceStrategy(devices[0])
     return tf.distribute.get_strategy()
+
+
+@functools.cache
+def _mirrored(devices: tuple[str, ...], collectives: bool) -> tf.distribute.Strategy:
+    """Made once: a second strategy would use the first one's keys for other collectives."""
+    reduction = None if collectives else tf.distribute.ReductionToOneDevice()
+    return tf.distribute.MirroredStrategy(list(devices), cross_device_ops=reduction)
 
 
 def _gpu_devices() -> list[str]:
@@ -76,11 +86,12 @@ def _cpu_devices(count: int) -> list[str]:
     return [device.name for device in devices[:count]]
 
 
-def _join(cluster: Cluster, on_cpu: bool) -> tf.distribute.Strategy:
+def _join(cluster: Cluster, on_cpu: bool, nccl: bool) -> tf.distribute.Strategy:
     jobs, job, index, addresses = cluster.jobs, cluster.job, cluster.index, cluster.addresses
-    gpus = [] if on_cpu else tf.config.get_visible_devices("GPU")
-    own = cluster.step.own_gpus(len(gpus)) if cluster.step else range(len(gpus))
-    tf.config.set_visible_devices([gpus[i] for i in own], "GPU")
+    own = [] if on_cpu else tf.config.get_visible_devices("GPU")
+    own = [own[i] for i in cluster.step.own_gpus(len(own))] if cluster.step else own
+    tf.config.set_visible_devices(own, "GPU")
+    gpus.grow_memory_as_needed()
     # gRPC would send the workers' traffic to a proxy named in the environment, and hang.
     direct = [os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")]  # noqa: SIM112
     direct += [address.rpartition(":")[0].strip("[]") for address in addresses]
@@ -97,11 +108,24 @@ def _join(cluster: Cluster, on_cpu: bool) -> tf.distribute.Strategy:
         rpc_layer="grpc",
     )
     try:
-        strategy = tf.distribute.MultiWorkerMirroredStrategy(resolver)
+        strategy = tf.distribute.MultiWorkerMirroredStrategy(
+            resolver, communication(nccl and bool(own))
+        )
     except tf.errors.OpError as error:
         raise RunError(
             f"Cannot listen on {jobs[job][index]}: {error.message}. If the port is taken, choose "
             "another in TF_CONFIG, or by TFLOOP_PORT under Slurm."
         ) from error
-    Team(strategy).meet(f"Not every worker arrived of {', '.join(addresses)}.")
+    team = Team(strategy)
+    team.meet(f"Not every worker arrived of {', '.join(addresses)}.")
+    held = gpus.identities([int(gpu.name.rpartition(":")[2]) for gpu in own])
+    gpus.require_own(team.gather_json(held), may_share=not nccl and not cluster.step)
     return strategy
+
+
+def communication(nccl: bool) -> tf.distribute.experimental.CommunicationOptions:
+    """Spelled out, since TensorFlow's own choice between workers is never NCCL."""
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    return tf.distribute.experimental.CommunicationOptions(
+        implementation=kinds.NCCL if nccl else kinds.RING
+    )

@@ -1,13 +1,18 @@
 """This worker's place among all workers, and the host-side exchanges between them."""
 
 import contextlib
+import functools
 import io
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
+from tfloop.cluster import placement
 from tfloop.cluster.watchdog import watchdog
 from tfloop.errors import RunError
 
@@ -22,6 +27,11 @@ _NETWORK_ERRORS = (
     tf.errors.DeadlineExceededError,
     tf.errors.FailedPreconditionError,
 )
+
+
+def op_determinism() -> bool:
+    """Whether `enable_op_determinism()` or TF_DETERMINISTIC_OPS is in force."""
+    return is_op_determinism_enabled()
 
 
 class Team:
@@ -45,10 +55,67 @@ class Team:
         self.index = self.first_replica // self.local_replicas
         self.is_chief = self.index == 0
 
+    @functools.cached_property
+    def devices(self) -> list[str]:
+        """The full name of each local replica's device."""
+        if self.replicas > 1:
+            return list(self.strategy.extended.worker_devices)
+        with tf.init_scope():
+            return [self.copies(self.local_variable(0.0))[0].device]
+
+    @property
+    def host(self) -> str:
+        """This worker's first CPU device."""
+        device = tf.DeviceSpec.from_string(self.devices[0])
+        return device.replace(device_type="CPU", device_index=0).to_string()
+
+    @property
+    def on_gpu(self) -> bool:
+        return "GPU" in self.devices[0]
+
     def run(self, function: Any) -> tuple[Any, ...]:
         """Calls `function(r)` on each local replica r; returns their results."""
-        results = self.strategy.run(function, args=(self._numbers,))
+        with contextlib.ExitStack() as scopes:
+            if self.replicas == 1:  # The default strategy would take the device of the loop.
+                scopes.enter_context(tf.device(self.devices[0]))
+            if self.host not in self.devices and tf.inside_function():
+                scopes.enter_context(placement.shapes_on_host(self.host))
+            results = self.strategy.run(function, args=(self._numbers,))
         return self.strategy.experimental_local_results(results)
+
+    def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Inside `run`: the sum over all replicas, with a gradient."""
+        replica, across = tf.distribute.get_replica_context(), self._cross_device_ops
+        if not isinstance(across, CollectiveAllReduce):
+            return replica.all_reduce("SUM", tensor)
+
+        # The bare collective: `all_reduce` would add copies, and a size worked out on the GPU.
+        def launch(strategy: tf.distribute.Strategy, values: Any) -> Any:
+            parts = strategy.experimental_local_results(values)
+            sums = [launcher.all_reduce(part) for launcher, part in zip(across._launchers, parts)]
+            return strategy.experimental_distribute_values_from_function(
+                lambda c: sums[c.replica_id_in_sync_group - self.first_replica]
+            )
+
+        @tf.custom_gradient
+        def summed(value: tf.Tensor) -> Any:
+            return replica.merge_call(launch, args=(value,)), self.all_sum
+
+        return summed(tensor)
+
+    @property
+    def collective(self) -> str:
+        """How gradients are summed over the replicas, in words; nothing for one replica."""
+        across = self._cross_device_ops
+        if not isinstance(across, CollectiveAllReduce):
+            return "" if across is None else type(across).__name__
+        if across._options.implementation.name == "NCCL" and self.on_gpu:
+            return "NCCL all-reduce"
+        return "ring all-reduce" + " over gRPC" * (self.workers > 1)
+
+    @property
+    def _cross_device_ops(self) -> Any:
+        return getattr(self.strategy.extended, "_cross_device_ops", None)
 
     def copies(self, variable: Any) -> tuple[tf.Variable, ...]:
         """Each local replica's own copy of a Keras or TensorFlow variable."""
@@ -101,6 +168,10 @@ class Team:
         np.savez(buffer, **arrays)  # type: ignore[arg-type]
         return [dict(np.load(io.BytesIO(data))) for data in self.gather_bytes(buffer.getvalue())]
 
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every worker's `value`, by way of JSON."""
+        return [json.loads(data) for data in self.gather_bytes(json.dumps(value).encode())]
+
     def gather_bytes(self, data: bytes) -> list[bytes]:
         if self.workers == 1:
             return [data]
@@ -116,8 +187,7 @@ class Team:
         return [row.tobytes()[:length] for row, length in zip(rows, lengths)]
 
     def _all_gather(self, message: np.ndarray) -> np.ndarray:
-        worker = tf.DeviceSpec.from_string(self.strategy.extended.worker_devices[0])
-        with tf.device(worker.replace(device_type="CPU", device_index=0).to_string()):
+        with tf.device(self.host):
             rows = tf.raw_ops.CollectiveGatherV2(
                 input=np.concatenate([[self.index], message])[None],
                 group_size=self.workers,

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import tensorflow as tf
+
 # Uniform random numbers per example, for augmentation that runs inside the model.
 DRAWS = 16
 
@@ -18,37 +20,38 @@ class Batch(NamedTuple):
     draws: Any = None  # [rows, DRAWS], a function of (seed, epoch, position).
     clip: Any = None  # The number of the clip that each window is from.
     last: Any = None  # Whether the window is its clip's last. Padding never is.
+    total: Any = None  # The rows of the global batch, where these are one worker's share.
+    first: Any = None  # On a replica: the place of its first row in the global batch.
+    real: Any = None  # On one of several replicas: false if its one row is only a stand-in.
 
 
-def share(rows: Any, parts: int, first: int, count: int = 1) -> tuple[Any, Any]:
-    """The range of rows of `count` parts from `first` on, as `np.array_split` would cut them.
+def map_present(function: Any, structure: Any) -> Any:
+    """`tf.nest.map_structure`, leaving None as it is."""
+    return tf.nest.map_structure(lambda leaf: leaf if leaf is None else function(leaf), structure)
 
-    `rows` is an int or a tensor.
-    """
 
-    def edge(part: int) -> Any:
-        spare = rows % parts
-        return part * (rows // parts) + (part + spare - abs(part - spare)) // 2
-
-    return edge(first), edge(first + count)
+def rows_of(batch: Batch) -> Any:
+    """How many rows a batch of tensors has: an int, if that is known while tracing."""
+    first = tf.nest.flatten(batch.x)[0]
+    return tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
 
 
 class _Current(threading.local):
-    draws: Any = None
+    batch: Batch | None = None
 
 
 _current = _Current()
 
 
 @contextlib.contextmanager
-def offering(draws: Any) -> Iterator[None]:
-    """Lets layers see a batch's draws while the forward pass is traced."""
-    _current.draws = draws
+def offering(batch: Batch) -> Iterator[None]:
+    """Lets layers see which examples they work on, while the forward pass is traced."""
+    _current.batch = batch
     try:
         yield
     finally:
-        _current.draws = None
+        _current.batch = None
 
 
-def offered_draws() -> Any:
-    return _current.draws
+def offered() -> Batch | None:
+    return _current.batch

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from tfloop.run.lock import locked
 
 # Raise this when what is cached changes.
 _VERSION = 2
+# A partial file that is younger may still be written to, from another node.
+_ABANDONED_SECONDS = 3600
 
 
 def directory() -> Path:
@@ -32,7 +35,8 @@ def directory() -> Path:
 def entry(paths: Sequence[str], recipe: Any, suffix: str) -> Iterator[Path]:
     """Where to keep what `recipe` makes of these files as they are now.
 
-    One process at a time gets it, so that a second worker waits for the first one's result.
+    One process at a time gets it, so that a second worker waits for the first one's result. That
+    only saves work: a lock may hold on one node alone, so entries are written whole, by anyone.
     """
     stamps = files.stamps(paths)
     key = hashlib.sha256(json.dumps([_VERSION, stamps, recipe]).encode()).hexdigest()[:32]
@@ -40,5 +44,7 @@ def entry(paths: Sequence[str], recipe: Any, suffix: str) -> Iterator[Path]:
     with locked(place.with_suffix(".lock"), wait=True):
         if not place.exists():
             for leftover in place.parent.glob(f".{place.name}.*{files.PARTIAL}"):
-                leftover.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
+                        leftover.unlink()
         yield place

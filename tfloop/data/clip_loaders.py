@@ -1,12 +1,12 @@
 """Batches of windows from a set of clips: random and augmented, or covering each clip."""
 
 import functools
-import os
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfloop.cores import available_cores
 from tfloop.data import windows
 from tfloop.data.batch import DRAWS, Batch
 from tfloop.data.clips import Clips
@@ -18,12 +18,12 @@ _MOST_THREADS, _CROP_DRAWS = 8, 4
 
 class _ClipLoader(Loader):
     def __init__(self, clips: Clips, request: Request, soft: bool) -> None:
-        self._clips, self._placement = clips, request.placement
+        self._clips, self.placement = clips, request.placement
         self._labels = None if request.use == "predict" else clips.labels
         layout, labels = clips.layout, self._labels
         self.layout, self.fingerprint = layout, clips.fingerprint()
         classes = len(layout.classes.names) if layout.classes else 0
-        self.threads = max(1, min(_MOST_THREADS, (os.cpu_count() or 1) - 1)) if clips.slow else 1
+        self.threads = max(1, min(_MOST_THREADS, available_cores() - 1)) if clips.slow else 1
         exclusive = layout.classes is not None and layout.classes.task == "multiclass"
         self._indices = (
             exclusive and not soft and labels is not None and bool(np.all(labels.values == 1))
@@ -50,24 +50,23 @@ class TrainingLoader(_ClipLoader):
         super().__init__(clips, request, soft=bool(mixup))
         self._mixup, self._gain_db = mixup, gain_db
         weights = clips.labels.balancing_weights() if balance and clips.labels else None
-        self._order = Order(len(clips), request.batch_size, request.seed, weights)
-        self.batches = self._order.batches
+        self.order = Order(len(clips), request.batch_size, request.seed, weights)
         self.spec = self.spec._replace(draws=tf.TensorSpec([None, DRAWS]))
 
-    def load(self, number: int) -> Batch:
-        chosen, random = self._order.examples(number), self._order.random(number)
+    def load_rows(self, number: int, rows: slice) -> Batch:
+        chosen, random = self.order.examples(number), self.order.random(number)
         size = len(chosen)
         crops, gains = random.random((size, _CROP_DRAWS)), random.uniform(-1, 1, size)
         draws = random.random((size, DRAWS), np.float32)
-        own = np.arange(size)[self._placement.rows(size)]
+        own = np.arange(size)[rows]
         # An example is mixed with the next, so a worker reads one clip beyond its share.
-        rows = np.append(own, (own[-1:] + 1) % size) if self._mixup else own
-        x, y = self._blank(len(rows)), self._targets(chosen[rows])
-        for out, row in zip(x, rows):
+        read = np.append(own, (own[-1:] + 1) % size) if self._mixup else own
+        x, y = self._blank(len(read)), self._targets(chosen[read])
+        for out, row in zip(x, read):
             clip = self._clips.read(chosen[row])
             windows.cut(clip, windows.random_start(clip, len(out), crops[row]), out)
         if self._gain_db:
-            x *= (10 ** (gains[rows, None] * self._gain_db / 20)).astype(np.float32)
+            x *= (10 ** (gains[read, None] * self._gain_db / 20)).astype(np.float32)
         if self._mixup:
             shares = random.beta(self._mixup, self._mixup, size)[own].astype(np.float32)
             x, y = (_mixed(values, np.minimum(shares, 1 - shares)) for values in (x, y))
@@ -94,23 +93,18 @@ class CoveringLoader(_ClipLoader):
         if pooled and len(self._owners) > len(clips):
             self._lanes = windows.lanes(self._owners, replicas, -(-request.batch_size // replicas))
             self._last = np.append(self._owners[1:] != self._owners[:-1], True)
-            self.batches = len(self._lanes)
+            self.order = Order(self._lanes.size, self._lanes[0].size, None)
             flags = {
                 "clip": tf.TensorSpec([None], tf.int64),
                 "last": tf.TensorSpec([None], tf.bool),
             }
             self.spec = self.spec._replace(**flags)
         else:
-            self._order = Order(len(self._owners), request.batch_size, None)
-            self.batches = self._order.batches
+            self.order = Order(len(self._owners), request.batch_size, None)
 
-    def load(self, number: int) -> Batch:
-        place = self._placement
-        if self._lanes is None:
-            chosen = self._order.examples(number)
-            chosen = chosen[place.rows(len(chosen))]
-        else:
-            chosen = self._lanes[number, place.first : place.first + place.local].reshape(-1)
+    def load_rows(self, number: int, rows: slice) -> Batch:
+        whole = self.order.examples(number) if self._lanes is None else self._lanes[number].ravel()
+        chosen = whole[rows]
         x, clips = self._blank(len(chosen)), self._owners[chosen]
         for out, window, clip in zip(x, chosen.tolist(), clips.tolist()):
             if window >= 0:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfloop.cluster.team import Team
 from tfloop.data.batch import Batch
+from tfloop.data.distributor import BatchDistributor
 from tfloop.data.layout import Layout
 from tfloop.data.loader import Loader
 from tfloop.errors import InputError
@@ -27,7 +29,6 @@ class Feed(abc.ABC):
     """
 
     spec: Batch
-    element_spec: Any
     batches: int | None  # In one pass, if that is known.
     shared: bool  # Whether each worker sees whole global batches, and not just its own rows.
     endless = False
@@ -35,35 +36,40 @@ class Feed(abc.ABC):
     checksum: str | None = None
     layout: Layout | None = None
 
-    def __init__(self, running: bool) -> None:
-        self.running = running
+    def __init__(
+        self, team: Team, dataset: tf.data.Dataset, unpack: Callable[[Any], Batch], running: bool
+    ) -> None:
+        """`dataset` is one pass, and `unpack` gives the batch in each of its elements."""
+        self._dataset, self._unpack, self.running = dataset, unpack, running
+        self.spec = unpack(dataset.element_spec)._replace(total=None)
+        may_end = self.batches is None and not self.endless
+        self.distributor = BatchDistributor(
+            team, dataset.element_spec, unpack, shared=self.shared, may_end=may_end
+        )
         self._iterator: Any = None
         self._place: Any = None
 
-    @abc.abstractmethod
     def one_pass(self) -> Any:
         """An iterator over one pass, from its start."""
+        return self.distributor.iterator(self._dataset)
 
     @abc.abstractmethod
     def _key(self, position: Position) -> Any:
         """What identifies a position in this feed's streams."""
 
     @abc.abstractmethod
-    def _open(self, position: Position) -> Any: ...
-
-    def unpack(self, element: Any) -> Batch:
-        return element
+    def _from(self, position: Position) -> tf.data.Dataset: ...
 
     def peek(self) -> Batch:
         """The first batch."""
-        for element in self.one_pass():
-            return self.unpack(element)
+        for element in self._dataset:
+            return self._unpack(element)
         raise InputError("The data set holds no batch.")
 
     def at(self, position: Position) -> Any:
         """An iterator that stands at `position`: the live one, if it does."""
         if self._place != self._key(position):
-            self._iterator = self._open(position)
+            self._iterator = self.distributor.iterator(self._from(position))
         self._place = None  # Unknown, should the block fail.
         return self._iterator
 
@@ -84,17 +90,12 @@ class LoaderFeed(Feed):
     shared = False
     batches: int
 
-    def __init__(self, loader: Loader, running: bool = False) -> None:
-        super().__init__(running)
-        self.loader, self.batches = loader, loader.batches
+    def __init__(self, team: Team, loader: Loader, running: bool = False) -> None:
+        self.loader, self.batches = loader, loader.order.batches
         self.fingerprint, self.layout = loader.fingerprint, loader.layout
         self.checksum = loader.checksum
         self._error: Exception | None = None
-        self._pass = self._dataset(0, self.batches)
-        self.spec = self.element_spec = _without_none_specs(self._pass.element_spec)
-
-    def one_pass(self) -> Any:
-        return iter(self._pass)
+        super().__init__(team, self._batches(0, self.batches), _without_none_specs, running)
 
     def raise_own_error(self) -> None:
         error, self._error = self._error, None
@@ -106,11 +107,12 @@ class LoaderFeed(Feed):
             return position.in_run
         return (position.epoch - 1) * self.batches + position.in_epoch
 
-    def _open(self, position: Position) -> Any:
-        return iter(self._dataset(self._key(position), np.iinfo(np.int64).max))
+    def _from(self, position: Position) -> tf.data.Dataset:
+        return self._batches(self._key(position), np.iinfo(np.int64).max)
 
-    def _dataset(self, start: int, stop: int) -> tf.data.Dataset:
-        leaves = tf.nest.flatten(self.loader.spec)
+    def _batches(self, start: int, stop: int) -> tf.data.Dataset:
+        structure = self.loader.spec, tf.TensorSpec([], tf.int32)
+        leaves = tf.nest.flatten(structure)
         specs = [spec for spec in leaves if spec is not None]
         # TensorFlow keeps a numpy_function for good, and so would keep the user's arrays.
         feed = weakref.proxy(self)
@@ -122,7 +124,8 @@ class LoaderFeed(Feed):
             )
             shaped = iter([tf.ensure_shape(v, spec.shape) for v, spec in zip(values, specs)])
             flat = [None if leaf is None else next(shaped) for leaf in leaves]
-            return self.loader.finish(tf.nest.pack_sequence_as(self.loader.spec, flat))
+            loaded, total = tf.nest.pack_sequence_as(structure, flat)
+            return self.loader.finish(loaded)._replace(total=total)
 
         numbers = tf.data.Dataset.range(start, stop)
         threads = self.loader.threads if self.loader.threads > 1 else None
@@ -136,8 +139,12 @@ class LoaderFeed(Feed):
         )
 
     def _load(self, number: int, specs: list[tf.TensorSpec]) -> list[np.ndarray]:
+        total = self.loader.order.rows(number)
+        rows = self.loader.placement.rows(total)
         try:
-            arrays = [a for a in tf.nest.flatten(self.loader.load(number)) if a is not None]
+            # A worker with no rows of its own needs a stand-in for its replicas.
+            loaded = self.loader.load_rows(number, rows if rows.stop > rows.start else slice(1))
+            arrays = [a for a in tf.nest.flatten((loaded, total)) if a is not None]
         except Exception as error:
             self._error = self._error or error
             # The quietest way to fail: TensorFlow logs any other exception with a traceback.
@@ -151,33 +158,21 @@ class DatasetFeed(Feed):
     shared = True
 
     def __init__(
-        self,
-        data: Any,
-        unpack: Callable[[Any], Batch],
-        running: bool = False,
+        self, team: Team, data: Any, unpack: Callable[[Any], Batch], running: bool = False
     ) -> None:
-        super().__init__(running)
         self._make = None if isinstance(data, tf.data.Dataset) else data
-        self._dataset = self._for_epoch(1) if self._make else data
-        self._unpack = unpack
-        self.element_spec = self._dataset.element_spec
-        self.spec = unpack(self.element_spec)
-        for spec in tf.nest.flatten(self.spec):
+        dataset = self._for_epoch(1) if self._make else data
+        for spec in tf.nest.flatten(unpack(dataset.element_spec)):
             if spec is not None and not spec.shape.rank:
                 raise InputError(
-                    f"The data must be batches of known rank, but is {self.element_spec}."
+                    f"The data must be batches of known rank, but is {dataset.element_spec}."
                     " Call .batch(n) on it, or give its tensors a shape with tf.ensure_shape."
                 )
-        length = int(self._dataset.cardinality())
+        length = int(dataset.cardinality())
         self.endless = length == tf.data.INFINITE_CARDINALITY
         # The epochs of a function may differ in length.
         self.batches = length if length >= 0 and not self._make else None
-
-    def one_pass(self) -> Any:
-        return iter(self._dataset)
-
-    def unpack(self, element: Any) -> Batch:
-        return self._unpack(element)
+        super().__init__(team, dataset, unpack, running)
 
     def catch_up(self, position: Position) -> None:
         # A seeded `shuffle` takes its next order each time that an iterator is made.
@@ -188,12 +183,12 @@ class DatasetFeed(Feed):
     def _key(self, position: Position) -> tuple[int, int]:
         return (0, position.in_run) if self.running and not self._make else position[:2]
 
-    def _open(self, position: Position) -> Any:
+    def _from(self, position: Position) -> tf.data.Dataset:
         dataset = self._for_epoch(position.epoch) if self._make else self._dataset
         if self.running and not self.endless:
             dataset = dataset.repeat()
         consumed = self._key(position)[1]
-        return iter(dataset.skip(consumed) if consumed else dataset)
+        return dataset.skip(consumed) if consumed else dataset
 
     def _for_epoch(self, epoch: int) -> tf.data.Dataset:
         assert self._make

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfloop.data.batch import Batch
+from tfloop.data.batch import Batch, map_present
 from tfloop.data.layout import Layout
 from tfloop.data.order import Order, Placement
 from tfloop.errors import InputError
@@ -17,16 +17,21 @@ from tfloop.errors import InputError
 class Loader(abc.ABC):
     """Makes this worker's share of each global batch, in NumPy."""
 
-    batches: int  # In one pass.
+    order: Order
+    placement: Placement
     fingerprint: str  # Of the data; a resumed run must find the same.
     spec: Any  # Of what `load` returns.
     checksum: str | None = None  # Of values that the fingerprint leaves out.
     threads = 1
     layout: Layout | None = None  # Of clips.
 
-    @abc.abstractmethod
     def load(self, number: int) -> Any:
-        """Batch `number`; numbers past `batches` run on into further passes."""
+        """This worker's share of batch `number`. Numbers run on into further passes."""
+        return self.load_rows(number, self.placement.rows(self.order.rows(number)))
+
+    @abc.abstractmethod
+    def load_rows(self, number: int, rows: slice) -> Any:
+        """Some rows of the global batch `number`."""
 
     def finish(self, loaded: Any) -> Batch:
         """Any further work on a loaded batch, as TensorFlow ops."""
@@ -67,23 +72,16 @@ class ArrayLoader(Loader):
         if len(set(lengths)) != 1 or not lengths[0]:
             shapes = ", ".join(str(leaf.shape) for leaf in leaves)
             raise InputError(f"The arrays need one row per example each, but are {shapes}.")
-        self._order = Order(lengths[0], batch_size, seed)
-        self._placement = placement
-        self.batches, self.fingerprint = self._order.batches, f"{lengths[0]} examples"
+        self.order, self.placement = Order(lengths[0], batch_size, seed), placement
+        self.fingerprint = f"{lengths[0]} examples"
         self.checksum = _checksum(leaves)
         self.spec = map_present(
             lambda array: tf.TensorSpec([None, *array.shape[1:]], _dtype(array)), self._arrays
         )
 
-    def load(self, number: int) -> Batch:
-        chosen = self._order.examples(number)
-        chosen = chosen[self._placement.rows(len(chosen))]
+    def load_rows(self, number: int, rows: slice) -> Batch:
+        chosen = self.order.examples(number)[rows]
         return map_present(lambda array: array[chosen], self._arrays)
-
-
-def map_present(function: Any, structure: Any) -> Any:
-    """`tf.nest.map_structure`, leaving None as it is."""
-    return tf.nest.map_structure(lambda leaf: leaf if leaf is None else function(leaf), structure)
 
 
 def _checksum(arrays: list[np.ndarray]) -> str:

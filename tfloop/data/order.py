@@ -5,8 +5,6 @@ import functools
 
 import numpy as np
 
-from tfloop.data.batch import share
-
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
@@ -17,8 +15,9 @@ class Placement:
     local: int = 1
 
     def rows(self, total: int) -> slice:
-        """The rows of a global batch that this worker loads."""
-        return slice(*share(total, self.replicas, self.first, self.local))
+        """The rows of a global batch that this worker loads, as `np.array_split` cuts them."""
+        each, spare = divmod(total, self.replicas)
+        return slice(*(r * each + min(r, spare) for r in (self.first, self.first + self.local)))
 
 
 class Order:
@@ -34,6 +33,10 @@ class Order:
         self.batches = -(-size // batch_size)
         # Prefetching runs into the next pass while this one is still being read.
         self._permutation = functools.lru_cache(2)(functools.partial(_draw, size, seed, weights))
+
+    def rows(self, number: int) -> int:
+        """The size of a batch."""
+        return min(self.batch_size, self.size - number % self.batches * self.batch_size)
 
     def examples(self, number: int) -> np.ndarray:
         lap, place = divmod(number, self.batches)

@@ -89,7 +89,11 @@ class RecordFile:
             note = place.with_suffix(".json")
             if not (place.exists() and note.exists()):
                 try:
-                    with files.replacing(place) as target, open(self.path, "rb") as file:
+                    # Another node may be reading its own copy by now.
+                    with (
+                        files.replacing(place, keep_existing=True) as target,
+                        open(self.path, "rb") as file,
+                    ):
                         packed = gzip.GzipFile(fileobj=file) if self.compression == "gzip" else None
                         problem = self._copy(packed or io.BufferedReader(_Inflater(file)), target)
                     files.write_json(note, {"problem": problem})

@@ -21,6 +21,7 @@ from tfloop.errors import InputError, in_users_code, log, nearest
 from tfloop.jobs import receipt
 from tfloop.jobs.settings import TrainSettings
 from tfloop.loop import description
+from tfloop.loop.replica_layers import keep_inputs_exact
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
 
@@ -60,7 +61,11 @@ def source_digest(settings: TrainSettings) -> str | None:
     """Of the file that holds the user's model."""
     source = (settings.model or "").rpartition(":")[0]
     path = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", None)
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest() if path else None
+    return (
+        hashlib.sha256(Path(path).read_bytes()).hexdigest()
+        if path and os.path.isfile(path)
+        else None
+    )
 
 
 def warn_if_edited(settings: TrainSettings, folder: RunFolder, model: keras.Model) -> None:
@@ -90,6 +95,7 @@ def _users_model(spec: str, shape: tuple[int, ...], classes: int) -> keras.Model
                 f"--model: {spec} takes inputs of shape {takes[1:]}, but a window is {shape}. "
                 "Build on the input_shape that it is given, or set --window_seconds."
             )
+        keep_inputs_exact(model)
         if not model.built:
             model(tf.zeros([1, *shape]))
     except InputError:

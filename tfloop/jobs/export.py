@@ -13,6 +13,7 @@ from tfloop.audio.serving import serving_module
 from tfloop.errors import InputError, one_line
 from tfloop.jobs.settings import ExportSettings
 from tfloop.jobs.trained import Trained
+from tfloop.loop.replica_layers import layers_of
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
 
@@ -28,8 +29,11 @@ def run(settings: ExportSettings) -> None:
     if named not in (None, kind):
         raise InputError(f"--output={output} has the suffix of {named}, but --format is {kind}.")
     output = _destination(output, kind)
-    model = Trained(folder, one_device=True)
-    with files.writing(output):
+    with contextlib.suppress(RuntimeError):  # A program has started TensorFlow already.
+        tf.config.set_visible_devices([], "GPU")
+    with tf.device("CPU:0"):
+        model = Trained(folder, one_device=True)
+    with files.writing(output), tf.device("CPU:0"):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
             staged = Path(scratch) / f"model{_SUFFIXES.get(kind, '')}"
@@ -68,6 +72,9 @@ def _write(model: Trained, kind: str, path: Path) -> None:
                 f"get_config. Keras says: {one_line(error)[:200]}"
             ) from error
         return
+    for layer in layers_of(model.model):
+        if hasattr(layer, "use_cudnn"):  # Beside a GPU it would trace an op that no CPU loads.
+            layer.use_cudnn = False
     module = serving_module(model.model, model.task, model.layout)
     if kind == "saved_model":
         tf.saved_model.save(

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import tfloop.audio  # noqa: F401  Registers the layers that a stored model may hold.
 from tfloop.errors import InputError, one_line
+from tfloop.loop.replica_layers import keep_inputs_exact
 from tfloop.loop.state import require_shapes
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
@@ -30,6 +31,7 @@ def load_model(
     folder = RunFolder(model_dir)
     _, weights = folder.weights(which)
     model = rebuild(folder) if model is None else model
+    keep_inputs_exact(model)
     if not model.weights:
         inputs = files.read_json(folder.model)["inputs"]
         model(tf.nest.map_structure(_zeros, inputs))

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import shlex
 import signal
 import threading
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tfloop import options
+from tfloop.cores import available_cores
 from tfloop.corpus import folders, labels, manifest, output, segments, shards, splits, summary
 from tfloop.corpus.clips import Clip
 from tfloop.corpus.settings import Source
@@ -23,7 +23,7 @@ def run(settings: PrepareSettings) -> None:
     _check(settings)
     folder, skip = Path(settings.output_dir), settings.skip_damaged
     output.check(folder, overwrite=settings.overwrite)
-    workers = settings.workers or min(_cores(), 16)
+    workers = settings.workers or min(available_cores(), 16)
     clips, recordings = _gather(settings, workers)
     rate, note = choose_rate(recordings, settings.sample_rate)
     shards.check_sizes(clips, recordings, rate)
@@ -85,11 +85,6 @@ def _gather(settings: PrepareSettings, workers: int) -> tuple[list[Clip], Mappin
 def _say(lines: list[str]) -> None:
     for line in lines:
         print(line)
-
-
-def _cores() -> int:
-    # A batch job is given fewer cores than its machine has.
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @contextlib.contextmanager

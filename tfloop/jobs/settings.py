@@ -81,6 +81,11 @@ class TrainSettings(DataSettings):
     jit_compile: bool | None = option(
         None, "Whether XLA compiles the step. By default a rule decides.", free=True
     )
+    replica_invariant: bool = option(
+        False,
+        "Draw dropout by example and synchronize BatchNormalization, for the same results on any "
+        "number of devices.",
+    )
     seed: int = option(0, "Seeds weights, order and augmentation.", least=0, below=2**32)
     monitor: str | None = option(
         None, "The figure that picks the best weights: val_loss for multiclass, else val_auc_pr."
@@ -111,6 +116,7 @@ class TrainSettings(DataSettings):
         None, "Also keep the checkpoint of every Nth epoch.", least=1, free=True
     )
     cpu_replicas: int | None = option(None, _CPU_REPLICAS, least=1, free=True)
+    nccl: bool = option(True, "Whether GPUs sum their gradients by NCCL.", free=True)
     worker_timeout: float = option(
         DEFAULT_TIMEOUT,
         "Seconds that a worker waits for the others before it exits 1.",

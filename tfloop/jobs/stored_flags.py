@@ -14,7 +14,7 @@ from tfloop.run import files
 from tfloop.run.folder import RunFolder
 
 # These belong to one job, not to the run. A host is contacted only if this command names it.
-_OF_ONE_JOB = ("cpu_replicas", "profile_steps", "mlflow_uri")
+_OF_ONE_JOB = ("cpu_replicas", "nccl", "profile_steps", "mlflow_uri")
 
 
 def read(folder: RunFolder) -> TrainSettings | None:
@@ -76,6 +76,17 @@ def shareable(settings: TrainSettings) -> dict[str, Any]:
     """The settings that are set, for the report and for trackers."""
     values = {k: v for k, v in _values(settings).items() if v not in (None, ())}
     return {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in values.items()}
+
+
+def common(settings: TrainSettings) -> dict[str, Any]:
+    """The flags that all workers must agree on. What paths lead to is compared instead."""
+    rules, own = options_of(settings), ("tensorboard", "worker_timeout", "mlflow_experiment")
+    values = {
+        f"--{name}": value
+        for name, value in dataclasses.asdict(settings).items()
+        if not rules[name].path and name not in (*own, "cpu_replicas", "mlflow_uri")
+    }
+    return {**values, "--model": os.path.basename(settings.model or "")}
 
 
 def _values(settings: TrainSettings) -> dict[str, Any]:

@@ -27,9 +27,10 @@ def table(rows: dict[str, str]) -> str:
 
 
 def devices(team: Team) -> str:
-    kind = "GPU" if "GPU" in team.copies(team.local_variable(0.0))[0].device else "CPU"
+    kind = "GPU" if team.on_gpu else "CPU"
+    collective = f", {team.collective}" if team.replicas > 1 else ""
     workers = f" on {team.workers} workers" if team.workers > 1 else ""
-    return f"{team.replicas} {kind} replica{'s' * (team.replicas > 1)}{workers}"
+    return f"{team.replicas} {kind} replica{'s' * (team.replicas > 1)}{workers}{collective}"
 
 
 def size(clips: Clips, files: int) -> str:

@@ -17,6 +17,7 @@ from tfloop.data.tfrecords import ClipSource
 from tfloop.jobs import building, fine_tuning, loading, recipe, stored_flags, summary, trained
 from tfloop.jobs.run_files import RunFiles
 from tfloop.jobs.settings import BUILT_IN_MODELS, TrainSettings
+from tfloop.loop import description
 from tfloop.loop.trainer import Trainer
 from tfloop.run.folder import RunFolder
 from tfloop.tracking.callback import Callback
@@ -24,7 +25,7 @@ from tfloop.tracking.callback import Callback
 _TRAINER_FLAGS = (
     *("model_dir", "log_interval", "clip_norm", "accum_steps", "ema_decay", "jit_compile", "seed"),
     *("valid_interval", "monitor", "patience", "checkpoint_interval", "checkpoint_minutes"),
-    *("keep_checkpoints", "keep_every_epochs"),
+    *("keep_checkpoints", "keep_every_epochs", "replica_invariant"),
 )
 
 
@@ -52,10 +53,19 @@ def run(
     steps = recipe.steps_per_epoch(settings, len(train))
     extensions = [RunFiles(settings, valid, data_stamp), *_callbacks(settings)]
     strategy = make_strategy(
-        cpu_replicas=settings.cpu_replicas, worker_timeout=settings.worker_timeout
+        cpu_replicas=settings.cpu_replicas,
+        worker_timeout=settings.worker_timeout,
+        nccl=settings.nccl,
     )
     # From here on the other workers count on this one, so a signal waits for the loop.
     with signals.deferred():
+        # Before any variable is made, for which workers with other models would wait in vain.
+        facts = {
+            **stored_flags.common(settings),
+            "the data": train.layout.to_json(),
+            "the file of --model": building.source_digest(settings),
+        }
+        description.require_agreement(Team(strategy), facts)
         keras.utils.set_random_seed(settings.seed)
         half = settings.precision.removeprefix("mixed_")
         keras.mixed_precision.set_global_policy(half if half == "float32" else f"mixed_{half}")

@@ -1,12 +1,15 @@
 """What a run's folder says of its model and data, and how later ones are held against that."""
 
+import dataclasses
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tfloop.cluster.team import Team
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError, log
 from tfloop.loop.engine import Engine
@@ -66,6 +69,42 @@ def require_same(folder: RunFolder, engine: Engine, feed: Feed) -> None:
         log.warning(f"The training arrays are not those that {folder.path} began with.")
 
 
+def require_same_on_all_workers(engine: Engine, feed: Feed, settings: Mapping[str, Any]) -> None:
+    """Workers that differ would train on without an error, towards weights that none validated."""
+    if engine.team.workers == 1:
+        return
+    weights = zip(engine.model.weights, engine.state.first(engine.model.weights))
+    facts = {
+        **dataclasses.asdict(engine.options),
+        **settings,
+        "the optimizer": _optimizer(engine.optimizer),
+        "learning_rate": _plain_rate(engine.optimizer),
+        "the task": {"class": type(engine.task).__name__, **engine.task._description()},
+        "the data": feed.layout.to_json() if feed.layout else None,
+        "the training arrays' checksum": feed.checksum,
+        "the model": config_of(engine.model),
+        "the trainable weights": [weight.trainable for weight in engine.model.weights],
+        "the first weights": {
+            f"the checksum of weight {i} ({weight.name})": zlib.crc32(value.tobytes())
+            for i, (weight, value) in enumerate(weights)
+        },
+    }
+    require_agreement(engine.team, facts)
+
+
+def require_agreement(team: Team, facts: Mapping[str, Any]) -> None:
+    """Raises on every worker if any has other `facts` than the chief."""
+    chiefs, *others = team.gather_json(facts)
+    for number, theirs in enumerate(others, 1):
+        for name in chiefs:
+            for key, ours, other in _unequal(chiefs[name], theirs.get(name), name):
+                raise InputError(
+                    f"The workers differ in {name}: {'it' if key == name else key} is "
+                    f"{_brief(ours)} on worker 0 and {_brief(other)} on worker {number}. Start all "
+                    "with the same settings, code and data."
+                )
+
+
 def refusal(folder: RunFolder, change: str) -> InputError:
     return InputError(
         f"The run in {folder.path} cannot go on: {change}. Change it back, or use another "
@@ -83,17 +122,35 @@ def config_of(model: keras.Model) -> Any:
         return None
 
 
-def differences(was: Any, now: Any, key: str = "") -> Iterator[str]:
+def differences(was: Any, now: Any) -> Iterator[str]:
     """The settings that both configs have, with other values."""
+    for key, old, new in _unequal(was, now, ""):
+        yield f"{key} was {_brief(old)} and is now {_brief(new)}"
+
+
+def _unequal(was: Any, now: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(was, Mapping) and isinstance(now, Mapping):
         for name in was:
             if name in now and name not in _INCIDENTAL and not name.endswith("initializer"):
-                yield from differences(was[name], now[name], name)
+                yield from _unequal(was[name], now[name], name)
     elif isinstance(was, list) and isinstance(now, list | tuple) and len(was) == len(now):
         for pair in zip(was, now):
-            yield from differences(*pair, key)
+            yield from _unequal(*pair, key)
     elif key and was != now:
-        yield f"{key} was {_brief(was)} and is now {_brief(now)}"
+        yield key, was, now
+
+
+def _optimizer(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+    """Its class and settings. A schedule is known by its rates, since it may have no config."""
+    plain = bool | int | float | str | None
+    settings = {k: v for k, v in vars(optimizer).items() if k[0] != "_" and isinstance(v, plain)}
+    schedule, rates = optimizer._learning_rate, {}
+    if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        for step in (0, *(4**n for n in range(11))):
+            rate = float(schedule(tf.constant(step, optimizer.iterations.dtype)))
+            rates[f"the learning_rate at step {step}"] = f"{rate:.5g}"
+    kind = type(schedule).__name__ if rates else "none"
+    return {"class": type(optimizer).__name__, **settings, "schedule": kind, **rates}
 
 
 def _brief(value: Any) -> str:

@@ -10,14 +10,14 @@ import tensorflow as tf
 
 from tfloop.cluster.team import Team
 from tfloop.data.feeds import Feed
-from tfloop.errors import InputError
-from tfloop.loop.blocks import Intake
+from tfloop.errors import InputError, listing, log
 from tfloop.loop.inference import InferenceBlock
 from tfloop.loop.meters import Meters
 from tfloop.loop.pace import Pace
 from tfloop.loop.pooling import Pool
 from tfloop.loop.probe import Probe
 from tfloop.loop.progress import Options
+from tfloop.loop.replica_layers import dependent_on_replicas, layers_of
 from tfloop.loop.state import ModelState, require_in_scope
 from tfloop.loop.step import TrainBlock
 from tfloop.loop.tasks import Task
@@ -41,8 +41,8 @@ class Engine:
 
     def training(self, feed: Feed) -> tuple[TrainBlock, Pace]:
         """The block that trains on feeds like this one."""
-        intake, options = Intake(self.team, feed), self.options
-        if intake.signature not in self._training:
+        distributor, options = feed.distributor, self.options
+        if distributor.signature not in self._training:
             probe = self._probe(feed)
             if not hasattr(self, "rule"):
                 self.rule = self._make_rule()
@@ -51,18 +51,17 @@ class Engine:
             meters = self.train_meters
             xla = probe.compilation(options.jit_compile, self.state.synchronized, meters.compilable)
             block = TrainBlock(
-                self.task, self.state, self.rule, meters, intake, options.accum_steps, xla
+                self.task, self.state, self.rule, meters, distributor, options.accum_steps, xla
             )
-            self._training[intake.signature] = block, Pace()
+            self._training[distributor.signature] = block, Pace()
         if list(map(id, self.model.trainable_weights)) != list(map(id, self.rule.weights)):
             raise InputError("The trainable weights changed. Make a new optimizer and Trainer.")
-        return self._training[intake.signature]
+        return self._training[distributor.signature]
 
     def inference(self, feed: Feed) -> tuple[InferenceBlock, Pace]:
         """The block that validates or predicts on feeds like this one."""
-        intake = Intake(self.team, feed)
         pooling = feed.layout.pooling if feed.layout else ""
-        key = (intake.signature, pooling, feed.spec.y is None)
+        key = (feed.distributor.signature, pooling, feed.spec.y is None)
         if key not in self._inference:
             probe, pool, meters = self._probe(feed), None, None
             if feed.spec.last is not None:
@@ -72,7 +71,7 @@ class Engine:
                 if not hasattr(self, "valid_meters"):
                     self.valid_meters = Meters(self.team, self.task, False, probe.sample())
                 meters = self.valid_meters
-            block = InferenceBlock(self.team, self.task, self.model, intake, pool, meters)
+            block = InferenceBlock(self.team, self.task, self.model, feed.distributor, pool, meters)
             self._inference[key] = block, Pace()
         return self._inference[key]
 
@@ -113,13 +112,18 @@ class Engine:
     def _probe(self, feed: Feed) -> Probe:
         probe = Probe(self.team, self.task, self.model, feed)
         if not hasattr(self, "state"):
-            self.state = ModelState(self.team, self.model)
+            self.state = ModelState(self.team, self.model, self.options.replica_invariant)
         return probe
 
     def _make_rule(self) -> UpdateRule:
         weights = self.model.trainable_weights
         if not weights:
             raise InputError("The model has no trainable weights.")
+        if self.options.replica_invariant and (others := dependent_on_replicas(self.model)):
+            log.warning(
+                f"In spite of replica_invariant, {listing(others)} will draw other random numbers "
+                "on another number of replicas. Only dropout and SpecAugment draw by example."
+            )
         require_in_scope(self.team, self.optimizer.variables, "optimizer")
         if not self.optimizer.built:
             with self.team.strategy.scope():
@@ -130,7 +134,5 @@ class Engine:
             self.optimizer,
             clip_norm=self.options.clip_norm,
             ema_decay=self.options.ema_decay,
-            scale_loss=any(
-                layer.compute_dtype == "float16" for layer in self.model._flatten_layers()
-            ),
+            scale_loss=any(layer.compute_dtype == "float16" for layer in layers_of(self.model)),
         )

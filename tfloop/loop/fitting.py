@@ -1,6 +1,5 @@
 """The host side of training: between blocks it logs, validates, saves and looks for a stop."""
 
-import json
 import math
 import signal
 import time
@@ -232,7 +231,7 @@ class Fitting:
             for name, value in (callback.on_validation(self._trainer) or {}).items()
         }
         # The chief's figures count, so that all workers choose the same best and the same stop.
-        return json.loads(self._engine.team.gather_bytes(json.dumps(figures).encode())[0])
+        return self._engine.team.gather_json(figures)[0]
 
     def _end_epoch(self, complete: bool) -> None:
         progress = self._progress
@@ -269,7 +268,7 @@ class Fitting:
         if not figures["examples"]:
             self._advised = True
             log.warning("Every step of this epoch was skipped: a loss or gradient was not finite.")
-        elif figures["input_wait"] > _INPUT_BOUND and seconds > _INPUT_BOUND_SECONDS:
+        elif figures.get("input_wait", 0) > _INPUT_BOUND and seconds > _INPUT_BOUND_SECONDS:
             self._advised = True
             self._display.say(
                 f"This run is input-bound: it waited for data {figures['input_wait']:.0%} of the "

@@ -115,7 +115,7 @@ class Keeper:
             )
         if not checkpoint or not progress:
             return None
-        for name, was in checkpoint.header["fixed"].items():
+        for name, was in {"replica_invariant": False, **checkpoint.header["fixed"]}.items():
             now = self._fixed.get(name, was)
             if now != was and not (name in _DATA and None in (now, was)):
                 change = f"{_DATA.get(name, name)} was {was} and is now {now}"

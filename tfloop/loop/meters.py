@@ -26,24 +26,22 @@ class Meters:
         with team.strategy.scope(), summed_on_read():
             self._loss = MeanLoss()
             self.metrics = list(task.make_metrics(training))
-            self._foreign = [m for m in self.metrics if not isinstance(m, AUC | Sums)]
-            for metric in self._foreign:
+            foreign = [m for m in self.metrics if not isinstance(m, AUC | Sums)]
+            for metric in foreign:
                 if not metric.variables:
                     with keras.StatelessScope():
                         metric.update_state(*sample)
         self.variables = [v for metric in (self._loss, *self.metrics) for v in metric.variables]
-        self.compilable = not self._foreign
+        self.compilable = not foreign
+        # The AUCs' state is too large to copy at every step; they leave rows out themselves.
+        large = {id(v) for m in self.metrics if isinstance(m, AUC) for v in m.variables}
+        self._small = [variable for variable in self.variables if id(variable) not in large]
         # An exact AUC is ranked on the host; all else is read in one call.
         self._exact = [m for m in self.metrics if isinstance(m, AUC) and m.capacity]
         self._names: list[str] = []
         self._read = traced(self._results)
         self.reset = traced(self._reset)
         self.reset()
-
-    def small_variables(self) -> list[keras.Variable]:
-        """All state but the AUCs', which is too large to copy at every step."""
-        large = {id(v) for m in self.metrics if isinstance(m, AUC) for v in m.variables}
-        return [variable for variable in self.variables if id(variable) not in large]
 
     def update(
         self,
@@ -56,19 +54,20 @@ class Meters:
         rows: tf.Tensor | None = None,
         counted: tf.Tensor | None = None,
     ) -> None:
-        """Counts a replica's batch. `rows` masks examples; a false `counted` spares the AUCs."""
+        """Counts a replica's batch. `rows` masks examples; a false `counted`, all of it."""
+        before = Snapshot([] if counted is None else self._team.own(self._small, replica))
         examples = tf.ones_like(units) if rows is None else tf.cast(rows, units.dtype)
         bad = tf.reduce_any(self._task._bad_labels(y, outputs))
         self._loss.update_state(losses, units, examples, bad)
-        # A user's metric may take the mean of an empty batch.
-        foreign = Snapshot(self._team.own([v for m in self._foreign for v in m.variables], replica))
         for metric in self.metrics:
-            mask = counted if isinstance(metric, AUC) and rows is None else rows
+            mask = rows
+            if isinstance(metric, AUC) and counted is not None:
+                mask = counted if rows is None else counted & rows
             if mask is None:
                 metric.update_state(y, outputs)
             else:
                 metric.update_state(y, outputs, sample_weight=tf.cast(mask, tf.float32))
-        foreign.restore_unless(tf.size(units) > 0)
+        before.restore_unless(counted)
 
     def names(self) -> list[str]:
         """The names of the figures, without reading any."""

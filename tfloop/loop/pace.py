@@ -1,5 +1,6 @@
 """Timing: how long a block may be, and how fast the steps went."""
 
+import math
 import time
 
 _BLOCK_SECONDS = 0.5
@@ -50,4 +51,6 @@ class Speed:
             if count in figures:
                 per_step = (figures[count] - self._base.get(count, 0)) / max(self.steps, 1)
                 timings[f"{count}_per_second"] = per_step * rate
+        if math.isnan(waited):  # It cannot be measured under op determinism.
+            return timings
         return {**timings, "input_wait": min(waited / seconds, 1.0) if seconds else 0.0}

@@ -15,6 +15,9 @@ from tfloop.loop.inference import InferenceBlock
 from tfloop.metrics.auc import AUC
 from tfloop.tracking.display import Display
 
+# Predictions stay on the devices until there are this many.
+_BLOCK_BYTES, _MOST_BATCHES = 32 << 20, 32
+
 
 def evaluate(
     engine: Engine,
@@ -58,18 +61,20 @@ def predict(engine: Engine, feed: Feed) -> Iterator[Any]:
     block, _ = engine.inference(feed)
     iterator = _start(feed, block)
     waiting: dict[int, np.ndarray] = {}  # Clips that finished before an earlier one did.
-    next_clip = 0
+    next_clip, limit, more, team = 0, 1, True, engine.team
     with engine.for_inference():
-        while True:
-            try:
-                parts = engine.call(feed, block.predict, iterator)
-            except tf.errors.OutOfRangeError:
-                return
-            for outputs, clips in _from_all_workers(engine.team, parts):
-                if clips is None:
-                    yield outputs
-                else:
+        while more:
+            parts = engine.call(feed, block.predict, iterator, limit)
+            more = len(parts) == limit * team.local_replicas
+            size = sum(getattr(a, "nbytes", 0) for a in tf.nest.flatten(parts)) / limit
+            limit = int(
+                team.exchange([np.clip(_BLOCK_BYTES // max(size, 1), 1, _MOST_BATCHES)]).min()
+            )
+            for outputs, real, clips in _from_all_workers(team, parts):
+                if clips is not None:
                     waiting.update(zip(clips[clips >= 0].tolist(), outputs[clips >= 0]))
+                elif real is None or real:
+                    yield outputs
             ready = []
             while next_clip in waiting:
                 ready.append(waiting.pop(next_clip))
@@ -78,15 +83,20 @@ def predict(engine: Engine, feed: Feed) -> Iterator[Any]:
                 yield np.stack(ready)
 
 
-def _from_all_workers(team: Team, parts: tuple[Any, ...]) -> list[Any]:
+def _from_all_workers(team: Team, parts: list[Any]) -> list[Any]:
+    """The replicas' parts, batch by batch."""
     if team.workers == 1:
-        return list(parts)
-    flat = tf.nest.flatten(parts)
-    gathered = team.gather({str(i): a for i, a in enumerate(flat) if a is not None})
+        return parts
+    flat, local = tf.nest.flatten(parts), team.local_replicas
+    gathered = [
+        tf.nest.pack_sequence_as(parts, [arrays.get(str(i)) for i in range(len(flat))])
+        for arrays in team.gather({str(i): a for i, a in enumerate(flat) if a is not None})
+    ]
     return [
         part
-        for arrays in gathered
-        for part in tf.nest.pack_sequence_as(parts, [arrays.get(str(i)) for i in range(len(flat))])
+        for at in range(0, len(parts), local)
+        for own in gathered
+        for part in own[at : at + local]
     ]
 
 

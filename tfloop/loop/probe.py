@@ -6,31 +6,33 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfloop.cluster.team import Team
-from tfloop.data.batch import Batch
+from tfloop.cluster.team import Team, op_determinism
+from tfloop.data.batch import Batch, map_present
 from tfloop.data.feeds import Feed
-from tfloop.data.loader import map_present
 from tfloop.errors import InputError, in_users_code, one_line
 from tfloop.loop.blocks import forward
 from tfloop.loop.tasks import Task
+from tfloop.loop.update import bucket_count
 
 _RESHAPING = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims"}
-# Ops that XLA compiles well on any device. Any other op, an FFT or a loop for one, rules it out.
+# Ops that XLA compiles well on any device. Any other op, a loop for one, rules it out.
 _PLAIN_OPS = _RESHAPING | set(
     """
     Abs AddN AddV2 All Any AssignVariableOp BatchMatMulV2 BiasAdd BroadcastTo ConcatV2 Const Einsum
-    Elu Equal Erf Exp Fill FloorDiv FloorMod Greater GreaterEqual LeakyRelu Less LessEqual Log Log1p
-    LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min Minimum Mul MulNoNan Neg
-    NoOp NotEqual OneHot OnesLike Pack Pad Placeholder Pow Prod Range ReadVariableOp RealDiv Relu
-    Relu6 Rsqrt Select SelectV2 Selu Shape Sigmoid Slice Softmax Softplus Split SplitV Sqrt Square
-    SquaredDifference StopGradient StridedSlice Sub Sum Tanh Tile Transpose Unpack ZerosLike
+    Elu EnsureShape Equal Erf Erfc Exp Fill FloorDiv FloorMod Greater GreaterEqual LeakyRelu Less
+    LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min
+    Minimum Mul MulNoNan Neg NoOp NotEqual OneHot OnesLike Pack Pad Placeholder Pow Prod Range
+    ReadVariableOp RealDiv Relu Relu6 Rsqrt Select SelectV2 Selu Shape Sigmoid Size Slice Softmax
+    Softplus Split SplitV Sqrt Square SquaredDifference StopGradient StridedSlice Sub Sum Tanh Tile
+    Transpose Unpack ZerosLike
     """.split()  # noqa: SIM905
 )
 # XLA is slower than TensorFlow's own kernels at these on a CPU.
 _GPU_OPS = set(
     """
-    AvgPool Conv2D DepthwiseConv2dNative FusedBatchNormV3 GatherV2 MaxPool ResourceGather
-    StatelessRandomGetKeyCounter StatelessRandomNormalV2 StatelessRandomUniformV2
+    AvgPool Bitcast Conv2D DepthwiseConv2dNative FusedBatchNormV3 GatherV2 Imag MaxPool RFFT Real
+    ResourceGather StatelessRandomGetKeyCounter StatelessRandomNormalV2
+    StatelessRandomUniformFullIntV2 StatelessRandomUniformV2
     """.split()  # noqa: SIM905
 )
 
@@ -79,18 +81,35 @@ class Probe:
         static = all(
             isinstance(s, tf.TensorSpec) and s.shape[1:].is_fully_defined() for s in leaves
         )
-        reduces = synchronized and self._team.replicas > 1
+        team, model = self._team, wanted
+        reduces, ops = synchronized and team.replicas > 1, self._ops()
         if wanted and reduces:
-            raise InputError("XLA cannot hold synchronized BatchNormalization. Drop jit_compile.")
-        model = wanted
+            raise InputError(
+                "XLA cannot hold synchronized BatchNormalization, which replica_invariant implies. "
+                "Drop jit_compile."
+            )
+        if wanted and op_determinism() and "MaxPool" in ops:
+            raise InputError("XLA has no deterministic gradient for max pooling. Drop jit_compile.")
+        # XLA for a GPU cannot reach an int32 variable, which lives on the host, and its
+        # scatters are not deterministic.
+        reachable = not team.on_gpu or all(v.dtype != "int32" for v in self._model.variables)
+        free = not (team.on_gpu and op_determinism())
         if model is None:
-            on_gpu = "GPU" in self._team.copies(self._model.weights[0])[0].device
-            ops = {op.type for op in self._graph.get_operations()}
             numeric = all(spec.dtype != tf.string for spec in leaves)
-            model = static and numeric and not reduces
-            model = model and ops <= (_PLAIN_OPS | _GPU_OPS if on_gpu else _PLAIN_OPS)
+            # A compiled backward pass gives all gradients at once, so no bucket could go early.
+            overlaps = team.replicas > 1 and bucket_count(self._model.trainable_weights) > 1
+            model = static and numeric and reachable and not reduces and not overlaps
+            model = model and ops <= (_PLAIN_OPS | _GPU_OPS if team.on_gpu and free else _PLAIN_OPS)
         update = wanted is not False
-        return Compilation(model, update, metrics=update and static and own_metrics)
+        return Compilation(model, update, update and static and own_metrics and reachable and free)
+
+    def _ops(self) -> set[str]:
+        graph = self._graph.as_graph_def()
+        nodes = [
+            *graph.node,
+            *(node for inner in graph.library.function for node in inner.node_def),
+        ]
+        return {node.op for node in nodes} - {"PartitionedCall", "StatefulPartitionedCall"}
 
     def _trace(self) -> Any:
         def dry_run(batch: Batch) -> tuple[Any, Any]:

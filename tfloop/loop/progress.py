@@ -54,6 +54,7 @@ class Options:
     keep_every_epochs: int | None
     patience: int | None
     seed: int | None
+    replica_invariant: bool
 
     def __post_init__(self) -> None:
         for name in (

@@ -25,6 +25,7 @@ class Sources:
         self, team: Team, model: keras.Model, task: Task, seed: int | None, folder: RunFolder | None
     ) -> None:
         self._model, self._task, self._seed, self._folder = model, task, seed or 0, folder
+        self._team = team
         self._placement = Placement(team.replicas, team.first_replica, team.local_replicas)
         self._newest: dict[str, tuple[Any, Any, Feed]] = {}
         self._training: Source | None = None
@@ -46,7 +47,7 @@ class Sources:
     def _make(self, use: str, data: Any, batch_size: int | None, running: bool) -> Feed:
         unpack: Callable[[Any], Batch] = self._inputs if use == "predict" else _labelled
         if isinstance(data, tf.data.Dataset) or (callable(data) and use == "train"):
-            return DatasetFeed(data, unpack, running)
+            return DatasetFeed(self._team, data, unpack, running)
         if not isinstance(data, Source | tuple | list | Mapping) and not hasattr(data, "shape"):
             raise InputError(
                 "Data must be a tf.data.Dataset, a tuple of arrays or tfloop.data.TFRecords, not "
@@ -56,7 +57,8 @@ class Sources:
             raise InputError("Arrays and TFRecords need a batch_size.")
         seed = self._seed if use == "train" else None
         if not isinstance(data, Source):
-            return LoaderFeed(ArrayLoader(unpack(data), batch_size, seed, self._placement), running)
+            arrays = ArrayLoader(unpack(data), batch_size, seed, self._placement)
+            return LoaderFeed(self._team, arrays, running)
         classes = getattr(self._task, "num_classes", None)
         shape = getattr(self._model, "input_shape", None)
         window = shape[1] if isinstance(shape, tuple) and len(shape) > 1 else None
@@ -66,7 +68,7 @@ class Sources:
         )
         loader = data._loader(request, None if use == "train" else self._training)
         self._training = data if use == "train" else self._training
-        return LoaderFeed(loader, running)
+        return LoaderFeed(self._team, loader, running)
 
     def _inputs(self, element: Any) -> Batch:
         """The inputs of `x`, `(x, y)` or `(x, y, weight)`."""

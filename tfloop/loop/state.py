@@ -9,6 +9,7 @@ import numpy as np
 
 from tfloop.cluster.team import Team
 from tfloop.errors import InputError
+from tfloop.loop.replica_layers import draws_by_example, is_synchronized, layers_of
 from tfloop.run.folder import members, numbered
 
 # Replicas' seeds lie this far apart.
@@ -18,18 +19,21 @@ _SEED_STRIDE = 1_000_003
 class ModelState:
     """A built model's variables under a strategy."""
 
-    def __init__(self, team: Team, model: keras.Model) -> None:
-        self.team, self.model = team, model
+    def __init__(self, team: Team, model: keras.Model, invariant: bool) -> None:
+        self.team, self.model, self.invariant = team, model, invariant
         require_in_scope(team, model.weights, "model")
         # Frozen layers change nothing, and may be large.
-        layers = [layer for layer in model._flatten_layers() if layer.trainable]
+        layers = [layer for layer in layers_of(model) if layer.trainable]
         owners = {id(v): layer for layer in layers for v in layer._non_trainable_variables}
         changing = [weight for weight in model.non_trainable_weights if id(weight) in owners]
         self.seeds = [v for v in model.variables if v.name == "seed_generator_state"]
         self.statistics = [v for v in changing if "float" in v.dtype]
         self.per_replica = [*changing, *self.seeds]
-        self.unsynchronized = [v for v in changing if not _synchronized(owners[id(v)])]
-        self.synchronized = any(_synchronized(layer) for layer in layers)
+        self.unsynchronized = [v for v in changing if not is_synchronized(owners[id(v)], invariant)]
+        self.synchronized = any(is_synchronized(layer, invariant) for layer in layers)
+        # Layers that draw by example need the same seed on all replicas.
+        drawing = filter(draws_by_example, layers_of(model) if invariant else ())
+        self._common_seeds = {id(v) for layer in drawing for v in layer.variables}
         self._swapped = False
 
     def spread_seeds(self, seed: int | None) -> None:
@@ -38,7 +42,7 @@ class ModelState:
             first = stacked[0]
             if seed is not None:
                 first = np.array([np.random.default_rng([seed, 2, number]).integers(1 << 30), 0])
-            self._assign_each(variable, self._seeds_from(first))
+            self._assign_each(variable, self._seeds_from(variable, first))
 
     @contextlib.contextmanager
     def for_inference(self, averages: Sequence[tuple[Any, Any]] = ()) -> Iterator[None]:
@@ -126,13 +130,14 @@ class ModelState:
     def _regroup(self, variable: Any, stacked: np.ndarray) -> Sequence[np.ndarray]:
         replicas = self.team.replicas
         if any(variable is seed for seed in self.seeds):
-            return self._seeds_from(stacked[0])
+            return self._seeds_from(variable, stacked[0])
         if variable.aggregation == "sum":
             return [stacked.sum(0), *[np.zeros_like(stacked[0])] * (replicas - 1)]
         return [_mean(stacked)] * replicas
 
-    def _seeds_from(self, first: np.ndarray) -> list[np.ndarray]:
-        return [first + np.array([r * _SEED_STRIDE, 0]) for r in range(self.team.replicas)]
+    def _seeds_from(self, variable: Any, first: np.ndarray) -> list[np.ndarray]:
+        stride = 0 if id(variable) in self._common_seeds else _SEED_STRIDE
+        return [first + np.array([r * stride, 0]) for r in range(self.team.replicas)]
 
     def _assign_each(self, variable: Any, values: Any) -> None:
         for copy, value in zip(self.team.copies(variable), values[self.team.first_replica :]):
@@ -165,10 +170,6 @@ def require_shapes(group: str, stored: Sequence[tuple[int, ...]], variables: Seq
             f"The {what} is not the one that the run was saved with: {detail}. Use the same "
             f"{what}, or another model_dir."
         )
-
-
-def _synchronized(layer: keras.Layer) -> bool:
-    return getattr(layer, "synchronized", False) is True
 
 
 def _mean(stacked: np.ndarray) -> np.ndarray:

@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from tfloop.data.batch import Batch
-from tfloop.loop import update
-from tfloop.loop.blocks import Intake, Snapshot, forward, rows_of, traced
+from tfloop.data.distributor import BatchDistributor
+from tfloop.loop import replica_layers, update
+from tfloop.loop.blocks import Snapshot, forward, traced
 from tfloop.loop.meters import Meters
 from tfloop.loop.probe import Compilation
 from tfloop.loop.state import ModelState
@@ -19,7 +20,7 @@ from tfloop.loop.update import Share, UpdateRule
 class TrainBlock:
     """`run(iterator, limit)` trains on up to `limit` batches, and is traced once.
 
-    It returns what `Intake.each_batch` does, followed by the update rule's `Status`.
+    It returns the distributor's report, followed by the update rule's `Status`.
     """
 
     def __init__(
@@ -28,16 +29,15 @@ class TrainBlock:
         state: ModelState,
         rule: UpdateRule,
         meters: Meters,
-        intake: Intake,
+        distributor: BatchDistributor,
         accum_steps: int,
         xla: Compilation,
     ) -> None:
         self._task, self._state, self._rule, self._meters = task, state, rule, meters
-        self._team, self._intake, self._accum_steps = state.team, intake, accum_steps
+        self._team, self._distributor, self._accum_steps = state.team, distributor, accum_steps
         self._reached: list[bool] = []
         # What a bad step must not change, besides the weights and the optimizer.
-        counters = meters.small_variables() if accum_steps == 1 else meters.variables
-        self._guarded = [*state.per_replica, *counters]
+        self._guarded = [*state.per_replica, *(meters.variables if accum_steps > 1 else ())]
         if accum_steps > 1:
             size = sum(weight.value.shape.num_elements() for weight in rule.weights) + 2
             self._accumulated = self._team.local_variable(tf.zeros([size]))
@@ -54,11 +54,11 @@ class TrainBlock:
         """One step on local replica `r`."""
         before = Snapshot(self._team.own(self._guarded, r)).values
         share, seen = self._backward(r, batch)
-        self._conclude(r, self._sum_over_replicas(share), before, seen)
+        self._conclude(r, self._sum_over_replicas(share), before, seen, batch.real)
 
     def backward(self, r: int, batch: Batch) -> tuple[Any, tuple[Any, ...]]:
         """A batch's share of the step, and what the metrics need of it."""
-        model, weights = self._state.model, self._rule.weights
+        model, weights, real = self._state.model, self._rule.weights, batch.real
         statistics = Snapshot(self._team.own(self._state.unsynchronized, r))
         with tf.GradientTape() as tape:
             y, outputs = self._task._align(batch.y, forward(self._task, model, batch, True))
@@ -69,24 +69,30 @@ class TrainBlock:
                 tf.cast(p, tf.float32) for p in model.losses
             )
             scaled = total * self._rule.loss_scale(r)
+            if real is not None:  # Synchronized layers pass gradients on to other replicas.
+                scaled *= tf.cast(real, tf.float32)
         gradients = tape.gradient(scaled, [weight.value for weight in weights])
         self._reached = [gradient is not None for gradient in gradients]
         gradients = [
-            tf.cast(tf.convert_to_tensor(g), tf.float32) for g in gradients if g is not None
+            tf.ensure_shape(tf.cast(tf.convert_to_tensor(g), tf.float32), weight.shape)
+            for g, weight in zip(gradients, weights)
+            if g is not None
         ]
-        share = Share(gradients, count, self._faults(r, total))
-        if self._team.replicas > 1:  # Means over a replica's empty batch are NaN.
-            present = tf.convert_to_tensor(rows_of(batch) > 0)
-            statistics.restore_unless(present)
-            share = tf.nest.map_structure(lambda part: tf.where(present, part, 0.0), share)
-        packed = self._team.replicas > 1 or self._accum_steps > 1
-        return update.pack(share) if packed else share, (y, outputs, losses, units)
+        share: Any = Share(gradients, count, self._faults(r, total))
+        if self._accum_steps > 1:
+            share = update.pack(share)
+        elif real is not None:
+            share = update.pack(share, update.bucket_count(weights))
+        if real is not None:
+            statistics.restore_unless(real)
+            share = [tf.where(real, bucket, 0.0) for bucket in share]
+        return share, (y, outputs, losses, units)
 
-    def conclude(self, r: int, total: Any, before: list[tf.Tensor], seen: Any) -> None:
+    def conclude(self, r: int, total: Any, before: list[tf.Tensor], seen: Any, real: Any) -> None:
         """Updates weights and metrics, or, if the step was bad, leaves no trace of it."""
         sound = self._apply(r, total)
         if seen is not None:
-            self._meters.update(r, *seen, counted=sound)
+            self._meters.update(r, *seen, counted=sound if real is None else sound & real)
         Snapshot(self._team.own(self._guarded, r), before).restore_unless(sound)
 
     def apply(self, r: int, total: Any) -> tf.Tensor:
@@ -98,7 +104,8 @@ class TrainBlock:
     def _sum_over_replicas(self, share: Any) -> Any:
         if self._team.replicas == 1:
             return share
-        return tf.distribute.get_replica_context().all_reduce("SUM", share)
+        # The last layers' bucket is ready first.
+        return [self._team.all_sum(bucket) for bucket in reversed(share)][::-1]
 
     def _faults(self, r: int, loss: tf.Tensor) -> tf.Tensor:
         values = [loss, *self._team.own(self._state.statistics, r)]
@@ -106,43 +113,45 @@ class TrainBlock:
         return tf.cast(~tf.reduce_all(tf.math.is_finite(flat)), tf.float32)
 
     def _block(self, iterator: Any, limit: tf.Tensor) -> tf.Tensor:
-        def step(batches: list[Batch]) -> None:
-            self._team.run(lambda r: self._train_step(r, batches[r]))
+        with replica_layers.adapted(self._state.model, self._team, self._state.invariant):
+            if self._accum_steps == 1:
+                taken = self._each_batch(iterator, limit, self._train_step)
+            else:
+                taken = self._accumulating_steps(iterator, limit)
+        status = self._team.copies(self._rule.status)[0]
+        return tf.concat([self._distributor.report(taken), status], 0)
 
-        if self._accum_steps == 1:
-            report = self._intake.each_batch(iterator, limit, step)
-        else:
-            report = self._accumulating_steps(iterator, limit)
-        return tf.concat([report, self._team.copies(self._rule.status)[0]], 0)
+    def _each_batch(self, iterator: Any, limit: tf.Tensor, step: Callable[..., Any]) -> tf.Tensor:
+        def on_all(batches: list[Batch]) -> None:
+            if not self._state.invariant:
+                batches = [batch._replace(first=None) for batch in batches]
+            self._team.run(lambda r: step(r, batches[r]))
+
+        return self._distributor.each_batch(iterator, limit, on_all)
 
     def _accumulating_steps(self, iterator: Any, limit: tf.Tensor) -> tf.Tensor:
         team, sums = self._team, self._team.copies(self._accumulated)
 
         def accumulate(r: int, batch: Batch) -> None:
-            share, seen = self._backward(r, batch)
+            (share,), seen = self._backward(r, batch)
             sums[r].assign_add(tf.pad(share, [[0, sums[r].shape[0] - share.shape[0]]]))
-            self._meters.update(r, *seen)
+            self._meters.update(r, *seen, counted=batch.real)
 
         def finish(r: int, before: list[tf.Tensor]) -> None:
-            self._conclude(r, self._sum_over_replicas(sums[r].read_value()), before, None)
+            self._conclude(r, self._sum_over_replicas([sums[r].read_value()]), before, None, None)
             sums[r].assign(tf.zeros(sums[r].shape))
 
-        def step(report: tf.Tensor, _more: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def step(taken: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             before = team.run(lambda r: Snapshot(team.own(self._guarded, r)).values)
-            wanted = tf.minimum(self._accum_steps, limit - tf.cast(report[0], tf.int32))
-            got = self._intake.each_batch(
-                iterator, wanted, lambda batches: team.run(lambda r: accumulate(r, batches[r]))
+            got = self._each_batch(
+                iterator, tf.minimum(self._accum_steps, stop - taken), accumulate
             )
             # With no batch left the sum is empty, and the rule takes no step.
             team.run(lambda r: finish(r, before[r]))
-            return report + got, got[0] == self._accum_steps
+            return taken + got, tf.where(got == self._accum_steps, stop, taken + got)
 
-        return tf.while_loop(
-            lambda report, more: more & (tf.cast(report[0], tf.int32) < limit),
-            step,
-            (tf.zeros([3], tf.float64), True),
-            parallel_iterations=1,
-        )[0]
+        with tf.device(team.host):
+            return tf.while_loop(tf.less, step, (0, limit), parallel_iterations=1)[0]
 
 
 def _compiled(function: Callable[..., Any], xla: bool) -> Callable[..., Any]:

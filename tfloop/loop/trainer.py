@@ -15,12 +15,13 @@ from tfloop.cluster import signals
 from tfloop.cluster.team import Team
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError, Interrupted, log
-from tfloop.loop import local_optimizer, passes
+from tfloop.loop import description, local_optimizer, passes
 from tfloop.loop.engine import Engine
 from tfloop.loop.fitting import Fitting
 from tfloop.loop.keeper import Keeper
 from tfloop.loop.monitor import Monitor
 from tfloop.loop.progress import Options, Progress, require_count
+from tfloop.loop.replica_layers import keep_inputs_exact
 from tfloop.loop.sources import Sources
 from tfloop.loop.tasks import Task
 from tfloop.run.folder import RunFolder
@@ -58,6 +59,8 @@ class Trainer:
         callbacks: `tfloop.Callback` or `keras.callbacks.Callback` objects.
         seed: Seeds the order of tfloop's own sources, their augmentation, and dropout.
         verbose: 0 shows no progress.
+        replica_invariant: Draws dropout by example and synchronizes BatchNormalization, so that
+            these too give the same results on any number of replicas.
 
     Attributes:
         status: "idle", "running", or how `fit` ended: "finished", "interrupted" or "failed".
@@ -92,12 +95,14 @@ class Trainer:
         callbacks: Sequence[Callback | keras.callbacks.Callback] = (),
         seed: int | None = None,
         verbose: int = 1,
+        replica_invariant: bool = False,
     ) -> None:
         if not isinstance(model, keras.Layer):
             raise InputError(f"The model must be a Keras 3 model, not {model!r}.")
         if not isinstance(task, Task):
             raise InputError(f"task must be a Task object, such as MultiLabel(50), not {task!r}.")
         local_optimizer.check(optimizer)
+        keep_inputs_exact(model)
         self.model, self.optimizer, self.task = model, optimizer, task
         self.strategy = strategy or _strategy_in_use(optimizer)
         self.status = "idle"
@@ -114,6 +119,7 @@ class Trainer:
             keep_every_epochs=keep_every_epochs,
             patience=patience,
             seed=seed,
+            replica_invariant=replica_invariant,
         )
         team = Team(self.strategy)
         self._folder = None if model_dir is None else RunFolder(model_dir)
@@ -194,7 +200,9 @@ class Trainer:
                 "valid_data": valid_feed and valid_feed.fingerprint,
                 "seed": self._options.seed,
                 "monitor": self._monitor.name,
+                "replica_invariant": self._options.replica_invariant,
             }
+            description.require_same_on_all_workers(self._engine, feed, {**fixed, "epochs": epochs})
             keeper = Keeper(self._folder, self._engine, self._options, self._callbacks, fixed)
             live = self._progress
             with keeper.opened(live, feed) as self._progress:

@@ -1,5 +1,6 @@
 """The update rule: from each replica's gradients to the same new weights on all."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from tfloop.loop import local_optimizer
 MOST_SKIPS = 25
 # The scale is on the loss summed over a batch, so it starts lower than one on the mean would.
 _FIRST_SCALE, _LEAST_SCALE, _STEPS_TO_GROW = 2.0**8, 2.0**-16, 2000
+_BUCKET_BYTES, _MOST_BUCKETS = 32 << 20, 8
 
 
 class Share(NamedTuple):
@@ -127,14 +129,30 @@ class UpdateRule:
         self._team.copies(self.status)[replica].assign(tf.stack(new))
 
 
-def pack(share: Share) -> tf.Tensor:
-    """A share as one vector, so that a step needs one collective."""
-    return tf.concat([tf.reshape(part, [-1]) for part in tf.nest.flatten(share)], 0)
+def bucket_count(weights: Sequence[keras.Variable]) -> int:
+    """In how many parts the gradients are reduced. Small ones gain nothing by more than one."""
+    size = 4 * sum(math.prod(weight.shape) for weight in weights)
+    return min(max(size // _BUCKET_BYTES, 1), _MOST_BUCKETS)
 
 
-def unpack(vector: tf.Tensor, shapes: Sequence[Sequence[int]]) -> Share:
-    """The share in a packed vector, given the shapes of its gradients."""
-    sizes = [int(np.prod(shape)) for shape in shapes]
-    parts = tf.split(vector[: sum(sizes) + 2], [*sizes, 1, 1])
+def pack(share: Share, buckets: int = 1) -> list[tf.Tensor]:
+    """A share as up to `buckets` vectors of like size, each for one collective."""
+    parts = [tf.reshape(part, [-1]) for part in tf.nest.flatten(share)]
+    sizes = np.array([part.shape[0] for part in parts])
+    homes = (sizes.cumsum() - sizes / 2) * buckets // sizes.sum()
+    homes[-2:] = homes[-3:][0]  # The two counts are not worth a bucket.
+    return [
+        tf.concat([part for part, home in zip(parts, homes) if home == bucket], 0)
+        for bucket in np.unique(homes)
+    ]
+
+
+def unpack(vectors: Sequence[tf.Tensor], shapes: Sequence[Sequence[int]]) -> Share:
+    """The share in packed vectors, given the shapes of its gradients."""
+    sizes, parts = [*map(math.prod, shapes), 1, 1], list[tf.Tensor]()
+    for vector in vectors:
+        left = sizes[len(parts) :]
+        own = left[: np.searchsorted(np.cumsum(left), vector.shape[0], "right")]
+        parts += tf.split(vector[: sum(own)], own)
     gradients = [tf.reshape(part, shape) for part, shape in zip(parts, shapes)]
     return Share(gradients, parts[-2][0], parts[-1][0])

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfloop.cluster.team import Team
 from tfloop.errors import InputError, listing, log
 from tfloop.metrics import histogram, ranking, shapes
-from tfloop.metrics.store import BYTES_PER_SCORE, ScoreStore
+from tfloop.metrics.store import ScoreStore, row_bytes
 from tfloop.metrics.variables import summed_on_read
 
 MEMORY_CAP = 256 << 20
@@ -49,7 +49,7 @@ class AUC(keras.metrics.Metric):
         if num_classes < 1 or (capacity or 0) < 0:
             raise InputError("AUC needs num_classes of at least 1, and no negative capacity.")
         if capacity is None:
-            capacity = MEMORY_CAP // (BYTES_PER_SCORE * num_classes)
+            capacity = MEMORY_CAP // row_bytes(num_classes)
         self.num_classes, self.capacity = num_classes, capacity
         self.from_logits, self.softmax, self.micro = from_logits, softmax, micro
         # A histogram that is read often must be small; few classes can afford more bins each.
@@ -57,7 +57,7 @@ class AUC(keras.metrics.Metric):
         self._bins = min(max(wanted, 2048 if capacity else 256), 8192)
         size = histogram.size(num_classes, self._bins)
         with summed_on_read():
-            self._counts = self.add_variable((size,), "zeros", dtype="int64", name="counts")
+            self._counts = self.add_variable((size,), "zeros", dtype="float64", name="counts")
             self._used = self.add_variable((), "zeros", dtype="int64", name="used")
         self._team = Team(tf.distribute.get_strategy())
         self._store = ScoreStore(self._team, capacity, num_classes) if capacity else None
@@ -72,7 +72,7 @@ class AUC(keras.metrics.Metric):
         tf.raw_ops.ResourceScatterAdd(
             resource=self._counts.value.handle,
             indices=histogram.cells(positive, self._log_odds(scores), mask, self._bins),
-            updates=tf.constant(1, tf.int64),
+            updates=tf.constant(1, tf.float64),
         )
         if self._store:
             self._store.append(tf.convert_to_tensor(self._used.value), positive, scores, mask)
@@ -142,7 +142,9 @@ class AUC(keras.metrics.Metric):
             return self._binned(tf.convert_to_tensor(self._counts.value))
 
         def exact() -> tf.Tensor:
-            return tf.numpy_function(self._exact, store.read_own(used), tf.float64)
+            return tf.numpy_function(
+                lambda rows: self._exact(*store.unpacked(rows)), [store.read_own(used)], tf.float64
+            )
 
         # A graph can reach only its own replica's scores.
         return binned() if self._team.replicas > 1 else tf.cond(used > self.capacity, binned, exact)

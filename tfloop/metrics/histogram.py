@@ -1,8 +1,9 @@
 """AUCs in bounded memory, from per-class counts of positives and negatives by score.
 
-The counts are one flat int64 vector: [label, bin, class], then a cell for NaN scores and one for
+The counts are one flat float64 vector: [label, bin, class], then a cell for NaN scores and one for
 masked rows. So an update is a single scatter-add, whatever it holds. Classes come last because
 otherwise their busiest cells lie a power of two apart, and evict each other from a CPU's cache.
+A GPU would scatter into integers by way of the host, and float64 counts exactly up to 2^53.
 """
 
 import tensorflow as tf
@@ -34,7 +35,7 @@ def cells(positive: tf.Tensor, logits: tf.Tensor, mask: tf.Tensor, bins: int) ->
 
 def table(counts: tf.Tensor, classes: int) -> tf.Tensor:
     """float64 [label, bin, class]."""
-    return tf.cast(tf.reshape(counts[:-2], [2, -1, classes]), tf.float64)
+    return tf.reshape(counts[:-2], [2, -1, classes])
 
 
 def nan_count(counts: tf.Tensor) -> tf.Tensor:

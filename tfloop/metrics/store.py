@@ -5,27 +5,30 @@ import tensorflow as tf
 
 from tfloop.cluster.team import Team
 
-BYTES_PER_SCORE = 5
+# Labels in one float32. A GPU scatters only floats without the host's help.
+_BITS = 16
+
+
+def row_bytes(classes: int) -> int:
+    return 4 * (classes + -(-classes // _BITS))
 
 
 class ScoreStore:
     """Room for `capacity` rows on each replica. The caller keeps count of the rows in use.
 
-    These are not Keras variables, so that a saved model does not carry the empty room.
+    A row is an example's scores, then its labels as bits. This is no Keras variable, so that a
+    saved model does not carry the empty room.
     """
 
     def __init__(self, team: Team, capacity: int, classes: int) -> None:
-        self._team = team
-        self._capacity = capacity
-        self._buffers = []
-        for dtype in (tf.bool, tf.float32):
-            buffer = team.local_variable(tf.zeros([0, classes], dtype), shape=[None, classes])
-            for copy in team.copies(buffer):
-                # Left uninitialized, host memory is only taken as it fills. The extra row
-                # receives what is masked or does not fit.
-                with tf.device(copy.device):
-                    copy.assign(tf.raw_ops.Empty(shape=[capacity + 1, classes], dtype=dtype))
-            self._buffers.append(buffer)
+        self._team, self._capacity, self._classes = team, capacity, classes
+        width = row_bytes(classes) // 4
+        self._buffer = team.local_variable(tf.zeros([0, width]), shape=[None, width])
+        for copy in team.copies(self._buffer):
+            # Left uninitialized, host memory is only taken as it fills. The extra row receives
+            # what is masked or does not fit.
+            with tf.device(copy.device):
+                copy.assign(tf.raw_ops.Empty(shape=[capacity + 1, width], dtype=tf.float32))
 
     def append(
         self, used: tf.Tensor, labels: tf.Tensor, scores: tf.Tensor, mask: tf.Tensor
@@ -33,28 +36,33 @@ class ScoreStore:
         """Writes the unmasked rows after the `used` ones. Runs on a replica."""
         rows = used + tf.cumsum(tf.cast(mask, tf.int64), exclusive=True)
         spare = tf.constant(self._capacity, tf.int64)
-        # GPUs scatter bools by int32 indices only.
-        rows = tf.cast(tf.where(mask, tf.minimum(rows, spare), spare), tf.int32)
-        for buffer, values in zip(self._buffers, (labels, scores)):
-            tf.raw_ops.ResourceScatterUpdate(resource=buffer.handle, indices=rows, updates=values)
+        bits = tf.pad(tf.cast(labels, tf.float32), [[0, 0], [0, -self._classes % _BITS]])
+        bits = tf.reshape(bits, [-1, -(-self._classes // _BITS), _BITS])
+        tf.raw_ops.ResourceScatterUpdate(
+            resource=self._buffer.handle,
+            indices=tf.where(mask, tf.minimum(rows, spare), spare),
+            updates=tf.concat([scores, tf.reduce_sum(bits * 2.0 ** np.arange(_BITS), 2)], 1),
+        )
 
-    def read_own(self, used: tf.Tensor) -> list[tf.Tensor]:
-        """The calling replica's labels and scores."""
+    def read_own(self, used: tf.Tensor) -> tf.Tensor:
+        """The calling replica's rows."""
         rows = tf.range(tf.minimum(used, self._capacity))
-        return [
-            tf.raw_ops.ResourceGather(resource=buffer.handle, indices=rows, dtype=buffer.dtype)
-            for buffer in self._buffers
-        ]
+        return tf.raw_ops.ResourceGather(
+            resource=self._buffer.handle, indices=rows, dtype=tf.float32
+        )
 
     def read_all(self, used: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """The labels and scores of all replicas of all workers, given the local row counts."""
-        local = {
-            name: np.concatenate(
-                [tf.gather(c, tf.range(n)).numpy() for c, n in zip(self._team.copies(buffer), used)]
-            )
-            for name, buffer in zip(("labels", "scores"), self._buffers)
-        }
-        parts = self._team.gather(local)
-        if len(parts) > 1:
-            local = {name: np.concatenate([part[name] for part in parts]) for name in local}
-        return local["labels"], local["scores"]
+        copies = self._team.copies(self._buffer)
+        local = _joined([np.asarray(tf.gather(c, tf.range(n))) for c, n in zip(copies, used)])
+        return self.unpacked(_joined([part["rows"] for part in self._team.gather({"rows": local})]))
+
+    def unpacked(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The labels and the scores in some rows."""
+        words = rows[:, self._classes :].astype("<u2", order="C").view(np.uint8)
+        labels = np.unpackbits(words, axis=1, count=self._classes, bitorder="little")
+        return labels.view(bool), rows[:, : self._classes]
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

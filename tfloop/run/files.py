@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import uuid
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -37,9 +38,10 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, *, keep_existing: bool = False) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` only once all of it is on the disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    # Not the process id, which repeats across the nodes that share a folder.
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -47,7 +49,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(partial, path)
+            if not (keep_existing and path.exists()):
+                os.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
 

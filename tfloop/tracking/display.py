@@ -116,7 +116,8 @@ def _line(record: Mapping[str, Any]) -> str:
         parts.append(f"{record['examples_per_second']:.0f} examples/s")
         if "tokens_per_second" in record:
             parts.append(f"{record['tokens_per_second']:.0f} tokens/s")
-        parts.append(f"input wait {record['input_wait']:.0%}")
+        if "input_wait" in record:
+            parts.append(f"input wait {record['input_wait']:.0%}")
     for name, value in _figures(record).items():
         plain = value == 0 or not math.isfinite(value) or 1e-3 < abs(value) < 1e6
         parts.append(f"{name} {value:.4f}" if plain else f"{name} {value:.3e}")

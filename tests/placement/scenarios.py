@@ -1,0 +1,126 @@
+"""Runs small jobs on stand-ins for GPUs, each dumping its graphs into a folder of its own.
+
+CPU:0 is the host; CPU:1 and CPU:2 stand for two GPUs.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import tfloop
+
+sys.path.append(str(Path(__file__).parents[1]))
+import support
+
+L = keras.layers
+
+
+def dense():
+    return support.dense(3, L.BatchNormalization(), L.Dropout(0.2))
+
+
+def waveforms(model):
+    return lambda: model((1000,), 3, sample_rate=support.RATE)
+
+
+def unknown_length():
+    return support.batched(support.tagged(8), 4).filter(lambda *_: True)
+
+
+def windows(pooling):
+    path = support.tone_records("tones.tfrecord", 6)
+    return tfloop.data.TFRecords(path, window_seconds=0.25, pooling=pooling)
+
+
+def with_keras_metrics():
+    ours = tfloop.metrics.AUC(3)
+    return tfloop.MultiLabel(3, metrics=[ours, keras.metrics.BinaryAccuracy(threshold=0)])
+
+
+def tokens():
+    return keras.Sequential([keras.Input([4], dtype="int64"), L.Embedding(5, 5)])
+
+
+def frames():
+    return np.ones((8, 10, 8)), support.tagged(8)[1]
+
+
+NO_XLA = {"jit_compile": False}
+SCENARIOS = {
+    "defaults": {"model": lambda: support.dense(3)},
+    "one GPU": {"gpus": 1, **NO_XLA},
+    "no XLA": NO_XLA,
+    "accumulation over data of unknown length": {"data": unknown_length, "accum_steps": 2},
+    "data of unknown length": {"data": unknown_length, **NO_XLA},
+    "float16, EMA and clipping": {
+        "policy": "mixed_float16",
+        "ema_decay": 0.9,
+        "clip_norm": 1,
+        **NO_XLA,
+    },
+    "a Keras metric": {"task": with_keras_metrics},
+    "tokens": {
+        "model": tokens,
+        "task": lambda: tfloop.TokenPrediction(0),
+        "data": lambda: (np.ones((8, 4), int),) * 2,
+    },
+    "mean of windows, invariant": {
+        "model": waveforms(tfloop.audio.small_cnn),
+        "task": lambda: tfloop.MultiClass(3),
+        "data": lambda: windows("mean"),
+        "replica_invariant": True,
+        **NO_XLA,
+    },
+    "maximum of windows": {
+        "model": waveforms(tfloop.audio.small_cnn),
+        "data": lambda: windows("max"),
+        **NO_XLA,
+    },
+    "attention": {
+        "model": lambda: tfloop.audio.attention_model((10, 8), 3),
+        "data": frames,
+        **NO_XLA,
+    },
+}
+
+
+def run(model=dense, task=None, data=None, gpus=2, policy="float32", **options):
+    keras.mixed_precision.set_global_policy(policy)
+    strategy = support.stand_ins(gpus)
+    data = data() if data else support.tagged(8)
+    size = None if isinstance(data, tf.data.Dataset) else 4
+    with strategy.scope():
+        task = task() if task else tfloop.MultiLabel(3)
+        trainer = tfloop.Trainer(model(), keras.optimizers.AdamW(), task, verbose=0, **options)
+    trainer.fit(data, data, batch_size=size)
+    trainer.predict(data, batch_size=size)
+
+
+def control():
+    """Each kind of fault, which the check must find."""
+    with tf.device("CPU:1"):
+        counts = tf.Variable([0, 0], dtype=tf.int64)
+
+    @tf.function(autograph=False)
+    def _block():
+        def body(more):
+            counts.scatter_add(tf.IndexedSlices(tf.constant([1], tf.int64), [0]))
+            with tf.device("CPU:2"):
+                return [counts.read_value()[0] < 3]
+
+        return tf.while_loop(tf.identity, body, [True])
+
+    _block()
+
+
+if __name__ == "__main__":
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_visible_devices([], "GPU")
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
+    for name in sys.argv[1:]:
+        os.environ["TF_DUMP_GRAPH_PREFIX"] = name
+        control() if name == "control" else run(**SCENARIOS[name])
