@@ -6,6 +6,7 @@ import importlib
 import io
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from tfloop.run import files
 from tfloop.tracking.display import TIMINGS
 
 ROOT = Path(__file__).parent.parent
+TINY = ROOT / "tests" / "tiny_model.py"
 RATE = 4000
 
 
@@ -185,6 +187,10 @@ def assert_same_run(ours, theirs):
     for name in a:
         np.testing.assert_array_equal(a[name], b[name], err_msg=name)
     assert steady(rows_of(ours)) == steady(rows_of(theirs))
+
+
+def signal_now(number=signal.SIGTERM):
+    signal.raise_signal(number)
 
 
 def free_ports(count):

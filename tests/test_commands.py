@@ -406,3 +406,11 @@ def test_a_recurrent_model_that_is_exported_beside_a_gpu_runs_on_a_cpu(home, tmp
     served = tf.saved_model.load(str(tmp_path / "saved"))
     clip = soundfile.read(home / "audio" / "1.wav", dtype="float32")[0]
     np.testing.assert_allclose(served.serve(clip[None]), scores(tmp_path / "p.csv"), atol=1e-5)
+
+
+def test_a_long_recording_is_streamed_to_the_same_scores(home, monkeypatch):
+    predict = ("predict", f"--model_dir={home}/run", f"--files={home}/audio", "--per_window")
+    whole = job(*predict)
+    monkeypatch.setattr("tfloop.data.clips._LONGEST_WHOLE", 1200)
+    monkeypatch.setattr("tfloop.data.sound._BLOCK", 700)
+    assert job(*predict) == whole

@@ -1,5 +1,8 @@
 """What the traced graphs hold. On GPUs, host work and collectives cost most."""
 
+import collections
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -32,6 +35,14 @@ def block_of(trainer):
     return next(iter(trainer._engine._training.values()))[0]
 
 
+@functools.cache
+def all_kernels():
+    by_op = collections.defaultdict(list)
+    for kernel in kernels.get_all_registered_kernels().kernel:
+        by_op[kernel.op].append(kernel)
+    return by_op
+
+
 def has_gpu_kernel(node):
     defaults = {a.name: a.default_value for a in op_def_registry.get(node.op).attr}
 
@@ -43,7 +54,7 @@ def has_gpu_kernel(node):
         )
         return value.type in constraint.allowed_values.list.type
 
-    registered = kernels.get_registered_kernels_for_op(node.op).kernel
+    registered = all_kernels()[node.op]
     return any(
         k.device_type in ("GPU", "DEFAULT") and all(map(allows, k.constraint)) for k in registered
     )

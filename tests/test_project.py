@@ -25,7 +25,11 @@ LAYERS = [
         {"corpus"},
     ),
     *({"audio"}, {"loop"}, {"data"}, {"tracking"}, {"run"}, {"metrics"}, {"cluster"}),
-    *({"flagfile", "options", "startup", "lazy"}, {"backend", "text", "cores"}, {"errors"}),
+    *(
+        {"flagfile", "options", "startup", "lazy"},
+        {"backend", "text", "cores", "progress"},
+        {"errors"},
+    ),
 ]
 
 

@@ -50,10 +50,14 @@ def test_small_on_fsdd_is_the_same_on_one_and_three_replicas(real_data, tmp_path
     manifest = f"--manifest={real_data}/fsdd/manifest.csv"
     support.python("-m", "tfloop.prepare", manifest, f"--output_dir={tmp_path}")
     flags = [f"--flagfile={tmp_path}/data.cfg", "--valid_files=", "--replica_invariant"]
-    flags += ["--optimizer=sgd", "--epochs=1", "--steps_per_epoch=5", "--nojit_compile"]
-    for replicas in (1, 3):
-        support.job(
-            "train", *flags, f"--cpu_replicas={replicas}", f"--model_dir={tmp_path}/{replicas}"
+    flags += ["--optimizer=sgd", "--epochs=5", "--steps_per_epoch=1", "--keep_every_epochs=1"]
+    # At a high rate, one ReLU that rounding tips the other way soon grows past any bound.
+    flags += ["--learning_rate=0.003", "--schedule=constant", "--nojit_compile"]
+    for count in (1, 3):
+        support.job("train", *flags, f"--cpu_replicas={count}", f"--model_dir={tmp_path}/{count}")
+    for step, tolerance in ((1, 1e-6), (5, 1e-4)):
+        one, three = (np.load(f"{tmp_path}/{n}/checkpoints/epoch-0000{step}.npz") for n in (1, 3))
+        names = [name for name in one if name.startswith("weights/")]
+        support.assert_same_weights(
+            *([run[name] for name in names] for run in (one, three)), tolerance
         )
-    one, three = (tfloop.load_model(tmp_path / name).get_weights() for name in "13")
-    support.assert_same_weights(one, three, 1e-4)

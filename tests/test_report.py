@@ -9,7 +9,7 @@ import pytest
 from sklearn import metrics
 
 from tfloop.errors import InputError
-from tfloop.report import curves, mistakes
+from tfloop.report import curves, disk_matrix, mistakes
 from tfloop.report.assessment import assess
 from tfloop.report.bootstrap import Resampler
 from tfloop.report.page import render
@@ -299,3 +299,27 @@ sys.stdout.buffer.write(text.encode())
     assert "img" not in page.tags
     assert {"Confusion matrix", "dog", "0.4321"} <= set(page.texts)
     assert any("'report' extra" in text for text in page.texts)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_scores_on_disk_are_assessed_in_blocks_as_if_whole(task, monkeypatch):
+    whole = draw(task, clips=103)
+    expected = assess(whole, thresholds=tune(whole), resamples=10)
+    monkeypatch.setattr("tfloop.metrics.ranking._BLOCK_VALUES", 210)
+    monkeypatch.setattr("tfloop.report.bootstrap._MOST_WEIGHTS", 500)
+    monkeypatch.setattr(disk_matrix, "_TILE_VALUES", 40)
+    monkeypatch.setattr(disk_matrix, "_IN_MEMORY_BYTES", 1)
+    stored = []
+    for rows in (whole.labels, whole.probabilities):
+        stored.append(disk_matrix.DiskMatrix(rows.shape[1], rows.dtype))
+        for part in np.split(rows, [3, 50]):
+            stored[-1].append(part)
+    scored = Scored(task, whole.classes, whole.ids, *stored)
+    found = assess(scored, thresholds=tune(scored), resamples=10)
+    independent = oracle(task, whole.labels, whole.probabilities)
+    independent["auc_pr_micro"] = metrics.average_precision_score(
+        whole.labels.ravel(), whole.probabilities.ravel()
+    )
+    assert {name: found.figures[name] for name in independent} == pytest.approx(independent)
+    pages = [render(title="", records=[], settings={}, assessment=a) for a in (found, expected)]
+    assert Page(pages[0]).texts == Page(pages[1]).texts and found.intervals == expected.intervals

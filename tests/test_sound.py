@@ -111,3 +111,23 @@ def test_bad_audio_is_refused_with_the_cause(tmp_path, data, cause):
         sound.decode(data)
     with pytest.raises(InputError, match=rf"bad\.wav: .*{cause}"):
         sound.decode(path)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "flac", "mp3"])
+def test_a_long_recording_is_read_in_blocks_as_if_whole(suffix, tmp_path, monkeypatch):
+    import soxr
+
+    path, wave = (
+        str(tmp_path / f"long.{suffix}"),
+        np.sin(np.arange(50_000) / 9)[:, None] * [0.5, 0.3],
+    )
+    soundfile.write(path, wave, 16000)
+    expected = soxr.resample(soundfile.read(path, dtype="float32")[0].mean(1), 16000, 11025)
+    monkeypatch.setattr(sound, "_BLOCK", 4096)
+    np.testing.assert_allclose(sound.decode(path, 11025)[0], expected, atol=1e-5)
+    stream = sound.Stream(path, 11025)
+    for start in (0, 500, 20_000, 21_000, 100, 33_000):
+        np.testing.assert_allclose(
+            stream[start : start + 3000], expected[start : start + 3000], atol=1e-5
+        )
+        assert len(stream._held) < 3000 + 2 * 4096

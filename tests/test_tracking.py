@@ -101,6 +101,7 @@ def test_mlflow_gets_one_run_and_training_outlives_the_server(tmp_path, monkeypa
     ]
     flags += [f"--model={support.ROOT}/tests/tiny_model.py:stateless", "--nojit_compile"]
     with server(tmp_path) as (uri, stop):
+        flags.append("--mlflow_experiment=owls")
         support.job("train", *flags, f"--mlflow_uri={uri}", "--epochs=1")
         monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
         with support.started(
@@ -108,7 +109,7 @@ def test_mlflow_gets_one_run_and_training_outlives_the_server(tmp_path, monkeypa
         ) as workers:
             support.ended(workers, 0, 0)
         client = mlflow.MlflowClient(uri)
-        (found,) = client.search_runs(["0"])
+        (found,) = client.search_runs([client.get_experiment_by_name("owls").experiment_id])
         assert (found.info.status, found.data.params["batch_size"]) == ("FINISHED", "4")
         for name in ("loss", "val_auc_pr", "learning_rate", "grad_norm", "steps_per_second"):
             history = client.get_metric_history(found.info.run_id, name)

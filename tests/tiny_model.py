@@ -54,3 +54,8 @@ def branching(input_shape, num_classes):
 def recurrent(input_shape, num_classes):
     layers = [audio.LogMel(4000, mels=8), keras.layers.Bidirectional(keras.layers.LSTM(2))]
     return keras.Sequential([keras.Input(input_shape), *layers, keras.layers.Dense(num_classes)])
+
+
+def linear(input_shape, num_classes):
+    layers = [keras.layers.Flatten(), keras.layers.Dense(num_classes, kernel_initializer="zeros")]
+    return keras.Sequential([keras.Input(input_shape), *layers])

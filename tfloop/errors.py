@@ -50,6 +50,18 @@ def in_users_code(error: BaseException) -> str:
     return f"{place}: {type(error).__name__}: {one_line(error)}"
 
 
-def without_passwords(text: str) -> str:
-    """`text` with the user and password taken out of each URL."""
-    return re.sub(r"//[^/\s]*@", "//", text)
+def public_uri(uri: str) -> str:
+    """A URI without user, password and query, however they are spelled."""
+    scheme, mark, rest = uri.partition("://") if "://" in uri else ("", "", uri)
+    place = re.split(r"[?;#]", rest)[0]
+    # An @ after such a sign may end a password or lie inside one, so nothing is safe to keep.
+    return scheme + mark + ("" if "@" in rest[len(place) :] else place.rpartition("@")[2])
+
+
+def without_passwords(text: str, uri: str = "") -> str:
+    """`text` with each URI made public, and without any piece of the secrets in `uri`."""
+    text = re.sub(r"\w+://\S*", lambda match: public_uri(match[0]), text)
+    public = set(re.findall(r"\w+", public_uri(uri)))
+    for word in sorted(set(re.findall(r"\w+", uri)) - public, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W\d]){word}(?![^\W\d])", "***", text)
+    return text

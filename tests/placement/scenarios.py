@@ -23,8 +23,17 @@ def dense():
     return support.dense(3, L.BatchNormalization(), L.Dropout(0.2))
 
 
-def waveforms(model):
-    return lambda: model((1000,), 3, sample_rate=support.RATE)
+def waveforms():
+    """Each kind of layer that the built-in models have, once."""
+    audio = tfloop.audio
+    layers = [keras.Input([1000]), audio.LogMel(support.RATE, mels=8), audio.SpecAugment()]
+    layers += [L.Reshape((23, 8, 1)), L.Conv2D(2, 3), audio.FusedBatchNormalization(), L.ReLU()]
+    layers += [L.MaxPooling2D(padding="same"), L.Reshape((11, 6)), L.Dense(4, "gelu")]
+    inputs, x = layers[0], layers[0]
+    for layer in layers[1:]:
+        x = layer(x)
+    pools = audio.AttentionPooling(2), L.GlobalAveragePooling1D(), L.GlobalMaxPooling1D()
+    return keras.Model(inputs, L.Dense(3)(L.Dropout(0.1)(L.Concatenate()([p(x) for p in pools]))))
 
 
 def unknown_length():
@@ -45,17 +54,15 @@ def tokens():
     return keras.Sequential([keras.Input([4], dtype="int64"), L.Embedding(5, 5)])
 
 
-def frames():
-    return np.ones((8, 10, 8)), support.tagged(8)[1]
-
-
 NO_XLA = {"jit_compile": False}
 SCENARIOS = {
     "defaults": {"model": lambda: support.dense(3)},
-    "one GPU": {"gpus": 1, **NO_XLA},
-    "no XLA": NO_XLA,
-    "accumulation over data of unknown length": {"data": unknown_length, "accum_steps": 2},
-    "data of unknown length": {"data": unknown_length, **NO_XLA},
+    "one GPU": {"gpus": 1, "optimizer": keras.optimizers.AdamW, **NO_XLA},
+    "accumulation over data of unknown length": {
+        "data": unknown_length,
+        "accum_steps": 2,
+        **NO_XLA,
+    },
     "float16, EMA and clipping": {
         "policy": "mixed_float16",
         "ema_decay": 0.9,
@@ -69,33 +76,36 @@ SCENARIOS = {
         "data": lambda: (np.ones((8, 4), int),) * 2,
     },
     "mean of windows, invariant": {
-        "model": waveforms(tfloop.audio.small_cnn),
+        "model": waveforms,
         "task": lambda: tfloop.MultiClass(3),
         "data": lambda: windows("mean"),
         "replica_invariant": True,
         **NO_XLA,
     },
     "maximum of windows": {
-        "model": waveforms(tfloop.audio.small_cnn),
+        "model": waveforms,
         "data": lambda: windows("max"),
-        **NO_XLA,
-    },
-    "attention": {
-        "model": lambda: tfloop.audio.attention_model((10, 8), 3),
-        "data": frames,
         **NO_XLA,
     },
 }
 
 
-def run(model=dense, task=None, data=None, gpus=2, policy="float32", **options):
+def run(
+    model=dense,
+    optimizer=keras.optimizers.SGD,
+    task=None,
+    data=None,
+    gpus=2,
+    policy="float32",
+    **options,
+):
     keras.mixed_precision.set_global_policy(policy)
     strategy = support.stand_ins(gpus)
     data = data() if data else support.tagged(8)
     size = None if isinstance(data, tf.data.Dataset) else 4
     with strategy.scope():
         task = task() if task else tfloop.MultiLabel(3)
-        trainer = tfloop.Trainer(model(), keras.optimizers.AdamW(), task, verbose=0, **options)
+        trainer = tfloop.Trainer(model(), optimizer(), task, verbose=0, **options)
     trainer.fit(data, data, batch_size=size)
     trainer.predict(data, batch_size=size)
 

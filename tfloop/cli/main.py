@@ -1,15 +1,22 @@
 """What every command shares: flags in, one job called, an exit status out."""
 
+import atexit
+import contextlib
+import faulthandler
 import importlib
 import logging
 import os
 import sys
+import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from tfloop import startup
 from tfloop.cli import manual, parsing
-from tfloop.errors import InputError, Interrupted, RunError, log
+from tfloop.errors import InputError, Interrupted, RunError, log, without_passwords
+
+_SECONDS_TO_EXIT = 120
 
 
 def run(
@@ -36,7 +43,21 @@ def run(
             startup.load_tensorflow()
         importlib.import_module(job).run(settings)
 
-    sys.exit(_status_of(command))
+    _leave(_status_of(command))
+
+
+def _leave(status: int) -> NoReturn:
+    """Ends the process for certain: a job that hangs at its exit keeps its GPUs."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    if not status:
+        faulthandler.dump_traceback_later(_SECONDS_TO_EXIT, exit=True)
+        sys.exit(0)
+    # After a failure any thread may be stuck, so none is waited for.
+    threading.Timer(_SECONDS_TO_EXIT / 10, os._exit, [status]).start()
+    atexit._run_exitfuncs()
+    os._exit(status)
 
 
 class _Formatter(logging.Formatter):
@@ -68,10 +89,13 @@ def _status_of(command: Callable[[], None]) -> int:
         return _fail(1, f"Error: {error}")
     except KeyboardInterrupt:
         return _fail(130, "Quit.")
+    except Exception:
+        return _fail(1, traceback.format_exc())
     return 0
 
 
 def _fail(status: int, message: str) -> int:
     if message:
-        print(message, file=sys.stderr)
+        with contextlib.suppress(OSError):  # The terminal may be gone.
+            print(without_passwords(message), file=sys.stderr)
     return status

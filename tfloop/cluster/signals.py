@@ -8,7 +8,7 @@ from typing import Any
 
 from tfloop.errors import Interrupted
 
-_STOPS = [getattr(signal, n) for n in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, n)]
+_STOPS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 _received: list[int] = []
 
 
@@ -18,8 +18,12 @@ def received() -> int:
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[None]:
-    """Notes stop signals for `received`. A second Ctrl-C raises KeyboardInterrupt."""
+def deferred() -> Iterator[list[int]]:
+    """Notes stop signals for `received`. A second Ctrl-C raises KeyboardInterrupt.
+
+    Afterwards, the list that it gave holds the signals that came.
+    """
+    came: list[int] = []
 
     def note(number: int, _frame: Any) -> None:
         if number == signal.SIGINT and number in _received:
@@ -28,28 +32,34 @@ def deferred() -> Iterator[None]:
 
     try:
         with _handled_by(note):
-            yield
+            yield came
     finally:
         if threading.current_thread() is threading.main_thread():
+            came += _received
             _received.clear()
 
 
 @contextlib.contextmanager
-def immediate() -> Iterator[None]:
+def immediate(when: str = "before training. The same command starts it again.") -> Iterator[None]:
     """Raises Interrupted on a stop signal, for the time when there is nothing to save."""
 
     def stop(number: int, _frame: Any) -> None:
-        name = signal.Signals(number).name
-        raise Interrupted(f"Stopped by {name} before training. The same command starts it again.")
+        raise interruption(number, when)
 
     with _handled_by(stop):
         yield
 
 
+def interruption(number: int, when: str) -> Interrupted:
+    return Interrupted(f"Stopped by {signal.Signals(number).name} {when}")
+
+
 @contextlib.contextmanager
 def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
     # Python lets only the main thread handle signals.
-    numbers = _STOPS if threading.current_thread() is threading.main_thread() else []
+    numbers = list(_STOPS) if threading.current_thread() is threading.main_thread() else []
+    if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # As under nohup.
+        numbers.remove(signal.SIGHUP)
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

@@ -1,7 +1,6 @@
 """Work spread over threads, in order and in bounded memory, and its progress."""
 
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,12 +8,12 @@ from typing import TypeVar
 
 from tfloop import startup
 from tfloop.errors import InputError
+from tfloop.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _BYTES_AHEAD = 256_000_000
-_SECONDS_BETWEEN_LINES = 10
 
 
 def attempt(
@@ -45,23 +44,10 @@ def attempt(
             yield oldest()
 
 
-def plain_progress(total: int, what: str) -> Callable[[int], None]:
-    """A function to call with the count done, which prints a line now and then."""
-    last = time.monotonic()
-
-    def update(done: int) -> None:
-        nonlocal last
-        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
-            last = time.monotonic()
-            print(f"  {done:,} of {total:,} {what}")
-
-    return update
-
-
-def progress(total: int) -> Callable[[int], None]:
+def bar(total: int) -> Callable[[int], None]:
     """A progress bar on a terminal, and plain lines in a log."""
     if not sys.stdout.isatty():
-        return plain_progress(total, "clips")
+        return progress(total, "clips")
     startup.load_tensorflow()
     import tensorflow as tf
 

@@ -65,12 +65,12 @@ def write(
         return example.SerializeToString(deterministic=True), Written(clip, len(pcm) / rate, digest)
 
     def memory(clip: Clip) -> int:
-        # Stereo floats as decoded, and the copies made at the new rate.
-        return int(_seconds(clip, recordings) * (8 * recordings[clip.path].rate + 8 * rate))
+        # The samples as floats, and the copies on their way into a record.
+        return int(_seconds(clip, recordings) * 16 * rate)
 
     order = sorted(clips, key=lambda clip: (SPLITS.index(clip.split), lot(seed, "order", clip.id)))
     written, faults = [], []
-    update = parallel.progress(len(order))
+    update = parallel.bar(len(order))
     series = {split: _Series(folder, split, shard_bytes, tf.io.TFRecordWriter) for split in SPLITS}
     try:
         results = parallel.attempt(convert, order, workers, memory)

@@ -11,6 +11,7 @@ from tfloop.corpus import parallel
 from tfloop.corpus.clips import Clip
 from tfloop.data import sound
 from tfloop.errors import InputError, listing, log
+from tfloop.progress import progress
 
 HIGHEST_DEFAULT_RATE = 22050
 _SAMPLED_BYTES = 16384
@@ -35,7 +36,7 @@ def survey(clips: Sequence[Clip], workers: int, *, skip: bool) -> dict[str, Reco
     lazy.require("soundfile", extra="audio", purpose="Reading recordings")
     files = list({clip.path: clip for clip in reversed(clips)}.values())[::-1]
     found, faults = {}, []
-    update = parallel.plain_progress(len(files), "recordings checked")
+    update = progress(len(files), "recordings checked")
     for done, (clip, result) in enumerate(parallel.attempt(_inspect, files, workers), 1):
         if isinstance(result, InputError):
             faults.append(clip.about(str(result)))

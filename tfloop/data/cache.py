@@ -15,7 +15,7 @@ from tfloop.run import files
 from tfloop.run.lock import locked
 
 # Raise this when what is cached changes.
-_VERSION = 2
+_VERSION = 3
 # A partial file that is younger may still be written to, from another node.
 _ABANDONED_SECONDS = 3600
 

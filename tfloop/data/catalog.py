@@ -1,6 +1,7 @@
-"""What the index notes of each record: its length, its id and its labels as stored."""
+"""What the index notes of each record: its length, a checksum, its id and its labels as stored."""
 
 import dataclasses
+import zlib
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ class Cataloguer(Visitor):
     def __init__(self, found: Schema) -> None:
         self._schema = found
         self.recipe = dataclasses.asdict(found)
-        integers = ("length", "label_count", "label_row", "label_place", "id_end")
+        integers = ("length", "label_count", "label_row", "label_place", "id_end", "content")
         self._columns: dict[str, Any] = {name: array("q") for name in integers}
         self._columns.update(label_value=array("f"), peak=array("d"), ids=array("B"))
         self._words: dict[bytes, int] = {}
@@ -31,7 +32,7 @@ class Cataloguer(Visitor):
 
     def visit(self, record: bytes) -> None:
         example, columns = schema.parse(record), self._columns
-        length, peak = self._schema.measure(example)
+        length, peak, content = self._schema.measure(example)
         labels = self._labels(example)
         row = len(columns["length"])
         for place, value in enumerate(labels):
@@ -44,7 +45,10 @@ class Cataloguer(Visitor):
         columns["peak"].append(peak)
         if (key := self._schema.id_key) and key in example.context.feature:
             for value in schema.values_of(example.context.feature[key])[:1]:
-                columns["ids"].frombytes(value if isinstance(value, bytes) else str(value).encode())
+                name = value if isinstance(value, bytes) else str(value).encode()
+                columns["ids"].frombytes(name)
+                content = zlib.crc32(name, content)
+        columns["content"].append(content)
         columns["id_end"].append(len(columns["ids"]))
 
     def notes(self) -> dict[str, np.ndarray]:

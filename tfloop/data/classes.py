@@ -13,6 +13,7 @@ from tfloop.data.settings import DataSettings
 from tfloop.errors import InputError, listing, nearest
 
 Where = Callable[[int], str]
+_MOST_PARTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,13 +196,15 @@ def _selected(
             return int(word)
         raise InputError(f"--{flag}: there is no class {word!r}.{nearest(word, among)}")
 
-    for group in settings.merge_labels:
+    # A name may hold the commas at which the flag's value was cut.
+    for group in _rejoined(settings.merge_labels, ",", lambda text: _is_group(text, stored)):
         new, _, old = group.partition("=")
         if not new.strip() or not old:
             raise InputError(f"--merge_labels takes groups such as dog=bark+howl, not {group!r}.")
-        for word in old.split("+"):
+        for word in _rejoined(old.split("+"), "+", stored.__contains__):
             renamed[find(word.strip(), stored, "merge_labels")] = new.strip()
-    wanted = [renamed[find(word, renamed, "keep_labels")] for word in settings.keep_labels]
+    kept = _rejoined(settings.keep_labels, ",", renamed.__contains__)
+    wanted = [renamed[find(word, renamed, "keep_labels")] for word in kept]
     names = list(dict.fromkeys(wanted or renamed))
 
     def targets() -> list[int]:
@@ -212,3 +215,19 @@ def _selected(
         counts = _mapped(training, targets(), len(names)).per_class()
         names = [names[i] for i in np.argsort(-counts, kind="stable")[: settings.top_labels]]
     return names, targets()
+
+
+def _is_group(text: str, stored: list[str]) -> bool:
+    old = _rejoined(text.partition("=")[2].split("+"), "+", stored.__contains__)
+    return all(word in stored or word.isdigit() for word in old)
+
+
+def _rejoined(parts: Sequence[str], mark: str, known: Callable[[str], bool]) -> list[str]:
+    """Puts together again the longest known names that were cut at their own `mark`."""
+    names, at = [], 0
+    while at < len(parts):
+        stops = range(min(len(parts), at + _MOST_PARTS), at + 1, -1)
+        joined = ((s, m.join(parts[at:s]).strip()) for s in stops for m in (mark, f"{mark} "))
+        at, name = next((pair for pair in joined if known(pair[1])), (at + 1, parts[at].strip()))
+        names.append(name)
+    return names

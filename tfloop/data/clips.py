@@ -2,12 +2,13 @@
 
 import abc
 import os
-import zlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tfloop.data import catalog, schema, sound
+from tfloop.data.fingerprints import checksum
 from tfloop.data.index import Index
 from tfloop.data.labels import Labels
 from tfloop.data.layout import Layout
@@ -15,11 +16,13 @@ from tfloop.errors import InputError, listing, log
 
 # In bytes: the most that a set may hold decoded, and what an array costs beyond its values.
 _MOST_KEPT, _OVERHEAD = 256 << 20, 400
+_LONGEST_WHOLE = 1 << 21  # In samples.
 
 
 class Clips(abc.ABC):
     layout: Layout
     lengths: np.ndarray  # In samples or frames.
+    checksums = np.zeros(0)  # Of each clip's audio and id, if they are known.
     labels: Labels | None = None
     slow = False  # Whether decoding is worth several threads.
 
@@ -29,8 +32,9 @@ class Clips(abc.ABC):
     def fingerprint(self) -> str:
         """Tells other data from this, wherever its files have moved."""
         labels = (self.labels.rows, self.labels.columns) if self.labels else ()
-        digest = zlib.crc32(np.concatenate([self.lengths, *labels]).astype("<i8").tobytes())
-        return f"{len(self)} clips, checksum {digest:08x}"
+        outline = checksum([np.concatenate([self.lengths, *labels]).astype("<i8")])
+        content = checksum([self.checksums, *([self.labels.values] if self.labels else [])])
+        return f"{len(self)} clips, checksum {outline}-{content}"
 
     @abc.abstractmethod
     def read(self, number: int) -> np.ndarray: ...
@@ -46,7 +50,7 @@ class RecordClips(Clips):
         self, index: Index, layout: Layout, records: np.ndarray, labels: Labels | None
     ) -> None:
         self.index, self.layout, self._records = index, layout, records
-        self.lengths = index.notes["length"][records]
+        self.lengths, self.checksums = (index.notes[key][records] for key in ("length", "content"))
         self.labels = labels and labels.of_clips(records)
         # Reading and converting large records releases the interpreter's lock.
         self.slow = float(index.sizes.mean()) > 1 << 16
@@ -59,6 +63,11 @@ class RecordClips(Clips):
         if number not in self._kept:
             self._kept[number] = self._decoded(number)
         return self._kept[number]
+
+    def not_finite(self) -> list[str]:
+        """Where the clips are that hold NaN or infinity."""
+        broken = self._records[~np.isfinite(self.index.notes["peak"][self._records])]
+        return [self.index.where(record) for record in broken]
 
     def _decoded(self, number: int) -> np.ndarray:
         record = self._records[number]
@@ -78,8 +87,6 @@ class RecordClips(Clips):
 
 class FileClips(Clips):
     """Audio files, resampled to a run's rate."""
-
-    slow = True
 
     def __init__(self, paths: Sequence[str], layout: Layout, *, skip: bool) -> None:
         self._paths: list[str] = []
@@ -106,9 +113,13 @@ class FileClips(Clips):
                 raise InputError(f"{message}\n--skip_damaged scores the others.")
             log.warning(message)
         self.lengths = np.array(lengths)
+        # A stream is read in order, so by one thread.
+        self.slow = self.lengths.max() <= _LONGEST_WHOLE
 
-    def read(self, number: int) -> np.ndarray:
-        return sound.decode(self._paths[number], self.layout.schema.sample_rate)[0]
+    def read(self, number: int) -> Any:
+        path, rate = self._paths[number], self.layout.schema.sample_rate
+        long = self.lengths[number] > _LONGEST_WHOLE
+        return sound.Stream(path, rate) if long else sound.decode(path, rate)[0]
 
     def ids(self) -> list[str]:
         return self._paths

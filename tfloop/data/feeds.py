@@ -1,6 +1,7 @@
 """Iterators over any kind of data, opened at any place in a run."""
 
 import abc
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.team import Team
+from tfloop.data import shutdown
 from tfloop.data.batch import Batch
 from tfloop.data.distributor import BatchDistributor
 from tfloop.data.layout import Layout
@@ -33,7 +35,6 @@ class Feed(abc.ABC):
     shared: bool  # Whether each worker sees whole global batches, and not just its own rows.
     endless = False
     fingerprint: str | None = None
-    checksum: str | None = None
     layout: Layout | None = None
 
     def __init__(
@@ -59,6 +60,11 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def _from(self, position: Position) -> tf.data.Dataset: ...
+
+    @functools.cached_property
+    def checksum(self) -> str | None:
+        """Of values that the fingerprint leaves out."""
+        return None
 
     def peek(self) -> Batch:
         """The first batch."""
@@ -93,9 +99,12 @@ class LoaderFeed(Feed):
     def __init__(self, team: Team, loader: Loader, running: bool = False) -> None:
         self.loader, self.batches = loader, loader.order.batches
         self.fingerprint, self.layout = loader.fingerprint, loader.layout
-        self.checksum = loader.checksum
         self._error: Exception | None = None
         super().__init__(team, self._batches(0, self.batches), _without_none_specs, running)
+
+    @functools.cached_property
+    def checksum(self) -> str | None:
+        return self.loader.checksum()
 
     def raise_own_error(self) -> None:
         error, self._error = self._error, None
@@ -120,7 +129,10 @@ class LoaderFeed(Feed):
         @tf.autograph.experimental.do_not_convert
         def load(number: tf.Tensor) -> Batch:
             values = tf.numpy_function(
-                lambda n: feed._load(int(n), specs), [number], [spec.dtype for spec in specs], False
+                shutdown.guarded(lambda n: feed._load(int(n), specs)),
+                [number],
+                [spec.dtype for spec in specs],
+                False,
             )
             shaped = iter([tf.ensure_shape(v, spec.shape) for v, spec in zip(values, specs)])
             flat = [None if leaf is None else next(shaped) for leaf in leaves]

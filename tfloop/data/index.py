@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from tfloop.data import cache
-from tfloop.data.records import HEADER, IS_AUDIO, Damage, RecordFile
+from tfloop.data.records import FOOTER, HEADER, IS_AUDIO, Damage, RecordFile, footer
 from tfloop.data.settings import ReadSettings
 from tfloop.errors import InputError, RunError, listing, log
+from tfloop.progress import progress
 from tfloop.run import files
 
 _SAMPLED_FILES, _SAMPLED_RECORDS, _SAMPLED_BYTES = 8, 16, 4 << 20
-_SECONDS_UNTOLD = 10
 _PREPARE = "python -m tfloop.prepare turns labelled recordings into records."
 
 
@@ -67,16 +66,17 @@ class Index:
         return len(self._file)
 
     def read(self, number: int) -> bytes:
-        size = int(self.sizes[number])
+        size, start = int(self.sizes[number]), int(self._offset[number]) + HEADER
         try:
             file = os.open(self._plain[self._file[number]], os.O_RDONLY)
             try:
-                data = os.pread(file, size, int(self._offset[number]) + HEADER)
+                data = os.pread(file, size, start)
+                same = footer(file, start + size + FOOTER) == self.notes["checksum"][number]
             finally:
                 os.close(file)
         except OSError as error:
             raise RunError(f"Cannot read {self.where(number)}: {error.strerror}.") from error
-        if len(data) != size:
+        if len(data) != size or not same:
             raise RunError(f"{self.where(number)}: the file has changed during the run.")
         return data
 
@@ -114,19 +114,17 @@ def sample(paths: Sequence[str], settings: ReadSettings) -> Iterator[tuple[str, 
 def _scan(
     paths: Sequence[str], settings: ReadSettings, visitor: Visitor
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    columns = {"file": array("i"), "offset": array("q"), "size": array("q")}
+    columns = {"file": array("i"), "offset": array("q"), "size": array("q"), "checksum": array("q")}
     header: dict[str, Any] = {"unpacked": {}, "damage": []}
-    told = time.monotonic()
+    tell = progress(len(paths), "files indexed")
     for i, path in enumerate(paths):
-        if time.monotonic() - told > _SECONDS_UNTOLD:
-            told = time.monotonic()
-            log.info(f"Indexing, once: {i:,} of {len(paths):,} files.")
+        tell(i)
         file = RecordFile(path, settings.max_record_mb << 20)
         if file.compression:
             header["unpacked"][str(i)] = file.plain_path
         for number, item in enumerate(file):
             if not isinstance(item, Damage):
-                offset, record = item
+                offset, record, checksum = item
                 try:
                     visitor.visit(record)
                 except InputError as error:
@@ -134,7 +132,7 @@ def _scan(
                         raise InputError(f"{_where(path, number, offset)}: {error}") from error
                     item = Damage(path, offset, str(error))
                 else:
-                    for column, value in zip(columns.values(), (i, offset, len(record))):
+                    for column, value in zip(columns.values(), (i, offset, len(record), checksum)):
                         column.append(value)
                     continue
             if not settings.skip_damaged:

@@ -12,6 +12,7 @@ from tfloop.run import files
 from tfloop.run.folder import RunFolder
 
 _LONGEST_SECONDS, _SHORTEST_SECONDS, _MOST_FRAMES = 4.0, 0.1, 256
+_MOST_PADDING, _MOST_PADDED_SECONDS = 4, 60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,9 @@ class Layout:
     classes: Classes | None  # None where no labels were read.
     window: int  # In samples or frames.
     pooling: str
+    skips_nan: bool = (
+        True  # Whether skip_damaged leaves out clips with NaN. In format 1 it did not.
+    )
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -51,7 +55,8 @@ class Layout:
             return None
         stored = files.read_json(folder.layout)
         classes = stored["classes"] and Classes(**stored["classes"])
-        return cls(Schema(**stored["schema"]), classes, stored["window"], stored["pooling"])
+        schema, skips_nan = Schema(**stored["schema"]), stored.get("skips_nan", False)
+        return cls(schema, classes, stored["window"], stored["pooling"], skips_nan)
 
 
 def choose_window(schema: Schema, lengths: np.ndarray, seconds: float | None) -> int:
@@ -62,6 +67,12 @@ def choose_window(schema: Schema, lengths: np.ndarray, seconds: float | None) ->
     if seconds:
         if not rate:
             raise InputError("--window_seconds needs the features' --frame_rate.")
+        longest = lengths.max() / rate
+        if seconds > max(_MOST_PADDING * longest, _MOST_PADDED_SECONDS):
+            raise InputError(
+                f"--window_seconds={seconds:g} would be nearly all padding: the longest clip has "
+                f"{longest:.3g} s. It counts seconds, not samples, frames or milliseconds."
+            )
         return max(1, round(seconds * rate))
     if schema.kind != "waveform":
         return min(usual, _MOST_FRAMES)

@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfloop.data import fingerprints
 from tfloop.data.batch import Batch, map_present
 from tfloop.data.layout import Layout
 from tfloop.data.order import Order, Placement
 from tfloop.errors import InputError
+
+_MOST_CHECKED = 256 << 20  # Bytes of an array.
 
 
 class Loader(abc.ABC):
@@ -21,9 +24,12 @@ class Loader(abc.ABC):
     placement: Placement
     fingerprint: str  # Of the data; a resumed run must find the same.
     spec: Any  # Of what `load` returns.
-    checksum: str | None = None  # Of values that the fingerprint leaves out.
     threads = 1
     layout: Layout | None = None  # Of clips.
+
+    def checksum(self) -> str | None:
+        """Of values that the fingerprint leaves out."""
+        return None
 
     def load(self, number: int) -> Any:
         """This worker's share of batch `number`. Numbers run on into further passes."""
@@ -49,7 +55,7 @@ class Request:
     task: str | None
     num_classes: int | None
     window: int | None  # The length of the model's input, if that is fixed.
-    stored: Layout | None  # That of the run in the trainer's folder, for data not trained on.
+    stored: Layout | None  # That of the run in the trainer's folder.
 
 
 class Source(abc.ABC):
@@ -59,6 +65,10 @@ class Source(abc.ABC):
     def _loader(self, request: Request, training: "Source | None") -> Loader:
         """`training` is the source that the model was trained on, if that is known."""
 
+    def _stamp(self) -> Any:
+        """Something that changes when the data does."""
+        return None
+
 
 class ArrayLoader(Loader):
     """Gathers whole batches from arrays, which are neither copied nor put into a graph."""
@@ -67,31 +77,29 @@ class ArrayLoader(Loader):
         self, arrays: Batch, batch_size: int, seed: int | None, placement: Placement
     ) -> None:
         self._arrays = Batch(*(_as_arrays(field) for field in arrays))
-        leaves = [leaf for leaf in tf.nest.flatten(self._arrays) if leaf is not None]
+        leaves = self._leaves = [leaf for leaf in tf.nest.flatten(self._arrays) if leaf is not None]
         lengths = [len(leaf) if leaf.ndim else 0 for leaf in leaves]
         if len(set(lengths)) != 1 or not lengths[0]:
             shapes = ", ".join(str(leaf.shape) for leaf in leaves)
             raise InputError(f"The arrays need one row per example each, but are {shapes}.")
         self.order, self.placement = Order(lengths[0], batch_size, seed), placement
         self.fingerprint = f"{lengths[0]} examples"
-        self.checksum = _checksum(leaves)
         self.spec = map_present(
             lambda array: tf.TensorSpec([None, *array.shape[1:]], _dtype(array)), self._arrays
         )
 
+    def checksum(self) -> str:
+        """Of a few values, as in format 1; then of all rows, or as many as are quickly read."""
+        few = (row for a in self._leaves for row in a[:: -(-len(a) // 16)])
+        first = zlib.crc32(
+            "".join(repr(np.asarray(row).flat[:256].tolist()) for row in few).encode()
+        )
+        rows = (a[:: 1 + a.nbytes // _MOST_CHECKED] for a in self._leaves)
+        return f"{first:08x}-{fingerprints.checksum(rows)}"
+
     def load_rows(self, number: int, rows: slice) -> Batch:
         chosen = self.order.examples(number)[rows]
         return map_present(lambda array: array[chosen], self._arrays)
-
-
-def _checksum(arrays: list[np.ndarray]) -> str:
-    """Of a few rows, since arrays may be huge."""
-    digest = 0
-    for array in arrays:
-        for row in array[:: -(-len(array) // 16)]:
-            values = np.asarray(row).flat[:256]
-            digest = zlib.crc32(repr(values.tolist()).encode(), digest)
-    return f"{digest:08x}"
 
 
 def _as_arrays(field: Any) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.data.batch import Batch, map_present
+from tfloop.data.fingerprints import checksum
 from tfloop.data.index import Index
 from tfloop.data.loader import Loader, Request
 from tfloop.data.order import Order
@@ -21,7 +22,8 @@ class ParseLoader(Loader):
     ) -> None:
         self._index, self._records, self._request = index, records, request
         self.order = Order(len(records), request.batch_size, request.seed)
-        self.placement, self.fingerprint = request.placement, f"{len(records)} examples"
+        self.placement, content = request.placement, checksum([index.notes["checksum"][records]])
+        self.fingerprint = f"{len(records)} examples, checksum {content}"
         self.spec = tf.TensorSpec([None], tf.string)
         self._parse = tf.function(parse).get_concrete_function(tf.TensorSpec([], tf.string))
         self._parsed = map_present(tf.TensorSpec.from_tensor, self._parse.structured_outputs)

@@ -47,6 +47,7 @@ def decide(
     *,
     quiet: bool = False,
     window: int | None = None,
+    skips_nan: bool = True,
 ) -> RecordClips:
     """Clips, with the layout that they and the settings suggest. `window` is the model's."""
     schema = infer_schema(paths, settings, labelled)
@@ -57,7 +58,8 @@ def decide(
         found = classes.decide(StoredLabels.of(index.notes), settings, index.where, training)
     if settings.window_seconds or not window or not (schema.rate or schema.bins):
         window = choose_window(schema, index.notes["length"][training], settings.window_seconds)
-    return _clips(index, Layout(schema, found, window, settings.pooling), part, bool(found))
+    layout = Layout(schema, found, window, settings.pooling, skips_nan)
+    return _clips(index, settings, layout, part, bool(found), quiet)
 
 
 def follow(
@@ -70,7 +72,8 @@ def follow(
         if labelled or part.valid_fraction
         else dataclasses.replace(layout.schema, label_key=None)
     )
-    return _clips(_index(paths, settings, schema, part.held_out), layout, part, labelled)
+    index = _index(paths, settings, schema, part.held_out)
+    return _clips(index, settings, layout, part, labelled, part.held_out)
 
 
 def _index(paths: Sequence[str], settings: ReadSettings, schema: Schema, quiet: bool) -> Index:
@@ -87,8 +90,16 @@ def _index(paths: Sequence[str], settings: ReadSettings, schema: Schema, quiet: 
     return index
 
 
-def _clips(index: Index, layout: Layout, part: Part, labelled: bool) -> RecordClips:
+def _clips(
+    index: Index, settings: ReadSettings, layout: Layout, part: Part, labelled: bool, quiet: bool
+) -> RecordClips:
     records, labels = part.records(index), None
+    finite = np.isfinite(index.notes["peak"])
+    if settings.skip_damaged and layout.skips_nan and not finite.all():
+        if not len(records := records[finite[records]]):
+            raise InputError(f"Every record holds NaN or infinity, as {index.where(0)} does.")
+        if not quiet:
+            log.warning(f"Skipped the {np.sum(~finite):,} record(s) with NaN or infinity.")
     if labelled and layout.classes:
         labels, kept = layout.classes.apply(StoredLabels.of(index.notes), index.where)
         records = np.intersect1d(records, kept)

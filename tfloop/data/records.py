@@ -46,8 +46,8 @@ class RecordFile:
         if self.compression:
             self._unpack()
 
-    def __iter__(self) -> Iterator[tuple[int, bytes] | Damage]:
-        """Each record's offset and data, with checksums tested, or what is wrong there."""
+    def __iter__(self) -> Iterator[tuple[int, bytes, int] | Damage]:
+        """Each record's offset, data and tested checksum, or what is wrong there."""
         size, offset = os.path.getsize(self.plain_path), 0
         if not size and not self._unpacking_problem:
             yield Damage(self.path, 0, "the file is empty")
@@ -59,7 +59,7 @@ class RecordFile:
                 end = offset + HEADER + _length(header) + FOOTER
                 if end <= size and _length(header) <= self._limit:
                     try:
-                        yield offset, reader.read(offset)[0]
+                        yield offset, reader.read(offset)[0], footer(file.fileno(), end)
                         offset = end
                         continue
                     except (tf.errors.DataLossError, IndexError):
@@ -132,6 +132,11 @@ class _Inflater(io.RawIOBase):
             if not packed:
                 raise EOFError("it ends before its end marker")
         return 0
+
+
+def footer(file: int, end: int) -> int:
+    """The checksum of the record that ends at `end`."""
+    return int.from_bytes(os.pread(file, FOOTER, end - FOOTER), "little")
 
 
 def _compression(start: bytes) -> str | None:

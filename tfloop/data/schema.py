@@ -1,6 +1,7 @@
 """What the records hold, and how a clip is decoded from one."""
 
 import dataclasses
+import zlib
 from typing import Any
 
 import numpy as np
@@ -65,15 +66,19 @@ class Schema:
             return sound.resample(values, self._own_rate(example), self.sample_rate)
         return values
 
-    def measure(self, example: Any) -> tuple[int, float]:
-        """A clip's length, having checked that `clip` can decode it, and its peak if of floats."""
+    def measure(self, example: Any) -> tuple[int, float, int]:
+        """Checks that `clip` can decode it. Gives its length, its peak if of floats, and a CRC."""
         peak = 0.0
         self._require_type(example)
         if self.audio_format == "encoded":
-            length, rate = sound.probe(self.stored_bytes(example))
+            data = self.stored_bytes(example)
+            (length, rate), content = sound.probe(data), zlib.crc32(data)
+            if sound.may_hold_floats(data):
+                sound.decode(data)
         else:
             values, rate = self._numbers(example), self._own_rate(example)
             length = len(values if self.kind == "waveform" else self._frames(values))
+            content = zlib.crc32(values.view(np.uint8).data)
             if values.dtype.kind == "f":
                 peak = float(np.abs(values).max(initial=0))
             pcm = self.kind == "waveform" and self.audio_format == "int64_list"
@@ -83,7 +88,7 @@ class Schema:
             raise InputError(f"the feature {self.audio_key!r} is empty.")
         if self.kind == "waveform" and self.sample_rate:
             length = max(1, round(length * self.sample_rate / rate))
-        return length, peak
+        return length, peak, content
 
     def _require_type(self, example: Any) -> None:
         wanted = self.audio_format if self.audio_format.endswith("_list") else "bytes_list"

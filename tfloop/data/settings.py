@@ -11,7 +11,9 @@ RAW_FORMATS = ("uint8", "int8", "int16", "int32", "float16", "float32", "float64
 @dataclasses.dataclass(frozen=True)
 class ReadSettings:
     skip_damaged: bool = option(
-        False, "Skip and count damaged records and files, instead of refusing them.", free=True
+        False,
+        "Skip and count damaged records and files, and records with NaN, instead of refusing them.",
+        free=True,
     )
     max_record_mb: int = option(256, "The largest record to accept, in MiB.", least=1, free=True)
 
@@ -30,6 +32,7 @@ class SchemaSettings(ReadSettings):
         None,
         "The rate of waveforms, in Hz. Records that state a rate of their own are resampled to it.",
         least=1,
+        below=1_000_000,
     )
     feature_shape: tuple[int, ...] = option(
         (),
@@ -53,7 +56,10 @@ class SchemaSettings(ReadSettings):
         None, "The kind of problem. Inferred from the number of labels per clip.", choices=TASKS
     )
     num_classes: int | None = option(
-        None, "How many classes the stored labels have. Inferred from the training data.", least=1
+        None,
+        "How many classes the stored labels have. Inferred from the training data.",
+        least=1,
+        below=1_000_001,
     )
     class_names: tuple[str, ...] = option(
         (),

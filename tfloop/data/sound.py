@@ -22,6 +22,7 @@ _FORMAT = struct.Struct("<HHIIHH")
 _MPEG1_KBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
 _MPEG2_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
 _MPEG_RATES = {3: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 12000, 8000)}
+_BLOCK, _MP3_RUN_UP_SECONDS = 1 << 20, 2  # Frames read at once; see `_blocks`.
 _UNKNOWN_LENGTH = 2**62  # libsndfile reports the greatest integer when a stream states none.
 
 
@@ -49,33 +50,100 @@ def probe(source: bytes | str | Path) -> tuple[int, int]:
         return file.frames, file.samplerate
 
 
-def decode(source: bytes | str | Path, rate: int | None = None) -> tuple[np.ndarray, int]:
-    """The mean of the channels as float32, at `rate` if one is given, and its sample rate."""
-    if isinstance(source, bytes) and (plain := _plain_wav(source)):
+def decode(
+    source: bytes | str | Path, rate: int | None = None, span: tuple[float, float] | None = None
+) -> tuple[np.ndarray, int]:
+    """The mean of the channels as float32, at `rate` if one is given, and its sample rate.
+
+    `span` is a start and an end in seconds; the rest of the file is then not read.
+    """
+    if isinstance(source, bytes) and not span and (plain := _plain_wav(source)):
         offset, frames, channels, own = plain
         samples = np.frombuffer(source, "<i2", frames * channels, offset).astype(np.float32)
         samples *= np.float32(1 / 32768)
         if channels > 1:
             samples = samples.reshape(frames, channels).mean(axis=1)
-    else:
-        with _opened(source) as file:
-            # In one call: soundfile seeks between reads, which makes an MP3 decoder stutter.
-            samples, own = file.read(file.frames, dtype="float32"), file.samplerate
-        if not np.isfinite(samples).all():
+        return resample(samples, own, rate or own), rate or own
+    with _opened(source) as file:
+        parts, rate = list(_blocks(file, source, rate, span)), rate or file.samplerate
+    return parts[0] if len(parts) == 1 else np.concatenate(parts), rate
+
+
+class Stream:
+    """A long recording as `decode` gives it, to be sliced from start to end in little memory."""
+
+    ndim = 1
+    _start: int
+    _held: np.ndarray
+
+    def __init__(self, path: str, rate: int | None) -> None:
+        self._path, self._rate = path, rate
+        self._rewind()
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        if span.start < self._start:
+            self._rewind()
+        while self._start + len(self._held) < span.stop:
+            if (block := next(self._coming, None)) is None:
+                break
+            passed = min(span.start - self._start, len(self._held))
+            self._start, self._held = self._start + passed, np.append(self._held[passed:], block)
+        return self._held[span.start - self._start : span.stop - self._start]
+
+    def _rewind(self) -> None:
+        def blocks(path: str, rate: int | None) -> Iterator[np.ndarray]:
+            with _opened(path) as file:
+                yield from _blocks(file, path, rate, None)
+
+        self._coming = blocks(self._path, self._rate)
+        self._start, self._held = 0, np.zeros(0, np.float32)
+
+
+def may_hold_floats(data: bytes) -> bool:
+    """Whether an audio file is of a kind that can hold NaN."""
+    return data[:4] in (b"RIFF", b"RIFX", b"RF64", b"FORM") and not _plain_wav(data)
+
+
+def _blocks(
+    file: Any, source: bytes | str | Path, rate: int | None, span: tuple[float, float] | None
+) -> Iterator[np.ndarray]:
+    own = file.samplerate
+    first, last = (round(time * own) for time in span) if span else (0, file.frames)
+    # An MP3 frame draws on those before it, so the first ones after a seek are silent.
+    run_up = min(first, _MP3_RUN_UP_SECONDS * own) if file.format == "MP3" else 0
+    if first:
+        file.seek(first - run_up)
+    file.seekable = lambda: False  # Or soundfile seeks after each read, and an MP3 stutters.
+    file.read(run_up, dtype="float32")
+    left, resampler = last - first, None
+    if rate not in (None, own) and left > _BLOCK:
+        resampler = _soxr(own, rate).ResampleStream(own, rate, 1)
+    while True:
+        frames = file.read(min(left, _BLOCK), dtype="float32")
+        if not np.isfinite(frames).all():
             raise _unreadable(source, "it holds samples that are NaN or infinite")
-        if samples.ndim > 1:
-            samples = samples.mean(axis=1)
-    return resample(samples, own, rate or own), rate or own
+        left = left - _BLOCK if len(frames) == _BLOCK else 0
+        samples = frames.mean(axis=1) if frames.ndim > 1 else frames
+        yield (
+            resampler.resample_chunk(samples, not left)
+            if resampler
+            else resample(samples, own, rate or own)
+        )
+        if not left:
+            return
 
 
 def resample(samples: np.ndarray, rate: int, target: int) -> np.ndarray:
     """Mono `samples` at the rate `target`."""
     if rate == target:
         return samples
+    return _soxr(rate, target).resample(np.ascontiguousarray(samples, np.float32), rate, target)
+
+
+def _soxr(rate: int, target: Any) -> Any:
     if min(rate, target) <= 0:
         raise InputError(f"Cannot resample from {rate} Hz to {target} Hz: a rate must be above 0.")
-    soxr = lazy.require("soxr", extra="audio", purpose=f"Resampling {rate} Hz to {target} Hz")
-    return soxr.resample(np.ascontiguousarray(samples, np.float32), rate, target)
+    return lazy.require("soxr", extra="audio", purpose=f"Resampling {rate} Hz to {target} Hz")
 
 
 def _plain_wav(data: bytes) -> tuple[int, int, int, int] | None:

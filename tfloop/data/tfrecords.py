@@ -16,6 +16,7 @@ from tfloop.data.loader import Loader, Request, Source
 from tfloop.data.parse_loader import ParseLoader
 from tfloop.data.settings import DataSettings, ReadSettings, SchemaSettings
 from tfloop.errors import InputError, log, nearest
+from tfloop.run.files import stamps
 
 
 class ClipSource(Source):
@@ -104,7 +105,7 @@ class TFRecords(Source):
         labelled = request.use != "predict"
         if isinstance(training, TFRecords) and training._opened:
             clips = self._like(training._opened.layout, training._given, labelled)
-        elif request.stored:
+        elif request.stored and request.use != "train":
             clips = self._like(request.stored, {}, labelled)
         else:
             if self._settings.top_labels and request.use == "evaluate":
@@ -113,10 +114,18 @@ class TFRecords(Source):
                     "model's. Give the Trainer the run's model_dir, or name them in keep_labels."
                 )
             clips = reading.decide(
-                self._paths, self._for_task(request), self._part, labelled, window=request.window
+                self._paths,
+                self._for_task(request),
+                self._part,
+                labelled,
+                window=request.window,
+                skips_nan=request.stored.skips_nan if request.stored else True,
             )
             self._opened = clips if labelled else self._opened
         return ClipSource(clips, self._settings)._loader(request, None)
+
+    def _stamp(self) -> Any:
+        return stamps(self._paths)
 
     def _for_task(self, request: Request) -> DataSettings:
         """The settings, with what the trainer's task tells where they are silent."""

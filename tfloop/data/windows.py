@@ -67,6 +67,7 @@ def lanes(clips: np.ndarray, replicas: int, rows: int) -> np.ndarray:
     for clip, count in enumerate(counts.tolist()):
         offset[clip], lane[clip] = load, replica = loads[0]
         heapq.heapreplace(loads, (load + count, replica))
+    rows = min(rows, max(loads)[0])  # A batch size may be far beyond the data's.
     table = np.full((replicas, -(-max(loads)[0] // rows) * rows), -1)
     numbers = np.arange(len(clips))
     table[lane[clips], offset[clips] + numbers - (counts.cumsum() - counts)[clips]] = numbers

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 from tfloop.data import paths, reading
+from tfloop.data.clips import Clips
+from tfloop.data.fingerprints import same_data
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, RunError, log
 from tfloop.jobs import judging, trained
@@ -12,6 +14,7 @@ from tfloop.jobs.judging import Thresholds
 from tfloop.jobs.settings import EvaluateSettings
 from tfloop.report import assessment, tables
 from tfloop.report.assessment import Assessment
+from tfloop.report.scored import Scored
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
 
@@ -26,21 +29,24 @@ def run(settings: EvaluateSettings) -> None:
     clips = reading.follow(sources, settings, trained.layout_of(folder), reading.Part(), True)
     # A user's model file may print, and stdout may be promised to the JSON object.
     with contextlib.redirect_stdout(sys.stderr):
-        model = trained.Trained(folder, settings.cpu_replicas)
+        model = trained.Trained(folder, settings.weights, settings.cpu_replicas)
         loss = model.trainer.evaluate(ClipSource(clips), batch_size=settings.batch_size)["loss"]
         scored = trained.score(model.trainer, clips, settings.batch_size)
         tuned = (
-            Thresholds.tune(folder, model.best["step"], clips, scored)
+            _tune(model, clips, scored)
             if settings.tune_thresholds
             else model.thresholds or _tune_on_validation(model, settings.batch_size)
         )
     values = tuned.values if tuned else None
     judged = assessment.assess(scored, thresholds=values, resamples=settings.resamples)
-    judged.figures["loss"] = loss
+    if model.knows_loss:
+        judged.figures["loss"] = loss
+    else:
+        log.warning("The run had a loss of its own, which is not stored. `loss` is left out.")
     print(_as_json(judged) if settings.json else tables.summary_text(judged))
     remarks = sys.stderr if settings.json else sys.stdout
     scored_on = ", ".join(settings.files)
-    if tuned and tuned.tuned_on == clips.fingerprint():
+    if tuned and same_data(tuned.tuned_on, clips.fingerprint()):
         scored_on += judging.TUNED_HERE
         print("The thresholds were tuned on these clips: f1_tuned is optimistic.", file=remarks)
     if settings.per_class:
@@ -78,4 +84,11 @@ def _tune_on_validation(model: trained.Trained, batch_size: int) -> Thresholds |
         log.warning(f"No thresholds were tuned: {error}")
         return None
     scored = trained.score(model.trainer, clips, batch_size)
-    return Thresholds.tune(model.folder, model.best["step"], clips, scored)
+    return _tune(model, clips, scored)
+
+
+def _tune(model: trained.Trained, clips: Clips, scored: Scored) -> Thresholds:
+    tuned = Thresholds.tune(clips, scored)
+    if model.which == "best":
+        tuned.store(model.folder, model.best["step"])
+    return tuned

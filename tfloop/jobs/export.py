@@ -32,7 +32,7 @@ def run(settings: ExportSettings) -> None:
     with contextlib.suppress(RuntimeError):  # A program has started TensorFlow already.
         tf.config.set_visible_devices([], "GPU")
     with tf.device("CPU:0"):
-        model = Trained(folder, one_device=True)
+        model = Trained(folder, settings.weights, one_device=True)
     with files.writing(output), tf.device("CPU:0"):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
@@ -113,6 +113,7 @@ def _metadata(model: Trained, kind: str) -> dict[str, Any]:
     assert layout.classes
     logits = kind == "keras" and getattr(model.task, "from_logits", False)
     return {
+        "format": 1,  # That of this file, which does not follow the run's.
         "task": layout.classes.task,
         "class_names": model.classes,
         "thresholds": [0.5] * len(model.classes)

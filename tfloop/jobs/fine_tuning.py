@@ -8,6 +8,7 @@ from tfloop.data import reading
 from tfloop.errors import InputError
 from tfloop.jobs import stored_flags, trained
 from tfloop.jobs.settings import TrainSettings
+from tfloop.loop import layer_state
 from tfloop.run.folder import RunFolder
 
 
@@ -31,7 +32,7 @@ def like_earlier_run(settings: TrainSettings, files: list[str]) -> tuple[TrainSe
 
 def take_over(model: keras.Model, earlier: RunFolder, class_names: list[str]) -> bool:
     """Copies an earlier run's best weights; returns whether the last layer's too."""
-    _, stored = earlier.weights("best")
+    _, stored, own = earlier.weights("best")
     classes = trained.layout_of(earlier).classes
     whole = classes is not None and classes.names == class_names
     owners = [layer for layer in model._flatten_layers() if layer._trainable_variables]
@@ -46,6 +47,8 @@ def take_over(model: keras.Model, earlier: RunFolder, class_names: list[str]) ->
         raise InputError(
             f"--init_from: this --model, on such data, is not that of {earlier.path}: {misfits[0]}."
         )
+    layer_state.restore(model, own, but=None if whole else head)
     for weight, value in pairs:
         weight.assign(value)
+    layer_state.refresh(model)
     return whole

@@ -33,15 +33,16 @@ class Thresholds:
         return cls(np.array(stored["thresholds"]), stored["tuned_on"])
 
     @classmethod
-    def tune(cls, folder: RunFolder, step: int, clips: Clips, scored: Scored) -> "Thresholds":
-        """Tunes them on the scores that the weights of `step` gave, and stores them."""
-        tuned = cls(thresholds.tune(scored), clips.fingerprint())
-        content = {"step": step, "thresholds": tuned.values.tolist(), "tuned_on": tuned.tuned_on}
+    def tune(cls, clips: Clips, scored: Scored) -> "Thresholds":
+        return cls(thresholds.tune(scored), clips.fingerprint())
+
+    def store(self, folder: RunFolder, step: int) -> None:
+        """As those of the weights of `step`."""
+        content = {"step": step, "thresholds": self.values.tolist(), "tuned_on": self.tuned_on}
         try:
             files.write_json(folder.thresholds, content)
         except RunError:
             log.warning(f"Cannot store the thresholds in {folder.path}.")
-        return tuned
 
 
 def report(

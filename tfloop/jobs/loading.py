@@ -10,10 +10,11 @@ import tensorflow as tf
 
 import tfloop.audio  # noqa: F401  Registers the layers that a stored model may hold.
 from tfloop.errors import InputError, one_line
+from tfloop.loop import layer_state
 from tfloop.loop.replica_layers import keep_inputs_exact
 from tfloop.loop.state import require_shapes
 from tfloop.run import files
-from tfloop.run.folder import RunFolder
+from tfloop.run.folder import RunFolder, Weights
 
 
 def load_model(
@@ -29,14 +30,19 @@ def load_model(
         model: Takes the weights, for a model that Keras cannot rebuild from its config.
     """
     folder = RunFolder(model_dir)
-    _, weights = folder.weights(which)
-    model = rebuild(folder) if model is None else model
+    weights = folder.weights(which)
+    return with_weights(rebuild(folder) if model is None else model, folder, weights)
+
+
+def with_weights(model: keras.Model, folder: RunFolder, weights: Weights) -> keras.Model:
     keep_inputs_exact(model)
     if not model.weights:
         inputs = files.read_json(folder.model)["inputs"]
         model(tf.nest.map_structure(_zeros, inputs))
-    require_shapes("weights", [weight.shape for weight in weights], model.weights)
-    model.set_weights(weights)
+    layer_state.restore(model, weights.layer_state)
+    require_shapes("weights", [weight.shape for weight in weights.values], model.weights)
+    model.set_weights(weights.values)
+    layer_state.refresh(model)
     return model
 
 

@@ -38,7 +38,7 @@ def run(settings: PredictSettings) -> None:
     ]
     count = unscored = 0
     with _output(settings.output) as file, contextlib.redirect_stdout(sys.stderr):
-        model = trained.Trained(folder, settings.cpu_replicas)
+        model = trained.Trained(folder, settings.weights, settings.cpu_replicas)
         names = [csv_text(name) for name in model.classes]
         writer = csv.writer(file, lineterminator="\n")
         times = ["start", "end"] if layout.schema.rate else ["start_frame", "end_frame"]

@@ -20,6 +20,7 @@ def begin(folder: RunFolder, model_source: str | None) -> None:
 
 def finish(folder: RunFolder, settings: TrainSettings, data: str, trained_epochs: int) -> None:
     finished = {
+        "has_best": folder.best.exists(),
         "data": data,
         "checkpoint": _newest(folder),
         "epochs": settings.epochs,
@@ -36,10 +37,17 @@ def already_done(folder: RunFolder, settings: TrainSettings, data: str) -> str |
         return None
     if (settings.epochs or 0) > done["epochs"] or settings.patience != done["patience"]:
         return None
-    if done["trained_epochs"] < done["epochs"]:
-        return f"{folder.path} is done: it stopped early. A greater --patience continues it."
+    has_best = done.get("has_best", bool(settings.valid_files or settings.valid_fraction))
+    if not all(map(files.is_whole, folder.checkpoints.paths()[:1] + [folder.best] * has_best)):
+        return None
     epochs = done["trained_epochs"]
-    return f"{folder.path} is done, with {epochs} epoch(s). A greater --epochs continues it."
+    how = f", with {epochs} epoch(s). A greater --epochs"
+    if epochs < done["epochs"]:
+        how = ": it stopped early. A greater --patience"
+    report = (
+        "" if folder.report.exists() else " Its report was cut short; tfloop.evaluate writes one."
+    )
+    return f"{folder.path} is done{how} continues it.{report}"
 
 
 def stamp(*groups: Sequence[str]) -> str:

@@ -1,11 +1,15 @@
 """What the train command adds to the folder that a Trainer writes."""
 
+from typing import Any
+
+from tfloop.cluster import signals
 from tfloop.data.clips import Clips
 from tfloop.errors import InputError, RunError, log
 from tfloop.jobs import building, judging, receipt, stored_flags, trained
 from tfloop.jobs.settings import TrainSettings
 from tfloop.loop.trainer import Trainer
 from tfloop.report import assessment
+from tfloop.report.scored import Scored
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
 from tfloop.tracking.callback import Callback
@@ -33,26 +37,42 @@ class RunFiles(Callback):
         if epochs and epochs[-1]["skipped_steps"] >= trainer.step:
             trainer.status = "failed"
             raise RunError("Training diverged: no step had a finite loss and gradient.")
-        judged, best = self._judge(trainer), trainer.best
+        if self._valid and not trainer.best:
+            trainer.status = "failed"
+            raise RunError(
+                f"The run has no best weights: {self._settings.monitor} was never finite. Look for "
+                "NaN in the validation data, or for classes that it lacks. Checkpoints are kept, "
+                "and --weights=last uses them."
+            )
+        best = trainer.best
+        if trainer.is_chief:  # Before the report, which may take minutes and can be made again.
+            folder.report.unlink(missing_ok=True)
+            receipt.finish(folder, self._settings, self._data_stamp, len(epochs))
+            print("Training is finished. Writing the report.")
+        scored = self._score(trainer)
         if not trainer.is_chief:
             return
-        scored_on = f"the validation data{judging.TUNED_HERE}"
-        page = judging.report(folder, self._settings, judged, scored_on, best)
-        files.write_text(folder.report, page)
-        receipt.finish(folder, self._settings, self._data_stamp, len(epochs))
+        with signals.immediate("while writing the report. The run itself is finished."):
+            scored_on = f"the validation data{judging.TUNED_HERE}"
+            page = judging.report(
+                folder, self._settings, self._judge(scored, best), scored_on, best
+            )
+            files.write_text(folder.report, page)
         found = best and f"Best {best['monitor']} {best['value']:.4f}, in epoch {best['epoch']}. "
         print(f"Done. {found or ''}Report: {folder.report}")
 
-    def _judge(self, trainer: Trainer) -> assessment.Assessment | None:
+    def _score(self, trainer: Trainer) -> Scored | None:
         if not self._valid:
             return None
-        best, weights = self._folder.weights("best")
-        with trainer._engine.state.with_weights(weights):
-            scored = trained.score(trainer, self._valid, self._settings.batch_size or 1)
-        if not trainer.is_chief:
+        with trainer._engine.state.with_weights(self._folder.weights("best").values):
+            return trained.score(trainer, self._valid, self._settings.batch_size or 1)
+
+    def _judge(self, scored: Scored | None, best: Any) -> assessment.Assessment | None:
+        if not scored or not self._valid:
             return None
         try:
-            tuned = judging.Thresholds.tune(self._folder, best["step"], self._valid, scored)
+            tuned = judging.Thresholds.tune(self._valid, scored)
+            tuned.store(self._folder, best["step"])
             return assessment.assess(scored, thresholds=tuned.values)
         except InputError as error:
             log.warning(f"The report leaves out the validation data: {error}")

@@ -9,6 +9,7 @@ from tfloop.options import option
 
 BUILT_IN_MODELS = ("small", "large", "attention")
 _FILES = "TFRecord files, folders or globs."
+_WEIGHTS = "Those that were best in validation, or those of the newest checkpoint."
 _CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
 
 
@@ -145,6 +146,7 @@ class DescribeSettings(SchemaSettings):
 @dataclasses.dataclass(frozen=True)
 class ScoreSettings(ReadSettings):
     model_dir: str = option("", "The run's folder.", required=True, path=True)
+    weights: str = option("best", _WEIGHTS, choices=("best", "last"))
     batch_size: int = option(128, "Windows at a time, over all replicas.", least=1)
     cpu_replicas: int | None = option(None, _CPU_REPLICAS, least=1)
 
@@ -181,6 +183,7 @@ class ExportSettings:
     output: str = option(
         "", "A folder for saved_model, else a .tflite or .keras file.", required=True, path=True
     )
+    weights: str = option("best", _WEIGHTS, choices=("best", "last"))
     format: str | None = option(
         None,
         "What to write. By default what the suffix of output says, else saved_model.",

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfloop import flagfile
 from tfloop.cli import parsing
-from tfloop.errors import InputError, without_passwords
+from tfloop.errors import InputError, public_uri
 from tfloop.jobs.settings import TrainSettings
 from tfloop.options import options_of
 from tfloop.run import files
@@ -90,7 +90,7 @@ def common(settings: TrainSettings) -> dict[str, Any]:
 
 
 def _values(settings: TrainSettings) -> dict[str, Any]:
-    uri = settings.mlflow_uri and without_passwords(settings.mlflow_uri)
+    uri = settings.mlflow_uri and public_uri(settings.mlflow_uri)
     return {**dataclasses.asdict(settings), "mlflow_uri": uri}
 
 

@@ -1,5 +1,6 @@
 """A finished run as the later commands use it: its best model, and scores from that."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,38 +17,58 @@ from tfloop.jobs import building, loading, recipe, stored_flags
 from tfloop.jobs.judging import Thresholds
 from tfloop.loop import pooling
 from tfloop.loop.trainer import Trainer
+from tfloop.progress import progress
+from tfloop.report.disk_matrix import DiskMatrix
 from tfloop.report.scored import Scored
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
 
 
-def layout_of(folder: RunFolder) -> Layout:
+def layout_of(folder: RunFolder, resuming: bool = False) -> Layout:
     layout = Layout.of_run(folder)
     if not layout:
         raise InputError(
             f"{folder.path} was not trained on TFRecords that tfloop read itself, so its input is "
             "unknown. Use tfloop.load_model from Python."
         )
-    return layout
+    return layout if resuming else dataclasses.replace(layout, skips_nan=True)
 
 
 class Trained:
     """The model computes in float32, whatever it was trained in."""
 
     def __init__(
-        self, folder: RunFolder, cpu_replicas: int | None = None, *, one_device: bool = False
+        self,
+        folder: RunFolder,
+        which: str,
+        cpu_replicas: int | None = None,
+        *,
+        one_device: bool = False,
     ) -> None:
         self.folder, self.layout = folder, layout_of(folder)
         assert self.layout.classes
         self.classes = self.layout.classes.names
         self.settings = stored_flags.read(folder)
-        self.best, _ = folder.weights("best")
-        self.thresholds = Thresholds.stored(folder, self.best["step"])
+        self.which, weights = which, folder.weights(which)
+        self.best = weights.header
+        self.thresholds = Thresholds.stored(folder, self.best["step"]) if which == "best" else None
         strategy = tf.distribute.get_strategy() if one_device else local_strategy(cpu_replicas)
         with strategy.scope():
-            self.model = loading.load_model(folder.path, model=self._rebuilt())
-            self.task = recipe.make_task(self.layout, **files.read_json(folder.model)["task"])
+            self.model = loading.with_weights(self._rebuilt(), folder, weights)
+            self.task, self.knows_loss = self._task()
             self.trainer = Trainer(self.model, keras.optimizers.SGD(), self.task, verbose=0)
+
+    def _task(self) -> tuple[Any, bool]:
+        """The run's task, and whether that has the loss that the run had."""
+        keywords = files.read_json(self.folder.model)["task"]
+        if "loss" not in keywords and not self.settings:
+            log.warning(
+                f"{self.folder.path} does not record its loss. The built-in one is assumed."
+            )
+        loss = keywords.pop("loss", None)
+        if isinstance(loss, dict):
+            keywords["loss"] = keras.losses.deserialize(loss)
+        return recipe.make_task(self.layout, **keywords), not isinstance(loss, str)
 
     def _rebuilt(self) -> keras.Model:
         if self.settings and ":" in (self.settings.model or ""):
@@ -79,8 +100,13 @@ def probabilities(
 def score(trainer: Trainer, clips: Clips, batch_size: int) -> Scored:
     classes = clips.layout.classes
     assert classes and clips.labels
-    labels = clips.labels.dense(np.arange(len(clips)))
-    if classes.task == "multiclass":
-        labels = labels.argmax(1)[:, None] == np.arange(labels.shape[1])
-    rows = np.concatenate(list(probabilities(trainer, clips, batch_size)))
-    return Scored(classes.task, classes.names, clips.ids(), labels >= 0.5, rows)
+    labels, scores = DiskMatrix(len(classes.names), bool), DiskMatrix(len(classes.names), float)
+    tell = progress(len(clips), "clips scored")
+    for rows in probabilities(trainer, clips, batch_size):
+        truth = clips.labels.dense(np.arange(len(rows)) + len(scores))
+        if classes.task == "multiclass":
+            truth = truth.argmax(1)[:, None] == np.arange(truth.shape[1])
+        labels.append(truth >= 0.5)
+        scores.append(rows)
+        tell(len(scores))
+    return Scored(classes.task, classes.names, clips.ids(), labels, scores)

@@ -14,6 +14,7 @@ from tfloop.data import reading
 from tfloop.data.clips import Clips
 from tfloop.data.settings import DataSettings
 from tfloop.data.tfrecords import ClipSource
+from tfloop.errors import InputError
 from tfloop.jobs import building, fine_tuning, loading, recipe, stored_flags, summary, trained
 from tfloop.jobs.run_files import RunFiles
 from tfloop.jobs.settings import BUILT_IN_MODELS, TrainSettings
@@ -42,13 +43,20 @@ def run(
     if settings.init_from and not stored:
         settings, window = fine_tuning.like_earlier_run(settings, train_files)
     if stored:
-        train = reading.follow(train_files, settings, trained.layout_of(folder), part, True)
+        train = reading.follow(
+            train_files, settings, trained.layout_of(folder, resuming=True), part, True
+        )
     else:
         train = reading.decide(train_files, settings, part, True, window=window)
     valid = None
     if valid_files or settings.valid_fraction:
         part = dataclasses.replace(part, held_out=not valid_files)
         valid = reading.follow(valid_files or train_files, settings, train.layout, part, True)
+        if not stored and (broken := valid.not_finite()):
+            raise InputError(
+                f"{len(broken):,} validation clip(s) hold NaN or infinity, so no validation could "
+                f"pick the best weights. The first is {broken[0]}. --skip_damaged leaves them out."
+            )
     settings = recipe.resolved(settings, train)
     steps = recipe.steps_per_epoch(settings, len(train))
     extensions = [RunFiles(settings, valid, data_stamp), *_callbacks(settings)]

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfloop.cluster.team import Team
 from tfloop.data.feeds import Feed
+from tfloop.data.fingerprints import same_data
 from tfloop.errors import InputError, log
 from tfloop.loop.engine import Engine
 from tfloop.run import files
@@ -35,6 +36,7 @@ def write(folder: RunFolder, engine: Engine, feed: Feed) -> None:
         "task": engine.task._description(),
         "first_rate": _plain_rate(engine.optimizer),
         "checksum": feed.checksum,
+        "update": _update(engine),
     }
     files.write_json(folder.model, described)
     if feed.layout:
@@ -65,7 +67,15 @@ def require_same(folder: RunFolder, engine: Engine, feed: Feed) -> None:
             f"The learning rate {rates[1]:g} is ignored: {folder.path} began at {rates[0]:g}, and "
             "goes on with its own. A callback can assign another."
         )
-    if stored["checksum"] and feed.checksum and stored["checksum"] != feed.checksum:
+    # The command has held its flags against the run's, and says what more epochs do.
+    if not folder.flags.exists() and (
+        change := next(differences(stored.get("update"), _update(engine)), None)
+    ):
+        log.warning(
+            f"{folder.path} goes on from its checkpoint, although {change}. The steps taken stay "
+            "as they are; for a new run, use another model_dir."
+        )
+    if stored["checksum"] and feed.checksum and not same_data(stored["checksum"], feed.checksum):
         log.warning(f"The training arrays are not those that {folder.path} began with.")
 
 
@@ -140,6 +150,11 @@ def _unequal(was: Any, now: Any, key: str) -> Iterator[tuple[str, Any, Any]]:
         yield key, was, now
 
 
+def _update(engine: Engine) -> dict[str, Any]:
+    options = {name: getattr(engine.options, name) for name in ("clip_norm", "ema_decay")}
+    return {**_optimizer(engine.optimizer), **options}
+
+
 def _optimizer(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
     """Its class and settings. A schedule is known by its rates, since it may have no config."""
     plain = bool | int | float | str | None
@@ -150,7 +165,7 @@ def _optimizer(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
             rate = float(schedule(tf.constant(step, optimizer.iterations.dtype)))
             rates[f"the learning_rate at step {step}"] = f"{rate:.5g}"
     kind = type(schedule).__name__ if rates else "none"
-    return {"class": type(optimizer).__name__, **settings, "schedule": kind, **rates}
+    return {"the optimizer": type(optimizer).__name__, **settings, "schedule": kind, **rates}
 
 
 def _brief(value: Any) -> str:

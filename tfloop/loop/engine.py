@@ -48,15 +48,39 @@ class Engine:
                 self.rule = self._make_rule()
                 self.train_meters = Meters(self.team, self.task, True, probe.sample())
                 self.state.spread_seeds(options.seed)
+                layers = layers_of(self.model)
+                self._trainable = [(p, p.trainable) for p in (*layers, *self.model.weights)]
+                names = [n for n, v in vars(self.optimizer).items() if isinstance(v, float)]
+                settings = [(self.optimizer, n) for n in (*names, "weight_decay", "_learning_rate")]
+                settings += [(layer, "rate") for layer in layers if hasattr(layer, "rate")]
+                self._constants = {setting: getattr(*setting) for setting in settings}
             meters = self.train_meters
             xla = probe.compilation(options.jit_compile, self.state.synchronized, meters.compilable)
             block = TrainBlock(
                 self.task, self.state, self.rule, meters, distributor, options.accum_steps, xla
             )
             self._training[distributor.signature] = block, Pace()
-        if list(map(id, self.model.trainable_weights)) != list(map(id, self.rule.weights)):
-            raise InputError("The trainable weights changed. Make a new optimizer and Trainer.")
+        self.require_unchanged()
         return self._training[distributor.signature]
+
+    def require_unchanged(self) -> None:
+        """Notices changes that a traced step cannot follow."""
+        if any(part.trainable != was for part, was in self._trainable):
+            raise InputError(
+                "The trainable weights changed, which a compiled step cannot follow. Make a new "
+                "optimizer and Trainer for the next stage."
+            )
+        for (owner, name), was in list(self._constants.items()):
+            if (now := getattr(owner, name)) is not was and not (type(now) is float and now == was):
+                del self._constants[owner, name]
+                log.warning(
+                    f"The new {name.strip('_')} of {owner.name} is ignored: the step is compiled. "
+                    "Only a variable, such as a plain learning rate, can change during a run."
+                )
+
+    def forget_inference(self) -> None:
+        """After a restore: traced graphs may hold what layers derived from other weights."""
+        self._inference.clear()
 
     def inference(self, feed: Feed) -> tuple[InferenceBlock, Pace]:
         """The block that validates or predicts on feeds like this one."""
@@ -65,8 +89,7 @@ class Engine:
         if key not in self._inference:
             probe, pool, meters = self._probe(feed), None, None
             if feed.spec.last is not None:
-                width = probe.outputs.shape[-1] if probe.outputs.shape.rank > 1 else 1
-                pool = Pool(self.team, self.task, width, pooling)
+                pool = Pool(self.team, self.task, probe.outputs, pooling)
             if feed.spec.y is not None:
                 if not hasattr(self, "valid_meters"):
                     self.valid_meters = Meters(self.team, self.task, False, probe.sample())

@@ -1,7 +1,6 @@
 """The host side of training: between blocks it logs, validates, saves and looks for a stop."""
 
 import math
-import signal
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -58,19 +57,34 @@ class Fitting:
 
     def run(self) -> None:
         try:
+            if self._progress.best and not self._keeper.has_best():
+                self._replace_lost_best()
             while not self._finished():
                 self._run_epoch()
             if self._save_due:
                 self._keeper.save(self._progress)
+            self._agree()
+            self._check_signal()
         except _Signalled:
             self._keeper.save(self._progress)
             saved = " Saved; the same command continues the run." if self._trainer.model_dir else ""
-            name = signal.Signals(self._signal).name
-            message = f"Stopped by {name} at step {self._progress.step}.{saved}"
-            raise Interrupted(message if self._trainer.is_chief else "") from None
+            stop = signals.interruption(self._signal, f"at step {self._progress.step}.{saved}")
+            raise stop if self._trainer.is_chief else Interrupted() from None
         if self._out_of_patience() and self._progress.best:
             best = self._progress.best
             self._display.say(f"Stopped early: {best['monitor']} was best at step {best['step']}.")
+
+    def _replace_lost_best(self) -> None:
+        progress, stale = self._progress, self._progress.stale
+        if self._trainer.is_chief:
+            log.warning(
+                f"The best weights are lost. The best from step {progress.step} on replace them."
+            )
+        progress.best, self._save_due = None, True
+        if self._valid:
+            progress.validated_step = 0
+            self._validate(self._valid)
+            progress.stale = stale
 
     def _finished(self) -> bool:
         self._agree()
@@ -120,6 +134,10 @@ class Fitting:
         ahead = [interval - progress.step % interval for interval in intervals if interval]
         asked = [callback._before_block(self._trainer) for callback in self._trainer._callbacks]
         steps = min([self._block_steps, *ahead, *filter(None, asked)])
+        self._engine.require_unchanged()
+        to_end = feed.batches - progress.batches % feed.batches if feed.batches else math.inf
+        if feed.batches and not self._pace.saw_last_batch:  # It gets a block of its own.
+            steps = min(steps, max(int(to_end - 1) // options.accum_steps, 1))
         left = (self._epoch_batches or math.inf) - progress.epoch_batches
         limit = min(steps * options.accum_steps, left)
         iterator = feed.at(progress.position)
@@ -130,9 +148,9 @@ class Fitting:
         steps, self._status = math.ceil(taken / options.accum_steps), Status(*report[3:])
         progress.advance(steps, taken)
         feed.reached(progress.position)
+        warm = self._pace.note(steps, seconds, last_batch=taken >= to_end or taken < limit)
         for speed in (self._interval, self._whole):
-            speed.note(steps, seconds, waited, self._pace.warm)
-        self._pace.note(steps, seconds)
+            speed.note(steps, seconds, waited, warm)
         self._agree(checksum)
         if steps and self._due(options.checkpoint_interval, -1):
             self._save_due = True
@@ -214,6 +232,8 @@ class Fitting:
                 value = monitor.value(figures)
                 progress.validated_step, progress.validation = progress.step, figures
                 progress.stale += 1
+                if not math.isfinite(value) and progress.stale == 1 and self._trainer.is_chief:
+                    log.warning(f"{monitor.name} is {value}, so these weights cannot be the best.")
                 if monitor.improves(value, progress.best["value"] if progress.best else None):
                     place = {"step": progress.step, "epoch": progress.epoch}
                     progress.best, progress.stale = (

@@ -8,12 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tfloop.data.feeds import Feed
+from tfloop.data.fingerprints import same_data
 from tfloop.errors import InputError, RunError
-from tfloop.loop import description
+from tfloop.loop import description, layer_state
 from tfloop.loop.engine import Engine
 from tfloop.loop.progress import Options, Progress
-from tfloop.run import history
-from tfloop.run.folder import RunFolder
+from tfloop.loop.state import require_shapes
+from tfloop.run import files, history
+from tfloop.run.folder import LostBest, RunFolder, Weights, members
 from tfloop.tracking.callback import Callback
 
 # Nothing is known of a user's own data set, and validation may begin or end.
@@ -69,8 +71,23 @@ class Keeper:
 
     def save_best(self, best: Mapping[str, Any]) -> None:
         """Stores the weights that the model holds now."""
+        model = self._engine.model
+        own = layer_state.capture(model) if self._folder else {}
         if self._writes:
-            self._writes.save_best(best, self._engine.state.first(self._engine.model.weights))
+            self._writes.save_best(
+                Weights(dict(best), self._engine.state.first(model.weights), own)
+            )
+
+    def has_best(self) -> bool:
+        """For a run that had best weights: whether it still does, from a checkpoint if need be."""
+        whole = True
+        if self._writes and not files.is_whole(self._writes.best):
+            try:
+                self._writes.save_best(self._writes.weights("best"))
+            except LostBest:
+                self._writes.best.unlink(missing_ok=True)
+                whole = False
+        return self._engine.team.gather_json(whole)[0]
 
     def save(self, progress: Progress, ended_epoch: int | None = None) -> None:
         if not self._folder:
@@ -78,11 +95,10 @@ class Keeper:
         engine, every = self._engine, self._options.keep_every_epochs
         arrays = engine.state.capture(self._shared(), engine.train_meters.variables)
         if self._writes and self._rows:
-            places = {id(weight): i for i, weight in enumerate(engine.model.weights)}
             header = {
                 "progress": dataclasses.asdict(progress),
                 "fixed": self._fixed,
-                "averaged": [places[id(weight)] for weight in engine.rule.weights],
+                "averaged": self._trained(),
                 "callbacks": [[c._state_name(), _state_of(c)] for c in self._callbacks],
             }
             self._rows.sync()
@@ -97,6 +113,11 @@ class Keeper:
             )
         engine.team.meet()  # Nobody goes on, or reports success, before the files are there.
         self._saved_at = time.monotonic()
+
+    def _trained(self) -> list[int]:
+        """The places of the trainable weights among all."""
+        places = {id(weight): i for i, weight in enumerate(self._engine.model.weights)}
+        return [places[id(weight)] for weight in self._engine.rule.weights]
 
     def _shared(self) -> dict[str, Sequence[Any]]:
         rule = self._engine.rule
@@ -117,12 +138,20 @@ class Keeper:
             return None
         for name, was in {"replica_invariant": False, **checkpoint.header["fixed"]}.items():
             now = self._fixed.get(name, was)
-            if now != was and not (name in _DATA and None in (now, was)):
+            if now != was and not (name in _DATA and (None in (now, was) or same_data(was, now))):
                 change = f"{_DATA.get(name, name)} was {was} and is now {now}"
                 raise description.refusal(self._folder, change)
         if self._folder.model.exists():
             description.require_same(self._folder, engine, feed)
+        weights = engine.model.weights
+        require_shapes("weights", [a.shape for a in members("weights", checkpoint.arrays)], weights)
+        for place in sorted(set(checkpoint.header["averaged"]) ^ set(self._trained())):
+            was, now = ("frozen", "trained") if weights[place].trainable else ("trained", "frozen")
+            raise description.refusal(
+                self._folder, f"{weights[place].path} was {was} and is now {now}"
+            )
         engine.state.restore(checkpoint.arrays, self._shared(), engine.train_meters.variables)
+        engine.forget_inference()
         states = list(checkpoint.header["callbacks"])
         for callback in self._callbacks:  # By class, so that callbacks may come and go.
             if stored := next((s for s in states if s[0] == callback._state_name()), None):

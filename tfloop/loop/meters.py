@@ -28,9 +28,8 @@ class Meters:
             self.metrics = list(task.make_metrics(training))
             foreign = [m for m in self.metrics if not isinstance(m, AUC | Sums)]
             for metric in foreign:
-                if not metric.variables:
-                    with keras.StatelessScope():
-                        metric.update_state(*sample)
+                with keras.StatelessScope():
+                    metric.update_state(*sample)
         self.variables = [v for metric in (self._loss, *self.metrics) for v in metric.variables]
         self.compilable = not foreign
         # The AUCs' state is too large to copy at every step; they leave rows out themselves.

@@ -12,15 +12,23 @@ class Pace:
     def __init__(self) -> None:
         self.block = 1
         self.seconds_per_step = 0.0
-        self.warm = False  # The first block traces and compiles, and says nothing about speed.
+        self._started = self.saw_last_batch = False
 
-    def note(self, steps: int, seconds: float) -> None:
-        if steps:
+    def note(self, steps: int, seconds: float, last_batch: bool = False) -> bool:
+        """Returns whether the block says anything about speed.
+
+        The first does not, as it traces and compiles; nor the first with the data's last batch,
+        which is compiled again for its size.
+        """
+        recompiles = last_batch and not self.saw_last_batch
+        if steps and not (recompiles and self._started):
             self.seconds_per_step = seconds / steps
             # Grow by stages: the first batches come from a full prefetch buffer.
             fitting = int(_BLOCK_SECONDS / max(self.seconds_per_step, 1e-6))
             self.block = max(1, min(fitting, 8 * self.block))
-        self.warm = True
+        warm, self._started = self._started and not recompiles, True
+        self.saw_last_batch |= last_batch
+        return warm
 
 
 class Speed:
@@ -38,8 +46,8 @@ class Speed:
             self._timed_steps += steps
             self._seconds += seconds
             self._waited += waited
-        else:
-            self._cold = (max(steps, 1), seconds, waited)
+        elif steps:
+            self._cold = (steps, seconds, waited)
 
     def timings(self, figures: dict[str, float]) -> dict[str, float]:
         """The timings of a record whose running figures are `figures`."""

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.team import Team
+from tfloop.errors import InputError
 from tfloop.loop.tasks import Task
 
 
@@ -34,7 +35,19 @@ def _as_outputs(task: Any, pooled: tf.Tensor) -> tf.Tensor:
 class Pool:
     """Pools windows per clip. A clip stays on one replica, but may run over several batches."""
 
-    def __init__(self, team: Team, task: Task, width: int, mode: str) -> None:
+    def __init__(self, team: Team, task: Task, outputs: Any, mode: str) -> None:
+        """`outputs` is a trace of the model's."""
+        if not tf.is_tensor(outputs) or outputs.shape.rank > 2:
+            raise InputError(
+                "To pool a clip's windows, the model must give one row of numbers for each. Pool "
+                "any other axis in the model, or choose a window that holds every clip."
+            )
+        width = outputs.shape[1] if outputs.shape.rank > 1 else 1
+        if task._kind and width != task.num_classes:  # type: ignore[attr-defined]
+            raise InputError(
+                f"The model gives {width} values a window, which cannot be pooled as the scores of "
+                f"{task.num_classes} classes. With tfloop.Task() they are pooled as they are."  # type: ignore[attr-defined]
+            )
         self._team, self._task, self._mode = team, task, mode
         # The unfinished clip: its pooled probabilities, its summed loss and its windows so far.
         self._open = team.local_variable(tf.zeros([width + 2], tf.float64))
@@ -47,7 +60,8 @@ class Pool:
         self, replica: int, outputs: tf.Tensor, losses: tf.Tensor, last: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Outputs and mean losses by row. In the `last` rows they are the whole clip's."""
-        carried = self._team.copies(self._open)[replica]
+        carried, flat = self._team.copies(self._open)[replica], outputs.shape.rank == 1
+        outputs = outputs[:, None] if flat else outputs
         losses = tf.cast(losses, tf.float64)[:, None]
         scores = probabilities(self._task, tf.cast(outputs, tf.float64))
         rows = tf.concat([carried[None], tf.concat([scores, losses, tf.ones_like(losses)], 1)], 0)
@@ -56,8 +70,10 @@ class Pool:
         segments, count = tf.concat([np.zeros(1, np.int64), clips], 0), tf.shape(rows)[0]
         totals = tf.math.unsorted_segment_sum(rows, segments, count)
         if self._mode == "max":
+            # A row of no windows stands for nothing, not for zeros.
+            present = tf.where(rows[:, -1:] > 0, rows, np.float64("-inf"))
+            maxima = tf.math.unsorted_segment_max(present, segments, count)
             # A maximum would drop a NaN, so take that from the sum.
-            maxima = tf.maximum(tf.math.unsorted_segment_max(rows, segments, count), 0)
             maxima = tf.where(tf.math.is_nan(totals), totals, maxima)
             totals = tf.concat([maxima[:, :-2], totals[:, -2:]], 1)
         carried.assign(tf.gather(totals, tf.reduce_sum(ends)))
@@ -66,4 +82,5 @@ class Pool:
         pooled = normalized(self._task, pooled if self._mode == "max" else pooled / windows)
         pooled = tf.cast(_as_outputs(self._task, pooled), outputs.dtype)
         # A clip of one window keeps its outputs to the bit.
-        return tf.where(windows > 1, pooled, outputs), tf.cast(loss / windows[:, 0], tf.float32)
+        pooled = tf.where(windows > 1, pooled, outputs)
+        return pooled[:, 0] if flat else pooled, tf.cast(loss / windows[:, 0], tf.float32)

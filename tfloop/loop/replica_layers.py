@@ -125,7 +125,7 @@ def _dropout(layer: keras.layers.Dropout, inputs: Any, training: bool = False) -
     wanted = (layer._get_noise_shape(inputs) if spatial else layer.noise_shape) or [None] * len(
         sizes
     )
-    shape = [size or own for size, own in zip(wanted, sizes[-len(wanted) :])]
+    shape = [own if size is None else size for size, own in zip(wanted, sizes[-len(wanted) :])]
     shared = not spatial and (len(wanted) < len(sizes) or wanted[0] == 1)
     kept = uniform(layer.seed_generator, shape, inputs.dtype, shared) >= layer.rate
     outputs = tf.where(kept, inputs * (1 / (1 - layer.rate)), tf.zeros([], inputs.dtype))
@@ -133,23 +133,35 @@ def _dropout(layer: keras.layers.Dropout, inputs: Any, training: bool = False) -
     return outputs
 
 
-def _global_moments(
-    team: Team, layer: Any, inputs: tf.Tensor, mask: Any
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The mean and variance over the real rows of all replicas, in one reduction."""
-    with _with(layer, synchronized=False):
-        mean, variance = type(layer)._moments(layer, inputs, mask)
-    batch = offered()
-    if batch is None or batch.real is None:
-        return mean, variance
-    # In float64, where the squares of large means do not swallow the variance.
-    mean, variance = (tf.cast(tf.reshape(m, [-1]), tf.float64) for m in (mean, variance))
+def _global_moments(team: Team, layer: Any, inputs: tf.Tensor, mask: Any) -> tuple[Any, Any]:
+    """The mean and variance over the real rows of all replicas, in one reduction.
+
+    Each example's own are joined in float64, so that not even their rounding depends on how the
+    batch is divided, and the squares of large means do not swallow the variance.
+    """
+    axes = [axis for axis in layer._reduction_axes if axis]
+
+    def total(values: tf.Tensor) -> tf.Tensor:
+        kept = (
+            values
+            if mask is None
+            else tf.where(mask[..., None], values, tf.zeros([], values.dtype))
+        )
+        return tf.reduce_sum(kept, axes, keepdims=True)
+
+    mask = None if mask is None else tf.cast(mask, tf.bool)
+    sums = total(inputs)
     if mask is None:
-        count = tf.cast(tf.size(inputs, tf.int64), tf.float64)
+        counts = tf.ones_like(sums) * tf.cast(tf.size(inputs) // tf.size(sums), sums.dtype)
     else:
-        count = tf.reduce_sum(tf.cast(mask, tf.float64))
-    sums = count * tf.stack([tf.ones_like(mean), mean, variance + tf.square(mean)])
-    sums = team.all_sum(tf.where(batch.real, sums, tf.zeros_like(sums)))
+        counts = total(tf.ones_like(inputs))
+    means = tf.math.divide_no_nan(sums, counts)
+    spreads = total(tf.math.squared_difference(inputs, tf.stop_gradient(means)))
+    counts, means, spreads = (tf.cast(t, tf.float64) for t in (counts, means, spreads))
+    parts = tf.stack([counts, counts * means, spreads + counts * tf.square(means)])
+    sums = tf.reshape(tf.reduce_sum(parts, 1), [3, inputs.shape[layer.axis]])
+    if (batch := offered()) and batch.real is not None:
+        sums = team.all_sum(tf.where(batch.real, sums, tf.zeros_like(sums)))
     mean, squares = tf.unstack(tf.math.divide_no_nan(sums[1:], sums[0]))
     variance = tf.nn.relu(squares - tf.square(mean))
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)

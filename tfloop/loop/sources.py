@@ -34,9 +34,13 @@ class Sources:
         """`use` is "train", "evaluate" or "predict"."""
         require_count("batch_size", batch_size)
         kept = self._newest.get(use)
-        if not kept or kept[0] is not data or kept[1] != (batch_size, running):
-            feed = self._make(use, data, batch_size, running)
-            kept = self._newest[use] = data, (batch_size, running), feed
+        how: list[Any] = [batch_size, running]
+        if isinstance(data, Source):
+            how += [data._stamp(), None if use == "train" else self._training]
+        # A container of arrays may hold others by now.
+        lasting = isinstance(data, Source | tf.data.Dataset) or callable(data)
+        if not (lasting and kept and kept[0] is data and kept[1] == how):
+            kept = self._newest[use] = data, how, self._make(use, data, batch_size, running)
         if kept[2].endless and not running:
             mend = "Give steps_per_epoch." if use == "train" else "Drop its .repeat()."
             raise InputError(f"The data set to {use} on never ends. {mend}")
@@ -62,7 +66,7 @@ class Sources:
         classes = getattr(self._task, "num_classes", None)
         shape = getattr(self._model, "input_shape", None)
         window = shape[1] if isinstance(shape, tuple) and len(shape) > 1 else None
-        stored = Layout.of_run(self._folder) if self._folder and use != "train" else None
+        stored = Layout.of_run(self._folder) if self._folder else None
         request = Request(
             use, batch_size, seed, self._placement, self._task._kind, classes, window, stored
         )

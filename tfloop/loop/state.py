@@ -9,6 +9,7 @@ import numpy as np
 
 from tfloop.cluster.team import Team
 from tfloop.errors import InputError
+from tfloop.loop import layer_state
 from tfloop.loop.replica_layers import draws_by_example, is_synchronized, layers_of
 from tfloop.run.folder import members, numbered
 
@@ -81,13 +82,16 @@ class ModelState:
 
     def first(self, variables: Sequence[Any]) -> list[np.ndarray]:
         """The first local replica's values."""
-        return [_plain(copy.numpy()) for copy in self.team.own(variables, 0)]
+        return [layer_state.storable(copy.numpy()) for copy in self.team.own(variables, 0)]
 
     def stacked(self, variables: Sequence[Any]) -> list[np.ndarray]:
         """For each variable, the values of all replicas of all workers, unreduced."""
         if not variables:
             return []
-        local = [np.stack([_plain(c.numpy()) for c in self.team.copies(v)]) for v in variables]
+        local = [
+            np.stack([layer_state.storable(c.numpy()) for c in self.team.copies(v)])
+            for v in variables
+        ]
         parts = [members("v", part) for part in self.team.gather(numbered("v", local))]
         return [np.concatenate(values) for values in zip(*parts)]
 
@@ -96,6 +100,7 @@ class ModelState:
     ) -> dict[str, np.ndarray]:
         """All that a checkpoint holds of the devices. Changes nothing; every worker calls it."""
         layers, counts = self.stacked(self.per_replica), self.stacked(counters)
+        own = layer_state.capture(self.model)
         if not self.team.is_chief:
             return {}
         means = {id(v): _mean(stacked) for v, stacked in zip(self.per_replica, layers)}
@@ -105,7 +110,7 @@ class ModelState:
         )
         for group, variables in shared.items():
             arrays.update(numbered(group, self.first(variables)))
-        return {**arrays, **numbered("layers", layers), **numbered("metrics", counts)}
+        return {**arrays, **own, **numbered("layers", layers), **numbered("metrics", counts)}
 
     def restore(
         self,
@@ -119,6 +124,7 @@ class ModelState:
         for group, variables in {**alike, **separate}.items():
             stored = [a.shape[group in separate :] for a in members(group, arrays)]
             require_shapes(group, stored, variables)
+        layer_state.restore(self.model, arrays)
         for group, variables in alike.items():
             for variable, value in zip(variables, members(group, arrays)):
                 self._assign_each(variable, [value] * self.team.replicas)
@@ -126,6 +132,7 @@ class ModelState:
             for variable, stacked in zip(variables, members(group, arrays)):
                 same = len(stacked) == self.team.replicas
                 self._assign_each(variable, stacked if same else self._regroup(variable, stacked))
+        layer_state.refresh(self.model)
 
     def _regroup(self, variable: Any, stacked: np.ndarray) -> Sequence[np.ndarray]:
         replicas = self.team.replicas
@@ -176,9 +183,3 @@ def _mean(stacked: np.ndarray) -> np.ndarray:
     if stacked.dtype.kind != "f":
         return stacked[0]
     return stacked.mean(0, dtype=np.float64).astype(stacked.dtype)
-
-
-def _plain(array: Any) -> np.ndarray:
-    """An array that NumPy can store: bfloat16 goes as float32, which holds it exactly."""
-    array = np.asarray(array)
-    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array

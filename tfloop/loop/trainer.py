@@ -24,7 +24,7 @@ from tfloop.loop.progress import Options, Progress, require_count
 from tfloop.loop.replica_layers import keep_inputs_exact
 from tfloop.loop.sources import Sources
 from tfloop.loop.tasks import Task
-from tfloop.run.folder import RunFolder
+from tfloop.run.folder import LostBest, RunFolder
 from tfloop.tracking.callback import Callback
 from tfloop.tracking.display import Display
 from tfloop.tracking.keras_adapter import as_callback
@@ -176,13 +176,13 @@ class Trainer:
             The figures of each epoch of the whole run, without the timings.
 
         Raises:
-            Interrupted: After SIGTERM, SIGUSR1 or Ctrl-C, once the run is saved.
+            Interrupted: After SIGTERM, SIGUSR1, SIGHUP or Ctrl-C, once the run is saved.
         """
         require_count("epochs", epochs, least=0)
         require_count("steps_per_epoch", steps_per_epoch)
         if valid is None and self._options.patience is not None:
             raise InputError("patience needs validation data.")
-        with signals.deferred():
+        with signals.deferred() as late:
             feed = self._sources.feed("train", train, batch_size, running=bool(steps_per_epoch))
             self._engine.training(feed)
             valid_feed = (
@@ -210,6 +210,8 @@ class Trainer:
                     self._display.say(f"Resumed {self.model_dir} at step {self.step}.")
                 with self._running():
                     Fitting(self, keeper, feed, valid_feed, epochs, steps_per_epoch).run()
+        if late:  # A script must not go on to its next run while it is being preempted.
+            raise signals.interruption(late[0], "after the run had finished.")
         return copy.deepcopy(self._progress.history)
 
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
@@ -237,7 +239,9 @@ class Trainer:
         if self.status == "idle" and folder and folder.checkpoints.paths():
             self._engine.inference(feed)  # Builds the model.
             ours = self._engine.state.first(self.model.weights)
-            stored = (folder.weights(which)[1] for which in ("best", "last"))
+            stored = [folder.weights("last").values]
+            with contextlib.suppress(LostBest):
+                stored.append(folder.weights("best").values)
             if not any(all(map(np.array_equal, ours, theirs)) for theirs in stored):
                 log.warning(
                     f"The model does not hold the weights of {folder.path}, which only `fit` "

@@ -14,6 +14,7 @@ from tfloop.metrics.store import ScoreStore, row_bytes
 from tfloop.metrics.variables import summed_on_read
 
 MEMORY_CAP = 256 << 20
+_CELLS_AT_ONCE = 1 << 21
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -100,7 +101,12 @@ class AUC(keras.metrics.Metric):
 
     def _binned(self, counts: tf.Tensor) -> tf.Tensor:
         table = histogram.table(counts, self.num_classes)
-        values = [histogram.macro(area) for area in histogram.areas(table)]
+        # Some classes at a time, as the working copies are several times the counts.
+        width = _CELLS_AT_ONCE // self._bins
+        parts = [
+            histogram.areas(table[..., at : at + width]) for at in range(0, self.num_classes, width)
+        ]
+        values = [histogram.macro(tf.concat(areas, 0)) for areas in zip(*parts)]
         if self.micro:
             values += [a[0] for a in histogram.areas(tf.reduce_sum(table, 2, keepdims=True))]
         return tf.where(histogram.nan_count(counts) > 0, np.float64("nan"), tf.stack(values))
@@ -109,8 +115,9 @@ class AUC(keras.metrics.Metric):
         if self.softmax and self.from_logits:
             # In float32, nearly equal logits would round to equal log-probabilities.
             scores = scores.astype(np.float64)
-            scores -= scores.max(axis=1, keepdims=True)
-            scores -= np.log(np.exp(scores).sum(axis=1, keepdims=True))
+            for block in ranking.row_blocks(scores):
+                scores[block] -= scores[block].max(axis=1, keepdims=True)
+                scores[block] -= np.log(np.exp(scores[block]).sum(axis=1, keepdims=True))
         if np.isnan(scores).any():
             return np.full(len(self._names), np.nan)
         values = [ranking.macro(area) for area in ranking.areas(labels, scores)]
@@ -124,7 +131,9 @@ class AUC(keras.metrics.Metric):
         if nans := int(histogram.nan_count(counts)):
             self._say("nan", f"{nans:,} scores are NaN, so the AUCs are NaN.")
         elif total:
-            self._name_missing_classes(counts.numpy()[:-2].reshape(2, -1, self.num_classes))
+            self._name_missing_classes(
+                tf.reduce_sum(histogram.table(counts, self.num_classes), 1).numpy()
+            )
         if total > self.capacity:
             self._say(
                 "capacity",
@@ -149,9 +158,9 @@ class AUC(keras.metrics.Metric):
         # A graph can reach only its own replica's scores.
         return binned() if self._team.replicas > 1 else tf.cond(used > self.capacity, binned, exact)
 
-    def _name_missing_classes(self, table: np.ndarray) -> None:
+    def _name_missing_classes(self, totals: np.ndarray) -> None:
         for label, kind in ((1, "positive"), (0, "negative")):
-            missing = np.flatnonzero(~table[label].any(axis=0)).tolist()
+            missing = np.flatnonzero(totals[label] == 0).tolist()
             names = [self._class_names[i] if self._class_names else str(i) for i in missing]
             if names:
                 self._say(

@@ -5,28 +5,74 @@ searching for the positives finds that several times faster than an argsort woul
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
-# Classes transposed at once: whole cache lines are read, and the copy stays small.
-_BLOCK = 32
+from tfloop.progress import progress
+
+# Values and classes taken at once: whole cache lines are read, and the copies stay small.
+_BLOCK_VALUES, _BLOCK_CLASSES = 1 << 22, 32
+
+Matrix = Any  # [N, C]: an array, or anything that gives one for `[a:b]` and `[:, a:b]`.
 
 
-def areas(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """AUC-ROC and average precision of each class, from labels and scores of shape [N, C].
+class Ranks(NamedTuple):
+    """Where the positives stand among all scores."""
+
+    positives: np.ndarray  # Their scores, rising.
+    below: np.ndarray  # For each, how many scores are lower,
+    through: np.ndarray  # and how many are not higher.
+    total: int
+
+    @classmethod
+    def of(cls, truth: np.ndarray, scores: np.ndarray) -> "Ranks":
+        """Of one class."""
+        return cls._among(scores[truth], [scores])
+
+    @classmethod
+    def pooled(cls, labels: Matrix, scores: Matrix) -> "Ranks":
+        """Of all (example, class) pairs."""
+        blocks = row_blocks(scores)
+        positives = [scores[rows][np.asarray(labels[rows], bool)] for rows in blocks]
+        return cls._among(np.concatenate(positives or [[]]), (scores[rows] for rows in blocks))
+
+    @classmethod
+    def _among(cls, positives: np.ndarray, parts: Iterable[np.ndarray]) -> "Ranks":
+        positives, total = np.sort(positives), 0
+        below, through = np.zeros((2, positives.size), np.int64)
+        for part in parts:
+            ranked = np.sort(part.ravel("K"))
+            if ranked.size and np.isnan(ranked[-1]):
+                return cls(positives[:0], below[:0], through[:0], 0)
+            below += np.searchsorted(ranked, positives, "left")
+            through += np.searchsorted(ranked, positives, "right")
+            total += ranked.size
+        return cls(positives, below, through, total)
+
+    def areas(self) -> tuple[float, float]:
+        count, total = self.positives.size, self.total
+        if count in (0, total):
+            return math.nan, math.nan
+        # Twice Mann-Whitney's U, so that a tie's half stays an integer.
+        wins = int(self.below.sum()) + int(self.through.sum()) - count * count
+        found = count - np.searchsorted(self.positives, self.positives, "left")
+        return wins / (2 * count * (total - count)), float(np.mean(found / (total - self.below)))
+
+
+def areas(labels: Matrix, scores: Matrix) -> tuple[np.ndarray, np.ndarray]:
+    """AUC-ROC and average precision of each class.
 
     Both are NaN for a class that lacks positives or negatives, or that has a NaN score.
     """
-    result = np.full((2, scores.shape[1]), np.nan)
-    for index, (truth, column) in enumerate(columns(labels, scores)):
-        result[:, index] = _areas(truth, column)
-    return result[0], result[1]
+    result = np.array([Ranks.of(*pair).areas() for pair in columns(labels, scores)])
+    return result[:, 0], result[:, 1]
 
 
-def micro_areas(labels: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
+def micro_areas(labels: Matrix, scores: Matrix) -> tuple[float, float]:
     """AUC-ROC and average precision over all (example, class) pairs."""
-    return _areas(np.asarray(labels, bool).ravel(), scores.ravel())
+    return Ranks.pooled(labels, scores).areas()
 
 
 def macro(values: np.ndarray) -> float:
@@ -36,27 +82,19 @@ def macro(values: np.ndarray) -> float:
     return float(defined.mean()) if defined.size else math.nan
 
 
-def columns(labels: np.ndarray, scores: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def columns(labels: Matrix, scores: Matrix) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each class's labels and scores, contiguous in memory. They may be views: do not write."""
-    for start in range(0, scores.shape[1], _BLOCK):
-        block = slice(start, start + _BLOCK)
+    (rows, classes), tell = scores.shape, progress(scores.shape[1], "classes")
+    width = min(max(_BLOCK_VALUES // max(rows, 1), 1), _BLOCK_CLASSES)
+    for start in range(0, classes, width):
+        tell(start)
+        block = slice(start, start + width)
         yield from zip(
             np.ascontiguousarray(labels[:, block].T, dtype=bool),
             np.ascontiguousarray(scores[:, block].T),
         )
 
 
-def _areas(truth: np.ndarray, scores: np.ndarray) -> tuple[float, float]:
-    positives = np.sort(scores[truth])
-    count, total = positives.size, scores.size
-    if count in (0, total):
-        return math.nan, math.nan
-    ranked = np.sort(scores)
-    if np.isnan(ranked[-1]):
-        return math.nan, math.nan
-    below = np.searchsorted(ranked, positives, "left")
-    through = np.searchsorted(ranked, positives, "right")
-    # Twice Mann-Whitney's U, so that a tie's half stays an integer.
-    wins = int(below.sum()) + int(through.sum()) - count * count
-    found = count - np.searchsorted(positives, positives, "left")
-    return wins / (2 * count * (total - count)), float(np.mean(found / (total - below)))
+def row_blocks(matrix: Matrix) -> list[slice]:
+    height = max(_BLOCK_VALUES // matrix.shape[1], 1)
+    return [slice(start, start + height) for start in range(0, matrix.shape[0], height)]

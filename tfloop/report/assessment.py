@@ -40,19 +40,6 @@ def assess(
     figure, since resampling inflates the average precision of rare classes.
     """
     scored.check()
-    labels, probabilities, decisions = scored.labels, scored.probabilities, scored.decisions()
-    roc, ap = ranking.areas(labels, probabilities)
-    table = {"support": labels.sum(axis=0), "auc_roc": roc, "auc_pr": ap}
-    table.update(_rates(labels, decisions, axis=0))
-
-    figures = {"auc_roc": ranking.macro(roc), "auc_pr": ranking.macro(ap)}
-    figures["auc_roc_micro"], figures["auc_pr_micro"] = ranking.micro_areas(labels, probabilities)
-    figures["f1"] = ranking.macro(table["f1"])
-    figures["f1_micro"] = float(_rates(labels, decisions, axis=None)["f1"])
-    if scored.task != "multilabel":
-        figures["accuracy"] = ranking.macro((decisions == labels).all(axis=1))
-    figures["examples"] = len(scored.ids)
-
     if thresholds is not None:
         thresholds = np.asarray(thresholds, np.float64)
         if thresholds.shape != (len(scored.classes),):
@@ -60,10 +47,28 @@ def assess(
                 f"There are {thresholds.size} thresholds for {len(scored.classes)} classes. "
                 "Tune them again for this model."
             )
+    areas, counts = [], []
+    for number, (truth, scores, said) in enumerate(scored.per_class()):
+        areas.append(ranking.Ranks.of(truth, scores).areas())
+        tuned = said if thresholds is None else scores >= thresholds[number]
+        counts.append(
+            [np.count_nonzero(c) for c in (truth, truth & said, said, truth & tuned, tuned)]
+        )
+    (roc, ap), (support, hits, said, *tuned_counts) = np.array(areas).T, np.array(counts).T
+    table = {"support": support, "auc_roc": roc, "auc_pr": ap, **_rates(support, hits, said)}
+
+    figures = {"auc_roc": ranking.macro(roc), "auc_pr": ranking.macro(ap)}
+    pooled = ranking.Ranks.pooled(scored.labels, scored.probabilities)
+    figures["auc_roc_micro"], figures["auc_pr_micro"] = pooled.areas()
+    figures["f1"] = ranking.macro(table["f1"])
+    figures["f1_micro"] = float(_rates(support.sum(), hits.sum(), said.sum())["f1"])
+    if scored.task != "multilabel":
+        figures["accuracy"] = ranking.macro(scored.correct)
+    figures["examples"] = len(scored.ids)
+    if thresholds is not None:
         table["threshold"] = thresholds
-        tuned = _rates(labels, probabilities >= thresholds, axis=0)
-        table.update({f"{name}_tuned": values for name, values in tuned.items()})
-        figures["f1_tuned"] = ranking.macro(tuned["f1"])
+        table.update({f"{k}_tuned": v for k, v in _rates(support, *tuned_counts).items()})
+        figures["f1_tuned"] = ranking.macro(table["f1_tuned"])
 
     per_class = [
         {"class": name, **{key: values[index].item() for key, values in table.items()}}
@@ -73,8 +78,7 @@ def assess(
     return Assessment(scored, thresholds, figures, intervals, per_class)
 
 
-def _rates(labels: np.ndarray, decisions: np.ndarray, axis: int | None) -> dict[str, np.ndarray]:
-    hits, support, said = (part.sum(axis) for part in (labels & decisions, labels, decisions))
+def _rates(support: np.ndarray, hits: np.ndarray, said: np.ndarray) -> dict[str, np.ndarray]:
     with np.errstate(invalid="ignore"):
         return {
             "precision": hits / said,

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from tfloop.metrics.ranking import columns, macro
+from tfloop.metrics.ranking import macro
 from tfloop.report.scored import Scored
 
-# Weights held at once, and resamples in a group. Small groups stay in the processor's cache.
-_MOST_WEIGHTS = 1 << 21
-_MOST_IN_GROUP = 64
+_MOST_WEIGHTS = 40 << 20  # Held at once.
+# Resamples are summed in groups that stay in the processor's cache.
+_WEIGHTS_IN_GROUP, _MOST_IN_GROUP = 1 << 21, 64
 
 
 def intervals(
@@ -45,34 +45,28 @@ class Resampler:
     """Computes the figures of resamples without building them."""
 
     def __init__(self, scored: Scored) -> None:
-        decisions = scored.decisions()
-        self._correct = np.flatnonzero((decisions == scored.labels).all(axis=1))
-        self._rankings = [
-            _Ranking(truth, scores)
-            for truth, scores in columns(scored.labels, scored.probabilities)
-            if truth.any()
-        ]
-        self._outcomes = [
-            [np.flatnonzero(clips) for clips in (truth & said, truth, said)]
-            for truth, said in columns(scored.labels, decisions)
-        ]
+        self._scored = scored
 
     def figures(self, counts: np.ndarray) -> dict[str, np.ndarray]:
         """Each figure for R resamples. `counts` is [N, R], and each column sums to N."""
-        weights = _Weights(counts)
+        size = min(max(_WEIGHTS_IN_GROUP // len(counts), 4), _MOST_IN_GROUP) // 4 * 4
+        groups = [_Weights(counts[:, at : at + size]) for at in range(0, counts.shape[1], size)]
+
+        def totals(clips: np.ndarray) -> np.ndarray:
+            chosen = np.flatnonzero(clips)
+            return np.concatenate([weights.total(chosen) for weights in groups])
+
+        by_class = [np.full((3, counts.shape[1]), np.nan)]
         with np.errstate(invalid="ignore", divide="ignore"):
-            areas = np.reshape(
-                [ranking.areas(weights) for ranking in self._rankings], (-1, 2, counts.shape[1])
-            )
-            f1 = np.array(
-                [
-                    np.where(truth > 0, 2 * hits / (truth + said), np.nan)
-                    for hits, truth, said in (map(weights.total, o) for o in self._outcomes)
-                ]
-            )
-        by_class = {"auc_roc": areas[:, 0], "auc_pr": areas[:, 1], "f1": f1}
-        figures = {name: np.array([macro(v) for v in rows.T]) for name, rows in by_class.items()}
-        return {**figures, "accuracy": weights.total(self._correct) / len(counts)}
+            for truth, scores, said in self._scored.per_class():
+                if truth.any():
+                    ranking, support = _Ranking(truth, scores), totals(truth)
+                    areas = np.concatenate([ranking.areas(weights) for weights in groups], axis=1)
+                    f1 = 2 * totals(truth & said) / (support + totals(said))
+                    by_class.append(np.array([*areas, np.where(support > 0, f1, np.nan)]))
+        means = np.apply_along_axis(macro, 0, np.array(by_class))
+        accuracy = totals(self._scored.correct) / len(counts)
+        return {**dict(zip(("auc_roc", "auc_pr", "f1"), means)), "accuracy": accuracy}
 
 
 class _Weights:
@@ -135,10 +129,12 @@ class _Ranking:
 
 def _draw(clips: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
     rng = np.random.default_rng(seed)
-    group = min(max(_MOST_WEIGHTS // clips, 4), _MOST_IN_GROUP)
-    for start in range(0, resamples, group):
-        draws = (rng.integers(clips, size=clips) for _ in range(min(group, resamples - start)))
-        yield np.stack([np.bincount(drawn, minlength=clips) for drawn in draws], axis=1)
+    at_once = max(_MOST_WEIGHTS // clips, 4)
+    for start in range(0, resamples, at_once):
+        counts = np.empty((min(at_once, resamples - start), clips), np.uint8)
+        for row in counts:
+            row[:] = np.bincount(rng.integers(clips, size=clips), minlength=clips)
+        yield counts.T
 
 
 def _centred(values: np.ndarray, figure: float) -> tuple[float, float]:

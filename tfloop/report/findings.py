@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from tfloop.errors import listing
 from tfloop.report import markup, mistakes
 from tfloop.report.assessment import Assessment
@@ -36,7 +34,7 @@ def errors(assessment: Assessment) -> Html:
         # A large matrix needs the page's whole width.
         rows = [cards] if len(scored.classes) <= 10 else [[card] for card in cards]
     elif scored.task == "multiclass":
-        rows = [[_weakest(assessment), _confused_pairs(scored)], [_wrong_class(scored)]]
+        rows = [[_weakest(assessment), _confused_pairs(assessment)], [_wrong_class(scored)]]
     else:
         first = _confusion(scored) if scored.task == "binary" else _weakest(assessment)
         rows = [[first, _misses(scored)], [_false_alarms(scored)]]
@@ -78,8 +76,8 @@ def _confusion(scored: Scored) -> Html:
     return markup.card("Confusion matrix", content, "Rows are true classes, columns predicted.")
 
 
-def _confused_pairs(scored: Scored) -> Html:
-    support = scored.labels.sum(axis=0)
+def _confused_pairs(assessment: Assessment) -> Html:
+    scored, support = assessment.scored, [row["support"] for row in assessment.per_class]
     rows = [
         [scored.classes[true], scored.classes[said], f"{count:,} of {support[true]:,}"]
         for true, said, count in mistakes.confused_pairs(scored, _ROWS)
@@ -116,7 +114,7 @@ def _misses(scored: Scored) -> Html:
 
 
 def _labels(scored: Scored, clip: int) -> str:
-    names = [scored.classes[column] for column in np.flatnonzero(scored.labels[clip]).tolist()]
+    names = [name for name, has in zip(scored.classes, scored.labels[clip : clip + 1][0]) if has]
     # Class names often hold commas.
     return listing(names, most=4, separator="; ") or "none"
 

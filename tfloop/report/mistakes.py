@@ -33,28 +33,29 @@ def confused_pairs(scored: Scored, most: int) -> list[tuple[int, int, int]]:
 
 def false_alarms(scored: Scored, most: int) -> list[Mistake]:
     """The absent classes that were predicted with the highest probability, one for each clip."""
-    return _worst(scored, scored.decisions() & ~scored.labels, 1, most)
+    return _worst(scored, False, most)
 
 
 def misses(scored: Scored, most: int) -> list[Mistake]:
     """The present classes that were rejected with the lowest probability, one for each clip."""
-    return _worst(scored, scored.labels & ~scored.decisions(), -1, most)
+    return _worst(scored, True, most)
 
 
 def _class_numbers(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
     if scored.task == "binary":
-        return scored.labels[:, 0].astype(int), scored.decisions()[:, 0].astype(int)
-    return scored.labels.argmax(axis=1), scored.probabilities.argmax(axis=1)
+        truth, _, said = next(scored.per_class())
+        return truth.astype(int), said.astype(int)
+    return scored.per_clip(lambda truth, _: truth.argmax(axis=1)), scored.winners
 
 
-def _worst(scored: Scored, wrong: np.ndarray, sign: int, most: int) -> list[Mistake]:
-    clips = np.flatnonzero(wrong.any(axis=1))
-    columns = np.empty(len(clips), int)
-    # In parts, so that no second copy of all the probabilities is made.
-    for start in range(0, len(clips), 1024):
-        part = clips[start : start + 1024]
-        badness = np.where(wrong[part], sign * scored.probabilities[part], -np.inf)
-        columns[start : start + 1024] = badness.argmax(axis=1)
-    values = scored.probabilities[clips, columns]
-    top = np.argsort(-sign * values, kind="stable")[:most]
-    return [Mistake(int(clips[i]), int(columns[i]), float(values[i])) for i in top]
+def _worst(scored: Scored, present: bool, most: int) -> list[Mistake]:
+    sign = -1 if present else 1
+
+    def worst_of_each(truth: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        wrong = (truth == present) & (scored.decisions(rows) != present)
+        badness = np.where(wrong, sign * rows, -np.inf)
+        return np.stack([badness.argmax(axis=1), badness.max(axis=1)], axis=1)
+
+    columns, badness = scored.per_clip(worst_of_each).T
+    top = [i for i in np.argsort(-badness, kind="stable")[:most] if badness[i] > -np.inf]
+    return [Mistake(int(i), int(columns[i]), float(sign * badness[i])) for i in top]

@@ -168,7 +168,7 @@ def _ranking(assessment: Assessment, plots: ModuleType | None) -> Html:
         values = np.array([row["auc_pr"] for row in assessment.per_class])
         title, labels = "Classes by average precision", ("average precision", "classes")
     else:
-        values = assessment.scored.probabilities[:, 0]
+        values = assessment.scored.probabilities[:, :1].ravel()
         title, labels = "Clips by probability", ("probability", "clips")
     cards = [
         markup.plot("ROC curve", plots.roc(traced[0])),

@@ -1,11 +1,13 @@
 """A model's probabilities for a set of clips, beside the truth."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tfloop.errors import InputError
+from tfloop.metrics.ranking import Matrix, columns, row_blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,8 +20,8 @@ class Scored:
     task: str
     classes: Sequence[str]
     ids: Sequence[str]
-    labels: np.ndarray
-    probabilities: np.ndarray
+    labels: Matrix
+    probabilities: Matrix
 
     def __post_init__(self) -> None:
         if self.task not in ("binary", "multilabel", "multiclass"):
@@ -33,7 +35,7 @@ class Scored:
 
     def check(self) -> None:
         """Refuses NaN probabilities, which would otherwise pass for negative decisions."""
-        broken = np.flatnonzero(np.isnan(self.probabilities).any(axis=1))
+        broken = np.flatnonzero(self.per_clip(lambda _, rows: np.isnan(rows).any(axis=1)))
         if broken.size:
             raise InputError(
                 f"The model gives NaN for {broken.size:,} of {len(self.ids):,} clips, first for "
@@ -41,8 +43,33 @@ class Scored:
                 "has none, the weights have diverged, so train again at a lower learning rate."
             )
 
-    def decisions(self) -> np.ndarray:
-        """What the model says, as bool [N, C]: the arg-max for multiclass, else p > 0.5."""
+    def decisions(self, rows: np.ndarray | None = None) -> np.ndarray:
+        """What some rows of probabilities say, or all: the arg-max for multiclass, else p > 0.5."""
+        probabilities = self.probabilities[:] if rows is None else rows
         if self.task == "multiclass":
-            return self.probabilities.argmax(axis=1)[:, None] == np.arange(len(self.classes))
-        return self.probabilities > 0.5
+            return probabilities.argmax(axis=1)[:, None] == np.arange(len(self.classes))
+        return probabilities > 0.5
+
+    def per_clip(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+        """`function(labels, probabilities)`, taken over a few rows at a time."""
+        blocks = row_blocks(self.labels) or [slice(0)]
+        return np.concatenate([function(self.labels[b], self.probabilities[b]) for b in blocks])
+
+    def per_class(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Each class's labels, probabilities and decisions."""
+        for number, (truth, scores) in enumerate(columns(self.labels, self.probabilities)):
+            yield (
+                truth,
+                scores,
+                self.winners == number if self.task == "multiclass" else scores > 0.5,
+            )
+
+    @cached_property
+    def winners(self) -> np.ndarray:
+        """Each clip's most probable class."""
+        return self.per_clip(lambda _, rows: rows.argmax(axis=1))
+
+    @cached_property
+    def correct(self) -> np.ndarray:
+        """Whether all of a clip's decisions are right."""
+        return self.per_clip(lambda truth, rows: (self.decisions(rows) == truth).all(axis=1))

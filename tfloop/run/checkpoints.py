@@ -1,5 +1,6 @@
 """A run's checkpoints: one archive each, whole or absent."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping
@@ -57,6 +58,16 @@ class Checkpoints:
                 f"Every checkpoint in {self.directory} is damaged. Restore one from a backup, or "
                 "start again in another model_dir."
             )
+        return None
+
+    def at(self, step: int) -> Checkpoint | None:
+        """A whole checkpoint of that step, if there is one."""
+        named = [path for number, path in self._numbered("step") if number == step]
+        for path in named + [path for _, path in self._numbered("epoch")]:
+            with contextlib.suppress(files.Damaged):
+                checkpoint = Checkpoint(path, *files.read_archive(path))
+                if checkpoint.header["progress"]["step"] == step:
+                    return checkpoint
         return None
 
     def paths(self) -> list[Path]:

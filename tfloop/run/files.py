@@ -14,7 +14,7 @@ import numpy as np
 
 from tfloop.errors import InputError, RunError
 
-FORMAT = 1
+FORMAT = 2
 PARTIAL = ".partial"
 _HEADER = "header.json"
 
@@ -121,6 +121,15 @@ def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         raise
     except Exception as error:  # Damage shows as nearly any error of zipfile, json or NumPy.
         raise Damaged(f"{path} is damaged ({error})") from error
+
+
+def is_whole(path: Path) -> bool:
+    """Whether an archive is there and passes its checksums."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None and _HEADER in archive.namelist()
+    except Exception:  # As in `read_archive`.
+        return False
 
 
 def _known_format(content: dict[str, Any], path: Path) -> dict[str, Any]:

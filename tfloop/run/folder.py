@@ -4,14 +4,26 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfloop.errors import InputError
+from tfloop.errors import InputError, log
 from tfloop.run import files, history
-from tfloop.run.checkpoints import Checkpoints
+from tfloop.run.checkpoints import Checkpoint, Checkpoints
 from tfloop.run.lock import locked
+
+LAYER_STATE = "layer_state"
+
+
+class Weights(NamedTuple):
+    header: dict[str, Any]  # Their `step`; for the best, also its `monitor`, `value` and `epoch`.
+    values: list[np.ndarray]  # In the order of `model.weights`.
+    layer_state: Mapping[str, np.ndarray]
+
+
+class LostBest(InputError):
+    """A run had best weights, and has them no more."""
 
 
 def numbered(group: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
@@ -73,27 +85,50 @@ class RunFolder:
             cause = "holds no checkpoint" if self.path.is_dir() else "is not a folder"
             raise InputError(f"{flag}: {self.path} {cause}. It must be the model_dir of a run.")
 
-    def save_best(self, header: Mapping[str, Any], weights: Sequence[np.ndarray]) -> None:
-        files.write_archive(self.best, header, numbered("weights", weights))
+    def save_best(self, weights: Weights) -> None:
+        arrays = {**numbered("weights", weights.values), **weights.layer_state}
+        files.write_archive(self.best, weights.header, arrays)
 
-    def weights(self, which: str) -> tuple[dict[str, Any], list[np.ndarray]]:
-        """The "best" or "last" model weights, and a header that holds their `step`."""
+    def weights(self, which: str) -> Weights:
+        """The model's "best" or "last" weights."""
         if which not in ("best", "last"):
             raise InputError(f"which must be 'best' or 'last', not {which!r}.")
         self.require_run("model_dir")
+        loss = f"{self.best} is missing"
         if which == "best" and self.best.exists():
             try:
-                header, arrays = files.read_archive(self.best)
+                return _weights(*files.read_archive(self.best))
             except files.Damaged as damage:
-                raise InputError(f"{damage}. load_model(which='last') gives the newest.") from None
-            return header, members("weights", arrays)
+                loss = str(damage)
         checkpoint = self.checkpoints.newest()
         if checkpoint is None:
-            raise InputError(f"{self.path} holds only the best weights.")
-        weights = members("weights", checkpoint.arrays)
-        if which == "best":  # As validation would have used them.
-            for place, average in zip(
-                checkpoint.header["averaged"], members("averages", checkpoint.arrays)
-            ):
-                weights[place] = average
-        return {"step": checkpoint.header["progress"]["step"]}, weights
+            raise InputError(f"{loss}." if which == "best" else f"{self.path} has no checkpoint.")
+        progress = checkpoint.header["progress"]
+        if which == "last":
+            return _weights({"step": progress["step"]}, checkpoint.arrays)
+        if not progress["best"]:
+            if progress["validated_step"]:
+                log.warning(f"No validation of {self.path} was finite, so its last weights serve.")
+            return _as_validated({"step": progress["step"]}, checkpoint)
+        if not (checkpoint := self.checkpoints.at(progress["best"]["step"])):
+            raise LostBest(
+                f"{loss}, and no checkpoint holds those best weights. --weights=last, or "
+                "load_model(which='last'), gives the newest."
+            )
+        log.warning(f"{loss}. Taking the same best weights from {checkpoint.path}.")
+        return _as_validated(progress["best"], checkpoint)
+
+
+def _weights(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Weights:
+    own = {name: array for name, array in arrays.items() if name.startswith(f"{LAYER_STATE}/")}
+    return Weights(header, members("weights", arrays), own)
+
+
+def _as_validated(header: dict[str, Any], checkpoint: Checkpoint) -> Weights:
+    """A checkpoint's weights, with the moving averages in their places."""
+    weights = _weights(header, checkpoint.arrays)
+    for place, average in zip(
+        checkpoint.header["averaged"], members("averages", checkpoint.arrays)
+    ):
+        weights.values[place] = average
+    return weights

@@ -1,5 +1,6 @@
 """Progress: Keras's bar in a terminal, plain lines anywhere else."""
 
+import contextlib
 import math
 import shutil
 import sys
@@ -7,6 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+
+from tfloop.cluster import signals
 
 # What a record holds besides the figures of the model.
 TIMINGS = (
@@ -47,7 +50,8 @@ class Display:
     def say(self, text: str) -> None:
         if self._enabled:
             self.end_bar()
-            print(text, flush=True)
+            with _unless_hung_up():
+                print(text, flush=True)
 
     def begin_epoch(self, epoch: int, epochs: int | None, steps: int | None) -> None:
         self._epoch, self._steps = f"epoch {_out_of(epoch, epochs)}", steps  # type: ignore[assignment]
@@ -78,7 +82,8 @@ class Display:
     def end_bar(self) -> None:
         if self._bar:
             self._bar = None
-            print(flush=True)
+            with _unless_hung_up():
+                print(flush=True)
 
     def _move_bar(
         self, done: int, total: int | None, pace: float, figures: Mapping[str, float], last: bool
@@ -95,9 +100,15 @@ class Display:
         self._bar.stateful_metrics.update(figures)
         self._bar.target = total if total and done <= total else None
         self._bar.seconds_per_step = pace
-        self._bar.update(done, shown, finalize=last)
+        with _unless_hung_up():
+            self._bar.update(done, shown, finalize=last)
         if last:
             self._bar = None
+
+
+def _unless_hung_up() -> contextlib.AbstractContextManager[None]:
+    """A terminal that was closed must not end the run before it is saved."""
+    return contextlib.suppress(*[OSError] * bool(signals.received()))
 
 
 def _out_of(number: int, total: int | None) -> str:

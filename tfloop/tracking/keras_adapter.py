@@ -5,11 +5,19 @@ from typing import Any
 
 import keras
 
-from tfloop.errors import InputError
+from tfloop.errors import InputError, log
 from tfloop.tracking.callback import Callback
 
 # What Keras's own callbacks count with, and reset when training begins.
 _STATE = ("best", "wait", "best_epoch", "cooldown_counter", "stopped_epoch")
+_NEVER_CALLED = (
+    *("on_batch_begin", "on_train_batch_begin"),
+    *(
+        f"on_{a}_{b}"
+        for a in ("test", "test_batch", "predict", "predict_batch")
+        for b in ("begin", "end")
+    ),
+)
 
 
 def as_callback(callback: Any) -> Callback:
@@ -20,12 +28,30 @@ def as_callback(callback: Any) -> Callback:
     raise InputError(f"A callback must be a tfloop.Callback or a Keras callback, not {callback!r}.")
 
 
+def _unserved(callback: keras.callbacks.Callback) -> list[str]:
+    def own(hook: str) -> bool:  # Keras's own classes keep mere books in these.
+        return not (getattr(getattr(callback, hook), "__module__", None) or "").startswith("keras.")
+
+    wishes = [f"{hook} is never called" for hook in _NEVER_CALLED if own(hook)]
+    for hook in filter(own, ("on_batch_end", "on_train_batch_end")):
+        wishes.append(f"{hook} is called only at log intervals")
+    for name in ("save_freq", "update_freq"):
+        if getattr(callback, name, None) not in (None, False, "epoch"):
+            wishes.append(f"{name} counts in steps, of which it hears only at log intervals")
+    return wishes
+
+
 class KerasAdapter(Callback):
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self._callback = callback
         self._restored: dict[str, float] = {}
         self._logs: dict[str, float] = {}
         self._epoch_start = 0
+        if wishes := _unserved(callback):
+            log.warning(
+                f"{type(callback).__name__} will not work as in Keras: {'; '.join(wishes)}. "
+                "Steps run in compiled blocks, with hooks only between them."
+            )
 
     def on_start(self, trainer: Any) -> None:
         model = trainer.model

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfloop import lazy
-from tfloop.errors import InputError
+from tfloop.errors import InputError, without_passwords
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
 from tfloop.tracking.trackers import Tracker, scalars
@@ -37,7 +37,7 @@ class MLflow(Tracker):
         run_name: str | None = None,
         params: Mapping[str, Any] | None = None,
     ) -> None:
-        self._uri = uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self._uri = uri or os.environ.get("MLFLOW_TRACKING_URI", "")
         if not self._uri:
             raise InputError("MLflow needs a uri, or MLFLOW_TRACKING_URI.")
         # MLflow reports its use to a host that the user did not name.
@@ -69,7 +69,7 @@ class MLflow(Tracker):
             **vars(trainer._options),
             "optimizer": type(trainer.optimizer).__name__,
         }
-        texts = {_name(key): str(value)[:500] for key, value in params.items()}
+        texts = {_name(key): without_passwords(str(value))[:500] for key, value in params.items()}
         entities, known = self._mlflow.entities, run.data.params
         client.log_batch(
             self._run,

@@ -22,6 +22,8 @@ class Tracker(Callback):
     Subclasses override the three methods that run in that thread.
     """
 
+    _uri = ""  # Whatever in it is secret stays out of warnings.
+
     def _connect(self, trainer: Any, earlier: int) -> int:
         """Returns how many of the run's records are already there. `earlier` were written."""
         raise NotImplementedError
@@ -81,7 +83,9 @@ class _Delivery:
                 else:
                     self._wake.wait()
             except Exception as error:
-                self._warn(f"failed ({without_passwords(one_line(error))[:200]})")
+                self._warn(
+                    f"failed ({without_passwords(one_line(error), self._tracker._uri)[:200]})"
+                )
                 self._ending.wait(_RETRY_SECONDS)
             if last_try:
                 return

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfloop.errors import InputError
+from tfloop.loop.tasks import alignment
 
 
 class Task:
@@ -29,13 +30,13 @@ class Task:
 
     def _align(self, y: Any, outputs: Any) -> tuple[Any, Any]:
         """Labels and outputs in shapes that cannot broadcast against each other by mistake."""
-        if (
-            tf.is_tensor(y)
-            and tf.is_tensor(outputs)
-            and y.shape.rank == 1 == outputs.shape.rank - 1
-        ):
-            y = y[:, None] if outputs.shape[1] == 1 else y
-        return y, outputs
+        chosen = vars(self).setdefault("_alignments", {})
+        ranks = str(
+            [leaf.shape.rank for leaf in tf.nest.flatten((y, outputs)) if tf.is_tensor(leaf)]
+        )
+        if ranks not in chosen:
+            chosen[ranks] = alignment.choose(self.loss, y, outputs)
+        return alignment.flipped(y, chosen[ranks]), outputs
 
     def _weighted(self, y: Any, outputs: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """For each example, its weighted loss and what it adds to the divisor."""
@@ -52,8 +53,11 @@ class Task:
         return ""
 
     def _description(self) -> dict[str, Any]:
-        """The keywords with which the later commands make this task again."""
-        return {}
+        """The keywords with which the later commands make this task again.
+
+        A `loss` that is text only names code of the user's, which cannot be stored.
+        """
+        return {"loss": type(self).__qualname__}
 
 
 def weighed(losses: tf.Tensor, weight: Any) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """What the built-in tasks share: the user's own loss and metrics, and their checks."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ class BuiltIn(Task):
             raise InputError("label_smoothing is for the built-in loss. Give it to your own loss.")
         self.from_logits, self._smoothing = from_logits, label_smoothing
         self._user_loss = None if loss is None else self._per_example(loss)
+        self._given_loss = None if loss is None else keras.losses.get(loss)
         self._user_metrics = None if metrics is None else [self._as_metric(m) for m in metrics]
 
     def make_metrics(self, training: bool) -> list[keras.metrics.Metric]:
@@ -30,6 +32,17 @@ class BuiltIn(Task):
             self._accuracy(metric) if isinstance(metric, str) else cloning.clone(metric, training)
             for metric in self._user_metrics
         ]
+
+    def _description(self) -> dict[str, Any]:
+        loss = self._given_loss
+        if not type(self).loss.__module__.startswith("tfloop."):
+            return super()._description()
+        if loss is None:
+            return {"loss": None}
+        wrapped = getattr(loss, "fn", loss)
+        if all(getattr(part, "__module__", "").startswith("keras.") for part in (loss, wrapped)):
+            return {"loss": json.loads(json.dumps(keras.losses.serialize(loss), default=list))}
+        return {"loss": getattr(loss, "__name__", type(loss).__name__)}
 
     def _accuracy(self, name: str) -> keras.metrics.Metric:
         raise NotImplementedError

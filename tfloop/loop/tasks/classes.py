@@ -87,6 +87,7 @@ class _Classes(BuiltIn):
     def _description(self) -> dict[str, Any]:
         weights = None if self._class_weights is None else self._class_weights.tolist()
         return {
+            **super()._description(),
             "from_logits": self.from_logits,
             "label_smoothing": self._smoothing,
             "class_weights": weights,
