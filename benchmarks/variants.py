@@ -104,7 +104,7 @@ def tfloop_block(workload, replicas):
     with strategy.scope():
         task = tfloop.MultiLabel(WORKLOADS[workload][1], metrics=[])
         trainer = tfloop.Trainer(build(keras, workload), keras.optimizers.Adam(), task)
-    block, _ = trainer._engine.training(trainer._sources.feed("train", data, None, running=True))
+    block = trainer._train_block(trainer._sources.feed("train", data, None, running=True))
     return _in_blocks(block.run, iter(data))
 
 

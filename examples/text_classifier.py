@@ -22,7 +22,7 @@ def read(path):
 
 def synthesize(count, seed):
     random = np.random.default_rng(seed)
-    topics = {"sport": "goal match team", "food": "soup bread salt", "music": "chord drum song"}
+    topics = {"sport": "goal match group", "food": "soup bread salt", "music": "chord drum song"}
     filler = ["the", "a", "was", "very", "and", "today", "our", "new"]
     rows = []
     for label in random.choice(list(topics), count):

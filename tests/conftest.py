@@ -23,6 +23,7 @@ tf.config.set_logical_device_configuration(
 )
 if not os.environ.get("TFLOOP_TEST_GPU"):
     tf.config.set_visible_devices([], "GPU")
+tf.config.list_logical_devices()  # Settles that, before a test asks for fewer.
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

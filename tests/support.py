@@ -19,14 +19,21 @@ import numpy as np
 import tensorflow as tf
 
 import tfloop
-from tfloop.cli import parsing
-from tfloop.jobs import settings, stored_flags
+from tfloop import flag_parser
+from tfloop.experiment import flags, stored_flags
 from tfloop.run import files
 from tfloop.tracking.display import TIMINGS
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny_model.py"
 RATE = 4000
+JOBS = {
+    "train": "preflight",
+    "describe": "data_description",
+    "evaluate": "evaluation",
+    "predict": "prediction",
+    "export": "exporting",
+}
 
 
 @functools.cache
@@ -152,11 +159,11 @@ def tone_records(path, count, seed=0, longest=2500):
 
 def job(name, *argv):
     """Runs a command's job in this process, and returns what it printed."""
-    kind = getattr(settings, f"{name.capitalize()}Settings")
+    kind = getattr(flags, f"{name.capitalize()}Settings")
     earlier = stored_flags.inherited if name == "train" else None
-    parsed = parsing.parse(kind, list(map(str, argv)), earlier)
+    parsed = flag_parser.parse(kind, list(map(str, argv)), earlier)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        importlib.import_module(f"tfloop.jobs.{name}").run(parsed)
+        importlib.import_module(f"tfloop.experiment.{JOBS[name]}").run(parsed)
     return output.getvalue()
 
 

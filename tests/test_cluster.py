@@ -15,7 +15,7 @@ from support import ended, rows_of, started, tf_configs
 
 import tfloop
 from tfloop.cluster import gpus, signals, slurm
-from tfloop.cluster.description import described_cluster
+from tfloop.cluster.environment import described_cluster
 from tfloop.cluster.strategy import communication
 
 MODELS = support.ROOT / "tests" / "tiny_model.py"

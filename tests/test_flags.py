@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfloop import InputError, flagfile
-from tfloop.cli.parsing import parse
-from tfloop.jobs.settings import TrainSettings
+from tfloop.experiment.flags import TrainSettings
+from tfloop.flag_parser import parse
 
 CLEAN = "--train_files=a b/*.tfrecord,c\n--model_dir=runs/é#1\n--epochs=3\n--balance\n"
 EXPECTED = TrainSettings(

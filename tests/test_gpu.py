@@ -14,7 +14,7 @@ from support import assert_same_weights, batched, dense, tagged
 from test_update import adamw, plain_loop, weighted
 
 import tfloop
-from tfloop.cluster.team import Team
+from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.loop import update
 
 L = keras.layers
@@ -44,14 +44,14 @@ def test_weights_and_metric_state_are_on_every_device(strategy):
     x, y = tagged(65)
     trainer = trainer_on(strategy, lambda: dense(3))
     history = trainer.fit(batched((x, y), 16), (x, y), batch_size=16)
-    engine = trainer._engine
-    assert engine.team.host not in engine.team.devices
+    group = trainer._group
+    assert group.host not in group.devices
     for variable in (
         *trainer.model.weights,
-        *engine.train_meters.variables,
-        *engine.valid_meters.variables,
+        *trainer._state.metrics.variables,
+        *trainer._evaluator.metrics.variables,
     ):
-        assert [copy.device for copy in engine.team.copies(variable)] == engine.team.devices
+        assert [copy.device for copy in group.copies(variable)] == group.devices
     scores = trainer.predict(x, batch_size=16)
     np.testing.assert_allclose(scores, trainer.model(x), atol=1e-5)
     assert history[-1]["val_auc_roc"] == pytest.approx(oracle.roc_auc_score(y, scores), abs=1e-6)
@@ -114,7 +114,7 @@ def test_large_gradients_go_in_buckets_that_need_not_wait_for_each_other(strateg
     assert_same_weights(trainer.model.get_weights(), expected, 1e-5)
 
     feed = trainer._sources.feed("train", batched(data, 8), None)
-    block = trainer._engine.training(feed)[0].run
+    block = trainer._train_block(feed).run
     graph = block.get_concrete_function(feed.one_pass(), np.int32(1)).graph
     (loop,) = (op for op in graph.get_operations() if op.type == "While")
     ops = loop._body_graph.get_operations()
@@ -200,7 +200,7 @@ except tfloop.InputError as error:
 
 
 def test_op_determinism_gives_the_same_run_twice(strategy):
-    kind = "GPU" if "GPU" in Team(strategy).devices[0] else "CPU"
+    kind = "GPU" if "GPU" in ReplicaGroup(strategy).devices[0] else "CPU"
     assert "no deterministic gradient" in support.python("-c", DETERMINISTIC, kind).stdout
 
 

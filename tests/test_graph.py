@@ -12,7 +12,7 @@ from support import batched, dense, tagged
 from tensorflow.python.framework import kernels, op_def_registry
 
 import tfloop
-from tfloop.loop.probe import Compilation
+from tfloop.loop.dry_run import Compilation, DryRun
 
 STRUCTURAL = {
     "Const",
@@ -32,7 +32,7 @@ def nodes(function, *arguments):
 
 
 def block_of(trainer):
-    return next(iter(trainer._engine._training.values()))[0]
+    return next(iter(trainer._blocks.values()))
 
 
 @functools.cache
@@ -84,7 +84,7 @@ def test_the_replicas_ops_have_gpu_kernels(kind, tmp_path):
     feed, limit = trainer._sources.feed("evaluate", data, 4), np.int32(1)
     training = trainer._sources.feed("train", data, 4)
     found = nodes(block_of(trainer).run, training.one_pass(), limit)
-    found += nodes(trainer._engine.inference(feed)[0].validate, feed.one_pass(), limit)
+    found += nodes(trainer._evaluator.block(feed).validate, feed.one_pass(), limit)
     on_replica = [
         node for node in found if node.device.endswith("CPU:1") and node.op not in STRUCTURAL
     ]
@@ -123,7 +123,7 @@ def test_one_reduction_a_step_and_two_read_backs_a_log_interval(accum):
             jit_compile=False,
         )
     data = batched(tagged(16), 4).repeat()
-    trainer._engine.training(trainer._sources.feed("train", data, None, running=True))
+    trainer._train_block(trainer._sources.feed("train", data, None, running=True))
     before = across.reductions
     found = nodes(block_of(trainer).run, iter(data), np.int32(1))
     assert across.reductions - before == 1
@@ -145,7 +145,9 @@ def test_xla_follows_a_fixed_rule():
     def chosen(model, x, wanted=None):
         trainer = support.trainer(model, tfloop.MultiLabel(3), jit_compile=wanted)
         feed = trainer._sources.feed("train", (x, np.zeros((len(x), 3))), 2)
-        return trainer._engine._probe(feed).compilation(wanted, False, True)
+        return DryRun(trainer._group, trainer.task, trainer.model, feed).compilation(
+            wanted, False, True
+        )
 
     def convolution():
         return keras.Sequential([keras.layers.Conv1D(3, 3), keras.layers.GlobalMaxPooling1D()])
@@ -168,8 +170,8 @@ def test_the_built_in_models_qualify_for_xla_on_a_gpu(policy, precision, monkeyp
         model = build(shape, 3, **keywords)
         trainer = support.trainer(lambda: model, tfloop.MultiLabel(3))  # noqa: B023
         feed = trainer._sources.feed("train", (np.zeros((2, *shape)), np.zeros((2, 3))), 2)
-        probe = trainer._engine._probe(feed)
+        probe = DryRun(trainer._group, trainer.task, trainer.model, feed)
         assert not probe.compilation(None, False, True).model
         with monkeypatch.context() as patch:
-            patch.setattr(type(trainer._engine.team), "on_gpu", True)
+            patch.setattr(type(trainer._group), "on_gpu", True)
             assert probe.compilation(None, False, True) == Compilation(True, True, True)

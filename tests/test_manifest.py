@@ -4,7 +4,7 @@ import pytest
 
 from tfloop import InputError
 from tfloop.corpus import manifest
-from tfloop.corpus.settings import Source
+from tfloop.corpus.prepare_flags import Source
 
 CLEAN = "path,label,split\nrec/a.wav,café,train\nrec/b.wav,dog,valid\nrec/c.wav,dog,test\n"
 

@@ -17,9 +17,9 @@ import soundfile
 import tensorflow as tf
 
 from tfloop import InputError, flagfile
-from tfloop.corpus import folders, shards, survey
-from tfloop.jobs.prepare import run
-from tfloop.jobs.prepare_settings import PrepareSettings
+from tfloop.corpus import folders, inspection, shards
+from tfloop.corpus.prepare_flags import PrepareSettings
+from tfloop.experiment.preparation import run
 
 Record = namedtuple("Record", "id labels samples rate")
 
@@ -129,7 +129,7 @@ def test_output_depends_on_the_seed_but_not_on_row_order_or_workers():
 def test_shards_are_numbered_and_lose_nothing(tmp_path):
     names = two_classes(5)
     clips, _ = folders.read("in")
-    found = survey.survey(clips, 1, skip=False)
+    found = inspection.survey(clips, 1, skip=False)
     shards.write(clips, found, tmp_path, rate=8000, seed=0, workers=2, shard_bytes=7000)
     assert sorted(file.name for file in tmp_path.glob("train*")) == [
         f"train-0000{i}-of-00003.tfrecord" for i in range(3)

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import graphlib
 import importlib
 import inspect
 import re
@@ -16,21 +17,17 @@ import tfloop
 FLAGS = runpy.run_path(str(ROOT / "docs" / "write_flags.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    *(
-        set(FLAGS["COMMANDS"]),
-        {"jobs"},
-        {"cli"},
-        {"callbacks", "schedules"},
-        {"report"},
-        {"corpus"},
-    ),
-    *({"audio"}, {"loop"}, {"data"}, {"tracking"}, {"run"}, {"metrics"}, {"cluster"}),
-    *(
-        {"flagfile", "options", "startup", "lazy"},
-        {"backend", "text", "cores", "progress"},
-        {"errors"},
-    ),
+    *(set(FLAGS["COMMANDS"]), {"cli"}, {"experiment"}, {"callbacks", "schedules"}, {"report"}),
+    *({"corpus"}, {"audio"}, {"loop"}, {"tasks"}, {"data"}, {"tracking"}, {"run"}, {"metrics"}),
+    *({"cluster"}, {"flag_parser"}, {"flagfile", "options", "startup", "lazy"}),
+    *({"backend", "text", "cores", "progress", "fingerprints"}, {"errors"}),
 ]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in (ROOT / "tfloop").rglob("*.py")
+}
 
 
 def signature(function):
@@ -82,6 +79,62 @@ def test_imports_point_one_way():
                     )
                     if root == "tfloop" and inside[0] != own:
                         assert depth[inside[0]] > depth[own], f"{path} imports {inside[0]}"
+
+
+def test_no_import_cycle():
+    """Imports inside functions and those for type checkers count too."""
+    graph = {name: set() for name in MODULES}
+    for name, tree in MODULES.items():
+        for node in ast.walk(tree) if name != "tfloop" else ():
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                module = getattr(node, "module", "")
+                whole = f"{module}.{alias.name}".strip(".")
+                graph[name] |= {whole if whole in MODULES else module} & MODULES.keys()
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def private_names(tree):
+    """Those that a module defines, and those that it mentions in any way."""
+    defined, mentioned = set(), set()
+    for node in ast.walk(tree):
+        name = next(
+            (getattr(node, a) for a in ("attr", "id", "name", "arg", "value") if hasattr(node, a)),
+            "",
+        )
+        if isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*", name):
+            read = isinstance(node, ast.alias | ast.Constant) or isinstance(
+                getattr(node, "ctx", None), ast.Load
+            )
+            foreign = isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self"
+            (mentioned if read or foreign else defined).add(name)
+    return defined, mentioned
+
+
+def test_no_module_uses_anothers_private_names():
+    names = {module: private_names(tree) for module, tree in MODULES.items()}
+    ours = set().union(*(defined for defined, _ in names.values()))
+    # Keras's names that a class of ours happens to have as well, and the end of some flags.
+    ours -= {"_metrics", "_inputs", "_var_key", "_column"}
+    borrowed = {
+        module: (mentioned - defined) & ours for module, (defined, mentioned) in names.items()
+    }
+    assert {module: found for module, found in borrowed.items() if found} == {}
+
+    classes = [
+        c
+        for module in MODULES
+        for c in vars(importlib.import_module(module)).values()
+        if inspect.isclass(c)
+    ]
+    for cls in classes:
+        bases = [b for b in cls.__mro__ if b.__module__ in MODULES.keys() - {cls.__module__}]
+        overridden = {name for base in bases for name in vars(base) if name in vars(cls)}
+        assert not [name for name in overridden if re.fullmatch(r"_(?!abc)[a-z]\w*", name)], cls
+
+
+def test_no_two_files_have_one_name():
+    names = [path.name for path in (ROOT / "tfloop").rglob("[a-z]*.py")]
+    assert len(names) == len(set(names))
 
 
 def test_the_flag_reference_is_current():

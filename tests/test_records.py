@@ -14,7 +14,7 @@ import tfloop
 from tfloop import InputError, flagfile
 from tfloop.data import TFRecords, paths
 from tfloop.data.loader import Request
-from tfloop.data.order import Placement
+from tfloop.data.sampler import Placement
 
 SAMPLES = np.round(np.sin(np.arange(800) / 5) * 20000) / 32768
 PCM = (SAMPLES * 32768).astype("<i2")

@@ -241,12 +241,14 @@ def test_memory_and_traces_are_flat_over_200_epochs(tmp_path):
     trainer = support.trainer(model, tfloop.MultiLabel(3), 2, model_dir=tmp_path, ema_decay=0.9)
     train, valid = (X, Y), shuffled()
     trainer.fit(train, valid, batch_size=8, epochs=20)
-    before, engine = allocated(), trainer._engine
+    before, evaluator = allocated(), trainer._evaluator
     trainer.fit(train, valid, batch_size=8, epochs=220)
     assert np.maximum(allocated() - before, 0).sum() < 15 << 20
-    functions = [block.run for block, _ in engine._training.values()]
-    functions += [block.validate for block, _ in engine._inference.values()]
-    functions += [f for m in (engine.train_meters, engine.valid_meters) for f in (m._read, m.reset)]
+    functions = [block.run for block in trainer._blocks.values()]
+    functions += [block.validate for block in evaluator.blocks.values()]
+    functions += [
+        f for m in (trainer._state.metrics, evaluator.metrics) for f in (m._read, m.reset)
+    ]
     assert [f.experimental_get_tracing_count() for f in functions] == [1] * 6
 
 

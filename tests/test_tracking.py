@@ -14,7 +14,7 @@ from support import Records, dense, rows_of, tagged
 
 import tfloop
 from tfloop.callbacks import MLflow, Profiler, TensorBoard
-from tfloop.tracking import trackers
+from tfloop.tracking import delivery
 
 DATA = tagged(16)
 
@@ -125,7 +125,7 @@ def test_mlflow_gets_one_run_and_training_outlives_the_server(tmp_path, monkeypa
 
 
 def test_a_server_that_never_answers_does_not_hold_up_training(tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(trackers._PATIENCE, "finished", 0.5)
+    monkeypatch.setitem(delivery._PATIENCE, "finished", 0.5)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         assert len(fit(tmp_path, MLflow(f"http://127.0.0.1:{silent.getsockname()[1]}"))) == 2

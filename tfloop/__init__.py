@@ -31,9 +31,9 @@ __all__ = [
 if TYPE_CHECKING:
     from tfloop import audio, callbacks, data, metrics, schedules
     from tfloop.cluster.strategy import make_strategy
-    from tfloop.jobs.loading import load_model
-    from tfloop.loop.tasks import Binary, MultiClass, MultiLabel, Task, TokenPrediction
+    from tfloop.experiment.model_loading import load_model
     from tfloop.loop.trainer import Trainer
+    from tfloop.tasks import Binary, MultiClass, MultiLabel, Task, TokenPrediction
     from tfloop.tracking.callback import Callback
 else:
     __getattr__ = lazy.exports(
@@ -42,11 +42,11 @@ else:
             **{n: f"tfloop.{n}" for n in ("audio", "callbacks", "data", "metrics", "schedules")},
             **dict.fromkeys(
                 ("Binary", "MultiClass", "MultiLabel", "Task", "TokenPrediction"),
-                "tfloop.loop.tasks",
+                "tfloop.tasks",
             ),
             "Callback": "tfloop.tracking.callback",
             "Trainer": "tfloop.loop.trainer",
-            "load_model": "tfloop.jobs.loading",
+            "load_model": "tfloop.experiment.model_loading",
             "make_strategy": "tfloop.cluster.strategy",
         },
     )

@@ -7,9 +7,9 @@ which flag settles that.
 """
 
 from tfloop.cli import main
-from tfloop.jobs.settings import DescribeSettings
+from tfloop.experiment.flags import DescribeSettings
 
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, DescribeSettings, "tfloop.jobs.describe", tensorflow=True)
+    main.run(__doc__, DescribeSettings, "tfloop.experiment.data_description", tensorflow=True)

@@ -7,9 +7,9 @@ report.html. Thresholds that were tuned on the validation data are applied too.
 """
 
 from tfloop.cli import main
-from tfloop.jobs.settings import EvaluateSettings
+from tfloop.experiment.flags import EvaluateSettings
 
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, EvaluateSettings, "tfloop.jobs.evaluate", tensorflow=True)
+    main.run(__doc__, EvaluateSettings, "tfloop.experiment.evaluation", tensorflow=True)

@@ -8,9 +8,9 @@ rate and thresholds go into a JSON file beside it.
 """
 
 from tfloop.cli import main
-from tfloop.jobs.settings import ExportSettings
+from tfloop.experiment.flags import ExportSettings
 
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, ExportSettings, "tfloop.jobs.export", tensorflow=True)
+    main.run(__doc__, ExportSettings, "tfloop.experiment.exporting", tensorflow=True)

@@ -1,11 +1,14 @@
 """Settings declared once: a dataclass field carries its flag's help, choices and bounds."""
 
 import dataclasses
+import inspect
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from tfloop.errors import InputError, nearest
+
+Class = TypeVar("Class")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Option:
         if self.choices and value not in self.choices:
             hint = nearest(str(value), self.choices)
             return f"must be one of {', '.join(self.choices)}, not {value!r}.{hint}"
-        if isinstance(value, float) and not math.isfinite(value):
+        if isinstance(value, float) and not math.isfinite(value) and not (self.free and value > 0):
             return f"must be a finite number, not {value}."
         if self.least is not None and value < self.least:
             return f"must be at least {self.least}, not {value}."
@@ -47,6 +50,24 @@ def option(default: Any, help: str, **rules: Any) -> Any:
 def options_of(settings: Any) -> dict[str, Option]:
     """The options of a settings class or object, by name."""
     return {field.name: field.metadata["option"] for field in dataclasses.fields(settings)}
+
+
+def takes_options(kind: Any, *, before: str) -> Callable[[Class], Class]:
+    """For a class that passes `**options` on to `kind`: shows them in its signature and help."""
+
+    def spell_out(cls: Any) -> Any:
+        *own, _ = inspect.signature(cls.__init__).parameters.values()
+        names, rules = [parameter.name for parameter in own], options_of(kind)
+        at, keyword = names.index(before), inspect.Parameter.KEYWORD_ONLY
+        more = [
+            inspect.Parameter(n, keyword, default=getattr(kind, n)) for n in rules if n not in names
+        ]
+        cls.__init__.__signature__ = inspect.Signature([*own[:at], *more, *own[at:]])
+        lines = "\n        ".join(f"{name}: {rule.help}" for name, rule in rules.items())
+        cls.__doc__ = cls.__doc__ and cls.__doc__.replace("{options}", lines)
+        return cls
+
+    return spell_out
 
 
 def pick(settings: Any, kind: Any) -> dict[str, Any]:

@@ -7,9 +7,9 @@ id, then a probability per class.
 """
 
 from tfloop.cli import main
-from tfloop.jobs.settings import PredictSettings
+from tfloop.experiment.flags import PredictSettings
 
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, PredictSettings, "tfloop.jobs.predict", tensorflow=True)
+    main.run(__doc__, PredictSettings, "tfloop.experiment.prediction", tensorflow=True)

@@ -18,9 +18,9 @@ no validation split, one is set aside from the training clips, by class and in w
 """
 
 from tfloop.cli import main
-from tfloop.jobs.prepare_settings import PrepareSettings
+from tfloop.corpus.prepare_flags import PrepareSettings
 
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, PrepareSettings, "tfloop.jobs.prepare")
+    main.run(__doc__, PrepareSettings, "tfloop.experiment.preparation")

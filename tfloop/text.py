@@ -2,7 +2,9 @@
 
 import codecs
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from tfloop.errors import InputError
 
@@ -12,6 +14,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_MOST_PARTS = 8
 # Such as a number or a YouTube id: it can call nothing, and programs must be able to match it.
 _WORD = re.compile(r"[+-][\w.-]*")
 
@@ -48,3 +51,14 @@ def csv_text(value: str) -> str:
     """`value`, behind an apostrophe if a spreadsheet would run it as a formula."""
     risky = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
     return f"'{value}" if risky and not _WORD.fullmatch(value) else value
+
+
+def rejoined(parts: Sequence[str], mark: str, known: Callable[[str], Any]) -> list[str]:
+    """Puts together again the known names that were cut at their own `mark`."""
+    names, at = [], 0
+    while at < len(parts):
+        stops = range(min(len(parts), at + _MOST_PARTS), at + 1, -1)
+        joined = ((s, m.join(parts[at:s]).strip()) for s in stops for m in (mark, f"{mark} "))
+        at, name = next((pair for pair in joined if known(pair[1])), (at + 1, parts[at]))
+        names.append(name)
+    return names

@@ -9,10 +9,10 @@ weights and report.html. The same command continues a run that was stopped or ki
 """
 
 from tfloop.cli import main
-from tfloop.jobs import stored_flags
-from tfloop.jobs.settings import TrainSettings
+from tfloop.experiment import stored_flags
+from tfloop.experiment.flags import TrainSettings
 
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, TrainSettings, "tfloop.jobs.train", earlier=stored_flags.inherited)
+    main.run(__doc__, TrainSettings, "tfloop.experiment.preflight", earlier=stored_flags.inherited)

@@ -7,11 +7,11 @@ import tensorflow as tf
 
 from tfloop.data.batch import DRAWS, offered
 from tfloop.errors import InputError
-from tfloop.loop.replica_layers import uniform
+from tfloop.loop.replica_layers import DrawsByExample, uniform
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
-class SpecAugment(keras.layers.Layer):
+class SpecAugment(keras.layers.Layer, DrawsByExample):
     """In training, sets random stretches of frames and of bins to zero.
 
     It takes (batch, frames, bins), best after normalization. With `tfloop.data.TFRecords` the
@@ -23,8 +23,6 @@ class SpecAugment(keras.layers.Layer):
         time_share: The longest stretch of frames, as a share of all.
         bin_share: The same for bins.
     """
-
-    _draws_by_example = True
 
     def __init__(
         self,

@@ -8,14 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.errors import InputError
-from tfloop.loop.replica_layers import layers_of
+from tfloop.loop.replica_layers import NeedsExactInputs, layers_of
 
 _FLOOR = 1e-6
 _HALF = ("float16", "bfloat16")
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
-class LogMel(keras.layers.Layer):
+class LogMel(keras.layers.Layer, NeedsExactInputs):
     """Waveforms (batch, samples) to log-mel spectrograms (batch, frames, mels), in float32.
 
     A frame is `log(power @ filters + 1e-6)`, with a periodic Hann window, an FFT whose length is
@@ -23,8 +23,6 @@ class LogMel(keras.layers.Layer):
 
     Under mixed precision, the layers that hold it or come before it stop rounding the samples.
     """
-
-    _needs_exact_inputs = True
 
     def __init__(
         self,
@@ -57,13 +55,9 @@ class LogMel(keras.layers.Layer):
         self._fft = 1 << (self._frame - 1).bit_length()
         self._window = np.hanning(self._frame + 1)[:-1].astype("float32")
         with tf.init_scope():
-            self._filters = (
-                tf.signal.linear_to_mel_weight_matrix(
-                    mels, self._fft // 2 + 1, sample_rate, low_hz, self.high_hz, tf.float64
-                )
-                .numpy()
-                .astype("float32")
-            )
+            shape = mels, self._fft // 2 + 1, sample_rate, low_hz, self.high_hz
+            filters = tf.signal.linear_to_mel_weight_matrix(*shape, tf.float64)
+            self._filters = filters.numpy().astype("float32")
 
     def symbolic_call(self, *arguments: Any, **keywords: Any) -> Any:
         waveforms = keras.tree.flatten((arguments, keywords))[0]

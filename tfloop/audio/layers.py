@@ -5,8 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-
-from tfloop.cluster.team import op_determinism
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -23,7 +22,7 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         # XLA fuses by itself, and gave wrong gradients for this op inside a convolutional model.
         # Under op determinism a GPU has no gradient for a frozen layer.
         special |= bool(tf.__internal__.get_enclosing_xla_context())
-        special |= bool(training and not self.trainable and op_determinism())
+        special |= bool(training and not self.trainable and is_op_determinism_enabled())
         if special or not fits or self.epsilon < 1.001e-5 or self.variable_dtype != "float32":
             return super().call(inputs, training=training, mask=mask)
         mean, variance = (tf.convert_to_tensor(v) for v in (self.moving_mean, self.moving_variance))

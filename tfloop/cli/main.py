@@ -12,8 +12,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from tfloop import startup
-from tfloop.cli import manual, parsing
+from tfloop import flag_parser, startup
+from tfloop.cli import manual
 from tfloop.errors import InputError, Interrupted, RunError, log, without_passwords
 
 _SECONDS_TO_EXIT = 120
@@ -25,7 +25,7 @@ def run(
     job: str,
     *,
     tensorflow: bool = False,
-    earlier: parsing.Earlier | None = None,
+    earlier: flag_parser.Earlier | None = None,
 ) -> NoReturn:
     """Parses the command line into `kind` and calls `run(settings)` of the module `job`.
 
@@ -38,7 +38,7 @@ def run(
     _set_up_output()
 
     def command() -> None:
-        settings = parsing.parse(kind, argv, earlier)
+        settings = flag_parser.parse(kind, argv, earlier)
         if tensorflow:
             startup.load_tensorflow()
         importlib.import_module(job).run(settings)

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from tfloop.cli.parsing import flag_types
+from tfloop.flag_parser import flag_types
 from tfloop.options import options_of
 
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}

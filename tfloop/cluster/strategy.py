@@ -9,8 +9,8 @@ from tensorflow.python.distribute.collective_all_reduce_strategy import Collecti
 from tensorflow.python.eager import context
 
 from tfloop.cluster import gpus
-from tfloop.cluster.description import Cluster, described_cluster
-from tfloop.cluster.team import Team
+from tfloop.cluster.environment import Cluster, described_cluster
+from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.cluster.watchdog import DEFAULT_TIMEOUT, watchdog
 from tfloop.errors import InputError, RunError
 
@@ -116,10 +116,10 @@ def _join(cluster: Cluster, on_cpu: bool, nccl: bool) -> tf.distribute.Strategy:
             f"Cannot listen on {jobs[job][index]}: {error.message}. If the port is taken, choose "
             "another in TF_CONFIG, or by TFLOOP_PORT under Slurm."
         ) from error
-    team = Team(strategy)
-    team.meet(f"Not every worker arrived of {', '.join(addresses)}.")
+    group = ReplicaGroup(strategy)
+    group.meet(f"Not every worker arrived of {', '.join(addresses)}.")
     held = gpus.identities([int(gpu.name.rpartition(":")[2]) for gpu in own])
-    gpus.require_own(team.gather_json(held), may_share=not nccl and not cluster.step)
+    gpus.require_own(group.gather_json(held), may_share=not nccl and not cluster.step)
     return strategy
 
 

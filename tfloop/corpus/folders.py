@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tfloop.corpus.clips import Clip, describe_splits, printable, splits_named, tidy
+from tfloop.corpus.entries import Clip, describe_splits, printable, splits_named, tidy
 from tfloop.data.sound import AUDIO_SUFFIXES
 from tfloop.errors import InputError, listing, log
 

@@ -5,10 +5,10 @@ import os
 import re
 from collections import defaultdict
 
-from tfloop.corpus import labels, table, times
-from tfloop.corpus.clips import Clip, describe_splits, natural, printable, splits_named, tidy
-from tfloop.corpus.paths import Finder
-from tfloop.corpus.settings import Source
+from tfloop.corpus import label_cells, table, times
+from tfloop.corpus.entries import Clip, describe_splits, natural, printable, splits_named, tidy
+from tfloop.corpus.file_finder import Finder
+from tfloop.corpus.prepare_flags import Source
 from tfloop.corpus.table import Table, heading
 from tfloop.errors import InputError, listing, log
 
@@ -34,7 +34,7 @@ def read(path: str, source: Source) -> tuple[list[Clip], list[str]]:
     label = [_needed(sheet, "label", name) for name in source.label_column or (None,)]
     split = _optional(sheet, "split", source.split_column)
     span = _time_columns(sheet, source)
-    row_labels, notes = labels.read(sheet, label, source.label_separator)
+    row_labels, notes = label_cells.read(sheet, label, source.label_separator)
     row_splits, split_notes = _splits(sheet, split, source)
     group, group_notes = _group_column(sheet, source, label, row_splits)
     row_spans = times.read(sheet, *span) if span else [None] * len(sheet.rows)
@@ -55,7 +55,7 @@ def read(path: str, source: Source) -> tuple[list[Clip], list[str]]:
 
 
 def _plain(cell: str) -> str:
-    return labels.whole(tidy(cell).casefold())
+    return label_cells.whole(tidy(cell).casefold())
 
 
 def _needed(sheet: Table, role: str, name: str | None) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 
 from tfloop import startup
 from tfloop.corpus import parallel, wav
-from tfloop.corpus.clips import SPLITS, Clip, lot
-from tfloop.corpus.survey import Recording
+from tfloop.corpus.entries import SPLITS, Clip, lot
+from tfloop.corpus.inspection import Recording
 from tfloop.errors import InputError, RunError, listing
 
 SHARD_BYTES = 128_000_000

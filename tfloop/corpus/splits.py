@@ -4,8 +4,8 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from tfloop.corpus.clips import Clip, lot
-from tfloop.corpus.survey import Recording
+from tfloop.corpus.entries import Clip, lot
+from tfloop.corpus.inspection import Recording
 
 
 def carve(

@@ -4,7 +4,7 @@ import struct
 
 import numpy as np
 
-from tfloop.corpus.clips import Clip
+from tfloop.corpus.entries import Clip
 from tfloop.data import sound
 from tfloop.errors import InputError
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tfloop.data import class_names
-from tfloop.data.catalog import StoredLabels
+from tfloop.data.data_flags import DataSettings
 from tfloop.data.labels import Labels
 from tfloop.data.paths import natural_key
-from tfloop.data.settings import DataSettings
+from tfloop.data.records.catalog import StoredLabels
 from tfloop.errors import InputError, listing, nearest
+from tfloop.text import rejoined
 
 Where = Callable[[int], str]
-_MOST_PARTS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +27,22 @@ class Classes:
     names: list[str]
     drop_unlabeled: bool
 
+    @property
+    def exclusive(self) -> bool:
+        return self.task == "multiclass"
+
+    @property
+    def binary(self) -> bool:
+        return self.task == "binary"
+
     def apply(self, labels: StoredLabels, where: Where) -> tuple[Labels, np.ndarray]:
         """The labels of all records, and the numbers of the records that are kept."""
-        chosen = -1 in self.targets and self.task != "binary"
+        chosen = -1 in self.targets and not self.binary
         result = _mapped(
             _decode(labels, self.format, self.stored, where, chosen), self.targets, len(self.names)
         )
         totals = result.per_clip()
-        if self.task == "multiclass":
+        if self.exclusive:
             wrong = (np.abs(totals - 1) > 1e-3) & ((totals > 0) | (not self.drop_unlabeled))
             if wrong.any():
                 first = int(wrong.argmax())
@@ -97,10 +105,8 @@ def _format(labels: StoredLabels, settings: DataSettings) -> str:
 def _stored_names(
     labels: StoredLabels, form: str, settings: DataSettings, where: Where
 ) -> list[str]:
-    names, count = (
-        class_names.read(settings.class_names) if settings.class_names else [],
-        settings.num_classes,
-    )
+    names = class_names.read(settings.class_names) if settings.class_names else []
+    count = settings.num_classes
     yes_or_no = form == "index" and np.all(labels.counts == 1) and not settings.chooses_classes
     if yes_or_no and (count == 1 or (settings.task == "binary" and len(names) < 2)):
         return ["0", *(names[-1:] or ["1"])]
@@ -197,13 +203,13 @@ def _selected(
         raise InputError(f"--{flag}: there is no class {word!r}.{nearest(word, among)}")
 
     # A name may hold the commas at which the flag's value was cut.
-    for group in _rejoined(settings.merge_labels, ",", lambda text: _is_group(text, stored)):
+    for group in rejoined(settings.merge_labels, ",", lambda text: _is_group(text, stored)):
         new, _, old = group.partition("=")
         if not new.strip() or not old:
             raise InputError(f"--merge_labels takes groups such as dog=bark+howl, not {group!r}.")
-        for word in _rejoined(old.split("+"), "+", stored.__contains__):
+        for word in rejoined(old.split("+"), "+", stored.__contains__):
             renamed[find(word.strip(), stored, "merge_labels")] = new.strip()
-    kept = _rejoined(settings.keep_labels, ",", renamed.__contains__)
+    kept = rejoined(settings.keep_labels, ",", renamed.__contains__)
     wanted = [renamed[find(word, renamed, "keep_labels")] for word in kept]
     names = list(dict.fromkeys(wanted or renamed))
 
@@ -218,16 +224,5 @@ def _selected(
 
 
 def _is_group(text: str, stored: list[str]) -> bool:
-    old = _rejoined(text.partition("=")[2].split("+"), "+", stored.__contains__)
-    return all(word in stored or word.isdigit() for word in old)
-
-
-def _rejoined(parts: Sequence[str], mark: str, known: Callable[[str], bool]) -> list[str]:
-    """Puts together again the longest known names that were cut at their own `mark`."""
-    names, at = [], 0
-    while at < len(parts):
-        stops = range(min(len(parts), at + _MOST_PARTS), at + 1, -1)
-        joined = ((s, m.join(parts[at:s]).strip()) for s in stops for m in (mark, f"{mark} "))
-        at, name = next((pair for pair in joined if known(pair[1])), (at + 1, parts[at].strip()))
-        names.append(name)
-    return names
+    old = rejoined(text.partition("=")[2].split("+"), "+", stored.__contains__)
+    return all(word.strip() in stored or word.strip().isdigit() for word in old)

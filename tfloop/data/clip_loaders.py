@@ -11,7 +11,7 @@ from tfloop.data import windows
 from tfloop.data.batch import DRAWS, Batch
 from tfloop.data.clips import Clips
 from tfloop.data.loader import Loader, Request
-from tfloop.data.order import Order
+from tfloop.data.sampler import Sampler
 
 _MOST_THREADS, _CROP_DRAWS = 8, 4
 
@@ -20,19 +20,19 @@ class _ClipLoader(Loader):
     def __init__(self, clips: Clips, request: Request, soft: bool) -> None:
         self._clips, self.placement = clips, request.placement
         self._labels = None if request.use == "predict" else clips.labels
-        layout, labels = clips.layout, self._labels
-        self.layout, self.fingerprint = layout, clips.fingerprint()
-        classes = len(layout.classes.names) if layout.classes else 0
+        spec, labels = clips.spec, self._labels
+        self.spec, self.fingerprint = spec, clips.fingerprint()
+        classes = len(spec.classes.names) if spec.classes else 0
         self.threads = max(1, min(_MOST_THREADS, available_cores() - 1)) if clips.slow else 1
-        exclusive = layout.classes is not None and layout.classes.task == "multiclass"
+        exclusive = spec.classes is not None and spec.classes.exclusive
         self._indices = (
             exclusive and not soft and labels is not None and bool(np.all(labels.values == 1))
         )
         y = tf.TensorSpec([None], tf.int64) if self._indices else tf.TensorSpec([None, classes])
-        self.spec = Batch(tf.TensorSpec([None, *layout.input_shape]), labels and y)
+        self.batch_spec = Batch(tf.TensorSpec([None, *spec.input_shape]), labels and y)
 
     def _blank(self, rows: int) -> np.ndarray:
-        return np.zeros((rows, *self._clips.layout.input_shape), np.float32)
+        return np.zeros((rows, *self._clips.spec.input_shape), np.float32)
 
     def _targets(self, clips: np.ndarray) -> Any:
         if self._labels is None:
@@ -50,11 +50,11 @@ class TrainingLoader(_ClipLoader):
         super().__init__(clips, request, soft=bool(mixup))
         self._mixup, self._gain_db = mixup, gain_db
         weights = clips.labels.balancing_weights() if balance and clips.labels else None
-        self.order = Order(len(clips), request.batch_size, request.seed, weights)
-        self.spec = self.spec._replace(draws=tf.TensorSpec([None, DRAWS]))
+        self.sampler = Sampler(len(clips), request.batch_size, request.seed, weights)
+        self.batch_spec = self.batch_spec._replace(draws=tf.TensorSpec([None, DRAWS]))
 
     def load_rows(self, number: int, rows: slice) -> Batch:
-        chosen, random = self.order.examples(number), self.order.random(number)
+        chosen, random = self.sampler.examples(number), self.sampler.random(number)
         size = len(chosen)
         crops, gains = random.random((size, _CROP_DRAWS)), random.uniform(-1, 1, size)
         draws = random.random((size, DRAWS), np.float32)
@@ -85,7 +85,7 @@ class CoveringLoader(_ClipLoader):
 
     def __init__(self, clips: Clips, request: Request, *, pooled: bool = True) -> None:
         super().__init__(clips, request, soft=False)
-        self._owners, self._starts = windows.cover(clips.lengths, clips.layout, not pooled)
+        self._owners, self._starts = windows.cover(clips.lengths, clips.spec, not pooled)
         replicas = request.placement.replicas
         # A long clip spans many batches, and should be decoded once.
         self._read = functools.lru_cache(request.placement.local + 1)(clips.read)
@@ -93,18 +93,18 @@ class CoveringLoader(_ClipLoader):
         if pooled and len(self._owners) > len(clips):
             self._lanes = windows.lanes(self._owners, replicas, -(-request.batch_size // replicas))
             self._last = np.append(self._owners[1:] != self._owners[:-1], True)
-            self.order = Order(self._lanes.size, self._lanes[0].size, None)
+            self.sampler = Sampler(self._lanes.size, self._lanes[0].size, None)
             flags = {
                 "clip": tf.TensorSpec([None], tf.int64),
                 "last": tf.TensorSpec([None], tf.bool),
             }
-            self.spec = self.spec._replace(**flags)
+            self.batch_spec = self.batch_spec._replace(**flags)
         else:
-            self.order = Order(len(self._owners), request.batch_size, None)
+            self.sampler = Sampler(len(self._owners), request.batch_size, None)
 
     def load_rows(self, number: int, rows: slice) -> Batch:
-        whole = self.order.examples(number) if self._lanes is None else self._lanes[number].ravel()
-        chosen = whole[rows]
+        lanes = self._lanes
+        chosen = (self.sampler.examples(number) if lanes is None else lanes[number].ravel())[rows]
         x, clips = self._blank(len(chosen)), self._owners[chosen]
         for out, window, clip in zip(x, chosen.tolist(), clips.tolist()):
             if window >= 0:

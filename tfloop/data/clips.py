@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tfloop.data import catalog, schema, sound
-from tfloop.data.fingerprints import checksum
-from tfloop.data.index import Index
+from tfloop.data import sound
 from tfloop.data.labels import Labels
-from tfloop.data.layout import Layout
+from tfloop.data.records import catalog, schema
+from tfloop.data.records.index import Index
+from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError, listing, log
+from tfloop.fingerprints import checksum
 
 # In bytes: the most that a set may hold decoded, and what an array costs beyond its values.
 _MOST_KEPT, _OVERHEAD = 256 << 20, 400
@@ -20,7 +21,7 @@ _LONGEST_WHOLE = 1 << 21  # In samples.
 
 
 class Clips(abc.ABC):
-    layout: Layout
+    spec: DataSpec
     lengths: np.ndarray  # In samples or frames.
     checksums = np.zeros(0)  # Of each clip's audio and id, if they are known.
     labels: Labels | None = None
@@ -47,14 +48,14 @@ class RecordClips(Clips):
     """Some of the records of an index. A small set is decoded once, and kept in memory."""
 
     def __init__(
-        self, index: Index, layout: Layout, records: np.ndarray, labels: Labels | None
+        self, index: Index, spec: DataSpec, records: np.ndarray, labels: Labels | None
     ) -> None:
-        self.index, self.layout, self._records = index, layout, records
+        self.index, self.spec, self._records = index, spec, records
         self.lengths, self.checksums = (index.notes[key][records] for key in ("length", "content"))
         self.labels = labels and labels.of_clips(records)
         # Reading and converting large records releases the interpreter's lock.
         self.slow = float(index.sizes.mean()) > 1 << 16
-        size = 4 * int(self.lengths.sum()) * (layout.schema.bins or 1) + _OVERHEAD * len(records)
+        size = 4 * int(self.lengths.sum()) * (spec.schema.bins or 1) + _OVERHEAD * len(records)
         self._kept: dict[int, np.ndarray] | None = {} if size <= _MOST_KEPT else None
 
     def read(self, number: int) -> np.ndarray:
@@ -72,7 +73,7 @@ class RecordClips(Clips):
     def _decoded(self, number: int) -> np.ndarray:
         record = self._records[number]
         try:
-            return self.layout.schema.clip(schema.parse(self.index.read(record)))
+            return self.spec.schema.clip(schema.parse(self.index.read(record)))
         except InputError as error:
             raise InputError(f"{self.index.where(record)}: {error}") from error
 
@@ -88,12 +89,12 @@ class RecordClips(Clips):
 class FileClips(Clips):
     """Audio files, resampled to a run's rate."""
 
-    def __init__(self, paths: Sequence[str], layout: Layout, *, skip: bool) -> None:
+    def __init__(self, paths: Sequence[str], spec: DataSpec, *, skip: bool) -> None:
         self._paths: list[str] = []
-        self.layout, rate = layout, layout.schema.sample_rate
+        self.spec, rate = spec, spec.schema.sample_rate
         if not rate:
             raise InputError(
-                f"This model was trained on stored features ({layout.schema.audio_key!r}), not on "
+                f"This model was trained on stored features ({spec.schema.audio_key!r}), not on "
                 "audio, so it cannot score audio files. Give it TFRecords like its training data."
             )
         lengths, problems = [], []
@@ -117,7 +118,7 @@ class FileClips(Clips):
         self.slow = self.lengths.max() <= _LONGEST_WHOLE
 
     def read(self, number: int) -> Any:
-        path, rate = self._paths[number], self.layout.schema.sample_rate
+        path, rate = self._paths[number], self.spec.schema.sample_rate
         long = self.lengths[number] > _LONGEST_WHOLE
         return sound.Stream(path, rate) if long else sound.decode(path, rate)[0]
 

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops.multi_device_iterator_ops import OwnedMultiDeviceIterator
+from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from tfloop.cluster.team import Team, op_determinism
+from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch, map_present, rows_of
 
 # Batches that wait on each device, so that an upload overlaps the steps before it.
@@ -30,28 +31,28 @@ class BatchDistributor:
 
     def __init__(
         self,
-        team: Team,
+        group: ReplicaGroup,
         element_spec: Any,
         unpack: Callable[[Any], Batch],
         *,
         shared: bool,
         may_end: bool,
     ) -> None:
-        self._team, self._unpack, self._shared, self._may_end = team, unpack, shared, may_end
+        self._group, self._unpack, self._shared, self._may_end = group, unpack, shared, may_end
         dense = all(
             spec is None or (isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string)
             for spec in tf.nest.flatten(unpack(element_spec))
         )
-        self._prefetches = dense and team.host not in team.devices
+        self._prefetches = dense and group.host not in group.devices
         # tf.timestamp raises under op determinism.
-        self._timed = not op_determinism()
+        self._timed = not is_op_determinism_enabled()
         # Data sets with the same signature can share a traced graph.
         self.signature = (shared, may_end, str(element_spec), self._timed)
 
     def iterator(self, dataset: tf.data.Dataset) -> Any:
         """What `next_batches` and `each_batch` take."""
         if not self._prefetches:
-            with tf.device(self._team.host):
+            with tf.device(self._group.host):
                 return iter(dataset)
 
         def parts(asked: tf.Tensor, element: Any, got: tf.Tensor) -> tf.data.Dataset:
@@ -61,19 +62,19 @@ class BatchDistributor:
             return functools.reduce(tf.data.Dataset.concatenate, each)
 
         plain = tf.autograph.experimental.do_not_convert
-        with tf.device(self._team.host):
+        with tf.device(self._group.host):
             clock = tf.data.Dataset.from_tensors(0).repeat().map(plain(lambda _: self._now()))
             timed = tf.data.Dataset.zip((clock, dataset.prefetch(_AHEAD), clock))
             dealt = timed.flat_map(plain(parts))
             iterator = OwnedMultiDeviceIterator(
-                dealt, self._team.devices, _AHEAD, _AHEAD, self._team.host
+                dealt, self._group.devices, _AHEAD, _AHEAD, self._group.host
             )
         iterator.dataset = dealt  # Or the Python functions in it would be collected.
         return iterator
 
     def next_batches(self, iterator: Any) -> list[Batch]:
         """In a graph: the next batch of each local replica."""
-        with tf.device(self._team.host):
+        with tf.device(self._group.host):
             got = iterator.get_next()
             return [part for part, _ in got] if self._prefetches else self._deal(self._unpack(got))
 
@@ -84,7 +85,7 @@ class BatchDistributor:
 
         The loop itself runs on the host, so that no turn waits for a GPU to tell whether to go on.
         """
-        host = self._team.host
+        host = self._group.host
         waited, notes = self._tallies
 
         def take(got: Any) -> None:
@@ -142,7 +143,7 @@ class BatchDistributor:
     def _tallies(self) -> tuple[tf.Variable, tf.Variable]:
         """The seconds that the loop waited; and those that the uploads did, with the checksum."""
         made = []
-        for device, shape in ((self._team.host, ()), (self._team.devices[0], (2,))):
+        for device, shape in ((self._group.host, ()), (self._group.devices[0], (2,))):
             # Not tf.Variable, which would be mirrored if the caller is in a strategy's scope.
             with tf.init_scope(), tf.device(device):
                 made.append(ResourceVariable(np.zeros(shape), trainable=False))
@@ -150,7 +151,7 @@ class BatchDistributor:
 
     @property
     def _compares(self) -> bool:
-        return self._shared and self._team.workers > 1
+        return self._shared and self._group.workers > 1
 
     def _now(self) -> tf.Tensor:
         return tf.timestamp() if self._timed else tf.constant(np.nan, tf.float64)
@@ -161,13 +162,13 @@ class BatchDistributor:
         A replica for which none is left gets another's row as a stand-in, since not every GPU
         kernel takes an empty batch.
         """
-        team, held = self._team, rows_of(batch)
+        group, held = self._group, rows_of(batch)
         total, batch = held if self._shared else batch.total, batch._replace(total=None)
-        if team.replicas == 1:
+        if group.replicas == 1:
             return [batch._replace(first=tf.constant(0, tf.int64))]
-        numbers = np.arange(team.local_replicas + 1, dtype=np.int32) + team.first_replica
+        numbers = np.arange(group.local_replicas + 1, dtype=np.int32) + group.first_replica
         least: Any = np.minimum if isinstance(total, int) else tf.minimum
-        edges = numbers * (total // team.replicas) + least(numbers, total % team.replicas)
+        edges = numbers * (total // group.replicas) + least(numbers, total % group.replicas)
         own = edges if self._shared else edges - edges[0]
         starts = least(own[:-1], held - 1)
         stops = -least(-own[1:], -starts - 1)
@@ -176,7 +177,7 @@ class BatchDistributor:
             map_present(functools.partial(_rows, starts[r], stops[r]), batch)._replace(
                 first=first[r], real=real[r]
             )
-            for r in range(team.local_replicas)
+            for r in range(group.local_replicas)
         ]
 
     def _checksum(self, batch: Batch) -> tf.Tensor:

@@ -4,24 +4,19 @@ import abc
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfloop.cluster.team import Team
+from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import shutdown
 from tfloop.data.batch import Batch
 from tfloop.data.distributor import BatchDistributor
-from tfloop.data.layout import Layout
 from tfloop.data.loader import Loader
+from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError
-
-
-class Position(NamedTuple):
-    epoch: int  # From 1.
-    in_epoch: int  # Batches taken since the epoch began.
-    in_run: int  # Batches taken since the run began.
+from tfloop.run.position import Position
 
 
 class Feed(abc.ABC):
@@ -30,22 +25,26 @@ class Feed(abc.ABC):
     With `running`, one stream runs on across epochs; otherwise an epoch is one pass.
     """
 
-    spec: Batch
+    batch_spec: Batch
     batches: int | None  # In one pass, if that is known.
     shared: bool  # Whether each worker sees whole global batches, and not just its own rows.
     endless = False
     fingerprint: str | None = None
-    layout: Layout | None = None
+    spec: DataSpec | None = None
 
     def __init__(
-        self, team: Team, dataset: tf.data.Dataset, unpack: Callable[[Any], Batch], running: bool
+        self,
+        group: ReplicaGroup,
+        dataset: tf.data.Dataset,
+        unpack: Callable[[Any], Batch],
+        running: bool,
     ) -> None:
         """`dataset` is one pass, and `unpack` gives the batch in each of its elements."""
         self._dataset, self._unpack, self.running = dataset, unpack, running
-        self.spec = unpack(dataset.element_spec)._replace(total=None)
+        self.batch_spec = unpack(dataset.element_spec)._replace(total=None)
         may_end = self.batches is None and not self.endless
         self.distributor = BatchDistributor(
-            team, dataset.element_spec, unpack, shared=self.shared, may_end=may_end
+            group, dataset.element_spec, unpack, shared=self.shared, may_end=may_end
         )
         self._iterator: Any = None
         self._place: Any = None
@@ -96,11 +95,11 @@ class LoaderFeed(Feed):
     shared = False
     batches: int
 
-    def __init__(self, team: Team, loader: Loader, running: bool = False) -> None:
-        self.loader, self.batches = loader, loader.order.batches
-        self.fingerprint, self.layout = loader.fingerprint, loader.layout
+    def __init__(self, group: ReplicaGroup, loader: Loader, running: bool = False) -> None:
+        self.loader, self.batches = loader, loader.sampler.batches
+        self.fingerprint, self.spec = loader.fingerprint, loader.spec
         self._error: Exception | None = None
-        super().__init__(team, self._batches(0, self.batches), _without_none_specs, running)
+        super().__init__(group, self._batches(0, self.batches), _without_none_specs, running)
 
     @functools.cached_property
     def checksum(self) -> str | None:
@@ -120,7 +119,7 @@ class LoaderFeed(Feed):
         return self._batches(self._key(position), np.iinfo(np.int64).max)
 
     def _batches(self, start: int, stop: int) -> tf.data.Dataset:
-        structure = self.loader.spec, tf.TensorSpec([], tf.int32)
+        structure = self.loader.batch_spec, tf.TensorSpec([], tf.int32)
         leaves = tf.nest.flatten(structure)
         specs = [spec for spec in leaves if spec is not None]
         # TensorFlow keeps a numpy_function for good, and so would keep the user's arrays.
@@ -151,7 +150,7 @@ class LoaderFeed(Feed):
         )
 
     def _load(self, number: int, specs: list[tf.TensorSpec]) -> list[np.ndarray]:
-        total = self.loader.order.rows(number)
+        total = self.loader.sampler.rows(number)
         rows = self.loader.placement.rows(total)
         try:
             # A worker with no rows of its own needs a stand-in for its replicas.
@@ -170,7 +169,7 @@ class DatasetFeed(Feed):
     shared = True
 
     def __init__(
-        self, team: Team, data: Any, unpack: Callable[[Any], Batch], running: bool = False
+        self, group: ReplicaGroup, data: Any, unpack: Callable[[Any], Batch], running: bool = False
     ) -> None:
         self._make = None if isinstance(data, tf.data.Dataset) else data
         dataset = self._for_epoch(1) if self._make else data
@@ -184,7 +183,7 @@ class DatasetFeed(Feed):
         self.endless = length == tf.data.INFINITE_CARDINALITY
         # The epochs of a function may differ in length.
         self.batches = length if length >= 0 and not self._make else None
-        super().__init__(team, dataset, unpack, running)
+        super().__init__(group, dataset, unpack, running)
 
     def catch_up(self, position: Position) -> None:
         # A seeded `shuffle` takes its next order each time that an iterator is made.

@@ -29,9 +29,8 @@ class Labels:
         counts = np.searchsorted(self.rows, clips, side="right") - starts
         entries = np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
         matrix = np.zeros((len(clips), self.shape[1]), np.float32)
-        matrix[np.repeat(np.arange(len(clips)), counts), self.columns[entries]] = self.values[
-            entries
-        ]
+        rows = np.repeat(np.arange(len(clips)), counts)
+        matrix[rows, self.columns[entries]] = self.values[entries]
         return matrix
 
     def of_clips(self, clips: np.ndarray) -> "Labels":

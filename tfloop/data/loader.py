@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfloop.data import fingerprints
+from tfloop import fingerprints
 from tfloop.data.batch import Batch, map_present
-from tfloop.data.layout import Layout
-from tfloop.data.order import Order, Placement
+from tfloop.data.sampler import Placement, Sampler
+from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError
 
 _MOST_CHECKED = 256 << 20  # Bytes of an array.
@@ -20,12 +20,12 @@ _MOST_CHECKED = 256 << 20  # Bytes of an array.
 class Loader(abc.ABC):
     """Makes this worker's share of each global batch, in NumPy."""
 
-    order: Order
+    sampler: Sampler
     placement: Placement
     fingerprint: str  # Of the data; a resumed run must find the same.
-    spec: Any  # Of what `load` returns.
+    batch_spec: Any  # Of what `load` returns.
     threads = 1
-    layout: Layout | None = None  # Of clips.
+    spec: DataSpec | None = None  # Of clips.
 
     def checksum(self) -> str | None:
         """Of values that the fingerprint leaves out."""
@@ -33,7 +33,7 @@ class Loader(abc.ABC):
 
     def load(self, number: int) -> Any:
         """This worker's share of batch `number`. Numbers run on into further passes."""
-        return self.load_rows(number, self.placement.rows(self.order.rows(number)))
+        return self.load_rows(number, self.placement.rows(self.sampler.rows(number)))
 
     @abc.abstractmethod
     def load_rows(self, number: int, rows: slice) -> Any:
@@ -55,19 +55,7 @@ class Request:
     task: str | None
     num_classes: int | None
     window: int | None  # The length of the model's input, if that is fixed.
-    stored: Layout | None  # That of the run in the trainer's folder.
-
-
-class Source(abc.ABC):
-    """Data that tfloop shuffles, shards, batches and resumes itself."""
-
-    @abc.abstractmethod
-    def _loader(self, request: Request, training: "Source | None") -> Loader:
-        """`training` is the source that the model was trained on, if that is known."""
-
-    def _stamp(self) -> Any:
-        """Something that changes when the data does."""
-        return None
+    stored: DataSpec | None  # That of the run in the trainer's folder.
 
 
 class ArrayLoader(Loader):
@@ -82,9 +70,9 @@ class ArrayLoader(Loader):
         if len(set(lengths)) != 1 or not lengths[0]:
             shapes = ", ".join(str(leaf.shape) for leaf in leaves)
             raise InputError(f"The arrays need one row per example each, but are {shapes}.")
-        self.order, self.placement = Order(lengths[0], batch_size, seed), placement
+        self.sampler, self.placement = Sampler(lengths[0], batch_size, seed), placement
         self.fingerprint = f"{lengths[0]} examples"
-        self.spec = map_present(
+        self.batch_spec = map_present(
             lambda array: tf.TensorSpec([None, *array.shape[1:]], _dtype(array)), self._arrays
         )
 
@@ -98,7 +86,7 @@ class ArrayLoader(Loader):
         return f"{first:08x}-{fingerprints.checksum(rows)}"
 
     def load_rows(self, number: int, rows: slice) -> Batch:
-        chosen = self.order.examples(number)[rows]
+        chosen = self.sampler.examples(number)[rows]
         return map_present(lambda array: array[chosen], self._arrays)
 
 

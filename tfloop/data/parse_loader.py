@@ -7,11 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.data.batch import Batch, map_present
-from tfloop.data.fingerprints import checksum
-from tfloop.data.index import Index
 from tfloop.data.loader import Loader, Request
-from tfloop.data.order import Order
+from tfloop.data.records.index import Index
+from tfloop.data.sampler import Sampler
 from tfloop.errors import InputError
+from tfloop.fingerprints import checksum
 
 
 class ParseLoader(Loader):
@@ -21,10 +21,10 @@ class ParseLoader(Loader):
         self, index: Index, records: np.ndarray, parse: Callable[[Any], Any], request: Request
     ) -> None:
         self._index, self._records, self._request = index, records, request
-        self.order = Order(len(records), request.batch_size, request.seed)
+        self.sampler = Sampler(len(records), request.batch_size, request.seed)
         self.placement, content = request.placement, checksum([index.notes["checksum"][records]])
         self.fingerprint = f"{len(records)} examples, checksum {content}"
-        self.spec = tf.TensorSpec([None], tf.string)
+        self.batch_spec = tf.TensorSpec([None], tf.string)
         self._parse = tf.function(parse).get_concrete_function(tf.TensorSpec([], tf.string))
         self._parsed = map_present(tf.TensorSpec.from_tensor, self._parse.structured_outputs)
         labelled = isinstance(self._parsed, tuple | list) and len(self._parsed) in (2, 3)
@@ -33,7 +33,7 @@ class ParseLoader(Loader):
         self._labelled = labelled
 
     def load_rows(self, number: int, rows: slice) -> np.ndarray:
-        records = self._records[self.order.examples(number)[rows]]
+        records = self._records[self.sampler.examples(number)[rows]]
         return np.array([self._index.read(record) for record in records], object)
 
     def finish(self, loaded: Any) -> Batch:

@@ -3,9 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tfloop.errors import InputError
+from tfloop.text import rejoined
 
 _NOT_RECORDS = (".txt", ".csv", ".tsv", ".json", ".cfg", ".md", ".yaml", ".index", "_SUCCESS")
 _SPLITS = {
@@ -13,7 +14,6 @@ _SPLITS = {
     **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
-_MOST_COMMAS = 4
 
 
 def natural_key(text: str) -> tuple[list[object], str]:
@@ -38,7 +38,8 @@ def expand(
         text = os.fspath(patterns)
         patterns = [text] if _matches(text) else [part.strip() for part in text.split(",")]
     found: dict[str, str] = {}
-    for pattern in _rejoined([os.fspath(pattern) for pattern in patterns]):
+    texts = [os.fspath(pattern) for pattern in patterns]
+    for pattern in texts if all(map(_matches, texts)) else rejoined(texts, ",", _matches):
         if "://" in pattern:
             raise InputError(
                 f"{what}: {pattern} is not on a mounted file system. Mount or copy it."
@@ -72,19 +73,6 @@ def splits_among(files: Sequence[str]) -> dict[str, list[str]]:
         split = next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), "")
         splits.setdefault(split, []).append(file)
     return splits
-
-
-def _rejoined(patterns: list[str]) -> Iterator[str]:
-    """Puts together again a name that was split at its own commas."""
-    while patterns:
-        stop = min(len(patterns), _MOST_COMMAS + 1)
-        joined = [
-            (n, comma.join(patterns[:n])) for n in range(2, stop + 1) for comma in (",", ", ")
-        ]
-        whole = (pair for pair in [(1, patterns[0]), *joined] if _matches(pair[1]))
-        count, pattern = next(whole, (1, patterns[0]))
-        yield pattern
-        del patterns[:count]
 
 
 def _matches(pattern: str) -> list[str]:

@@ -1,18 +1,19 @@
-"""Opens TFRecords as clips: by a run's layout, or by deciding one."""
+"""Opens TFRecords as clips: by a run's spec, or by deciding one."""
 
 import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
 
-from tfloop.data import catalog, classes, survey
-from tfloop.data import index as indexing
-from tfloop.data.catalog import Cataloguer, StoredLabels
+from tfloop.data import classes
 from tfloop.data.clips import RecordClips
-from tfloop.data.index import Index
-from tfloop.data.layout import Layout, choose_window
-from tfloop.data.schema import Schema
-from tfloop.data.settings import DataSettings, ReadSettings
+from tfloop.data.data_flags import DataSettings, ReadSettings
+from tfloop.data.records import catalog, schema_inference
+from tfloop.data.records import index as indexing
+from tfloop.data.records.catalog import Cataloguer, StoredLabels
+from tfloop.data.records.index import Index
+from tfloop.data.records.schema import Schema
+from tfloop.data.spec import DataSpec, choose_window
 from tfloop.errors import InputError, log
 
 # Processing may overshoot 1, but not by this much.
@@ -36,7 +37,7 @@ class Part:
 
 
 def infer_schema(paths: Sequence[str], settings: DataSettings, labelled: bool) -> Schema:
-    return survey.infer(indexing.sample(paths, settings), settings, labelled)
+    return schema_inference.infer(indexing.sample(paths, settings), settings, labelled)
 
 
 def decide(
@@ -49,7 +50,7 @@ def decide(
     window: int | None = None,
     skips_nan: bool = True,
 ) -> RecordClips:
-    """Clips, with the layout that they and the settings suggest. `window` is the model's."""
+    """Clips, with the spec that they and the settings suggest. `window` is the model's."""
     schema = infer_schema(paths, settings, labelled)
     index = _index(paths, settings, schema, quiet)
     training = dataclasses.replace(part, held_out=False).records(index)
@@ -58,22 +59,19 @@ def decide(
         found = classes.decide(StoredLabels.of(index.notes), settings, index.where, training)
     if settings.window_seconds or not window or not (schema.rate or schema.bins):
         window = choose_window(schema, index.notes["length"][training], settings.window_seconds)
-    layout = Layout(schema, found, window, settings.pooling, skips_nan)
-    return _clips(index, settings, layout, part, bool(found), quiet)
+    spec = DataSpec(schema, found, window, settings.pooling, skips_nan)
+    return _clips(index, settings, spec, part, bool(found), quiet)
 
 
 def follow(
-    paths: Sequence[str], settings: ReadSettings, layout: Layout, part: Part, labelled: bool
+    paths: Sequence[str], settings: ReadSettings, spec: DataSpec, part: Part, labelled: bool
 ) -> RecordClips:
-    """Clips, read as `layout` says."""
+    """Clips, read as `spec` says."""
     # A split depends on the labels, so a part needs them even for prediction.
-    schema = (
-        layout.schema
-        if labelled or part.valid_fraction
-        else dataclasses.replace(layout.schema, label_key=None)
-    )
+    key = spec.schema.label_key if labelled or part.valid_fraction else None
+    schema = dataclasses.replace(spec.schema, label_key=key)
     index = _index(paths, settings, schema, part.held_out)
-    return _clips(index, settings, layout, part, labelled, part.held_out)
+    return _clips(index, settings, spec, part, labelled, part.held_out)
 
 
 def _index(paths: Sequence[str], settings: ReadSettings, schema: Schema, quiet: bool) -> Index:
@@ -91,23 +89,26 @@ def _index(paths: Sequence[str], settings: ReadSettings, schema: Schema, quiet: 
 
 
 def _clips(
-    index: Index, settings: ReadSettings, layout: Layout, part: Part, labelled: bool, quiet: bool
+    index: Index, settings: ReadSettings, spec: DataSpec, part: Part, labelled: bool, quiet: bool
 ) -> RecordClips:
     records, labels = part.records(index), None
     finite = np.isfinite(index.notes["peak"])
-    if settings.skip_damaged and layout.skips_nan and not finite.all():
+    if settings.skip_damaged and spec.skips_nan and not finite.all():
         if not len(records := records[finite[records]]):
             raise InputError(f"Every record holds NaN or infinity, as {index.where(0)} does.")
         if not quiet:
             log.warning(f"Skipped the {np.sum(~finite):,} record(s) with NaN or infinity.")
-    if labelled and layout.classes:
-        labels, kept = layout.classes.apply(StoredLabels.of(index.notes), index.where)
+    if labelled and spec.classes:
+        labels, kept = spec.classes.apply(StoredLabels.of(index.notes), index.where)
         records = np.intersect1d(records, kept)
-    return RecordClips(index, layout, records, labels)
+    return RecordClips(index, spec, records, labels)
 
 
 def _held_out(index: Index, fraction: float) -> np.ndarray:
-    """The same records at every call: spread evenly over the labels, and never splitting an id."""
+    """The same records at every call: spread evenly over the labels, and never splitting an id.
+
+    Stored runs rest on this very draw, so it cannot be `prepare`'s, which balances whole groups.
+    """
     groups, strata = np.arange(len(index)), np.zeros(len(index))
     if "ids" in index.notes:
         names = [name or f"\0{i}" for i, name in enumerate(catalog.ids_in(index.notes))]

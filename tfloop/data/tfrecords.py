@@ -10,16 +10,16 @@ from tfloop import options
 from tfloop.data import paths, reading
 from tfloop.data.clip_loaders import CoveringLoader, TrainingLoader
 from tfloop.data.clips import Clips, RecordClips
-from tfloop.data.index import Index, Visitor
-from tfloop.data.layout import Layout
-from tfloop.data.loader import Loader, Request, Source
+from tfloop.data.data_flags import DataSettings, ReadSettings, SchemaSettings
+from tfloop.data.loader import Loader, Request
 from tfloop.data.parse_loader import ParseLoader
-from tfloop.data.settings import DataSettings, ReadSettings, SchemaSettings
+from tfloop.data.records.index import Index, Visitor
+from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError, log, nearest
 from tfloop.run.files import stamps
 
 
-class ClipSource(Source):
+class ClipSource:
     """Clips that are already open."""
 
     def __init__(
@@ -27,11 +27,11 @@ class ClipSource(Source):
     ) -> None:
         self._clips, self._settings, self._pooled = clips, settings or DataSettings(), pooled
 
-    def _loader(self, request: Request, training: Source | None) -> Loader:
+    def loader(self, request: Request) -> Loader:
         clips, settings = self._clips, self._settings
         if request.use != "train":
             return CoveringLoader(clips, request, pooled=self._pooled)
-        if settings.gain_db and clips.layout.schema.kind != "waveform":
+        if settings.gain_db and clips.spec.schema.kind != "waveform":
             raise InputError("gain_db is for waveforms, but the records hold features.")
         mixup, gain_db = settings.mixup or 0, settings.gain_db or 0
         return TrainingLoader(
@@ -39,7 +39,7 @@ class ClipSource(Source):
         )
 
 
-class TFRecords(Source):
+class TFRecords:
     """TFRecord files that tfloop shuffles, shards, batches and resumes itself.
 
     Args:
@@ -84,12 +84,12 @@ class TFRecords(Source):
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one window, without the batch."""
-        return self._described().layout.input_shape
+        return self._described().spec.input_shape
 
     @property
     def class_names(self) -> list[str]:
         """The classes, in the order of the model's outputs."""
-        classes = self._described().layout.classes
+        classes = self._described().spec.classes
         return list(classes.names) if classes else []
 
     def _described(self) -> RecordClips:
@@ -98,13 +98,13 @@ class TFRecords(Source):
         self._opened = self._opened or reading.decide(self._paths, self._settings, self._part, True)
         return self._opened
 
-    def _loader(self, request: Request, training: Source | None) -> Loader:
+    def _loader(self, request: Request, training: Any) -> Loader:
         if self._parse:
             index = Index(self._paths, self._settings, Visitor())
             return ParseLoader(index, self._part.records(index), self._parse, request)
         labelled = request.use != "predict"
         if isinstance(training, TFRecords) and training._opened:
-            clips = self._like(training._opened.layout, training._given, labelled)
+            clips = self._like(training._opened.spec, training._given, labelled)
         elif request.stored and request.use != "train":
             clips = self._like(request.stored, {}, labelled)
         else:
@@ -122,10 +122,7 @@ class TFRecords(Source):
                 skips_nan=request.stored.skips_nan if request.stored else True,
             )
             self._opened = clips if labelled else self._opened
-        return ClipSource(clips, self._settings)._loader(request, None)
-
-    def _stamp(self) -> Any:
-        return stamps(self._paths)
+        return ClipSource(clips, self._settings).loader(request)
 
     def _for_task(self, request: Request) -> DataSettings:
         """The settings, with what the trainer's task tells where they are silent."""
@@ -137,15 +134,32 @@ class TFRecords(Source):
             num_classes=settings.num_classes or classes,
         )
 
-    def _like(self, layout: Layout, known: dict[str, Any], labelled: bool) -> RecordClips:
-        """Read by the training data's `layout`, which the keywords `known` gave."""
+    def _like(self, spec: DataSpec, known: dict[str, Any], labelled: bool) -> RecordClips:
+        """Read by the training data's `spec`, which the keywords `known` gave."""
         given = {**known, **self._given}
         changed = {name for name in given if name not in known or given[name] != known[name]}
         if changed & (options.options_of(SchemaSettings).keys() - options.options_of(ReadSettings)):
             # Stored in another way, perhaps; the classes and the window are still the model's.
-            rate = given.get("sample_rate") or layout.schema.sample_rate
+            rate = given.get("sample_rate") or spec.schema.sample_rate
             settings = DataSettings(**{**given, "sample_rate": rate})
             schema = reading.infer_schema(self._paths, settings, labelled)
-            layout = dataclasses.replace(layout, schema=schema)
-        layout = dataclasses.replace(layout, pooling=given.get("pooling", layout.pooling))
-        return reading.follow(self._paths, self._settings, layout, self._part, labelled)
+            spec = dataclasses.replace(spec, schema=schema)
+        spec = dataclasses.replace(spec, pooling=given.get("pooling", spec.pooling))
+        return reading.follow(self._paths, self._settings, spec, self._part, labelled)
+
+
+Source = TFRecords | ClipSource  # Data that tfloop shuffles, shards, batches and resumes itself.
+
+
+def loader_of(source: Source, request: Request, training: Source | None) -> Loader:
+    """`training` is the source that the model was trained on, if that is known."""
+    return (
+        source._loader(request, training)
+        if isinstance(source, TFRecords)
+        else source.loader(request)
+    )
+
+
+def stamp_of(source: Any) -> Any:
+    """Something that changes when the source's files do."""
+    return stamps(source._paths) if isinstance(source, TFRecords) else None

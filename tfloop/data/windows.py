@@ -4,7 +4,7 @@ import heapq
 
 import numpy as np
 
-from tfloop.data.layout import Layout
+from tfloop.data.spec import DataSpec
 
 # A random window whose peak is below this share of the clip's is drawn again.
 _QUIET = 0.01
@@ -39,20 +39,20 @@ def random_start(clip: np.ndarray, window: int, draws: np.ndarray) -> int:
 
 
 def cover(
-    lengths: np.ndarray, layout: Layout, every: bool = False
+    lengths: np.ndarray, spec: DataSpec, every: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """The clip and the start of each validation window, in order.
 
     Windows overlap by half, and the last ends where the clip does. A lone window is centred.
-    `every` covers the clips even where the layout asks for the centre alone.
+    `every` covers the clips even where the spec asks for the centre alone.
     """
-    spare = lengths - layout.window
-    counts = np.maximum(-(-spare // layout.hop), 0) + 1
-    if layout.pooling == "center" and not every:
+    spare = lengths - spec.window
+    counts = np.maximum(-(-spare // spec.hop), 0) + 1
+    if spec.pooling == "center" and not every:
         counts[:] = 1
     clips = np.repeat(np.arange(len(lengths)), counts)
     places = np.arange(len(clips)) - (counts.cumsum() - counts)[clips]
-    starts = np.minimum(places * layout.hop, spare[clips])
+    starts = np.minimum(places * spec.hop, spare[clips])
     return clips, np.where(counts[clips] == 1, spare[clips] // 2, starts)
 
 

@@ -71,11 +71,11 @@ def next_values(
     weights: Sequence[keras.Variable],
     gradients: Sequence[tf.Tensor],
     values: Sequence[tf.Tensor],
-    sound: tf.Tensor,
+    step_ok: tf.Tensor,
 ) -> tuple[list[tf.Tensor], tf.Tensor]:
     """The `values` of `weights + optimizer.variables` after a step, and the learning rate used.
 
-    Unless the step is `sound`, the values are the old ones.
+    Unless `step_ok`, the values are the old ones.
     """
     variables = [*weights, *optimizer.variables]
     before = {id(variable): value for variable, value in zip(variables, values)}
@@ -83,7 +83,7 @@ def next_values(
 
     def guard(variable: Any, value: tf.Tensor) -> tf.Tensor:
         if value is not guarded[id(variable)]:
-            guarded[id(variable)] = tf.where(sound, value, before[id(variable)])
+            guarded[id(variable)] = tf.where(step_ok, value, before[id(variable)])
         return guarded[id(variable)]
 
     local: Any = object.__new__(type("Local", (type(optimizer), _Local), {}))

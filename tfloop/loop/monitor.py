@@ -23,9 +23,9 @@ class Monitor:
     higher_is_better: bool
 
     @classmethod
-    def parse(cls, text: str) -> "Monitor":
+    def parse(cls, text: str | None) -> "Monitor":
         """From `val_f1`, `f1`, or, where the name does not tell the direction, `val_mine:max`."""
-        name, _, mode = text.partition(":")
+        name, _, mode = (text or "loss").partition(":")
         name = name if name.startswith("val_") else f"val_{name}"
         lower, higher = _LOWER.search(name.lower()), _HIGHER.search(name.lower())
         if mode not in ("min", "max") and (mode or not (lower or higher)):

@@ -12,12 +12,20 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfloop.cluster.team import Team
+from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import offered, rows_of
 
 _PHILOX = 1
 # TensorFlow's own key for turning a seed into a key and a counter, so that the draws are Keras's.
 _SCRAMBLER = 0x02461E293EC8F720
+
+
+class DrawsByExample:
+    """Marks a layer whose random numbers all come from `uniform`."""
+
+
+class NeedsExactInputs:
+    """Marks a layer whose inputs must not be rounded to half precision."""
 
 
 def layers_of(model: keras.Layer) -> list[keras.Layer]:
@@ -28,7 +36,7 @@ def layers_of(model: keras.Layer) -> list[keras.Layer]:
 def keep_inputs_exact(model: keras.Layer) -> None:
     """Under mixed precision, stops the layers around a front end from rounding its samples."""
     for layer in layers_of(model):
-        if any(getattr(inner, "_needs_exact_inputs", False) for inner in layers_of(layer)):
+        if any(isinstance(inner, NeedsExactInputs) for inner in layers_of(layer)):
             layer.autocast = False
 
 
@@ -39,8 +47,7 @@ def is_synchronized(layer: keras.Layer, invariant: bool) -> bool:
 
 
 def draws_by_example(layer: keras.Layer) -> bool:
-    """Whether all that is random in a layer comes from `uniform`."""
-    return _is_dropout(layer) or getattr(layer, "_draws_by_example", False)
+    return _is_dropout(layer) or isinstance(layer, DrawsByExample)
 
 
 def dependent_on_replicas(model: keras.Layer) -> list[str]:
@@ -60,7 +67,7 @@ def dependent_on_replicas(model: keras.Layer) -> list[str]:
 
 
 @contextlib.contextmanager
-def adapted(model: keras.Layer, team: Team, invariant: bool) -> Iterator[None]:
+def adapted(model: keras.Layer, group: ReplicaGroup, invariant: bool) -> Iterator[None]:
     """While this is open, the model's layers trace the versions below."""
     with contextlib.ExitStack() as stack:
         for layer in layers_of(model):
@@ -69,7 +76,7 @@ def adapted(model: keras.Layer, team: Team, invariant: bool) -> Iterator[None]:
             elif isinstance(layer, keras.layers.BatchNormalization) and is_synchronized(
                 layer, invariant
             ):
-                moments = functools.partial(_global_moments, team, layer)
+                moments = functools.partial(_global_moments, group, layer)
                 stack.enter_context(_with(layer, _moments=moments, synchronized=True))
         yield
 
@@ -133,7 +140,9 @@ def _dropout(layer: keras.layers.Dropout, inputs: Any, training: bool = False) -
     return outputs
 
 
-def _global_moments(team: Team, layer: Any, inputs: tf.Tensor, mask: Any) -> tuple[Any, Any]:
+def _global_moments(
+    group: ReplicaGroup, layer: Any, inputs: tf.Tensor, mask: Any
+) -> tuple[Any, Any]:
     """The mean and variance over the real rows of all replicas, in one reduction.
 
     Each example's own are joined in float64, so that not even their rounding depends on how the
@@ -142,14 +151,10 @@ def _global_moments(team: Team, layer: Any, inputs: tf.Tensor, mask: Any) -> tup
     axes = [axis for axis in layer._reduction_axes if axis]
 
     def total(values: tf.Tensor) -> tf.Tensor:
-        kept = (
-            values
-            if mask is None
-            else tf.where(mask[..., None], values, tf.zeros([], values.dtype))
-        )
+        kept = values if mask is None else tf.where(mask, values, tf.zeros_like(values))
         return tf.reduce_sum(kept, axes, keepdims=True)
 
-    mask = None if mask is None else tf.cast(mask, tf.bool)
+    mask = None if mask is None else tf.cast(mask, tf.bool)[..., None]
     sums = total(inputs)
     if mask is None:
         counts = tf.ones_like(sums) * tf.cast(tf.size(inputs) // tf.size(sums), sums.dtype)
@@ -161,7 +166,7 @@ def _global_moments(team: Team, layer: Any, inputs: tf.Tensor, mask: Any) -> tup
     parts = tf.stack([counts, counts * means, spreads + counts * tf.square(means)])
     sums = tf.reshape(tf.reduce_sum(parts, 1), [3, inputs.shape[layer.axis]])
     if (batch := offered()) and batch.real is not None:
-        sums = team.all_sum(tf.where(batch.real, sums, tf.zeros_like(sums)))
+        sums = group.all_sum(tf.where(batch.real, sums, tf.zeros_like(sums)))
     mean, squares = tf.unstack(tf.math.divide_no_nan(sums[1:], sums[0]))
     variance = tf.nn.relu(squares - tf.square(mean))
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)

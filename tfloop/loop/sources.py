@@ -6,27 +6,33 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfloop.cluster.team import Team
+from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch
 from tfloop.data.feeds import DatasetFeed, Feed, LoaderFeed
-from tfloop.data.layout import Layout
-from tfloop.data.loader import ArrayLoader, Request, Source
-from tfloop.data.order import Placement
+from tfloop.data.loader import ArrayLoader, Request
+from tfloop.data.sampler import Placement
+from tfloop.data.spec import DataSpec
+from tfloop.data.tfrecords import Source, loader_of, stamp_of
 from tfloop.errors import InputError
-from tfloop.loop.progress import require_count
-from tfloop.loop.tasks import Task
+from tfloop.loop.config import require_count
 from tfloop.run.folder import RunFolder
+from tfloop.tasks import Task
 
 
 class Sources:
     """Makes a trainer's feeds, and keeps the newest of each use so that its iterator runs on."""
 
     def __init__(
-        self, team: Team, model: keras.Model, task: Task, seed: int | None, folder: RunFolder | None
+        self,
+        group: ReplicaGroup,
+        model: keras.Model,
+        task: Task,
+        seed: int | None,
+        folder: RunFolder | None,
     ) -> None:
         self._model, self._task, self._seed, self._folder = model, task, seed or 0, folder
-        self._team = team
-        self._placement = Placement(team.replicas, team.first_replica, team.local_replicas)
+        self._group = group
+        self._placement = Placement(group.replicas, group.first_replica, group.local_replicas)
         self._newest: dict[str, tuple[Any, Any, Feed]] = {}
         self._training: Source | None = None
 
@@ -34,9 +40,7 @@ class Sources:
         """`use` is "train", "evaluate" or "predict"."""
         require_count("batch_size", batch_size)
         kept = self._newest.get(use)
-        how: list[Any] = [batch_size, running]
-        if isinstance(data, Source):
-            how += [data._stamp(), None if use == "train" else self._training]
+        how = batch_size, running, stamp_of(data), None if use == "train" else self._training
         # A container of arrays may hold others by now.
         lasting = isinstance(data, Source | tf.data.Dataset) or callable(data)
         if not (lasting and kept and kept[0] is data and kept[1] == how):
@@ -51,7 +55,7 @@ class Sources:
     def _make(self, use: str, data: Any, batch_size: int | None, running: bool) -> Feed:
         unpack: Callable[[Any], Batch] = self._inputs if use == "predict" else _labelled
         if isinstance(data, tf.data.Dataset) or (callable(data) and use == "train"):
-            return DatasetFeed(self._team, data, unpack, running)
+            return DatasetFeed(self._group, data, unpack, running)
         if not isinstance(data, Source | tuple | list | Mapping) and not hasattr(data, "shape"):
             raise InputError(
                 "Data must be a tf.data.Dataset, a tuple of arrays or tfloop.data.TFRecords, not "
@@ -62,17 +66,17 @@ class Sources:
         seed = self._seed if use == "train" else None
         if not isinstance(data, Source):
             arrays = ArrayLoader(unpack(data), batch_size, seed, self._placement)
-            return LoaderFeed(self._team, arrays, running)
+            return LoaderFeed(self._group, arrays, running)
         classes = getattr(self._task, "num_classes", None)
         shape = getattr(self._model, "input_shape", None)
         window = shape[1] if isinstance(shape, tuple) and len(shape) > 1 else None
-        stored = Layout.of_run(self._folder) if self._folder else None
+        stored = DataSpec.of_run(self._folder) if self._folder else None
         request = Request(
-            use, batch_size, seed, self._placement, self._task._kind, classes, window, stored
+            use, batch_size, seed, self._placement, self._task.label_kind, classes, window, stored
         )
-        loader = data._loader(request, None if use == "train" else self._training)
+        loader = loader_of(data, request, None if use == "train" else self._training)
         self._training = data if use == "train" else self._training
-        return LoaderFeed(self._team, loader, running)
+        return LoaderFeed(self._group, loader, running)
 
     def _inputs(self, element: Any) -> Batch:
         """The inputs of `x`, `(x, y)` or `(x, y, weight)`."""

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,24 +13,31 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster import signals
-from tfloop.cluster.team import Team
+from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError, Interrupted, log
-from tfloop.loop import description, local_optimizer, passes
-from tfloop.loop.engine import Engine
-from tfloop.loop.fitting import Fitting
-from tfloop.loop.keeper import Keeper
+from tfloop.loop import local_optimizer, run_description
+from tfloop.loop.checkpointer import Checkpointer
+from tfloop.loop.config import TrainerConfig, require_count
+from tfloop.loop.controller import Controller
+from tfloop.loop.dry_run import DryRun
+from tfloop.loop.evaluator import Evaluator
+from tfloop.loop.metric_set import MetricSet
 from tfloop.loop.monitor import Monitor
-from tfloop.loop.progress import Options, Progress, require_count
 from tfloop.loop.replica_layers import keep_inputs_exact
 from tfloop.loop.sources import Sources
-from tfloop.loop.tasks import Task
+from tfloop.loop.train_state import TrainState
+from tfloop.loop.train_step import TrainBlock
+from tfloop.options import takes_options
 from tfloop.run.folder import LostBest, RunFolder
+from tfloop.run.position import Progress
+from tfloop.tasks import Task
 from tfloop.tracking.callback import Callback
 from tfloop.tracking.display import Display
 from tfloop.tracking.keras_adapter import as_callback
 
 
+@takes_options(TrainerConfig, before="callbacks")
 class Trainer:
     """Trains the very model and optimizer that it is given, on any number of replicas.
 
@@ -43,27 +51,14 @@ class Trainer:
         task: The loss and the metrics.
         strategy: By default the one in scope, or else the one that the optimizer was made in.
         model_dir: The run's folder; `fit` resumes what it finds there. None writes nothing.
-        log_interval: Steps between readings of the metrics.
-        clip_norm: The most that the global norm of the averaged gradient may be.
-        accum_steps: Batches per step.
-        ema_decay: Keeps a moving average of the weights, for validation and the best weights.
-        jit_compile: Whether XLA compiles the step. None follows a rule over model and device.
-        valid_interval: Steps between validations, besides those at the ends of epochs.
-        checkpoint_interval: Steps between checkpoints, besides those at the ends of epochs.
-        checkpoint_minutes: The most minutes between checkpoints.
-        keep_checkpoints: How many of the newest checkpoints stay.
-        keep_every_epochs: Also keeps the checkpoint of every Nth epoch.
-        monitor: The validation figure that picks the best weights. Add `:min` or `:max` if its
-            name does not tell which is better.
-        patience: Stops after this many validations without a new best.
         callbacks: `tfloop.Callback` or `keras.callbacks.Callback` objects.
-        seed: Seeds the order of tfloop's own sources, their augmentation, and dropout.
         verbose: 0 shows no progress.
-        replica_invariant: Draws dropout by example and synchronizes BatchNormalization, so that
-            these too give the same results on any number of replicas.
+        {options}
 
     Attributes:
         status: "idle", "running", or how `fit` ended: "finished", "interrupted" or "failed".
+        config: The options above, by name.
+        progress: Where the run stands, for callbacks to read.
     """
 
     model: keras.Model
@@ -71,6 +66,8 @@ class Trainer:
     task: Task
     strategy: tf.distribute.Strategy
     status: str
+    config: TrainerConfig
+    progress: Progress
 
     def __init__(
         self,
@@ -80,22 +77,10 @@ class Trainer:
         *,
         strategy: tf.distribute.Strategy | None = None,
         model_dir: str | os.PathLike[str] | None = None,
-        log_interval: int = 50,
-        clip_norm: float | None = None,
-        accum_steps: int = 1,
-        ema_decay: float | None = None,
-        jit_compile: bool | None = None,
-        valid_interval: int | None = None,
-        checkpoint_interval: int | None = None,
-        checkpoint_minutes: float | None = 10.0,
-        keep_checkpoints: int = 3,
-        keep_every_epochs: int | None = None,
-        monitor: str | None = None,
-        patience: int | None = None,
         callbacks: Sequence[Callback | keras.callbacks.Callback] = (),
         seed: int | None = None,
         verbose: int = 1,
-        replica_invariant: bool = False,
+        **options: Any,
     ) -> None:
         if not isinstance(model, keras.Layer):
             raise InputError(f"The model must be a Keras 3 model, not {model!r}.")
@@ -106,50 +91,37 @@ class Trainer:
         self.model, self.optimizer, self.task = model, optimizer, task
         self.strategy = strategy or _strategy_in_use(optimizer)
         self.status = "idle"
-        self._options = Options(
-            log_interval=log_interval,
-            clip_norm=clip_norm,
-            accum_steps=accum_steps,
-            ema_decay=ema_decay,
-            jit_compile=jit_compile,
-            valid_interval=valid_interval,
-            checkpoint_interval=checkpoint_interval,
-            checkpoint_minutes=checkpoint_minutes,
-            keep_checkpoints=keep_checkpoints,
-            keep_every_epochs=keep_every_epochs,
-            patience=patience,
-            seed=seed,
-            replica_invariant=replica_invariant,
-        )
-        team = Team(self.strategy)
+        self.config, self.progress = TrainerConfig(seed=seed, **options), Progress()
+        self.config.check()
+        self._monitor, self._group = Monitor.parse(self.config.monitor), ReplicaGroup(self.strategy)
         self._folder = None if model_dir is None else RunFolder(model_dir)
-        self._monitor = Monitor.parse(monitor or "val_loss")
         self._callbacks = [as_callback(callback) for callback in callbacks or ()]
-        self._display = Display(enabled=bool(verbose) and team.is_chief)
-        self._engine = Engine(team, model, optimizer, task, self._options)
-        self._sources = Sources(team, model, task, seed, self._folder)
-        self._progress = Progress()
-        self._stop_wanted = False
+        self._display = Display(enabled=bool(verbose) and self.is_chief)
+        self._evaluator = Evaluator(self._group, model, task, self.config)
+        self._sources = Sources(self._group, model, task, seed, self._folder)
+        self._state: TrainState | None = None
+        self._blocks: dict[Any, TrainBlock] = {}
+        self._stop_wanted = threading.Event()
 
     @property
     def step(self) -> int:
         """How many steps the run has taken."""
-        return self._progress.step
+        return self.progress.step
 
     @property
     def epoch(self) -> int:
         """The epoch under way, or the next, counted from 1."""
-        return self._progress.epoch
+        return self.progress.epoch
 
     @property
     def best(self) -> dict[str, Any] | None:
         """The best validation so far, if any: its `monitor`, `value`, `step` and `epoch`."""
-        return copy.copy(self._progress.best)
+        return copy.copy(self.progress.best)
 
     @property
     def is_chief(self) -> bool:
         """Whether this is the worker that prints and writes."""
-        return self._engine.team.is_chief
+        return self._group.is_chief
 
     @property
     def model_dir(self) -> Path | None:
@@ -157,7 +129,7 @@ class Trainer:
 
     def stop(self) -> None:
         """Ends `fit` after the current block of steps, on all workers. A later `fit` goes on."""
-        self._stop_wanted = True
+        self._stop_wanted.set()
 
     def fit(
         self,
@@ -180,44 +152,40 @@ class Trainer:
         """
         require_count("epochs", epochs, least=0)
         require_count("steps_per_epoch", steps_per_epoch)
-        if valid is None and self._options.patience is not None:
+        if valid is None and self.config.patience is not None:
             raise InputError("patience needs validation data.")
         with signals.deferred() as late:
             feed = self._sources.feed("train", train, batch_size, running=bool(steps_per_epoch))
-            self._engine.training(feed)
-            valid_feed = (
-                None if valid is None else self._sources.feed("evaluate", valid, batch_size)
-            )
-            if valid_feed:
-                self._check_validation(valid_feed)
-            if batch_size and feed.shared and (not valid_feed or valid_feed.shared):
+            block, evaluator = self._train_block(feed), self._evaluator
+            held = None if valid is None else self._validation_feed(valid, batch_size)
+            if batch_size and feed.shared and (not held or held.shared):
                 log.warning("batch_size is ignored: a Dataset brings its own batches.")
-            fixed = {
+            arguments = {
                 "batch_size": None if feed.shared else batch_size,
                 "steps_per_epoch": steps_per_epoch,
-                "accum_steps": self._options.accum_steps,
                 "train_data": feed.fingerprint,
-                "valid_data": valid_feed and valid_feed.fingerprint,
-                "seed": self._options.seed,
+                "valid_data": held and held.fingerprint,
                 "monitor": self._monitor.name,
-                "replica_invariant": self._options.replica_invariant,
             }
-            description.require_same_on_all_workers(self._engine, feed, {**fixed, "epochs": epochs})
-            keeper = Keeper(self._folder, self._engine, self._options, self._callbacks, fixed)
-            live = self._progress
-            with keeper.opened(live, feed) as self._progress:
-                if self._progress is not live:
+            described = run_description.describe(block.state, self.task, feed, arguments)
+            run_description.require_same_on_all_workers(block.state, described, epochs)
+            checkpointer = Checkpointer(self._folder, block.state, self._callbacks, described)
+            with checkpointer.opened() as restored:
+                if restored:
+                    feed.catch_up(self.progress.position)
+                    evaluator.blocks.clear()  # They may hold what layers derived before.
                     self._display.say(f"Resumed {self.model_dir} at step {self.step}.")
                 with self._running():
-                    Fitting(self, keeper, feed, valid_feed, epochs, steps_per_epoch).run()
+                    host = self, self._callbacks, self._stop_wanted, self._display, checkpointer
+                    Controller(*host, block, feed, evaluator, held, epochs, steps_per_epoch).run()
         if late:  # A script must not go on to its next run while it is being preempted.
             raise signals.interruption(late[0], "after the run had finished.")
-        return copy.deepcopy(self._progress.history)
+        return copy.deepcopy(self.progress.history)
 
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
         """The task's metrics over one pass, with the averaged weights if there are any."""
         feed = self._feed_to_score("evaluate", data, batch_size)
-        return passes.evaluate(self._engine, feed, self._display)
+        return self._evaluator.evaluate(feed, self._display)
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> np.ndarray:
         """The model's outputs, one row per example, in input order. Labels are ignored.
@@ -225,20 +193,32 @@ class Trainer:
         A windowed clip's row is that of its pooled probabilities, as logits if the task takes
         logits. Sequences of different lengths are padded with zeros.
         """
-        parts = list(self._predictions(data, batch_size))
+        parts = list(self._evaluator.predict(self._feed_to_score("predict", data, batch_size)))
         if not parts:
             raise InputError("The data set to predict on holds no batch.")
         return tf.nest.map_structure(_joined, *parts)
 
-    def _predictions(self, data: Any, batch_size: int | None) -> Iterator[Any]:
-        """`predict`'s rows, a few at a time."""
-        return passes.predict(self._engine, self._feed_to_score("predict", data, batch_size))
+    def _train_block(self, feed: Feed) -> TrainBlock:
+        """The block that trains on feeds like this one."""
+        group, task, key = self._group, self.task, feed.distributor.signature
+        if key not in self._blocks:
+            dry_run, variables = DryRun(group, task, self.model, feed), self._evaluator.variables
+            if not self._state:
+                metrics = MetricSet(group, task, True, dry_run.sample())
+                self._state = TrainState(
+                    self.progress, variables, self.optimizer, metrics, self.config
+                )
+            wanted, own_metrics = self.config.jit_compile, self._state.metrics.compilable
+            xla = dry_run.compilation(wanted, variables.synchronized, own_metrics)
+            self._blocks[key] = TrainBlock(task, self._state, feed.distributor, xla)
+        self._blocks[key].state.require_unchanged()
+        return self._blocks[key]
 
     def _feed_to_score(self, use: str, data: Any, batch_size: int | None) -> Feed:
         feed, folder = self._sources.feed(use, data, batch_size), self._folder
         if self.status == "idle" and folder and folder.checkpoints.paths():
-            self._engine.inference(feed)  # Builds the model.
-            ours = self._engine.state.first(self.model.weights)
+            self._evaluator.block(feed)  # Builds the model.
+            ours = self._evaluator.variables.first(self.model.weights)
             stored = [folder.weights("last").values]
             with contextlib.suppress(LostBest):
                 stored.append(folder.weights("best").values)
@@ -249,15 +229,17 @@ class Trainer:
                 )
         return feed
 
-    def _check_validation(self, feed: Feed) -> None:
-        """Finds any misfit now, and not after an epoch."""
-        self._engine.inference(feed)
+    def _validation_feed(self, data: Any, batch_size: int | None) -> Feed:
+        feed = self._sources.feed("evaluate", data, batch_size)
+        self._evaluator.block(feed)  # Finds any misfit now, and not after an epoch.
         if all(type(c).on_validation is Callback.on_validation for c in self._callbacks):
-            self._monitor.value({f"val_{name}": 0 for name in self._engine.valid_meters.names()})
+            self._monitor.value({f"val_{name}": 0 for name in self._evaluator.metrics.names()})
+        return feed
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        started, self.status, self._stop_wanted = [], "running", False
+        started, self.status = [], "running"
+        self._stop_wanted.clear()
         try:
             for callback in self._callbacks:
                 callback.on_start(self)

@@ -7,9 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfloop.cluster.team import Team
+from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError, listing, log
 from tfloop.metrics import histogram, ranking, shapes
+from tfloop.metrics.counts import decision_figures
 from tfloop.metrics.store import ScoreStore, row_bytes
 from tfloop.metrics.variables import summed_on_read
 
@@ -60,8 +61,8 @@ class AUC(keras.metrics.Metric):
         with summed_on_read():
             self._counts = self.add_variable((size,), "zeros", dtype="float64", name="counts")
             self._used = self.add_variable((), "zeros", dtype="int64", name="used")
-        self._team = Team(tf.distribute.get_strategy())
-        self._store = ScoreStore(self._team, capacity, num_classes) if capacity else None
+        self._group = ReplicaGroup(tf.distribute.get_strategy())
+        self._store = ScoreStore(self._group, capacity, num_classes) if capacity else None
         self._names = ["auc_roc", "auc_pr", "auc_roc_micro", "auc_pr_micro"][: 4 if micro else 2]
         self._class_names: Sequence[str] = ()
         self._said: set[str] = set()
@@ -125,7 +126,7 @@ class AUC(keras.metrics.Metric):
 
     def _on_host(self) -> Any:
         assert self._store
-        with self._team.waiting():
+        with self._group.waiting():
             counts = tf.convert_to_tensor(self._counts.value)
             total = int(tf.convert_to_tensor(self._used.value))
         if nans := int(histogram.nan_count(counts)):
@@ -141,7 +142,7 @@ class AUC(keras.metrics.Metric):
                 "AUCs, so these come from a histogram and are approximate. Raise auc_capacity.",
             )
             return self._binned(counts)
-        used = [int(copy) for copy in self._team.copies(self._used)]
+        used = [int(copy) for copy in self._group.copies(self._used)]
         return self._exact(*self._store.read_all(used))
 
     def _in_graph(self, store: ScoreStore) -> tf.Tensor:
@@ -156,7 +157,9 @@ class AUC(keras.metrics.Metric):
             )
 
         # A graph can reach only its own replica's scores.
-        return binned() if self._team.replicas > 1 else tf.cond(used > self.capacity, binned, exact)
+        return (
+            binned() if self._group.replicas > 1 else tf.cond(used > self.capacity, binned, exact)
+        )
 
     def _name_missing_classes(self, totals: np.ndarray) -> None:
         for label, kind in ((1, "positive"), (0, "negative")):
@@ -170,6 +173,33 @@ class AUC(keras.metrics.Metric):
                 )
 
     def _say(self, topic: str, message: str) -> None:
-        if topic not in self._said and self._team.is_chief:
+        if topic not in self._said and self._group.is_chief:
             self._said.add(topic)
             log.warning(message)
+
+
+class RunningFigures(AUC):
+    """For labels that do not exclude each other: binned AUCs, and the F1 that their counts hold."""
+
+    def __init__(self, num_classes: int, from_logits: bool) -> None:
+        super().__init__(num_classes, from_logits=from_logits, capacity=0)
+
+    def result(self) -> dict[str, tf.Tensor]:
+        cells = tf.convert_to_tensor(self._counts.value)
+        halves = tf.reshape(histogram.table(cells, self.num_classes), [2, 2, -1, self.num_classes])
+        totals = tf.reduce_sum(halves, 2)  # By label, decision and class.
+        actual, chosen = tf.reduce_sum(totals[1], 0), tf.reduce_sum(totals[:, 1], 0)
+        examples = tf.reduce_sum(totals[..., 0])
+        return {
+            **dict(zip(self._names, tf.unstack(self._binned(cells)))),
+            **decision_figures(totals[1, 1], actual, chosen, examples, exclusive=False),
+        }
+
+
+def figure_names(metric: AUC) -> list[str]:
+    return metric._names
+
+
+def name_classes(metric: AUC, names: Sequence[str]) -> None:
+    """For its warnings."""
+    metric._class_names = names

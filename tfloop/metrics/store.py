@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tfloop.cluster.team import Team
+from tfloop.cluster.replica_group import ReplicaGroup
 
 # Labels in one float32. A GPU scatters only floats without the host's help.
 _BITS = 16
@@ -20,11 +20,11 @@ class ScoreStore:
     saved model does not carry the empty room.
     """
 
-    def __init__(self, team: Team, capacity: int, classes: int) -> None:
-        self._team, self._capacity, self._classes = team, capacity, classes
+    def __init__(self, group: ReplicaGroup, capacity: int, classes: int) -> None:
+        self._group, self._capacity, self._classes = group, capacity, classes
         width = row_bytes(classes) // 4
-        self._buffer = team.local_variable(tf.zeros([0, width]), shape=[None, width])
-        for copy in team.copies(self._buffer):
+        self._buffer = group.local_variable(tf.zeros([0, width]), shape=[None, width])
+        for copy in group.copies(self._buffer):
             # Left uninitialized, host memory is only taken as it fills. The extra row receives
             # what is masked or does not fit.
             with tf.device(copy.device):
@@ -53,9 +53,11 @@ class ScoreStore:
 
     def read_all(self, used: list[int]) -> tuple[np.ndarray, np.ndarray]:
         """The labels and scores of all replicas of all workers, given the local row counts."""
-        copies = self._team.copies(self._buffer)
+        copies = self._group.copies(self._buffer)
         local = _joined([np.asarray(tf.gather(c, tf.range(n))) for c, n in zip(copies, used)])
-        return self.unpacked(_joined([part["rows"] for part in self._team.gather({"rows": local})]))
+        return self.unpacked(
+            _joined([part["rows"] for part in self._group.gather({"rows": local})])
+        )
 
     def unpacked(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels and the scores in some rows."""

@@ -62,7 +62,7 @@ def assess(
     figures["auc_roc_micro"], figures["auc_pr_micro"] = pooled.areas()
     figures["f1"] = ranking.macro(table["f1"])
     figures["f1_micro"] = float(_rates(support.sum(), hits.sum(), said.sum())["f1"])
-    if scored.task != "multilabel":
+    if scored.exclusive or scored.binary:
         figures["accuracy"] = ranking.macro(scored.correct)
     figures["examples"] = len(scored.ids)
     if thresholds is not None:

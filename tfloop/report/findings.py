@@ -29,21 +29,21 @@ _HEADS = {
 def errors(assessment: Assessment) -> Html:
     """Which classes and which clips the model gets wrong."""
     scored = assessment.scored
-    if scored.task == "multiclass" and len(scored.classes) <= _MOST_IN_MATRIX:
+    if scored.exclusive and len(scored.classes) <= _MOST_IN_MATRIX:
         cards = [_confusion(scored), _wrong_class(scored)]
         # A large matrix needs the page's whole width.
         rows = [cards] if len(scored.classes) <= 10 else [[card] for card in cards]
-    elif scored.task == "multiclass":
+    elif scored.exclusive:
         rows = [[_weakest(assessment), _confused_pairs(assessment)], [_wrong_class(scored)]]
     else:
-        first = _confusion(scored) if scored.task == "binary" else _weakest(assessment)
+        first = _confusion(scored) if scored.binary else _weakest(assessment)
         rows = [[first, _misses(scored)], [_false_alarms(scored)]]
     return markup.section("Errors", *(markup.grid("tables", row) for row in rows))
 
 
 def classes(assessment: Assessment) -> Html:
     """Every class's figures."""
-    rule = "by arg-max" if assessment.scored.task == "multiclass" else "at probabilities above 0.5"
+    rule = "by arg-max" if assessment.scored.exclusive else "at probabilities above 0.5"
     note = (
         f"Precision, recall and F1 are taken {rule}. A dash marks a figure that is undefined; "
         "the macro means leave it out."
@@ -71,7 +71,7 @@ def _weakest(assessment: Assessment) -> Html:
 
 
 def _confusion(scored: Scored) -> Html:
-    names = ["negative", "positive"] if scored.task == "binary" else scored.classes
+    names = ["negative", "positive"] if scored.binary else scored.classes
     content = markup.matrix(names, mistakes.confusion_matrix(scored).tolist())
     return markup.card("Confusion matrix", content, "Rows are true classes, columns predicted.")
 

@@ -17,7 +17,7 @@ class Mistake(NamedTuple):
 
 def confusion_matrix(scored: Scored) -> np.ndarray:
     """Counts of [true, predicted] class. For a binary task, the negative comes first."""
-    size = 2 if scored.task == "binary" else len(scored.classes)
+    size = 2 if scored.binary else len(scored.classes)
     true, said = _class_numbers(scored)
     return np.bincount(true * size + said, minlength=size * size).reshape(size, size)
 
@@ -42,7 +42,7 @@ def misses(scored: Scored, most: int) -> list[Mistake]:
 
 
 def _class_numbers(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
-    if scored.task == "binary":
+    if scored.binary:
         truth, _, said = next(scored.per_class())
         return truth.astype(int), said.astype(int)
     return scored.per_clip(lambda truth, _: truth.argmax(axis=1)), scored.winners

@@ -13,8 +13,8 @@ from tfloop.lazy import require
 from tfloop.report import curves, findings, markup
 from tfloop.report.assessment import Assessment
 from tfloop.report.formats import duration, number
-from tfloop.report.history import History
 from tfloop.report.markup import Html, tag
+from tfloop.report.series import History
 
 _MOST_CURVES = 12
 _MOST_EPOCHS = 300
@@ -32,7 +32,7 @@ _VITALS = {
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "examples_per_second": "Examples a second",
-    "input_wait": "Share of time waiting for input",
+    "input_wait": "GradientSums of time waiting for input",
 }
 _SPEEDS = {
     "examples_per_second": "Examples a second",

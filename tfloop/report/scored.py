@@ -24,14 +24,20 @@ class Scored:
     probabilities: Matrix
 
     def __post_init__(self) -> None:
-        if self.task not in ("binary", "multilabel", "multiclass"):
-            raise ValueError(f"Unknown task {self.task!r}.")
         shape = (len(self.ids), len(self.classes))
         if not self.labels.shape == self.probabilities.shape == shape:
             raise ValueError(
                 f"{shape[0]} ids and {shape[1]} classes do not fit labels of shape "
                 f"{self.labels.shape} and probabilities of shape {self.probabilities.shape}."
             )
+
+    @property
+    def exclusive(self) -> bool:
+        return self.task == "multiclass"
+
+    @property
+    def binary(self) -> bool:
+        return self.task == "binary"
 
     def check(self) -> None:
         """Refuses NaN probabilities, which would otherwise pass for negative decisions."""
@@ -46,7 +52,7 @@ class Scored:
     def decisions(self, rows: np.ndarray | None = None) -> np.ndarray:
         """What some rows of probabilities say, or all: the arg-max for multiclass, else p > 0.5."""
         probabilities = self.probabilities[:] if rows is None else rows
-        if self.task == "multiclass":
+        if self.exclusive:
             return probabilities.argmax(axis=1)[:, None] == np.arange(len(self.classes))
         return probabilities > 0.5
 
@@ -58,11 +64,7 @@ class Scored:
     def per_class(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
         """Each class's labels, probabilities and decisions."""
         for number, (truth, scores) in enumerate(columns(self.labels, self.probabilities)):
-            yield (
-                truth,
-                scores,
-                self.winners == number if self.task == "multiclass" else scores > 0.5,
-            )
+            yield (truth, scores, self.winners == number if self.exclusive else scores > 0.5)
 
     @cached_property
     def winners(self) -> np.ndarray:

@@ -31,9 +31,8 @@ class Checkpoints:
         step: int,
         header: Mapping[str, Any],
         arrays: Mapping[str, np.ndarray],
-        *,
         keep: int,
-        lasting_epoch: int | None = None,
+        lasting_epoch: int | None,
     ) -> None:
         if lasting_epoch is not None:
             files.write_archive(self.directory / f"epoch-{lasting_epoch:05}.npz", header, arrays)

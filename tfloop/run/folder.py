@@ -44,7 +44,7 @@ class RunFolder:
         self.flags = self.path / "flags.cfg"
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model.json"
-        self.layout = self.path / "data.json"
+        self.data_spec = self.path / "data.json"
         self.report = self.path / "report.html"
         self.command = self.path / "command.json"
         self.identity = self.path / "tracking.json"

@@ -1,7 +1,26 @@
 """The one way to extend a run."""
 
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
+
+from tfloop.run.position import Progress
+
+
+class TrainerView(Protocol):
+    """What tfloop's own callbacks use of the `Trainer` that they are given."""
+
+    model: Any
+    optimizer: Any
+    config: Any
+    progress: Progress
+    status: str
+
+    @property
+    def is_chief(self) -> bool: ...
+    @property
+    def model_dir(self) -> Path | None: ...
+    def stop(self) -> None: ...
 
 
 class Callback:
@@ -11,10 +30,10 @@ class Callback:
     `trainer.stop()` ends the run on all workers.
     """
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         """Called when `fit` begins, after a checkpoint was restored."""
 
-    def on_validation(self, trainer: Any) -> Mapping[str, float] | None:
+    def on_validation(self, trainer: TrainerView) -> Mapping[str, float] | None:
         """Called at each validation, while `trainer.model` holds the weights being validated.
 
         Returns:
@@ -22,10 +41,10 @@ class Callback:
         """
         return None
 
-    def on_record(self, trainer: Any, record: Mapping[str, Any]) -> None:
+    def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
         """Called with each row of `metrics.jsonl`, with or without a `model_dir`."""
 
-    def on_end(self, trainer: Any) -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         """Called when `fit` ends, in any way; `trainer.status` says how."""
 
     def get_state(self) -> Any:
@@ -35,12 +54,13 @@ class Callback:
     def set_state(self, state: Any) -> None:
         """Takes back what `get_state` returned."""
 
-    def _state_name(self) -> str:
+    def state_key(self) -> str:
+        """The name under which checkpoints keep that state."""
         return type(self).__name__
 
-    def _before_epoch(self, trainer: Any) -> None:
-        """For Keras's callbacks, which must hear of an epoch only if it does take place."""
+    def before_epoch(self, trainer: TrainerView) -> None:
+        """Called before an epoch's first step."""
 
-    def _before_block(self, trainer: Any) -> int | None:
-        """For the profiler. Returns the most steps that the next block may take, if it cares."""
+    def before_steps(self, trainer: TrainerView) -> int | None:
+        """Called before each block of steps. Returns the most that it may take, or None."""
         return None

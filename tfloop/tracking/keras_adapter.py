@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from tfloop.errors import InputError, log
-from tfloop.tracking.callback import Callback
+from tfloop.tracking.callback import Callback, TrainerView
 
 # What Keras's own callbacks count with, and reset when training begins.
 _STATE = ("best", "wait", "best_epoch", "cooldown_counter", "stopped_epoch")
@@ -53,7 +53,7 @@ class KerasAdapter(Callback):
                 "Steps run in compiled blocks, with hooks only between them."
             )
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         model = trainer.model
         # Keras's callbacks look for these on the model. Bypass its tracking of attributes, or the
         # optimizer would become a part of it.
@@ -66,15 +66,15 @@ class KerasAdapter(Callback):
             trainer.stop()
         vars(self._callback).update(self._restored)
         self._restored = {}
-        self._epoch_start = trainer.step - trainer._progress.epoch_steps
+        self._epoch_start = trainer.progress.step - trainer.progress.epoch_steps
 
-    def _state_name(self) -> str:
+    def state_key(self) -> str:
         return f"keras.{type(self._callback).__name__}"
 
-    def _before_epoch(self, trainer: Any) -> None:
-        self._callback.on_epoch_begin(trainer.epoch - 1, {})
+    def before_epoch(self, trainer: TrainerView) -> None:
+        self._callback.on_epoch_begin(trainer.progress.epoch - 1, {})
 
-    def on_record(self, trainer: Any, record: Mapping[str, Any]) -> None:
+    def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
         self._logs = {k: v for k, v in record.items() if k not in ("event", "step", "epoch")}
         if record["event"] == "train":
             self._callback.on_train_batch_end(record["step"] - self._epoch_start - 1, self._logs)
@@ -84,7 +84,7 @@ class KerasAdapter(Callback):
         if trainer.model.stop_training:
             trainer.stop()
 
-    def on_end(self, trainer: Any) -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         if trainer.status == "finished":
             self._callback.on_train_end(self._logs)
 

@@ -13,13 +13,14 @@ from tfloop import lazy
 from tfloop.errors import InputError, without_passwords
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
-from tfloop.tracking.trackers import Tracker, scalars
+from tfloop.tracking.callback import Callback, TrainerView
+from tfloop.tracking.delivery import Delivery, scalars
 
 _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 _IDENTITY, _SENT = "tfloop.run", "tfloop.records"
 
 
-class MLflow(Tracker):
+class MLflow(Callback):
     """Logs settings, figures, the report and the best model to MLflow.
 
     Args:
@@ -48,25 +49,33 @@ class MLflow(Tracker):
         self._run_name, self._params = run_name, params
         self._identity = uuid.uuid4().hex
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         if trainer.is_chief and trainer.model_dir:
             # Not in the checkpoint: a run may be killed before it has one.
             path = RunFolder(trainer.model_dir).identity
             if not path.exists():
                 files.write_json(path, {"id": self._identity})
             self._identity = files.read_json(path)["id"]
-        super().on_start(trainer)
+        self._delivery = Delivery(
+            "MLflow", trainer, self._connect, self._send, self._close, self._uri
+        )
 
-    def _connect(self, trainer: Any, earlier: int) -> int:
+    def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
+        self._delivery.add(record)
+
+    def on_end(self, trainer: TrainerView) -> None:
+        self._delivery.finish()
+
+    def _connect(self, trainer: TrainerView, earlier: int) -> int:
         self._mlflow = importlib.import_module("mlflow")
         self._client = client = self._mlflow.MlflowClient(self._uri)
         run = self._find_run(
-            self._run_name or (trainer.model_dir and trainer.model_dir.resolve().name)
+            self._run_name or (trainer.model_dir.resolve().name if trainer.model_dir else None)
         )
         self._run = run.info.run_id
         client.update_run(self._run, "RUNNING")
         params = self._params or {
-            **vars(trainer._options),
+            **vars(trainer.config),
             "optimizer": type(trainer.optimizer).__name__,
         }
         texts = {_name(key): without_passwords(str(value))[:500] for key, value in params.items()}
@@ -109,7 +118,7 @@ class MLflow(Tracker):
             self._run, metrics=metrics, tags=[entities.RunTag(_SENT, str(total))]
         )
 
-    def _close(self, trainer: Any) -> None:
+    def _close(self, trainer: TrainerView) -> None:
         if trainer.status == "finished" and trainer.model_dir:
             folder = RunFolder(trainer.model_dir)
             weights = [folder.best] if folder.best.exists() else folder.checkpoints.paths()[:1]
@@ -118,7 +127,7 @@ class MLflow(Tracker):
                 folder.report,
                 folder.flags,
                 folder.model,
-                folder.layout,
+                folder.data_spec,
                 folder.thresholds,
                 *weights,
             ):

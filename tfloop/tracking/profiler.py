@@ -1,11 +1,9 @@
 """A profiler trace of chosen steps."""
 
-from typing import Any
-
 import tensorflow as tf
 
 from tfloop.errors import InputError, log
-from tfloop.tracking.callback import Callback
+from tfloop.tracking.callback import Callback, TrainerView
 
 
 class Profiler(Callback):
@@ -18,26 +16,30 @@ class Profiler(Callback):
             )
         self._first, self._last, self._tracing = first, last, False
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         if not trainer.model_dir:
             raise InputError("Profiler needs a Trainer with a model_dir.")
 
-    def on_end(self, trainer: Any) -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         self._trace(trainer, False)
 
-    def _before_block(self, trainer: Any) -> int | None:
-        self._trace(trainer, trainer.is_chief and self._first - 1 <= trainer.step < self._last)
+    def before_steps(self, trainer: TrainerView) -> int | None:
+        self._trace(
+            trainer, trainer.is_chief and self._first - 1 <= trainer.progress.step < self._last
+        )
         ahead = [
-            edge - trainer.step for edge in (self._first - 1, self._last) if edge > trainer.step
+            edge - trainer.progress.step
+            for edge in (self._first - 1, self._last)
+            if edge > trainer.progress.step
         ]
         return min(ahead, default=None)
 
-    def _trace(self, trainer: Any, wanted: bool) -> None:
+    def _trace(self, trainer: TrainerView, wanted: bool) -> None:
         if wanted != self._tracing:
             self._tracing = wanted
             try:
                 if wanted:
-                    tf.profiler.experimental.start(str(trainer.model_dir / "tensorboard"))
+                    tf.profiler.experimental.start(f"{trainer.model_dir}/tensorboard")
                 else:
                     tf.profiler.experimental.stop()
             except tf.errors.OpError as error:

@@ -9,23 +9,30 @@ from typing import Any
 import tensorflow as tf
 
 from tfloop.errors import InputError
-from tfloop.tracking.trackers import Tracker, scalars
+from tfloop.tracking.callback import Callback, TrainerView
+from tfloop.tracking.delivery import Delivery, scalars
 
 
-class TensorBoard(Tracker):
+class TensorBoard(Callback):
     """Writes each record's figures as scalars, to `log_dir` or else to `model_dir/tensorboard`."""
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         self._log_dir = log_dir
 
-    def on_start(self, trainer: Any) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         if not self._log_dir and not trainer.model_dir:
             raise InputError("TensorBoard needs a log_dir, or a Trainer with a model_dir.")
-        self._first_step = trainer.step + 1
-        super().on_start(trainer)
+        self._first_step = trainer.progress.step + 1
+        self._delivery = Delivery("TensorBoard", trainer, self._connect, self._send, self._close)
 
-    def _connect(self, trainer: Any, earlier: int) -> int:
-        folder = Path(self._log_dir or trainer.model_dir / "tensorboard")
+    def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
+        self._delivery.add(record)
+
+    def on_end(self, trainer: TrainerView) -> None:
+        self._delivery.finish()
+
+    def _connect(self, trainer: TrainerView, earlier: int) -> int:
+        folder = Path(self._log_dir or f"{trainer.model_dir}/tensorboard")
         folder.mkdir(parents=True, exist_ok=True)
         written = any(folder.glob("events.out.tfevents.*"))
         # Plain records: no TensorFlow op runs in this thread, and writing needs no extra.
@@ -45,7 +52,7 @@ class TensorBoard(Tracker):
             self._write(step=record["step"], summary=summary(value=values))
         self._file.flush()
 
-    def _close(self, trainer: Any) -> None:
+    def _close(self, trainer: TrainerView) -> None:
         self._file.close()
 
     def _write(self, **fields: Any) -> None:

@@ -1,0 +1,95 @@
+"""A quick look at every recording, so that bad input is reported before the long work."""
+
+import dataclasses
+import hashlib
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from tfloop import lazy
+from tfloop.corpus import parallel
+from tfloop.corpus.entries import Clip
+from tfloop.data import sound
+from tfloop.errors import InputError, listing, log
+from tfloop.progress import progress
+
+HIGHEST_DEFAULT_RATE = 22050
+_SAMPLED_BYTES = 16384
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Recording:
+    """What a file's header tells."""
+
+    frames: int
+    rate: int
+    fingerprint: bytes  # The same for copies of a file.
+    cut_short: bool
+
+    @property
+    def seconds(self) -> float:
+        return self.frames / self.rate
+
+
+def survey(clips: Sequence[Clip], workers: int, *, skip: bool) -> dict[str, Recording]:
+    """The readable recordings by path. With `skip`, the others are a warning and no error."""
+    lazy.require("soundfile", extra="audio", purpose="Reading recordings")
+    files = list({clip.path: clip for clip in reversed(clips)}.values())[::-1]
+    found, faults = {}, []
+    update = progress(len(files), "recordings checked")
+    for done, (clip, result) in enumerate(parallel.attempt(_inspect, files, workers), 1):
+        if isinstance(result, InputError):
+            faults.append(clip.about(str(result)))
+        else:
+            found[clip.path] = result
+        update(done)
+    if not found:
+        hint = " If the paths start at another folder, give it as --audio_dir."
+        raise InputError(
+            f"None of the recordings can be read.{hint if files[0].line else ''}\n  "
+            + listing(faults, 5, "\n  ")
+        )
+    report_unreadable(faults, f"{len(files):,} recordings", skip=skip)
+    if short := [path for path, recording in found.items() if recording.cut_short]:
+        log.warning(f"Shorter than their headers say, and used as they are: {listing(short, 5)}.")
+    return found
+
+
+def report_unreadable(faults: Sequence[str], total: str, *, skip: bool) -> None:
+    if not faults:
+        return
+    lines = listing(faults, 50, "\n  ")
+    if not skip:
+        raise InputError(
+            f"{len(faults):,} of {total} cannot be read. Mend them, or leave them out with "
+            f"--skip_damaged.\n  {lines}"
+        )
+    log.warning(f"Skipped {len(faults):,} of {total}:\n  {lines}")
+
+
+def choose_rate(recordings: Mapping[str, Recording], wanted: int | None) -> tuple[int, str]:
+    """The rate to write, and a line that says why."""
+    counts = Counter(recording.rate for recording in recordings.values())
+    rates = sorted(counts, key=lambda own: (counts[own], own), reverse=True)
+    rate = wanted or min(rates[0], HIGHEST_DEFAULT_RATE)
+    if rates == [rate]:
+        return rate, f"Sample rate: {rate} Hz, the recordings' own."
+    lazy.require("soxr", extra="audio", purpose="Resampling")
+    sources = listing([f"{own} Hz ({counts[own]:,})" for own in rates], 5)
+    hint = "" if wanted else " --sample_rate sets another."
+    return rate, f"Sample rate: {rate} Hz, from recordings at {sources}.{hint}"
+
+
+def _inspect(clip: Clip) -> Recording:
+    frames, rate = sound.probe(clip.path)
+    if not frames:
+        raise InputError(f"Cannot read {clip.path}: it holds no samples.")
+    size, parts = os.path.getsize(clip.path), []
+    with open(clip.path, "rb") as file:
+        for offset in (0, size // 2, max(0, size - _SAMPLED_BYTES)):
+            file.seek(offset)
+            parts.append(file.read(_SAMPLED_BYTES))
+    # Programs that write WAV to a pipe claim 2 or 4 GB, and some miscount the header.
+    claimed = int.from_bytes(parts[0][4:8], "little") if parts[0][:4] == b"RIFF" else 0
+    fingerprint = hashlib.sha256(b"".join([b"%d " % size, *parts])).digest()[:12]
+    return Recording(frames, rate, fingerprint, size + 44 < claimed < 0x7FFF0000)

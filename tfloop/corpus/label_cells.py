@@ -1,0 +1,89 @@
+"""The labels in a manifest's cells."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tfloop.corpus.entries import natural, tidy
+from tfloop.corpus.table import Table
+from tfloop.errors import listing, log
+
+_TICKS = {"1": True, "true": True, "yes": True, "x": True}
+_TICKS |= {"0": False, "false": False, "no": False, "": False}
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "-", "?", "#ref!", "#value!", "#name?"}
+
+
+def whole(text: str) -> str:
+    """'3.0' as '3': a column of whole numbers turns to floats once it has a gap."""
+    return re.sub(r"^(-?\d+)\.0$", r"\1", text)
+
+
+def read(
+    table: Table, columns: Sequence[int], separator: str | None
+) -> tuple[list[tuple[str, ...]], list[str]]:
+    """The labels of each row, and lines that say how they were understood."""
+    rows = [[cells[i] for i in columns] for _, cells in table.rows]
+    distinct = {cell for row in rows for cell in row}
+    if len(columns) > 1 and all(whole(cell.casefold()) in _TICKS for cell in distinct):
+        names = [tidy(table.header[i]) for i in columns]
+        ticked = ([_TICKS[whole(cell.casefold())] for cell in row] for row in rows)
+        found = [tuple(name for name, tick in zip(names, row) if tick) for row in ticked]
+        return found, ["Labels: each label column is a class."]
+    parts = {cell: _as_list(cell) for cell in distinct} if separator is None else {}
+    plain = {cell for cell in distinct if parts.get(cell) is None}
+    separator = _guess_separator(table, rows, plain) if separator is None else separator
+    separator = {"none": "", "space": " ", "comma": ","}.get(separator.lower(), separator)
+    parts |= {cell: cell.split(separator) if separator else [cell] for cell in plain}
+    labels = {cell: {whole(tidy(p)) for p in each or ()} - {""} for cell, each in parts.items()}
+    if missing := natural(n for each in labels.values() for n in each if n.casefold() in _MISSING):
+        log.warning(f"Taken as classes: {listing(missing)}. For no label, leave the cell empty.")
+    notes = [f"Labels: separated at {separator!r}."] if separator else []
+    return [tuple({name for cell in row for name in labels[cell]}) for row in rows], notes
+
+
+def warn_of_lookalikes(classes: Sequence[str]) -> None:
+    """Warns of classes that are probably one class typed in two ways."""
+    alike = defaultdict(list)
+    for name in classes:
+        alike[re.sub(r"[ _]|(?<=\w)-|^0+(?=\d)", "", name.casefold())].append(repr(name))
+    if pairs := [" and ".join(names) for names in alike.values() if len(names) > 1]:
+        log.warning(
+            f"These are kept as separate classes: {listing(pairs, 5, '; ')}. If they are the "
+            "same, spell them the same."
+        )
+
+
+def _as_list(cell: str) -> list[str] | None:
+    """The items of a list as Python or JSON writes it."""
+    if not re.fullmatch(r"\[.*\]", cell):
+        return None
+    try:
+        items = ast.literal_eval(cell)
+    except (ValueError, SyntaxError):
+        return None
+    return [str(item) for item in items]
+
+
+def _guess_separator(table: Table, rows: list[list[str]], cells: set[str]) -> str:
+    marks = [mark for mark in ";|" if any(mark in cell for cell in cells)]
+    if len(marks) == 1:
+        return marks[0]
+    doubtful = {cell for cell in cells if re.search("[;|]" if marks else ",", cell)}
+    if not doubtful:
+        return ""
+    if not marks:
+        # 'dog,cat' is two labels if both also stand alone; 'Chicken, rooster' may be one.
+        alone = {tidy(cell) for cell in cells - doubtful}
+        doubtful = {cell for cell in doubtful if not {*map(tidy, cell.split(","))} <= alone}
+        if not doubtful:
+            return ","
+    line, cell = next(
+        (line, cell) for (line, _), row in zip(table.rows, rows) for cell in row if cell in doubtful
+    )
+    mark = next(mark for mark in marks or "," if mark in cell)
+    raise table.error(
+        line,
+        f"{cell!r} could be one label or several. Give --label_separator='{mark}' to separate "
+        "labels there, or --label_separator=none to keep each cell whole.",
+    )

@@ -1,0 +1,1 @@
+"""TFRecord files: their container, their index, and what their records hold."""

@@ -1,0 +1,129 @@
+"""The export command."""
+
+import contextlib
+import io
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tfloop.audio.serving import serving_module
+from tfloop.errors import InputError, one_line
+from tfloop.experiment.flags import ExportSettings
+from tfloop.experiment.scoring import Trained
+from tfloop.loop.replica_layers import layers_of
+from tfloop.run import files
+from tfloop.run.folder import RunFolder
+
+_SUFFIXES = {"litert": ".tflite", "keras": ".keras"}
+
+
+def run(settings: ExportSettings) -> None:
+    folder = RunFolder(settings.model_dir)
+    folder.require_run("--model_dir")
+    output = Path(settings.output)
+    named = next((kind for kind in _SUFFIXES if _SUFFIXES[kind] == output.suffix.lower()), None)
+    kind = settings.format or named or "saved_model"
+    if named not in (None, kind):
+        raise InputError(f"--output={output} has the suffix of {named}, but --format is {kind}.")
+    output = _destination(output, kind)
+    with contextlib.suppress(RuntimeError):  # A program has started TensorFlow already.
+        tf.config.set_visible_devices([], "GPU")
+    with tf.device("CPU:0"):
+        model = Trained(folder, settings.weights, one_device=True)
+    with files.writing(output), tf.device("CPU:0"):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
+            staged = Path(scratch) / f"model{_SUFFIXES.get(kind, '')}"
+            _write(model, kind, staged)
+            if output.is_dir():
+                shutil.rmtree(output)
+            staged.replace(output)
+    notes = output / "metadata.json" if output.is_dir() else output.with_name(f"{output.name}.json")
+    files.write_json(notes, _metadata(model, kind))
+    print(f"Wrote {output}, with its classes, rate and thresholds in {notes}.")
+
+
+def _destination(output: Path, kind: str) -> Path:
+    if kind == "saved_model":
+        earlier = (output / "saved_model.pb").exists()
+        ours = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "metadata.json"}
+        if output.is_file() or any(
+            not earlier or path.name not in ours for path in output.glob("*")
+        ):
+            raise InputError(f"--output={output} holds something other than an earlier export.")
+        return output.resolve() if output.name in ("", "..") else output
+    if output.is_dir():
+        return output / f"model{_SUFFIXES[kind]}"
+    if kind == "keras" and output.suffix != ".keras":
+        raise InputError(f"--output must end in .keras for --format=keras, unlike {output}.")
+    return output
+
+
+def _write(model: Trained, kind: str, path: Path) -> None:
+    if kind == "keras":
+        try:
+            model.model.save(path)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            raise InputError(
+                "Keras cannot save this model. Use --format=saved_model, or give its classes a "
+                f"get_config. Keras says: {one_line(error)[:200]}"
+            ) from error
+        return
+    for layer in layers_of(model.model):
+        if hasattr(layer, "use_cudnn"):  # Beside a GPU it would trace an op that no CPU loads.
+            layer.use_cudnn = False
+    module = serving_module(model.model, model.task, model.spec)
+    if kind == "saved_model":
+        tf.saved_model.save(
+            module, str(path), signatures={"serving_default": module.serve, "serve": module.serve}
+        )
+    else:
+        path.write_bytes(_litert(module))
+
+
+def _litert(module: tf.Module) -> bytes:
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    frozen = convert_variables_to_constants_v2(
+        module.serve.get_concrete_function(), lower_control_flow=False
+    )
+    holder = tf.Module()
+    holder.serve = tf.function(
+        lambda audio: frozen(audio)[0], input_signature=module.serve.input_signature
+    )
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [holder.serve.get_concrete_function()], holder
+    )
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return converter.convert()
+    except Exception as error:  # The converter's error class is private.
+        raise InputError(
+            "LiteRT's built-in ops cannot run this model. Use --format=saved_model, or other "
+            f"layers. The converter says: {one_line(error)[-300:]}"
+        ) from error
+
+
+def _metadata(model: Trained, kind: str) -> dict[str, Any]:
+    spec, thresholds = model.spec, model.thresholds
+    assert spec.classes
+    logits = kind == "keras" and getattr(model.task, "from_logits", False)
+    return {
+        "format": 1,  # That of this file, which does not follow the run's.
+        "task": spec.classes.task,
+        "class_names": model.classes,
+        "thresholds": [0.5] * len(model.classes)
+        if thresholds is None
+        else thresholds.values.tolist(),
+        "thresholds_tuned": thresholds is not None,
+        "sample_rate": spec.schema.sample_rate,
+        "frame_rate": spec.schema.frame_rate,
+        "window_shape": spec.input_shape,
+        "pooling": spec.pooling,
+        "input": "windows" if kind == "keras" else "clips",
+        "output": "logits" if logits else "probabilities",
+    }

@@ -1,0 +1,82 @@
+"""What the train command adds to the folder that a Trainer writes."""
+
+from typing import Any
+
+from tfloop.cluster import signals
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.clips import Clips
+from tfloop.errors import InputError, RunError, log
+from tfloop.experiment import completion, model_building, run_report, scoring, stored_flags
+from tfloop.experiment.flags import TrainSettings
+from tfloop.loop.evaluator import Evaluator
+from tfloop.loop.trainer import Trainer
+from tfloop.report import assessment
+from tfloop.report.scored import Scored
+from tfloop.run import files
+from tfloop.run.folder import RunFolder
+from tfloop.tracking.callback import Callback
+
+
+class RunFiles(Callback):
+    """Writes flags.cfg once the folder is claimed, and the thresholds and the report at the end.
+
+    It is a callback so that it works under the folder's lock, and before the trackers upload.
+    """
+
+    def __init__(self, settings: TrainSettings, valid: Clips | None, data_stamp: str) -> None:
+        self._settings, self._valid, self._data_stamp = settings, valid, data_stamp
+        self._folder = RunFolder(settings.model_dir)
+
+    def on_start(self, trainer: Any) -> None:
+        if trainer.is_chief:
+            stored_flags.write(self._folder, self._settings)
+            completion.begin(self._folder, model_building.source_digest(self._settings))
+
+    def on_end(self, trainer: Any) -> None:
+        if trainer.status != "finished":
+            return
+        epochs, folder = trainer.progress.history, self._folder
+        if epochs and epochs[-1]["skipped_steps"] >= trainer.step:
+            trainer.status = "failed"
+            raise RunError("Training diverged: no step had a finite loss and gradient.")
+        if self._valid and not trainer.best:
+            trainer.status = "failed"
+            raise RunError(
+                f"The run has no best weights: {self._settings.monitor} was never finite. Look for "
+                "NaN in the validation data, or for classes that it lacks. Checkpoints are kept, "
+                "and --weights=last uses them."
+            )
+        best = trainer.best
+        if trainer.is_chief:  # Before the report, which may take minutes and can be made again.
+            folder.report.unlink(missing_ok=True)
+            completion.finish(folder, self._settings, self._data_stamp, len(epochs))
+            print("Training is finished. Writing the report.")
+        scored = self._score(trainer)
+        if not trainer.is_chief:
+            return
+        with signals.immediate("while writing the report. The run itself is finished."):
+            scored_on = f"the validation data{run_report.TUNED_HERE}"
+            page = run_report.report(
+                folder, self._settings, self._judge(scored, best), scored_on, best
+            )
+            files.write_text(folder.report, page)
+        found = best and f"Best {best['monitor']} {best['value']:.4f}, in epoch {best['epoch']}. "
+        print(f"Done. {found or ''}Report: {folder.report}")
+
+    def _score(self, trainer: Trainer) -> Scored | None:
+        if not self._valid:
+            return None
+        evaluator = Evaluator(ReplicaGroup(trainer.strategy), trainer.model, trainer.task)
+        with evaluator.variables.with_weights(self._folder.weights("best").values):
+            return scoring.score(evaluator, self._valid, self._settings.batch_size or 1)
+
+    def _judge(self, scored: Scored | None, best: Any) -> assessment.Assessment | None:
+        if not scored or not self._valid:
+            return None
+        try:
+            tuned = run_report.Thresholds.tune(self._valid, scored)
+            tuned.store(self._folder, best["step"])
+            return assessment.assess(scored, thresholds=tuned.values)
+        except InputError as error:
+            log.warning(f"The report leaves out the validation data: {error}")
+            return None

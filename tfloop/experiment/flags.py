@@ -1,0 +1,160 @@
+"""The flags of every command but `prepare`."""
+
+import dataclasses
+import os
+
+from tfloop.cluster.watchdog import DEFAULT_TIMEOUT
+from tfloop.data.data_flags import DataSettings, ReadSettings, SchemaSettings
+from tfloop.loop.config import TrainerConfig
+from tfloop.options import option
+
+BUILT_IN_MODELS = ("small", "large", "attention")
+_FILES = "TFRecord files, folders or globs."
+_WEIGHTS = "Those that were best in validation, or those of the newest checkpoint."
+_CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings(TrainerConfig, DataSettings):
+    train_files: tuple[str, ...] = option((), _FILES, required=True, path=True, free=True)
+    model_dir: str = option(
+        "",
+        "The run's folder. A run that is there is continued.",
+        required=True,
+        path=True,
+        free=True,
+    )
+    valid_files: tuple[str, ...] = option((), "The same, for validation.", path=True, free=True)
+    valid_fraction: float | None = option(
+        None, "Hold out this share of train_files for validation, repeatably.", above=0, below=1
+    )
+    model: str | None = option(
+        None,
+        "small, large or attention; or package.module:function or file.py:function, which is "
+        "called as function(input_shape, num_classes). By default attention for embeddings, else "
+        "small.",
+    )
+    from_logits: bool = option(True, "False if your model ends in a sigmoid or softmax.")
+    spec_augment: bool = option(True, "Whether the small and large models mask spectrograms.")
+    init_from: str | None = option(
+        None,
+        "Start from the best weights of this run, with its model, rate and window. The last layer "
+        "starts afresh if the classes differ.",
+        path=True,
+    )
+    epochs: int | None = option(
+        None, "The run's total. By default 20, or enough for 1,200 steps.", least=1, free=True
+    )
+    steps_per_epoch: int | None = option(None, "By default one pass over the data.", least=1)
+    batch_size: int | None = option(
+        None, "Over all replicas. By default from 32 to 128, with the size of the data.", least=1
+    )
+    optimizer: str = option("adamw", "The optimizer.", choices=("adamw", "adam", "sgd"))
+    learning_rate: float | None = option(
+        None, "The peak rate. By default 0.05 for sgd, else from 0.001 to 0.003, by model.", above=0
+    )
+    momentum: float = option(0.9, "For sgd.", least=0, below=1)
+    weight_decay: float | None = option(None, "Decoupled. 0.05 for adamw, else 0.", least=0)
+    schedule: str = option(
+        "cosine",
+        "How the learning rate changes.",
+        choices=("cosine", "constant", "step", "one_cycle", "plateau"),
+    )
+    warmup_steps: int | None = option(None, "For cosine. By default 5% of the run.", least=0)
+    decay_epochs: int = option(
+        10, "For step: epochs between cuts. For plateau: validations without a new best.", least=1
+    )
+    decay_factor: float = option(0.1, "For step and plateau.", above=0, below=1)
+    label_smoothing: float = option(0.0, "Smooth the labels by this much.", least=0, below=1)
+    class_weights: tuple[str, ...] = option(
+        (),
+        "Weights on the loss of each class's positives: one per class, one for all, or 'balanced'.",
+    )
+    precision: str = option(
+        "float32",
+        "float16 and bfloat16 are mixed: weights, loss and metrics stay float32.",
+        choices=("float32", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16"),
+    )
+    seed: int = option(0, "Seeds weights, order and augmentation.", least=0, below=2**32)
+    monitor: str | None = option(
+        None, "The figure that picks the best weights: val_loss for multiclass, else val_auc_pr."
+    )
+    auc_capacity: int | None = option(
+        None,
+        "How many validation clips get exact AUCs. The default fills 256 MiB.",
+        least=1,
+        free=True,
+    )
+    cpu_replicas: int | None = option(None, _CPU_REPLICAS, least=1, free=True)
+    nccl: bool = option(True, "Whether GPUs sum their gradients by NCCL.", free=True)
+    worker_timeout: float = option(
+        DEFAULT_TIMEOUT,
+        "Seconds that a worker waits for the others before it exits 1.",
+        above=0,
+        free=True,
+    )
+    tensorboard: bool = option(True, "Write event files to model_dir/tensorboard.", free=True)
+    mlflow_uri: str | None = option(
+        None, "Log to this MLflow server. By default MLFLOW_TRACKING_URI, if set.", free=True
+    )
+    mlflow_experiment: str | None = option(None, "By default MLFLOW_EXPERIMENT_NAME.", free=True)
+    profile_steps: tuple[int, ...] = option(
+        (), "FIRST,LAST: capture a profiler trace of these steps.", least=1, free=True
+    )
+
+    @property
+    def wants_mlflow(self) -> bool:
+        return bool(self.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI"))
+
+
+@dataclasses.dataclass(frozen=True)
+class DescribeSettings(SchemaSettings):
+    files: tuple[str, ...] = option((), _FILES, required=True, path=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreSettings(ReadSettings):
+    model_dir: str = option("", "The run's folder.", required=True, path=True)
+    weights: str = option("best", _WEIGHTS, choices=("best", "last"))
+    batch_size: int = option(128, "Windows at a time, over all replicas.", least=1)
+    cpu_replicas: int | None = option(None, _CPU_REPLICAS, least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluateSettings(ScoreSettings):
+    files: tuple[str, ...] = option((), _FILES, required=True, path=True)
+    json: bool = option(False, "Print one JSON object of metrics, and nothing else, to stdout.")
+    resamples: int = option(200, "Bootstrap resamples for the intervals; 0 for none.", least=0)
+    tune_thresholds: bool = option(
+        False, "Tune the thresholds on these files and store them, in place of validation's."
+    )
+    per_class: str | None = option(
+        None, "Write the table of all classes to this CSV file.", path=True
+    )
+    report: str | None = option(
+        None, "Where the page goes; by default model_dir/report.html.", path=True
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictSettings(ScoreSettings):
+    files: tuple[str, ...] = option(
+        (), "TFRecords or audio: files, folders or globs.", required=True, path=True
+    )
+    output: str | None = option(None, "The CSV file to write; by default stdout.", path=True)
+    top_k: int | None = option(None, "Write only the K most probable classes, a row each.", least=1)
+    per_window: bool = option(False, "Score each window, with its start and end in seconds.")
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportSettings:
+    model_dir: str = option("", "The run's folder.", required=True, path=True)
+    output: str = option(
+        "", "A folder for saved_model, else a .tflite or .keras file.", required=True, path=True
+    )
+    weights: str = option("best", _WEIGHTS, choices=("best", "last"))
+    format: str | None = option(
+        None,
+        "What to write. By default what the suffix of output says, else saved_model.",
+        choices=("saved_model", "litert", "keras"),
+    )

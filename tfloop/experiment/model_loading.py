@@ -1,0 +1,68 @@
+"""A run's model, from its folder."""
+
+import json
+import os
+import re
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import tfloop.audio  # noqa: F401  Registers the layers that a stored model may hold.
+from tfloop.errors import InputError, one_line
+from tfloop.loop import layer_state
+from tfloop.loop.replica_layers import keep_inputs_exact
+from tfloop.run import files
+from tfloop.run.folder import RunFolder, Weights
+from tfloop.run.resuming import require_shapes
+
+
+def load_model(
+    model_dir: str | os.PathLike[str], which: str = "best", *, model: keras.Model | None = None
+) -> keras.Model:
+    """The Keras model of a run. Nothing is unpickled, and no code is run from the folder.
+
+    Args:
+        model_dir: The run's folder.
+        which: "best" for the best weights by the monitored figure, or "last" for the newest
+            checkpoint's. Without validation "best" is the newest too, averaged if the run kept
+            an average.
+        model: Takes the weights, for a model that Keras cannot rebuild from its config.
+    """
+    folder = RunFolder(model_dir)
+    weights = folder.weights(which)
+    return with_weights(rebuild(folder) if model is None else model, folder, weights)
+
+
+def with_weights(model: keras.Model, folder: RunFolder, weights: Weights) -> keras.Model:
+    keep_inputs_exact(model)
+    if not model.weights:
+        inputs = files.read_json(folder.model)["inputs"]
+        model(tf.nest.map_structure(_zeros, inputs))
+    layer_state.restore(model, weights.layer_state)
+    require_shapes("weights", [weight.shape for weight in weights.values], model.weights)
+    model.set_weights(weights.values)
+    layer_state.refresh(model)
+    return model
+
+
+def rebuild(folder: RunFolder, *, float32: bool = False) -> keras.Model:
+    """The model as its stored config describes it, with fresh weights."""
+    config = files.read_json(folder.model)["keras"]
+    if float32:
+        config = json.loads(re.sub(r'"mixed_b?float16"', '"float32"', json.dumps(config)))
+    try:
+        if config is None:
+            raise ValueError("it has none")
+        return keras.saving.deserialize_keras_object(config, safe_mode=True)
+    except Exception as error:
+        raise InputError(
+            f"Keras cannot rebuild the model of {folder.path} from its config "
+            f"({one_line(error)[:120]}). Build it yourself, and call load_model(..., model=yours)."
+        ) from error
+
+
+def _zeros(described: str) -> Any:
+    dtype, shape = json.loads(described)
+    # Any length will do for a free axis, if it is long enough for convolutions and pooling.
+    return tf.zeros([1, *(size or 256 for size in shape[1:])], dtype)

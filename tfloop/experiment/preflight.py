@@ -1,0 +1,104 @@
+"""The train command: all that can be settled before TensorFlow is loaded, and then the run."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+from tfloop import startup
+from tfloop.cluster import signals
+from tfloop.cluster.environment import described_cluster
+from tfloop.data import paths
+from tfloop.errors import InputError, listing, log, nearest
+from tfloop.experiment import completion, stored_flags
+from tfloop.experiment.flags import BUILT_IN_MODELS, TrainSettings
+from tfloop.run import resuming
+from tfloop.run.folder import RunFolder
+
+_USED_WITH = {
+    "momentum": ("optimizer", ("sgd",)),
+    "warmup_steps": ("schedule", ("cosine",)),
+    "decay_epochs": ("schedule", ("step", "plateau")),
+    "decay_factor": ("schedule", ("step", "plateau")),
+}
+
+
+def run(given: TrainSettings) -> None:
+    with signals.immediate():
+        cluster = described_cluster()
+        chief = cluster is None or cluster.is_chief
+        if not chief:
+            log.setLevel(logging.ERROR)
+        _check(given)
+        folder, settings = RunFolder(given.model_dir), stored_flags.anchored(given)
+        if chief and folder.path.exists():
+            with folder.claimed():  # Refuse a second job now, not after loading the data.
+                pass
+        stored = _stored(folder)
+        if stored:
+            settings = resuming.continued_flags(settings, stored)
+        train = _files(given.train_files, "--train_files")
+        valid = _files(given.valid_files, "--valid_files") if given.valid_files else []
+        data = completion.stamp(train, valid)
+        if done := stored and completion.already_done(folder, settings, data):
+            if chief:
+                print(done)
+            return
+        for doubt in _doubts(settings, stored, train, valid):
+            log.warning(doubt)
+        startup.load_tensorflow()
+        from tfloop.experiment import training
+
+        training.run(settings, stored, train, valid, data)
+
+
+def _stored(folder: RunFolder) -> TrainSettings | None:
+    if not folder.checkpoints.paths():
+        return None
+    if not (stored := stored_flags.read(folder)):
+        raise InputError(
+            f"{folder.path} has no flags.cfg, so it was trained from Python. Continue it there, or "
+            "use another --model_dir, with --init_from to start from its weights."
+        )
+    return stored
+
+
+def _check(settings: TrainSettings) -> None:
+    if settings.valid_files and settings.valid_fraction:
+        raise InputError("Give --valid_files or --valid_fraction, not both.")
+    wants = {"patience": settings.patience, "valid_interval": settings.valid_interval}
+    wants["schedule=plateau"] = settings.schedule == "plateau"
+    for flag, wanted in wants.items():
+        if wanted and not (settings.valid_files or settings.valid_fraction):
+            raise InputError(f"--{flag} needs --valid_files or --valid_fraction.")
+    if len(settings.profile_steps) > 2:
+        raise InputError("--profile_steps takes FIRST,LAST.")
+    model = settings.model or BUILT_IN_MODELS[0]
+    if ":" not in model and model not in BUILT_IN_MODELS:
+        raise InputError(
+            f"--model must be one of {', '.join(BUILT_IN_MODELS)}, or package.module:function or "
+            f"file.py:function, not {model!r}.{nearest(model, BUILT_IN_MODELS)}"
+        )
+
+
+def _doubts(
+    settings: TrainSettings, stored: TrainSettings | None, train: list[str], valid: list[str]
+) -> Iterator[str]:
+    """What is allowed, but seldom meant."""
+    if both := set(map(os.path.abspath, train)) & set(map(os.path.abspath, valid)):
+        yield f"{len(both):,} file(s) are used for both training and validation."
+    splits = paths.splits_among(train)
+    if "train" in splits and (others := [*splits.get("valid", ()), *splits.get("test", ())]):
+        yield f"--train_files holds files named as of another split: {listing(others, 3)}."
+    for flag, (other, uses) in _USED_WITH.items():
+        chosen = getattr(settings, other)
+        if chosen not in uses and getattr(settings, flag) != getattr(TrainSettings, flag):
+            yield f"--{flag} does nothing with --{other}={chosen}."
+    if stored and stored.mlflow_uri and not settings.wants_mlflow:
+        yield "This run logged to MLflow. Give --mlflow_uri again to go on with that."
+
+
+def _files(patterns: tuple[str, ...], flag: str) -> list[str]:
+    if config := paths.prepared_config(patterns):
+        folder = os.path.dirname(config)
+        raise InputError(f"{flag}: {folder} holds all splits at once. Use --flagfile={config}.")
+    return paths.expand(patterns, flag)

@@ -1,0 +1,99 @@
+"""Recordings and labels to shards and a flagfile for `train`."""
+
+import contextlib
+import dataclasses
+import shlex
+import signal
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from tfloop import options
+from tfloop.cores import available_cores
+from tfloop.corpus import folders, label_cells, manifest, output, overview, segments, shards, splits
+from tfloop.corpus.entries import Clip
+from tfloop.corpus.inspection import Recording, choose_rate, report_unreadable, survey
+from tfloop.corpus.prepare_flags import PrepareSettings, Source
+from tfloop.errors import InputError
+
+
+def run(settings: PrepareSettings) -> None:
+    """Checks all that can be checked quickly, then decodes and writes."""
+    _check(settings)
+    folder, skip = Path(settings.output_dir), settings.skip_damaged
+    output.check(folder, overwrite=settings.overwrite)
+    workers = settings.workers or min(available_cores(), 16)
+    clips, recordings = _gather(settings, workers)
+    rate, note = choose_rate(recordings, settings.sample_rate)
+    shards.check_sizes(clips, recordings, rate)
+    print(note)
+
+    with _tidy_on_termination(), output.staged(folder, overwrite=settings.overwrite) as stage:
+        print(f"Writing {len(clips):,} clips from {len(recordings):,} recordings.")
+        written, faults = shards.write(
+            clips, recordings, stage, rate=rate, seed=settings.seed, workers=workers
+        )
+        report_unreadable(faults, f"{len(clips):,} clips", skip=skip)
+        task, classes = overview.task_of([each.clip for each in written])
+        output.write_config(stage, classes, task, rate, {each.clip.split for each in written})
+
+    print(f"\n{overview.table(written, classes)}\n")
+    overview.warn(written, classes, wants_valid=settings.valid_fraction > 0)
+    config = shlex.quote(str(folder / "data.cfg"))
+    print(f"Prepared a {task} task in {folder}. To train on it:")
+    print(f"  python -m tfloop.train --flagfile={config} --model_dir=runs/first")
+
+
+def _check(settings: PrepareSettings) -> None:
+    options.check(settings)
+    if not settings.audio_dir and not settings.manifest:
+        raise InputError(
+            "Give --audio_dir, a folder with one subfolder per class, or --manifest, a CSV file "
+            "with the columns path and label. See --help."
+        )
+    for field in dataclasses.fields(Source):
+        if field.name != "audio_dir" and getattr(settings, field.name) and not settings.manifest:
+            raise InputError(f"--{field.name} describes a manifest, so it needs --manifest.")
+    if settings.negative_seconds and not settings.negatives:
+        raise InputError("--negative_seconds needs --negatives.")
+
+
+def _gather(settings: PrepareSettings, workers: int) -> tuple[list[Clip], Mapping[str, Recording]]:
+    """The clips to write, each in its split, and the recordings that they come from."""
+    if settings.manifest:
+        clips, notes = manifest.read(settings.manifest, settings)
+    else:
+        clips, notes = folders.read(settings.audio_dir or "")
+    _say(notes)
+    recordings = survey(clips, workers, skip=settings.skip_damaged)
+    clips = [clip for clip in clips if clip.path in recordings]
+    if not settings.negatives and not settings.negative_label:
+        overview.warn_of_odd_rows(clips)
+    clips, notes = segments.cut(clips, recordings, settings)
+    _say(notes)
+    label_cells.warn_of_lookalikes(overview.task_of(clips)[1])
+    if settings.valid_fraction and not any(clip.split == "valid" for clip in clips):
+        before = sum(clip.split == "train" for clip in clips)
+        clips = splits.carve(clips, recordings, settings.valid_fraction, settings.seed)
+        carved = sum(clip.split == "valid" for clip in clips)
+        how = ", in whole groups" if any(clip.group for clip in clips) else ""
+        print(f"Validation: {carved:,} of {before:,} training clips set aside{how}.")
+    return clips, recordings
+
+
+def _say(lines: list[str]) -> None:
+    for line in lines:
+        print(line)
+
+
+@contextlib.contextmanager
+def _tidy_on_termination() -> Iterator[None]:
+    """Treats SIGTERM like Ctrl-C, so that no half-written shards are left."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,0 +1,94 @@
+"""The settings that follow from the data, and the task and optimizer that settings describe."""
+
+import dataclasses
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfloop import schedules, tasks
+from tfloop.data.classes import Classes
+from tfloop.data.clips import Clips
+from tfloop.data.labels import Labels
+from tfloop.data.spec import DataSpec
+from tfloop.errors import InputError
+from tfloop.experiment.flags import BUILT_IN_MODELS, TrainSettings
+from tfloop.tasks import Task
+
+# A small set needs this many steps, whatever that is in epochs.
+_LEAST_STEPS, _LEAST_EPOCHS = 1200, 20
+
+
+def resolved(settings: TrainSettings, clips: Clips) -> TrainSettings:
+    """With a value for all that was left open. None depends on the number of devices."""
+    spec, size = clips.spec, len(clips)
+    schema, classes = spec.schema, spec.classes
+    assert classes
+    model = settings.model or ("attention" if schema.kind == "embeddings" else "small")
+    built_in, waveform = model in BUILT_IN_MODELS, schema.kind == "waveform"
+    batch = settings.batch_size or (32 if size < 5_000 else 64 if size < 15_000 else 128)
+    settings = dataclasses.replace(settings, batch_size=batch)
+    steps = steps_per_epoch(settings, size)
+    epochs = settings.epochs or max(_LEAST_EPOCHS, math.ceil(_LEAST_STEPS / steps))
+    rate = {"small": 3e-3, "attention": 2e-3}.get(model, 1e-3)
+    defaults = {
+        "model": model,
+        "epochs": epochs,
+        "learning_rate": 0.05 if settings.optimizer == "sgd" else rate,
+        "weight_decay": 0.05 if settings.optimizer == "adamw" else 0.0,
+        "warmup_steps": epochs * steps // 20 if settings.schedule == "cosine" else None,
+        "mixup": (0.4 if model == "attention" or size < 2_000 else 0.2) if built_in else 0.0,
+        "gain_db": 6.0 if built_in and waveform else 0.0,
+        "monitor": "val_loss" if classes.exclusive else "val_auc_pr",
+        "window_seconds": spec.window / schema.rate if schema.rate else None,
+        **spec.as_flags(),
+    }
+    return dataclasses.replace(
+        settings, **{k: v for k, v in defaults.items() if getattr(settings, k) is None}
+    )
+
+
+def steps_per_epoch(settings: TrainSettings, size: int) -> int:
+    batches = math.ceil(size / (settings.batch_size or 1))
+    return settings.steps_per_epoch or math.ceil(batches / settings.accum_steps)
+
+
+def make_task(spec: DataSpec, **keywords: Any) -> Task:
+    assert spec.classes
+    return tasks.for_labels(spec.classes.task, len(spec.classes.names), **keywords)
+
+
+def class_weights(given: tuple[str, ...], kind: Classes, labels: Labels) -> list[float] | None:
+    """The weights that the flag describes, in the form that the task takes."""
+    if not given:
+        return None
+    (clips, classes), positives = labels.shape, np.maximum(labels.per_class(), 1)
+    if given == ("balanced",):
+        weights = clips / classes / positives if kind.exclusive else (clips - positives) / positives
+    else:
+        try:
+            weights = np.array([float(text) for text in given])
+        except ValueError:
+            raise InputError(f"--class_weights takes numbers or 'balanced', not {given}.") from None
+    if len(weights) == 1:
+        return [1.0, float(weights[0])] if kind.binary else [float(weights[0])] * classes
+    return weights.tolist()
+
+
+def make_optimizer(settings: Any, steps: int) -> keras.optimizers.Optimizer:
+    """`settings` are resolved, and an epoch has `steps` steps."""
+    rate, total = settings.learning_rate, settings.epochs * steps
+    if settings.schedule == "cosine":
+        rate = schedules.cosine(rate, total, settings.warmup_steps)
+    elif settings.schedule == "one_cycle":
+        rate = schedules.one_cycle(rate, total)
+    elif settings.schedule == "step":
+        rate = schedules.step_decay(rate, settings.decay_epochs * steps, settings.decay_factor)
+    decay = settings.weight_decay or None
+    if settings.optimizer == "sgd":
+        return keras.optimizers.SGD(rate, momentum=settings.momentum, weight_decay=decay)
+    kind = "AdamW" if settings.optimizer == "adamw" and decay else "Adam"
+    optimizer = getattr(keras.optimizers, kind)(rate, weight_decay=decay)
+    optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
+    return optimizer

@@ -1,0 +1,61 @@
+"""The options of the loop. Each field is a keyword of `Trainer` and a flag of `train`."""
+
+import dataclasses
+from typing import Any
+
+from tfloop import options
+from tfloop.errors import InputError
+from tfloop.options import option
+
+_BESIDES = "besides those at the ends of epochs."
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainerConfig:
+    log_interval: int = option(50, "Steps between readings of the metrics.", least=1, free=True)
+    clip_norm: float | None = option(None, "Clip the averaged gradient to this norm.", above=0)
+    accum_steps: int = option(1, "Batches per step.", least=1)
+    ema_decay: float | None = option(
+        None, "Validate and keep a moving average of the weights.", above=0, below=1
+    )
+    jit_compile: bool | None = option(
+        None, "Whether XLA compiles the step. By default a rule decides.", free=True
+    )
+    valid_interval: int | None = option(
+        None, f"Steps between validations, {_BESIDES}", least=1, free=True
+    )
+    checkpoint_interval: int | None = option(
+        None, f"Steps between checkpoints, {_BESIDES}", least=1, free=True
+    )
+    checkpoint_minutes: float | None = option(
+        10.0, "The most minutes between checkpoints.", above=0, free=True
+    )
+    keep_checkpoints: int = option(
+        3, "How many of the newest checkpoints stay.", least=1, free=True
+    )
+    keep_every_epochs: int | None = option(
+        None, "Also keep the checkpoint of every Nth epoch.", least=1, free=True
+    )
+    monitor: str | None = option(
+        None, "What picks the best weights: val_loss, or NAME, NAME:min or NAME:max."
+    )
+    patience: int | None = option(
+        None, "Stop after this many validations without a new best.", least=0, free=True
+    )
+    replica_invariant: bool = option(
+        False,
+        "Draw dropout by example and synchronize BatchNormalization, for the same results on any "
+        "number of devices.",
+    )
+    seed: int | None = option(None, "Seeds order, augmentation and dropout.", least=0)
+
+    def check(self) -> None:
+        for name, rule in options.options_of(self).items():
+            if isinstance(rule.least, int):
+                require_count(name, getattr(self, name), rule.least)
+        options.check(self)
+
+
+def require_count(name: str, value: Any, least: int = 1) -> None:
+    if value is not None and (not hasattr(value, "__index__") or value < least):
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")

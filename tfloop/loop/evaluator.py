@@ -1,0 +1,137 @@
+"""The host side of validation and prediction: one pass over a feed."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.feeds import Feed
+from tfloop.errors import InputError
+from tfloop.loop import blocks
+from tfloop.loop.config import TrainerConfig
+from tfloop.loop.dry_run import DryRun
+from tfloop.loop.inference_step import InferenceBlock
+from tfloop.loop.metric_set import MetricSet
+from tfloop.loop.model_variables import ModelVariables
+from tfloop.loop.window_pooling import WindowPooling
+from tfloop.tasks import Task
+from tfloop.tracking.display import Display
+
+# Predictions stay on the devices until there are this many.
+_BLOCK_BYTES, _MOST_BATCHES = 32 << 20, 32
+
+
+class Evaluator:
+    """Runs a model without training it, with the weights that validation uses."""
+
+    metrics: MetricSet  # Made for the first labelled feed.
+
+    def __init__(
+        self,
+        group: ReplicaGroup,
+        model: keras.Model,
+        task: Task,
+        config: TrainerConfig | None = None,
+    ) -> None:
+        self.group, self.model, self.task = group, model, task
+        self._config = config or TrainerConfig()
+        self.blocks: dict[Any, InferenceBlock] = {}
+
+    @functools.cached_property
+    def variables(self) -> ModelVariables:
+        """For a model that is built, as `block` leaves it."""
+        return ModelVariables(self.group, self.model, self._config.replica_invariant)
+
+    def block(self, feed: Feed) -> InferenceBlock:
+        """The block that validates or predicts on feeds like this one."""
+        mode, labelled = feed.spec and feed.spec.pooling, feed.batch_spec.y is not None
+        key = (feed.distributor.signature, mode, labelled)
+        if key not in self.blocks:
+            group, model, task, pool = self.group, self.model, self.task, None
+            dry_run = DryRun(group, task, model, feed)
+            if mode and feed.batch_spec.last is not None:
+                pool = WindowPooling(group, task, dry_run.outputs, mode)
+            if labelled and not hasattr(self, "metrics"):
+                self.metrics = MetricSet(group, task, False, dry_run.sample())
+            metrics = self.metrics if labelled else None
+            self.blocks[key] = InferenceBlock(group, task, model, feed.distributor, pool, metrics)
+        return self.blocks[key]
+
+    def evaluate(
+        self,
+        feed: Feed,
+        display: Display,
+        prefix: str = "",
+        between: Callable[[], None] = lambda: None,
+    ) -> dict[str, float]:
+        """The figures for one pass. `between` is called after each block, and may raise."""
+        (block, iterator), done, size = self._start(feed), 0, 1
+        self.metrics.name_classes(
+            feed.spec.classes.names if feed.spec and feed.spec.classes else ()
+        )
+        self.metrics.reset()
+        pace = block.steps_per_loop
+        with self.variables.for_inference():
+            while done != feed.batches:
+                limit = np.int32(
+                    min(size, self._config.log_interval, (feed.batches or np.inf) - done)
+                )
+                start = time.perf_counter()
+                taken, _, checksum = blocks.call(self.group, feed, block.validate, iterator, limit)
+                pace.note(int(taken), time.perf_counter() - start)
+                done += int(taken)
+                size = blocks.agree(self.group, [pace.block], checksum).min()
+                between()
+                display.validating(done, feed.batches, pace.seconds_per_step)
+                if taken < limit:
+                    break
+        if not done:
+            raise InputError("The data to evaluate on holds no batch.")
+        figures = {prefix + name: value for name, value in self.metrics.read().items()}
+        display.validated(done, pace.seconds_per_step, figures)
+        return figures
+
+    def predict(self, feed: Feed) -> Iterator[Any]:
+        """The outputs for one pass, some examples at a time, in input order."""
+        (block, iterator), next_clip, limit, more = self._start(feed), 0, 1, True
+        waiting: dict[int, np.ndarray] = {}  # Clips that finished before an earlier one did.
+        with self.variables.for_inference():
+            while more:
+                parts = blocks.call(self.group, feed, block.predict, iterator, limit)
+                more = len(parts) == limit * self.group.local_replicas
+                size = sum(getattr(a, "nbytes", 0) for a in tf.nest.flatten(parts)) / limit
+                fitting = np.clip(_BLOCK_BYTES // max(size, 1), 1, _MOST_BATCHES)
+                limit = int(self.group.exchange([fitting]).min())
+                for outputs, real, clips in self._from_all_workers(parts):
+                    if clips is not None:
+                        waiting.update(zip(clips[clips >= 0].tolist(), outputs[clips >= 0]))
+                    elif real is None or real:
+                        yield outputs
+                ready = []
+                while next_clip in waiting:
+                    ready.append(waiting.pop(next_clip))
+                    next_clip += 1
+                if ready:
+                    yield np.stack(ready)
+
+    def _start(self, feed: Feed) -> tuple[InferenceBlock, Any]:
+        if (block := self.block(feed)).pool:
+            block.pool.reset()
+        return block, feed.one_pass()
+
+    def _from_all_workers(self, parts: list[Any]) -> list[Any]:
+        """The replicas' parts, batch by batch."""
+        flat, local = tf.nest.flatten(parts), self.group.local_replicas
+        gathered = [
+            tf.nest.pack_sequence_as(parts, [arrays.get(str(i)) for i in range(len(flat))])
+            for arrays in self.group.gather(
+                {str(i): a for i, a in enumerate(flat) if a is not None}
+            )
+        ]
+        starts = range(0, len(parts), local)
+        return [part for at in starts for own in gathered for part in own[at : at + local]]

@@ -1,0 +1,124 @@
+"""The metrics of training or of validation: updated on the replicas, read from the host."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.errors import InputError
+from tfloop.loop.blocks import Snapshot, traced
+from tfloop.metrics.auc import AUC, figure_names, name_classes
+from tfloop.metrics.counts import MeanLoss, Sums
+from tfloop.metrics.variables import summed_on_read
+from tfloop.tasks import Task
+
+_COUNTS = ("examples", "tokens")
+
+
+class MetricSet:
+    def __init__(
+        self, group: ReplicaGroup, task: Task, training: bool, sample: tuple[Any, Any]
+    ) -> None:
+        """`sample` is labels and outputs, for metrics that make their state on first use."""
+        self._group, self._task, self._training = group, task, training
+        with group.strategy.scope(), summed_on_read():
+            self._loss = MeanLoss()
+            self.metrics = list(task.make_metrics(training))
+            foreign = [m for m in self.metrics if not isinstance(m, AUC | Sums)]
+            for metric in foreign:
+                with keras.StatelessScope():
+                    metric.update_state(*sample)
+        self.variables = [v for metric in (self._loss, *self.metrics) for v in metric.variables]
+        self.compilable = not foreign
+        # The AUCs' state is too large to copy at every step; they leave rows out themselves.
+        large = {id(v) for m in self.metrics if isinstance(m, AUC) for v in m.variables}
+        self._small = [variable for variable in self.variables if id(variable) not in large]
+        # An exact AUC is ranked on the host; all else is read in one call.
+        self._exact = [m for m in self.metrics if isinstance(m, AUC) and m.capacity]
+        self._names: list[str] = []
+        self._read = traced(self._results)
+        self.reset = traced(self._reset)
+        self.reset()
+
+    def update(
+        self,
+        replica: int,
+        y: Any,
+        outputs: Any,
+        losses: tf.Tensor,
+        units: tf.Tensor,
+        *,
+        rows: tf.Tensor | None = None,
+        counted: tf.Tensor | None = None,
+    ) -> None:
+        """Counts a replica's batch. `rows` masks examples; a false `counted`, all of it."""
+        before = Snapshot([] if counted is None else self._group.own(self._small, replica))
+        examples = tf.ones_like(units) if rows is None else tf.cast(rows, units.dtype)
+        bad = tf.reduce_any(self._task.invalid_labels(y, outputs))
+        self._loss.update_state(losses, units, examples, bad)
+        for metric in self.metrics:
+            mask = rows
+            if isinstance(metric, AUC) and counted is not None:
+                mask = counted if rows is None else counted & rows
+            if mask is None:
+                metric.update_state(y, outputs)
+            else:
+                metric.update_state(y, outputs, sample_weight=tf.cast(mask, tf.float32))
+        before.restore_unless(counted)
+
+    def name_classes(self, names: Sequence[str]) -> None:
+        for metric in self._exact:
+            name_classes(metric, names)
+
+    def names(self) -> list[str]:
+        """The names of the figures, without reading any."""
+        self._read.get_concrete_function()
+        exact = [name for metric in self._exact for name in figure_names(metric)]
+        return [name for name in (*self._names, *exact) if name != "bad_labels"]
+
+    def read(self) -> dict[str, float]:
+        """The figures since the last reset, over all workers, each of which must call this."""
+        with self._group.waiting():
+            values = self._read().numpy().tolist()
+        figures = dict(zip(self._names, values))
+        if figures.pop("bad_labels"):
+            data = "training" if self._training else "evaluated"
+            raise InputError(f"A label in the {data} data is out of range. {self._task.label_rule}")
+        exact = {k: float(v) for m in self._exact for k, v in _named(m, m.result()).items()}
+        counts = {name: round(figures.pop(name)) for name in _COUNTS if name in figures}
+        return {"loss": figures.pop("loss"), **exact, **figures, **counts}
+
+    def _results(self) -> tf.Tensor:
+        results: dict[str, Any] = {}
+        for metric in (self._loss, *self.metrics):
+            if not any(metric is exact for exact in self._exact):
+                named = _named(metric, metric.result())
+                if twice := sorted(named.keys() & results.keys()):
+                    raise InputError(f"Two metrics are named {twice[0]!r}. Give one another name.")
+                results.update(named)
+        self._names = list(results)
+        return tf.stack([tf.cast(value, tf.float64) for value in results.values()])
+
+    def _reset(self) -> None:
+        def reset_own(replica: int) -> None:
+            for metric in (self._loss, *self.metrics):
+                metric.reset_state()
+
+        self._group.run(reset_own)
+
+
+def _named(metric: keras.metrics.Metric, result: Any) -> dict[str, Any]:
+    """A result as named scalars."""
+    named = {}
+    for name, value in (result if isinstance(result, Mapping) else {metric.name: result}).items():
+        value = tf.convert_to_tensor(value)
+        size = math.prod(value.shape) if value.shape.is_fully_defined() else 1
+        parts = tf.unstack(tf.reshape(value, [size]))
+        named.update(
+            {name: parts[0]} if size == 1 else {f"{name}_{i}": parts[i] for i in np.arange(size)}
+        )
+    return named

@@ -1,0 +1,111 @@
+"""A run's settings, model and data as JSON: to be stored, and compared between workers."""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.feeds import Feed
+from tfloop.errors import InputError
+from tfloop.loop.train_state import TrainState
+from tfloop.options import options_of
+from tfloop.run.resuming import ONLY_WARNED_OF, brief, unequal
+from tfloop.tasks import Task
+
+
+def describe(
+    state: TrainState, task: Task, feed: Feed, arguments: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`arguments` are those of `fit` that give a position in the data its meaning."""
+    config, rate = state.config, state.optimizer.learning_rate
+    fixed = [
+        n for n, rule in options_of(config).items() if not rule.free and n not in ONLY_WARNED_OF
+    ]
+    model = {
+        "keras": config_of(state.model),
+        "keras_version": keras.__version__,
+        "inputs": tf.nest.map_structure(
+            lambda s: json.dumps([s.dtype.name, s.shape.as_list()]), feed.batch_spec.x
+        ),
+        "task": task.stored_config(),
+        "first_rate": float(rate.numpy()) if isinstance(rate, keras.Variable) else None,
+        "checksum": feed.checksum,
+        "update": {
+            **_optimizer(state.optimizer),
+            **{n: getattr(config, n) for n in ONLY_WARNED_OF},
+        },
+    }
+    return {
+        "fixed": {**{name: getattr(config, name) for name in fixed}, **arguments},
+        "defaults": {name: getattr(type(config), name) for name in fixed},
+        "model": model,
+        "data": feed.spec and feed.spec.to_json(),
+        "trained": state.trained,
+    }
+
+
+def require_same_on_all_workers(
+    state: TrainState, described: Mapping[str, Any], epochs: int | None
+) -> None:
+    """Workers that differ would train on without an error, towards weights that none validated."""
+    if state.group.workers == 1:
+        return
+    model, weights = described["model"], state.model.weights
+    facts = {
+        **dataclasses.asdict(state.config),
+        **described["fixed"],
+        "epochs": epochs,
+        "learning_rate": model["first_rate"],
+        "the optimizer": model["update"],
+        "the task": model["task"],
+        "the data": described["data"],
+        "the training arrays' checksum": model["checksum"],
+        "the model": model["keras"],
+        "the trainable weights": state.trained,
+        "the first weights": {
+            f"the checksum of weight {i} ({weights[i].name})": zlib.crc32(value.tobytes())
+            for i, value in enumerate(state.variables.first(weights))
+        },
+    }
+    require_agreement(state.group, facts)
+
+
+def require_agreement(group: ReplicaGroup, facts: Mapping[str, Any]) -> None:
+    """Raises on every worker if any has other `facts` than the chief."""
+    chiefs, *others = group.gather_json(facts)
+    for number, theirs in enumerate(others, 1):
+        for name in chiefs:
+            for key, ours, other in unequal(chiefs[name], theirs.get(name), name):
+                raise InputError(
+                    f"The workers differ in {name}: {'it' if key == name else key} is "
+                    f"{brief(ours)} on worker 0 and {brief(other)} on worker {number}. Start all "
+                    "with the same settings, code and data."
+                )
+
+
+def config_of(model: keras.Model) -> Any:
+    """As JSON would give it back; None if Keras cannot describe the model."""
+    try:
+        config = keras.saving.serialize_keras_object(model)
+        config.pop("compile_config", None)
+        return json.loads(json.dumps(config))
+    except Exception:  # Any subclass may fail here; `load_model(model=...)` serves it.
+        return None
+
+
+def _optimizer(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
+    """Its class and settings. A schedule is known by its rates, since it may have no config."""
+    plain = bool | int | float | str | None
+    settings = {k: v for k, v in vars(optimizer).items() if k[0] != "_" and isinstance(v, plain)}
+    schedule, rates = optimizer._learning_rate, {}
+    if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        for step in (0, *(4**n for n in range(11))):
+            rate = float(schedule(tf.constant(step, optimizer.iterations.dtype)))
+            rates[f"the learning_rate at step {step}"] = f"{rate:.5g}"
+    kind = type(schedule).__name__ if rates else "none"
+    return {"the optimizer": type(optimizer).__name__, **settings, "schedule": kind, **rates}

@@ -1,0 +1,113 @@
+"""All that changes in training, and so all that a checkpoint holds of the loop."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfloop.errors import InputError, listing, log
+from tfloop.loop.config import TrainerConfig
+from tfloop.loop.metric_set import MetricSet
+from tfloop.loop.model_variables import ModelVariables, require_in_scope
+from tfloop.loop.replica_layers import dependent_on_replicas, layers_of
+from tfloop.run.checkpoints import Checkpoint
+from tfloop.run.position import Progress
+
+# So many skipped steps in a row end the run. float16 needs a few to find its scale.
+MOST_SKIPS = 25
+# The scale is on the loss summed over a batch, so it starts lower than one on the mean would.
+_FIRST_SCALE = 2.0**8
+
+
+class Status(NamedTuple):
+    """The update rule's own state, the same on all replicas. It is kept as one float64 vector."""
+
+    skipped: float = 0
+    skipped_in_a_row: float = 0
+    loss_scale: float = 1
+    steps_at_scale: float = 0
+    grad_norm: float = 0
+    learning_rate: float = 0
+
+
+class TrainState:
+    """The progress on the host; the variables, optimizer, status and metrics on the devices."""
+
+    def __init__(
+        self,
+        progress: Progress,
+        variables: ModelVariables,
+        optimizer: Any,
+        metrics: MetricSet,
+        config: TrainerConfig,
+    ) -> None:
+        self.progress, self.variables, self.optimizer = progress, variables, optimizer
+        self.group, self.model, self.metrics = variables.group, variables.model, metrics
+        self.config = config
+        self.weights = self.model.trainable_weights
+        layers = layers_of(self.model)
+        if not self.weights:
+            raise InputError("The model has no trainable weights.")
+        if config.replica_invariant and (others := dependent_on_replicas(self.model)):
+            log.warning(
+                f"In spite of replica_invariant, {listing(others)} will draw other random numbers "
+                "on another number of replicas. Only dropout and SpecAugment draw by example."
+            )
+        require_in_scope(self.group, optimizer.variables, "optimizer")
+        if not optimizer.built:
+            with self.group.strategy.scope():
+                optimizer.build(self.weights)
+        places = {id(weight): place for place, weight in enumerate(self.model.weights)}
+        self.trained = [places[id(weight)] for weight in self.weights]
+        self.scales_loss = any(layer.compute_dtype == "float16" for layer in layers)
+        start = Status(loss_scale=_FIRST_SCALE if self.scales_loss else 1)
+        self.status = self.group.local_variable(np.array(start, np.float64))
+        averaged = self.weights if config.ema_decay else []
+        self.averages = [self.group.local_variable(weight.numpy()) for weight in averaged]
+        self._shared = {
+            "optimizer": optimizer.variables,
+            "averages": self.averages,
+            "status": [self.status],
+        }
+        variables.averages = list(zip(self.weights, self.averages))
+        variables.spread_seeds(config.seed)
+
+        self._trainable = [(part, part.trainable) for part in (*layers, *self.model.weights)]
+        names = [name for name, value in vars(optimizer).items() if isinstance(value, float)]
+        settings = [(optimizer, name) for name in (*names, "weight_decay", "_learning_rate")]
+        settings += [(layer, "rate") for layer in layers if hasattr(layer, "rate")]
+        self._constants = {setting: getattr(*setting) for setting in settings}
+
+    def resume(self) -> Status:
+        """The status, on the host. A run that had given up tries again."""
+        copies = self.group.copies(self.status)
+        status = Status(*copies[0].numpy().tolist())
+        if status.skipped_in_a_row >= MOST_SKIPS:
+            status = status._replace(skipped_in_a_row=0)
+            for copy in copies:
+                copy.assign(np.array(status, np.float64))
+        return status
+
+    def capture(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """A checkpoint's header and arrays. Every worker calls it; the chief gets the arrays."""
+        header = {"progress": dataclasses.asdict(self.progress), "averaged": self.trained}
+        return header, self.variables.capture(self._shared, self.metrics.variables)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.variables.restore(checkpoint.arrays, self._shared, self.metrics.variables)
+        vars(self.progress).update(checkpoint.header["progress"])
+
+    def require_unchanged(self) -> None:
+        """Notices changes that a traced step cannot follow."""
+        if any(part.trainable != was for part, was in self._trainable):
+            raise InputError(
+                "The trainable weights changed, which a compiled step cannot follow. Make a new "
+                "optimizer and Trainer for the next stage."
+            )
+        for (owner, name), was in list(self._constants.items()):
+            if (now := getattr(owner, name)) is not was and not (type(now) is float and now == was):
+                del self._constants[owner, name]
+                log.warning(
+                    f"The new {name.strip('_')} of {owner.name} is ignored: the step is compiled. "
+                    "Only a variable, such as a plain learning rate, can change during a run."
+                )
