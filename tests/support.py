@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import io
 import json
 import os
@@ -20,20 +19,14 @@ import tensorflow as tf
 
 import tfloop
 from tfloop import flag_parser
+from tfloop.cli import commands
 from tfloop.experiment import flags, stored_flags
 from tfloop.run import files
-from tfloop.tracking.display import TIMINGS
+from tfloop.run.history import TIMINGS
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny_model.py"
 RATE = 4000
-JOBS = {
-    "train": "preflight",
-    "describe": "data_description",
-    "evaluate": "evaluation",
-    "predict": "prediction",
-    "export": "exporting",
-}
 
 
 @functools.cache
@@ -163,7 +156,7 @@ def job(name, *argv):
     earlier = stored_flags.inherited if name == "train" else None
     parsed = flag_parser.parse(kind, list(map(str, argv)), earlier)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        importlib.import_module(f"tfloop.experiment.{JOBS[name]}").run(parsed)
+        getattr(commands, name)(parsed)
     return output.getvalue()
 
 

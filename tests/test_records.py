@@ -133,7 +133,7 @@ ANIMALS = [["dog", "cat"], ["cow"], ["dog"], ["owl", "dog"], ["cat"], []]
 def test_labels_in_every_form(labels, settings, task, names, expected, tmp_path):
     source = labelled(tmp_path, labels, **settings)
     opened = loader(source)
-    assert (opened.layout.classes.task, source.class_names) == (task, names)
+    assert (opened.spec.classes.task, source.class_names) == (task, names)
     assert opened.load(0).y.tolist() == expected
 
 

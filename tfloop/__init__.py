@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tfloop import lazy
 from tfloop.errors import InputError, Interrupted, RunError
 
-__version__ = "1.0.0"
+__version__ = "1.1.0.dev0"
 
 __all__ = [
     "Binary",
@@ -15,6 +15,7 @@ __all__ = [
     "Interrupted",
     "MultiClass",
     "MultiLabel",
+    "Run",
     "RunError",
     "Task",
     "TokenPrediction",
@@ -25,6 +26,7 @@ __all__ = [
     "load_model",
     "make_strategy",
     "metrics",
+    "prepare_data",
     "schedules",
 ]
 
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
     from tfloop import audio, callbacks, data, metrics, schedules
     from tfloop.cluster.strategy import make_strategy
     from tfloop.experiment.model_loading import load_model
+    from tfloop.experiment.preparation import prepare_data
+    from tfloop.experiment.stored_run import Run
     from tfloop.loop.trainer import Trainer
     from tfloop.tasks import Binary, MultiClass, MultiLabel, Task, TokenPrediction
     from tfloop.tracking.callback import Callback
@@ -45,6 +49,8 @@ else:
                 "tfloop.tasks",
             ),
             "Callback": "tfloop.tracking.callback",
+            "Run": "tfloop.experiment.stored_run",
+            "prepare_data": "tfloop.experiment.preparation",
             "Trainer": "tfloop.loop.trainer",
             "load_model": "tfloop.experiment.model_loading",
             "make_strategy": "tfloop.cluster.strategy",

@@ -12,4 +12,4 @@ from tfloop.experiment.flags import DescribeSettings
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, DescribeSettings, "tfloop.experiment.data_description", tensorflow=True)
+    main.run(__doc__, DescribeSettings, "describe", tensorflow=True)

@@ -12,4 +12,4 @@ from tfloop.experiment.flags import EvaluateSettings
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, EvaluateSettings, "tfloop.experiment.evaluation", tensorflow=True)
+    main.run(__doc__, EvaluateSettings, "evaluate", tensorflow=True)

@@ -13,4 +13,4 @@ from tfloop.experiment.flags import ExportSettings
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, ExportSettings, "tfloop.experiment.exporting", tensorflow=True)
+    main.run(__doc__, ExportSettings, "export", tensorflow=True)

@@ -28,7 +28,27 @@ _PARSERS: dict[type, tuple[Any, str]] = {
 
 def parse(kind: type[Settings], argv: Sequence[str], earlier: Earlier | None = None) -> Settings:
     """The settings that `argv` describes. Of two values for one flag, the later counts."""
-    values = _values(kind, _tokens(kind, argv))
+    return _settings(kind, _values(kind, _tokens(kind, argv)), earlier)
+
+
+def from_keywords(
+    kind: type[Settings], keywords: Mapping[str, Any], earlier: Earlier | None = None
+) -> Settings:
+    """The same from Python's values, which overrule a `flagfile` among them. None undoes a flag."""
+    keywords = dict(keywords)
+    file = keywords.pop("flagfile", None)
+    values = _values(kind, flagfile.read(os.fspath(file)) if file else ())
+    for name, value in keywords.items():
+        many = isinstance(value, Iterable) and not isinstance(value, str)
+        items = tuple(map(str, value)) if many else flagfile.split_list(str(value))
+        if (value is None or not (any(items) if many else str(value))) and name in options_of(kind):
+            values[name] = getattr(kind, name)
+        else:
+            values |= _values(kind, [Given(name, ",".join(items) if many else str(value), items)])
+    return _settings(kind, values, earlier)
+
+
+def _settings(kind: type[Settings], values: dict[str, Any], earlier: Earlier | None) -> Settings:
     if earlier:
         values = {**earlier(values), **values}
     rules = options_of(kind)
@@ -102,7 +122,7 @@ def _convert(given: Given, text: str, base: type, rule: Option) -> Any:
             raise given.error(f"--{given.name} must be {wanted}, not {text!r}.") from None
     elif rule.path:
         value = os.path.expanduser(text)
-    elif rule.choices:
+    elif rule.choices and ":" not in text:
         spelled = re.sub(r"[-_ ]", "", text.lower())
         value = next((c for c in rule.choices if c.replace("_", "") == spelled), text)
     if fault := rule.fault(value):

@@ -22,13 +22,14 @@ class Option:
     below: float | None = None
     required: bool = False
     path: bool = False  # `~` and `$VAR` are expanded, and flags.cfg holds it as absolute.
+    code: bool = False  # Besides its choices, it takes `file.py:name` or `package.module:name`.
     free: bool = False  # It may change when a run is resumed.
 
     def fault(self, value: Any) -> str | None:
         """What is wrong with a value, as the end of a sentence about the flag."""
         if isinstance(value, tuple):
             return next(filter(None, map(self.fault, value)), None)
-        if self.choices and value not in self.choices:
+        if self.choices and value not in self.choices and not (self.code and ":" in value):
             hint = nearest(str(value), self.choices)
             return f"must be one of {', '.join(self.choices)}, not {value!r}.{hint}"
         if isinstance(value, float) and not math.isfinite(value) and not (self.free and value > 0):

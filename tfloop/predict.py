@@ -12,4 +12,4 @@ from tfloop.experiment.flags import PredictSettings
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, PredictSettings, "tfloop.experiment.prediction", tensorflow=True)
+    main.run(__doc__, PredictSettings, "predict", tensorflow=True)

@@ -23,4 +23,4 @@ from tfloop.corpus.prepare_flags import PrepareSettings
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, PrepareSettings, "tfloop.experiment.preparation")
+    main.run(__doc__, PrepareSettings, "prepare")

@@ -8,11 +8,13 @@ import tempfile
 
 from tfloop.backend import require_keras_3_on_tensorflow
 
+quiet = False  # Set by the commands. A program's logging is its own affair.
+
 
 def load_tensorflow() -> None:
     """Setting TF_CPP_MIN_LOG_LEVEL brings the noise back."""
     require_keras_3_on_tensorflow()
-    if "TF_CPP_MIN_LOG_LEVEL" in os.environ or "tensorflow" in sys.modules:
+    if not quiet or "TF_CPP_MIN_LOG_LEVEL" in os.environ or "tensorflow" in sys.modules:
         return
     os.environ.update(
         TF_CPP_MIN_LOG_LEVEL="3", GRPC_VERBOSITY=os.environ.get("GRPC_VERBOSITY", "NONE")

@@ -15,4 +15,4 @@ from tfloop.experiment.flags import TrainSettings
 __all__: list[str] = []
 
 if __name__ == "__main__":
-    main.run(__doc__, TrainSettings, "tfloop.experiment.preflight", earlier=stored_flags.inherited)
+    main.run(__doc__, TrainSettings, "train", earlier=stored_flags.inherited)

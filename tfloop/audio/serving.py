@@ -1,29 +1,51 @@
 """A trained model as one graph, from whole clips to their probabilities."""
 
+from typing import Any
+
 import keras
 import tensorflow as tf
 
+from tfloop.data.batch import Batch
 from tfloop.data.spec import DataSpec
+from tfloop.loop.blocks import forward
+from tfloop.loop.replica_layers import layers_of
 from tfloop.tasks import Task
 
 
-def serving_module(model: keras.Model, task: Task, spec: DataSpec) -> tf.Module:
-    """A module whose `serve` windows and pools as `tfloop.data.windows` and the loop do."""
-    bins = spec.input_shape[1:]
+def serving_module(model: keras.Model, task: Task, spec: Any) -> tf.Module:
+    """A module whose `serve` gives a task's scores.
 
-    @tf.function(
-        input_signature=[tf.TensorSpec([None, None, *bins], name="audio")], autograph=False
-    )
-    def serve(audio: tf.Tensor) -> tf.Tensor:
+    For a `DataSpec` it takes clips, which it windows and pools as `predict` does. For tensor specs
+    it takes the model's own inputs.
+    """
+
+    def scores(inputs: Any) -> Any:
+        outputs = forward(task, model, Batch(inputs), False)
+        if not tf.is_tensor(outputs):
+            return outputs
+        return task.to_scores(outputs[:, None] if outputs.shape.rank == 1 else outputs)
+
+    def of_clips(audio: tf.Tensor) -> tf.Tensor:
         cuts = _windows(audio, spec)
-        outputs = model(tf.reshape(cuts, [-1, *spec.input_shape]), training=False)
-        scores = tf.reshape(tf.cast(outputs, tf.float32), [-1, tf.shape(cuts)[1], task.num_classes])  # type: ignore[attr-defined]
-        scores = task.to_scores(scores)
-        pooled = (tf.reduce_max if spec.pooling == "max" else tf.reduce_mean)(scores, 1)
-        return task.finish_pooling(pooled)
+        rows = scores(tf.reshape(cuts, [-1, *spec.input_shape]))
+        rows = tf.reshape(rows, [-1, tf.shape(cuts)[1], rows.shape[-1]])
+        return task.finish_pooling(
+            (tf.reduce_max if spec.pooling == "max" else tf.reduce_mean)(rows, 1)
+        )
 
+    serve: Any = scores
+    signature = spec
+    if isinstance(spec, DataSpec):
+        serve, signature = (
+            of_clips,
+            tf.TensorSpec([None, None, *spec.input_shape[1:]], name="audio"),
+        )
     module = tf.Module()
-    module.weights, module.serve = [variable.value for variable in model.variables], serve
+    module.serve = tf.function(serve, input_signature=[signature], autograph=False)
+    module.weights = [variable.value for variable in model.variables]
+    module.tables = [
+        part.lookup_table for part in layers_of(model) if hasattr(part, "lookup_table")
+    ]
     return module
 
 

@@ -1,4 +1,4 @@
-"""What every command shares: flags in, one job called, an exit status out."""
+"""What every command shares: flags in, one function called, an exit status out."""
 
 import atexit
 import contextlib
@@ -22,26 +22,27 @@ _SECONDS_TO_EXIT = 120
 def run(
     introduction: str | None,
     kind: Any,
-    job: str,
+    name: str,
     *,
     tensorflow: bool = False,
     earlier: flag_parser.Earlier | None = None,
 ) -> NoReturn:
-    """Parses the command line into `kind` and calls `run(settings)` of the module `job`.
+    """Parses the command line into `kind` and calls the function `name` in `commands`.
 
-    A job that does not ask for `tensorflow` loads it itself, after its quick checks.
+    One that does not ask for `tensorflow` loads it itself, after its quick checks.
     """
     argv = sys.argv[1:]
     if {"--help", "-h", "-help", "--helpfull", "--helpshort"} & set(argv):
         print(manual.help_text(introduction or "", kind))
         sys.exit(0)
     _set_up_output()
+    startup.quiet = True
 
     def command() -> None:
         settings = flag_parser.parse(kind, argv, earlier)
         if tensorflow:
             startup.load_tensorflow()
-        importlib.import_module(job).run(settings)
+        getattr(importlib.import_module("tfloop.cli.commands"), name)(settings)
 
     _leave(_status_of(command))
 

@@ -31,6 +31,9 @@ class _ClipLoader(Loader):
         y = tf.TensorSpec([None], tf.int64) if self._indices else tf.TensorSpec([None, classes])
         self.batch_spec = Batch(tf.TensorSpec([None, *spec.input_shape]), labels and y)
 
+    def ids(self) -> list[str]:
+        return self._clips.ids()
+
     def _blank(self, rows: int) -> np.ndarray:
         return np.zeros((rows, *self._clips.spec.input_shape), np.float32)
 

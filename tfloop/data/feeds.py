@@ -54,11 +54,12 @@ class Feed(abc.ABC):
         return self.distributor.iterator(self._dataset)
 
     @abc.abstractmethod
-    def _key(self, position: Position) -> Any:
+    def key(self, position: Position) -> Any:
         """What identifies a position in this feed's streams."""
 
     @abc.abstractmethod
-    def _from(self, position: Position) -> tf.data.Dataset: ...
+    def dataset_from(self, position: Position) -> tf.data.Dataset:
+        """The training batches from a position on."""
 
     @functools.cached_property
     def checksum(self) -> str | None:
@@ -73,14 +74,14 @@ class Feed(abc.ABC):
 
     def at(self, position: Position) -> Any:
         """An iterator that stands at `position`: the live one, if it does."""
-        if self._place != self._key(position):
-            self._iterator = self.distributor.iterator(self._from(position))
+        if self._place != self.key(position):
+            self._iterator = self.distributor.iterator(self.dataset_from(position))
         self._place = None  # Unknown, should the block fail.
         return self._iterator
 
     def reached(self, position: Position) -> None:
         """Notes where the live iterator now stands."""
-        self._place = self._key(position)
+        self._place = self.key(position)
 
     def catch_up(self, position: Position) -> None:  # noqa: B027
         """Prepares for a run that is resumed at `position`."""
@@ -89,7 +90,55 @@ class Feed(abc.ABC):
         """Raises what went wrong in Python under the iterator, if anything did."""
 
 
-class LoaderFeed(Feed):
+class PythonFeed(Feed):
+    """A feed whose batches Python makes from their numbers, in TensorFlow's prefetch threads."""
+
+    _error: Exception | None = None
+
+    @abc.abstractmethod
+    def load(self, number: int) -> Any: ...
+
+    def from_python(
+        self, numbers: range, structure: Any, threads: int, finish: Callable[..., Any]
+    ) -> tf.data.Dataset:
+        """`structure` is a tuple with the specs of what `load` returns; `finish` gets its parts."""
+        leaves = tf.nest.flatten(structure)
+        specs = [spec for spec in leaves if spec is not None]
+        # TensorFlow keeps a numpy_function for good, and so would keep the user's arrays.
+        feed = weakref.proxy(self)
+        arrays = shutdown.guarded(lambda number: feed._arrays(int(number), specs))
+
+        @tf.autograph.experimental.do_not_convert
+        def load(number: tf.Tensor) -> Any:
+            values = tf.numpy_function(arrays, [number], [spec.dtype for spec in specs], False)
+            values = values if isinstance(values, list) else [values]
+            shaped = iter([tf.ensure_shape(v, spec.shape) for v, spec in zip(values, specs)])
+            flat = [None if leaf is None else next(shaped) for leaf in leaves]
+            return finish(*tf.nest.pack_sequence_as(structure, flat))
+
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        parallel = {"num_parallel_calls": threads, "deterministic": True} if threads > 1 else {}
+        batches = tf.data.Dataset.range(numbers.start, numbers.stop).map(load, **parallel)
+        return batches.prefetch(4).with_options(options)
+
+    def raise_own_error(self) -> None:
+        error, self._error = self._error, None
+        if error:
+            raise error from None
+
+    def _arrays(self, number: int, specs: list[tf.TensorSpec]) -> list[np.ndarray]:
+        try:
+            arrays = [a for a in tf.nest.flatten(self.load(number)) if a is not None]
+            return [np.asarray(a, spec.dtype.as_numpy_dtype) for a, spec in zip(arrays, specs)]
+        except Exception as error:
+            self._error = self._error or error
+            # The quietest way to fail: TensorFlow logs any other exception with a traceback.
+            raise tf.errors.CancelledError(None, None, str(error)) from None
+
+
+class LoaderFeed(PythonFeed):
     """One of tfloop's own sources. Its position is a number, so resuming reads nothing."""
 
     shared = False
@@ -98,69 +147,34 @@ class LoaderFeed(Feed):
     def __init__(self, group: ReplicaGroup, loader: Loader, running: bool = False) -> None:
         self.loader, self.batches = loader, loader.sampler.batches
         self.fingerprint, self.spec = loader.fingerprint, loader.spec
-        self._error: Exception | None = None
-        super().__init__(group, self._batches(0, self.batches), _without_none_specs, running)
+        super().__init__(group, self._batches(0, self.batches), without_none_specs, running)
 
     @functools.cached_property
     def checksum(self) -> str | None:
         return self.loader.checksum()
 
-    def raise_own_error(self) -> None:
-        error, self._error = self._error, None
-        if error:
-            raise error from None
-
-    def _key(self, position: Position) -> int:
+    def key(self, position: Position) -> int:
         if self.running:
             return position.in_run
         return (position.epoch - 1) * self.batches + position.in_epoch
 
-    def _from(self, position: Position) -> tf.data.Dataset:
-        return self._batches(self._key(position), np.iinfo(np.int64).max)
+    def dataset_from(self, position: Position) -> tf.data.Dataset:
+        return self._batches(self.key(position), np.iinfo(np.int64).max)
 
     def _batches(self, start: int, stop: int) -> tf.data.Dataset:
-        structure = self.loader.batch_spec, tf.TensorSpec([], tf.int32)
-        leaves = tf.nest.flatten(structure)
-        specs = [spec for spec in leaves if spec is not None]
-        # TensorFlow keeps a numpy_function for good, and so would keep the user's arrays.
-        feed = weakref.proxy(self)
+        loader = self.loader
+        structure = loader.batch_spec, tf.TensorSpec([], tf.int32)
 
-        @tf.autograph.experimental.do_not_convert
-        def load(number: tf.Tensor) -> Batch:
-            values = tf.numpy_function(
-                shutdown.guarded(lambda n: feed._load(int(n), specs)),
-                [number],
-                [spec.dtype for spec in specs],
-                False,
-            )
-            shaped = iter([tf.ensure_shape(v, spec.shape) for v, spec in zip(values, specs)])
-            flat = [None if leaf is None else next(shaped) for leaf in leaves]
-            loaded, total = tf.nest.pack_sequence_as(structure, flat)
-            return self.loader.finish(loaded)._replace(total=total)
+        def finish(loaded: Any, total: tf.Tensor) -> Batch:
+            return loader.finish(loaded)._replace(total=total)
 
-        numbers = tf.data.Dataset.range(start, stop)
-        threads = self.loader.threads if self.loader.threads > 1 else None
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        options.experimental_optimization.apply_default_optimizations = False
-        return (
-            numbers.map(load, threads, deterministic=threads and True)
-            .prefetch(4)
-            .with_options(options)
-        )
+        return self.from_python(range(start, stop), structure, loader.threads, finish)
 
-    def _load(self, number: int, specs: list[tf.TensorSpec]) -> list[np.ndarray]:
+    def load(self, number: int) -> Any:
         total = self.loader.sampler.rows(number)
         rows = self.loader.placement.rows(total)
-        try:
-            # A worker with no rows of its own needs a stand-in for its replicas.
-            loaded = self.loader.load_rows(number, rows if rows.stop > rows.start else slice(1))
-            arrays = [a for a in tf.nest.flatten((loaded, total)) if a is not None]
-        except Exception as error:
-            self._error = self._error or error
-            # The quietest way to fail: TensorFlow logs any other exception with a traceback.
-            raise tf.errors.CancelledError(None, None, str(error)) from None
-        return [np.asarray(a, spec.dtype.as_numpy_dtype) for a, spec in zip(arrays, specs)]
+        # A worker with no rows of its own needs a stand-in for its replicas.
+        return self.loader.load_rows(number, rows if rows.stop > rows.start else slice(1)), total
 
 
 class DatasetFeed(Feed):
@@ -191,14 +205,14 @@ class DatasetFeed(Feed):
             for _ in range(position.epoch - 1):
                 iter(self._dataset)
 
-    def _key(self, position: Position) -> tuple[int, int]:
+    def key(self, position: Position) -> tuple[int, int]:
         return (0, position.in_run) if self.running and not self._make else position[:2]
 
-    def _from(self, position: Position) -> tf.data.Dataset:
+    def dataset_from(self, position: Position) -> tf.data.Dataset:
         dataset = self._for_epoch(position.epoch) if self._make else self._dataset
         if self.running and not self.endless:
             dataset = dataset.repeat()
-        consumed = self._key(position)[1]
+        consumed = self.key(position)[1]
         return dataset.skip(consumed) if consumed else dataset
 
     def _for_epoch(self, epoch: int) -> tf.data.Dataset:
@@ -209,5 +223,5 @@ class DatasetFeed(Feed):
         return dataset
 
 
-def _without_none_specs(spec: Batch) -> Batch:
+def without_none_specs(spec: Batch) -> Batch:
     return Batch(*(None if type(field).__name__ == "NoneTensorSpec" else field for field in spec))

@@ -27,6 +27,10 @@ class Loader(abc.ABC):
     threads = 1
     spec: DataSpec | None = None  # Of clips.
 
+    def ids(self) -> list[str] | None:
+        """The names of the examples, if they have any."""
+        return None
+
     def checksum(self) -> str | None:
         """Of values that the fingerprint leaves out."""
         return None
@@ -64,7 +68,7 @@ class ArrayLoader(Loader):
     def __init__(
         self, arrays: Batch, batch_size: int, seed: int | None, placement: Placement
     ) -> None:
-        self._arrays = Batch(*(_as_arrays(field) for field in arrays))
+        self._arrays = Batch(*(as_arrays(field) for field in arrays))
         leaves = self._leaves = [leaf for leaf in tf.nest.flatten(self._arrays) if leaf is not None]
         lengths = [len(leaf) if leaf.ndim else 0 for leaf in leaves]
         if len(set(lengths)) != 1 or not lengths[0]:
@@ -73,7 +77,7 @@ class ArrayLoader(Loader):
         self.sampler, self.placement = Sampler(lengths[0], batch_size, seed), placement
         self.fingerprint = f"{lengths[0]} examples"
         self.batch_spec = map_present(
-            lambda array: tf.TensorSpec([None, *array.shape[1:]], _dtype(array)), self._arrays
+            lambda array: tf.TensorSpec([None, *array.shape[1:]], dtype_of(array)), self._arrays
         )
 
     def checksum(self) -> str:
@@ -90,20 +94,20 @@ class ArrayLoader(Loader):
         return map_present(lambda array: array[chosen], self._arrays)
 
 
-def _as_arrays(field: Any) -> Any:
+def as_arrays(field: Any) -> Any:
     if field is None:
         return None
     if isinstance(field, dict):
-        return {key: _as_arrays(value) for key, value in field.items()}
+        return {key: as_arrays(value) for key, value in field.items()}
     # A list is several inputs if it holds arrays, and else the rows of one.
     if isinstance(field, tuple) or (
         isinstance(field, list) and field and np.ndim(field[0]) and hasattr(field[0], "shape")
     ):
-        return tuple(_as_arrays(part) for part in field)
+        return tuple(as_arrays(part) for part in field)
     return np.asarray(field)
 
 
-def _dtype(array: np.ndarray) -> tf.DType:
+def dtype_of(array: np.ndarray) -> tf.DType:
     if array.dtype.kind in "SU" or isinstance(array.flat[0] if array.size else 0, str | bytes):
         return tf.string
     if array.dtype.kind == "O":

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from tfloop import options
 from tfloop.data import paths, reading
 from tfloop.data.clip_loaders import CoveringLoader, TrainingLoader
@@ -73,7 +75,11 @@ class TFRecords:
         self._opened: RecordClips | None = None
 
     def split(self, valid_fraction: float) -> tuple["TFRecords", "TFRecords"]:
-        """Training and validation parts, the same at every call."""
+        """Training and validation parts, the same at every call.
+
+        Args:
+            valid_fraction: The share of the clips that is held out, spread over the labels.
+        """
         if not 0 < valid_fraction < 1:
             raise InputError(f"valid_fraction must lie between 0 and 1, not {valid_fraction}.")
         train, valid = copy.copy(self), copy.copy(self)
@@ -92,10 +98,39 @@ class TFRecords:
         classes = self._described().spec.classes
         return list(classes.names) if classes else []
 
-    def _described(self) -> RecordClips:
+    @property
+    def ids(self) -> list[str]:
+        """Each clip's id, or else its file and number, in the order of `predict`'s rows."""
+        return self._described(need_labels=False).ids()
+
+    @property
+    def labels(self) -> np.ndarray:
+        """float32 [clips, classes], in the orders of `ids` and `class_names`."""
+        clips = self._described()
+        assert clips.labels
+        return clips.labels.dense(np.arange(len(clips)))
+
+    def __len__(self) -> int:
+        """The number of clips. The first call may have to index the files."""
+        if self._parse:
+            return len(self._part.records(Index(self._paths, self._settings, Visitor())))
+        return len(self._described(need_labels=False))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _described(self, need_labels: bool = True) -> RecordClips:
+        """The clips as they were last read with labels, by a model's classes if there was one."""
         if self._parse:
             raise InputError("With parse, only that function knows what the records hold.")
-        self._opened = self._opened or reading.decide(self._paths, self._settings, self._part, True)
+        try:
+            self._opened = self._opened or reading.decide(
+                self._paths, self._settings, self._part, True
+            )
+        except InputError:
+            if need_labels:
+                raise
+            return reading.decide(self._paths, self._settings, self._part, False)
         return self._opened
 
     def _loader(self, request: Request, training: Any) -> Loader:
@@ -121,7 +156,7 @@ class TFRecords:
                 window=request.window,
                 skips_nan=request.stored.skips_nan if request.stored else True,
             )
-            self._opened = clips if labelled else self._opened
+        self._opened = clips if labelled else self._opened
         return ClipSource(clips, self._settings).loader(request)
 
     def _for_task(self, request: Request) -> DataSettings:

@@ -1,1 +1,1 @@
-"""What each command does, from typed settings."""
+"""Whole runs, from flags or keywords: preparing, training, evaluating, predicting, exporting."""

@@ -1,4 +1,4 @@
-"""The describe command."""
+"""Prints what TFRecords hold, for the describe command."""
 
 import contextlib
 import dataclasses

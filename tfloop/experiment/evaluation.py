@@ -1,96 +1,99 @@
-"""The evaluate command."""
+"""A stored model judged on labelled data: figures, thresholds, intervals and the page."""
 
-import contextlib
-import sys
 from pathlib import Path
+from typing import Any
 
 from tfloop.data import paths, reading
-from tfloop.data.clips import Clips
+from tfloop.data.feeds import Feed
 from tfloop.data.tfrecords import ClipSource
-from tfloop.errors import InputError, RunError, log
+from tfloop.errors import InputError, log
 from tfloop.experiment import run_report, scoring
 from tfloop.experiment.flags import EvaluateSettings
+from tfloop.experiment.model_loading import spec_of
+from tfloop.experiment.results import Evaluation
 from tfloop.experiment.run_report import Thresholds
+from tfloop.experiment.stored_model import StoredModel
 from tfloop.fingerprints import same_data
-from tfloop.report import assessment, tables
-from tfloop.report.assessment import Assessment
+from tfloop.report import assessment, tables, thresholds
 from tfloop.report.scored import Scored
 from tfloop.run import files
-from tfloop.run.folder import RunFolder
+from tfloop.tasks import Task
 from tfloop.tracking.display import Display
 
 
-def run(settings: EvaluateSettings) -> None:
-    folder = RunFolder(settings.model_dir)
-    folder.require_run("--model_dir")
-    for flag in ("per_class", "report"):
-        if (path := getattr(settings, flag)) and Path(path).is_dir():
-            raise InputError(f"--{flag}={path} is a folder. Name a file.")
-    sources = paths.expand(settings.files, "--files")
-    clips = reading.follow(sources, settings, scoring.spec_of(folder), reading.Part(), True)
-    # A user's model file may print, and stdout may be promised to the JSON object.
-    with contextlib.redirect_stdout(sys.stderr):
-        model = scoring.Trained(folder, settings.weights, settings.cpu_replicas)
-        feed = scoring.feed_of(model.evaluator, "evaluate", ClipSource(clips), settings.batch_size)
-        loss = model.evaluator.evaluate(feed, Display(False))["loss"]
-        scored = scoring.score(model.evaluator, clips, settings.batch_size)
-        tuned = (
-            _tune(model, clips, scored)
-            if settings.tune_thresholds
-            else model.thresholds or _tune_on_validation(model, settings.batch_size)
+def evaluate(stored: StoredModel, data: Any, settings: EvaluateSettings) -> Evaluation:
+    """On `data`, or without it on the files that the settings name."""
+    scored_on = ", ".join(settings.files) if data is None else "data from Python"
+    if data is None:
+        sources = paths.expand(settings.files, "--files")
+        data = ClipSource(
+            reading.follow(sources, settings, spec_of(stored.folder), reading.Part(), True)
         )
-    values = tuned.values if tuned else None
-    judged = assessment.assess(scored, thresholds=values, resamples=settings.resamples)
-    if model.knows_loss:
-        judged.figures["loss"] = loss
+    if type(stored.task) is Task:
+        raise InputError(f"{stored.folder.path} does not store its task. Give it to Run as task=.")
+    feed = stored.feed("evaluate", data, settings.batch_size)
+    if kind := stored.task.label_kind:
+        result = _assess(stored, feed, kind, settings, scored_on)
     else:
+        result = Evaluation(
+            stored.evaluator.evaluate(feed, Display(False)), None, scored_on, stored.best
+        )
+    if not stored.knows_loss:
+        result.pop("loss", None)
         log.warning("The run had a loss of its own, which is not stored. `loss` is left out.")
-    print(_as_json(judged) if settings.json else tables.summary_text(judged))
-    remarks = sys.stderr if settings.json else sys.stdout
-    scored_on = ", ".join(settings.files)
-    if tuned and same_data(tuned.tuned_on, clips.fingerprint()):
-        scored_on += run_report.TUNED_HERE
-        print("The thresholds were tuned on these clips: f1_tuned is optimistic.", file=remarks)
     if settings.per_class:
-        files.write_text(Path(settings.per_class), tables.per_class_csv(judged))
-    best = model.best if "monitor" in model.best else None
-    report = Path(settings.report or folder.report)
-    try:
-        files.write_text(report, run_report.report(folder, model.settings, judged, scored_on, best))
-        print(f"Report: {report}", file=remarks)
-    except RunError:
-        if settings.report:
-            raise
-        log.warning(f"Cannot write {report}. --report gives it another place.")
+        if not result.assessment:
+            raise InputError("--per_class is for tasks with classes.")
+        files.write_text(Path(settings.per_class), tables.per_class_csv(result.assessment))
+    return result
 
 
-def _as_json(judged: Assessment) -> str:
+def _assess(
+    stored: StoredModel, feed: Feed, kind: str, settings: EvaluateSettings, scored_on: str
+) -> Evaluation:
+    scored, loss = scoring.score(stored.evaluator, feed, kind, stored.class_names)
+    if settings.tune_thresholds:
+        tuned: Thresholds | None = _tune(stored, feed, scored)
+    else:
+        tuned = stored.thresholds or _tune_on_validation(stored, kind, settings.batch_size)
+    judged = assessment.assess(
+        scored, thresholds=tuned.values if tuned else None, resamples=settings.resamples
+    )
+    if stored.knows_loss:
+        judged.figures["loss"] = loss
     bounds = {
         f"{name}_{end}": value
         for name, pair in judged.intervals.items()
         for end, value in zip(("low", "high"), pair)
     }
-    return files.strict_json({**judged.figures, **bounds})
+    known = tuned and tuned.tuned_on and same_data(tuned.tuned_on, _fingerprint(feed))
+    if known or settings.tune_thresholds:
+        scored_on += run_report.TUNED_HERE
+    return Evaluation({**judged.figures, **bounds}, judged, scored_on, stored.best)
 
 
-def _tune_on_validation(model: scoring.Trained, batch_size: int) -> Thresholds | None:
+def _tune_on_validation(stored: StoredModel, kind: str, batch_size: int) -> Thresholds | None:
     """For a run that did not get to store its thresholds."""
-    run = model.settings
+    run = stored.settings
     if not run or not (run.valid_files or run.valid_fraction):
         return None
     try:
         sources = paths.expand(run.valid_files or run.train_files, "the run's validation files")
         part = reading.Part(run.valid_fraction or 0, held_out=bool(run.valid_fraction))
-        clips = reading.follow(sources, run, model.spec, part, True)
+        clips = reading.follow(sources, run, spec_of(stored.folder), part, True)
     except InputError as error:
         log.warning(f"No thresholds were tuned: {error}")
         return None
-    scored = scoring.score(model.evaluator, clips, batch_size)
-    return _tune(model, clips, scored)
+    feed = stored.feed("evaluate", ClipSource(clips), batch_size)
+    return _tune(stored, feed, scoring.score(stored.evaluator, feed, kind, stored.class_names)[0])
 
 
-def _tune(model: scoring.Trained, clips: Clips, scored: Scored) -> Thresholds:
-    tuned = Thresholds.tune(clips, scored)
-    if model.which == "best":
-        tuned.store(model.folder, model.best["step"])
+def _tune(stored: StoredModel, feed: Feed, scored: Scored) -> Thresholds:
+    tuned = Thresholds(thresholds.tune(scored), _fingerprint(feed))
+    if stored.which == "best":
+        tuned.store(stored.folder, stored.best["step"])
     return tuned
+
+
+def _fingerprint(feed: Feed) -> str:
+    return " ".join(filter(None, (feed.fingerprint, feed.checksum)))

@@ -1,4 +1,4 @@
-"""The export command."""
+"""A stored model as a SavedModel, a LiteRT file or a .keras file."""
 
 import contextlib
 import io
@@ -12,28 +12,26 @@ import tensorflow as tf
 from tfloop.audio.serving import serving_module
 from tfloop.errors import InputError, one_line
 from tfloop.experiment.flags import ExportSettings
-from tfloop.experiment.scoring import Trained
+from tfloop.experiment.model_loading import input_specs
+from tfloop.experiment.stored_model import StoredModel
 from tfloop.loop.replica_layers import layers_of
 from tfloop.run import files
-from tfloop.run.folder import RunFolder
 
 _SUFFIXES = {"litert": ".tflite", "keras": ".keras"}
 
 
-def run(settings: ExportSettings) -> None:
-    folder = RunFolder(settings.model_dir)
-    folder.require_run("--model_dir")
+def destination(settings: ExportSettings) -> tuple[Path, str]:
+    """Where the export goes, and in which format."""
     output = Path(settings.output)
     named = next((kind for kind in _SUFFIXES if _SUFFIXES[kind] == output.suffix.lower()), None)
     kind = settings.format or named or "saved_model"
     if named not in (None, kind):
         raise InputError(f"--output={output} has the suffix of {named}, but --format is {kind}.")
-    output = _destination(output, kind)
-    with contextlib.suppress(RuntimeError):  # A program has started TensorFlow already.
-        tf.config.set_visible_devices([], "GPU")
-    with tf.device("CPU:0"):
-        model = Trained(folder, settings.weights, one_device=True)
-    with files.writing(output), tf.device("CPU:0"):
+    return _checked(output, kind), kind
+
+
+def export(model: StoredModel, output: Path, kind: str) -> None:
+    with files.writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
             staged = Path(scratch) / f"model{_SUFFIXES.get(kind, '')}"
@@ -41,12 +39,14 @@ def run(settings: ExportSettings) -> None:
             if output.is_dir():
                 shutil.rmtree(output)
             staged.replace(output)
-    notes = output / "metadata.json" if output.is_dir() else output.with_name(f"{output.name}.json")
-    files.write_json(notes, _metadata(model, kind))
-    print(f"Wrote {output}, with its classes, rate and thresholds in {notes}.")
+    files.write_json(notes_of(output), _metadata(model, kind))
 
 
-def _destination(output: Path, kind: str) -> Path:
+def notes_of(output: Path) -> Path:
+    return output / "metadata.json" if output.is_dir() else output.with_name(f"{output.name}.json")
+
+
+def _checked(output: Path, kind: str) -> Path:
     if kind == "saved_model":
         earlier = (output / "saved_model.pb").exists()
         ours = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "metadata.json"}
@@ -62,7 +62,7 @@ def _destination(output: Path, kind: str) -> Path:
     return output
 
 
-def _write(model: Trained, kind: str, path: Path) -> None:
+def _write(model: StoredModel, kind: str, path: Path) -> None:
     if kind == "keras":
         try:
             model.model.save(path)
@@ -72,16 +72,17 @@ def _write(model: Trained, kind: str, path: Path) -> None:
                 f"get_config. Keras says: {one_line(error)[:200]}"
             ) from error
         return
-    for layer in layers_of(model.model):
-        if hasattr(layer, "use_cudnn"):  # Beside a GPU it would trace an op that no CPU loads.
-            layer.use_cudnn = False
-    module = serving_module(model.model, model.task, model.spec)
-    if kind == "saved_model":
-        tf.saved_model.save(
-            module, str(path), signatures={"serving_default": module.serve, "serve": module.serve}
-        )
-    else:
-        path.write_bytes(_litert(module))
+    with contextlib.ExitStack() as restoring:
+        for layer in layers_of(model.model):
+            if hasattr(layer, "use_cudnn"):  # Beside a GPU it would trace an op that no CPU loads.
+                restoring.callback(setattr, layer, "use_cudnn", layer.use_cudnn)
+                layer.use_cudnn = False
+        module = serving_module(model.model, model.task, model.spec or input_specs(model.described))
+        if kind == "saved_model":
+            signatures = {"serving_default": module.serve, "serve": module.serve}
+            tf.saved_model.save(module, str(path), signatures=signatures)
+        else:
+            path.write_bytes(_litert(module))
 
 
 def _litert(module: tf.Module) -> bytes:
@@ -92,7 +93,8 @@ def _litert(module: tf.Module) -> bytes:
     )
     holder = tf.Module()
     holder.serve = tf.function(
-        lambda audio: frozen(audio)[0], input_signature=module.serve.input_signature
+        lambda audio: frozen(*tf.nest.flatten(audio))[0],
+        input_signature=module.serve.input_signature,
     )
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [holder.serve.get_concrete_function()], holder
@@ -108,22 +110,23 @@ def _litert(module: tf.Module) -> bytes:
         ) from error
 
 
-def _metadata(model: Trained, kind: str) -> dict[str, Any]:
-    spec, thresholds = model.spec, model.thresholds
-    assert spec.classes
+def _metadata(model: StoredModel, kind: str) -> dict[str, Any]:
+    spec, thresholds, names = model.spec, model.thresholds, model.class_names
     logits = kind == "keras" and getattr(model.task, "from_logits", False)
-    return {
+    notes = {
         "format": 1,  # That of this file, which does not follow the run's.
-        "task": spec.classes.task,
-        "class_names": model.classes,
-        "thresholds": [0.5] * len(model.classes)
-        if thresholds is None
-        else thresholds.values.tolist(),
+        "task": model.task.label_kind or type(model.task).__name__,
+        "class_names": names,
+        "thresholds": [0.5] * len(names) if thresholds is None else thresholds.values.tolist(),
         "thresholds_tuned": thresholds is not None,
-        "sample_rate": spec.schema.sample_rate,
-        "frame_rate": spec.schema.frame_rate,
-        "window_shape": spec.input_shape,
-        "pooling": spec.pooling,
-        "input": "windows" if kind == "keras" else "clips",
-        "output": "logits" if logits else "probabilities",
+        "input": "examples" if not spec else "windows" if kind == "keras" else "clips",
+        "output": "outputs"
+        if not model.task.label_kind
+        else "logits"
+        if logits
+        else "probabilities",
     }
+    if spec:
+        notes.update(sample_rate=spec.schema.sample_rate, frame_rate=spec.schema.frame_rate)
+        notes.update(window_shape=spec.input_shape, pooling=spec.pooling)
+    return notes

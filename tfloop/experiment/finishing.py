@@ -1,16 +1,18 @@
-"""What the train command adds to the folder that a Trainer writes."""
+"""What `Run.train` adds to the folder that a Trainer writes."""
 
 from typing import Any
 
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.clips import Clips
+from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, RunError, log
-from tfloop.experiment import completion, model_building, run_report, scoring, stored_flags
+from tfloop.experiment import completion, run_report, scoring, stored_flags, user_code
 from tfloop.experiment.flags import TrainSettings
 from tfloop.loop.evaluator import Evaluator
+from tfloop.loop.sources import Sources
 from tfloop.loop.trainer import Trainer
-from tfloop.report import assessment
+from tfloop.report import assessment, thresholds
 from tfloop.report.scored import Scored
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
@@ -30,7 +32,7 @@ class RunFiles(Callback):
     def on_start(self, trainer: Any) -> None:
         if trainer.is_chief:
             stored_flags.write(self._folder, self._settings)
-            completion.begin(self._folder, model_building.source_digest(self._settings))
+            completion.begin(self._folder, user_code.digest(self._settings.model))
 
     def on_end(self, trainer: Any) -> None:
         if trainer.status != "finished":
@@ -56,25 +58,26 @@ class RunFiles(Callback):
             return
         with signals.immediate("while writing the report. The run itself is finished."):
             scored_on = f"the validation data{run_report.TUNED_HERE}"
-            page = run_report.report(
-                folder, self._settings, self._judge(scored, best), scored_on, best
-            )
+            page = run_report.page_of(folder, self._judge(scored, best), scored_on, best)
             files.write_text(folder.report, page)
         found = best and f"Best {best['monitor']} {best['value']:.4f}, in epoch {best['epoch']}. "
         print(f"Done. {found or ''}Report: {folder.report}")
 
     def _score(self, trainer: Trainer) -> Scored | None:
-        if not self._valid:
+        classes, task = self._valid.spec.classes if self._valid else None, trainer.task
+        if not (self._valid and classes and task.label_kind):
             return None
-        evaluator = Evaluator(ReplicaGroup(trainer.strategy), trainer.model, trainer.task)
+        evaluator = Evaluator(ReplicaGroup(trainer.strategy), trainer.model, task)
+        sources = Sources(evaluator.group, trainer.model, task, None, None)
+        feed = sources.feed("evaluate", ClipSource(self._valid), self._settings.batch_size)
         with evaluator.variables.with_weights(self._folder.weights("best").values):
-            return scoring.score(evaluator, self._valid, self._settings.batch_size or 1)
+            return scoring.score(evaluator, feed, task.label_kind, classes.names)[0]
 
     def _judge(self, scored: Scored | None, best: Any) -> assessment.Assessment | None:
         if not scored or not self._valid:
             return None
         try:
-            tuned = run_report.Thresholds.tune(self._valid, scored)
+            tuned = run_report.Thresholds(thresholds.tune(scored), self._valid.fingerprint())
             tuned.store(self._folder, best["step"])
             return assessment.assess(scored, thresholds=tuned.values)
         except InputError as error:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 
 from tfloop.cluster.watchdog import DEFAULT_TIMEOUT
-from tfloop.data.data_flags import DataSettings, ReadSettings, SchemaSettings
+from tfloop.data.data_flags import TASKS, DataSettings, ReadSettings, SchemaSettings
 from tfloop.loop.config import TrainerConfig
 from tfloop.options import option
 
@@ -33,6 +33,18 @@ class TrainSettings(TrainerConfig, DataSettings):
         "small, large or attention; or package.module:function or file.py:function, which is "
         "called as function(input_shape, num_classes). By default attention for embeddings, else "
         "small.",
+    )
+    task: str | None = option(
+        None,
+        "The kind of problem, inferred from the number of labels per clip. Or file.py:name or "
+        "package.module:name, which is called as name(num_classes) and returns a tfloop.Task.",
+        choices=TASKS,
+        code=True,
+    )
+    callbacks: tuple[str, ...] = option(
+        (),
+        "Each file.py:name or package.module:name, called as name() to give a callback.",
+        free=True,
     )
     from_logits: bool = option(True, "False if your model ends in a sigmoid or softmax.")
     spec_augment: bool = option(True, "Whether the small and large models mask spectrograms.")

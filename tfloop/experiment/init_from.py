@@ -6,8 +6,9 @@ import keras
 
 from tfloop.data import reading
 from tfloop.errors import InputError
-from tfloop.experiment import scoring, stored_flags
+from tfloop.experiment import stored_flags
 from tfloop.experiment.flags import TrainSettings
+from tfloop.experiment.model_loading import spec_of
 from tfloop.loop import layer_state
 from tfloop.run.folder import RunFolder
 
@@ -16,7 +17,7 @@ def like_earlier_run(settings: TrainSettings, files: list[str]) -> tuple[TrainSe
     """With the earlier run's model and rate where none is given; and its window at that rate."""
     earlier = RunFolder(settings.init_from or "")
     earlier.require_run("--init_from")
-    spec, flags = scoring.spec_of(earlier), stored_flags.read(earlier)
+    spec, flags = spec_of(earlier), stored_flags.read(earlier)
     settings = dataclasses.replace(
         settings,
         model=settings.model or (flags.model if flags else None),
@@ -33,7 +34,7 @@ def like_earlier_run(settings: TrainSettings, files: list[str]) -> tuple[TrainSe
 def take_over(model: keras.Model, earlier: RunFolder, class_names: list[str]) -> bool:
     """Copies an earlier run's best weights; returns whether the last layer's too."""
     _, stored, own = earlier.weights("best")
-    classes = scoring.spec_of(earlier).classes
+    classes = spec_of(earlier).classes
     whole = classes is not None and classes.names == class_names
     owners = [layer for layer in model._flatten_layers() if layer._trainable_variables]
     order = {id(weight): i for i, weight in enumerate(model.weights)}

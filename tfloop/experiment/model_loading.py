@@ -1,20 +1,25 @@
 """A run's model, from its folder."""
 
+import contextlib
+import dataclasses
 import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 import tfloop.audio  # noqa: F401  Registers the layers that a stored model may hold.
+from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError, one_line
 from tfloop.loop import layer_state
 from tfloop.loop.replica_layers import keep_inputs_exact
+from tfloop.loop.run_description import weight_names
 from tfloop.run import files
 from tfloop.run.folder import RunFolder, Weights
-from tfloop.run.resuming import require_shapes
+from tfloop.run.resuming import reordered, require_shapes
 
 
 def load_model(
@@ -36,14 +41,37 @@ def load_model(
 
 def with_weights(model: keras.Model, folder: RunFolder, weights: Weights) -> keras.Model:
     keep_inputs_exact(model)
+    stored = files.read_json(folder.model) if folder.model.exists() else {}
     if not model.weights:
-        inputs = files.read_json(folder.model)["inputs"]
-        model(tf.nest.map_structure(_zeros, inputs))
+        model(blank_inputs(stored))
+    for change in reordered(stored.get("weights", []), weight_names(model)):
+        raise InputError(f"The weights of {folder.path} do not fit: {change}.")
     layer_state.restore(model, weights.layer_state)
     require_shapes("weights", [weight.shape for weight in weights.values], model.weights)
     model.set_weights(weights.values)
     layer_state.refresh(model)
     return model
+
+
+@contextlib.contextmanager
+def precision(policy: str) -> Iterator[None]:
+    """Sets Keras's global policy for a while."""
+    before = keras.mixed_precision.global_policy()
+    keras.mixed_precision.set_global_policy(policy)
+    try:
+        yield
+    finally:
+        keras.mixed_precision.set_global_policy(before)
+
+
+def spec_of(folder: RunFolder) -> DataSpec:
+    """How new files are read for a run."""
+    if not (spec := DataSpec.of_run(folder)):
+        raise InputError(
+            f"{folder.path} was not trained on TFRecords that tfloop read itself, so it cannot "
+            "read files. From Python, give tfloop.Run data like its training data."
+        )
+    return dataclasses.replace(spec, skips_nan=True)
 
 
 def rebuild(folder: RunFolder, *, float32: bool = False) -> keras.Model:
@@ -58,11 +86,23 @@ def rebuild(folder: RunFolder, *, float32: bool = False) -> keras.Model:
     except Exception as error:
         raise InputError(
             f"Keras cannot rebuild the model of {folder.path} from its config "
-            f"({one_line(error)[:120]}). Build it yourself, and call load_model(..., model=yours)."
+            f"({one_line(error)[:120]}). Build it, and give it to Run or load_model as model=."
         ) from error
 
 
-def _zeros(described: str) -> Any:
-    dtype, shape = json.loads(described)
+def input_specs(described: dict[str, Any]) -> Any:
+    """Of a batch of the training inputs, from model.json."""
+
+    def spec(text: str) -> tf.TensorSpec:
+        dtype, shape = json.loads(text)
+        return tf.TensorSpec([None, *shape[1:]], dtype)
+
+    return tf.nest.map_structure(spec, described["inputs"])
+
+
+def blank_inputs(described: dict[str, Any]) -> Any:
     # Any length will do for a free axis, if it is long enough for convolutions and pooling.
-    return tf.zeros([1, *(size or 256 for size in shape[1:])], dtype)
+    return tf.nest.map_structure(
+        lambda spec: tf.zeros([1, *(size or 256 for size in spec.shape[1:])], spec.dtype),
+        input_specs(described),
+    )

@@ -1,5 +1,6 @@
-"""The train command: all that can be settled before TensorFlow is loaded, and then the run."""
+"""All that can be settled about a run before TensorFlow is loaded."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from tfloop.data import paths
 from tfloop.errors import InputError, listing, log, nearest
 from tfloop.experiment import completion, stored_flags
 from tfloop.experiment.flags import BUILT_IN_MODELS, TrainSettings
+from tfloop.experiment.user_code import Objects, is_code
 from tfloop.run import resuming
 from tfloop.run.folder import RunFolder
 
@@ -22,11 +24,12 @@ _USED_WITH = {
 }
 
 
-def run(given: TrainSettings) -> None:
-    with signals.immediate():
+def run(given: TrainSettings, objects: Objects) -> None:
+    with signals.immediate(), contextlib.ExitStack() as restoring:
         cluster = described_cluster()
         chief = cluster is None or cluster.is_chief
         if not chief:
+            restoring.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
         _check(given)
         folder, settings = RunFolder(given.model_dir), stored_flags.anchored(given)
@@ -39,7 +42,9 @@ def run(given: TrainSettings) -> None:
         train = _files(given.train_files, "--train_files")
         valid = _files(given.valid_files, "--valid_files") if given.valid_files else []
         data = completion.stamp(train, valid)
-        if done := stored and completion.already_done(folder, settings, data):
+        # Only the loop can tell whether objects are those that the run had.
+        named = stored and objects.model is None and objects.task is None
+        if done := named and completion.already_done(folder, settings, data):
             if chief:
                 print(done)
             return
@@ -48,7 +53,7 @@ def run(given: TrainSettings) -> None:
         startup.load_tensorflow()
         from tfloop.experiment import training
 
-        training.run(settings, stored, train, valid, data)
+        training.run(settings, stored, train, valid, data, objects)
 
 
 def _stored(folder: RunFolder) -> TrainSettings | None:
@@ -70,6 +75,9 @@ def _check(settings: TrainSettings) -> None:
     for flag, wanted in wants.items():
         if wanted and not (settings.valid_files or settings.valid_fraction):
             raise InputError(f"--{flag} needs --valid_files or --valid_fraction.")
+    for flag in ("from_logits", "label_smoothing", "class_weights", "auc_capacity"):
+        if is_code(settings.task) and getattr(settings, flag) != getattr(TrainSettings, flag):
+            raise InputError(f"--{flag} is for the built-in tasks. Give it to your own task.")
     if len(settings.profile_steps) > 2:
         raise InputError("--profile_steps takes FIRST,LAST.")
     model = settings.model or BUILT_IN_MODELS[0]

@@ -7,14 +7,29 @@ import signal
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
-from tfloop import options
+from tfloop import flag_parser, options
 from tfloop.cores import available_cores
 from tfloop.corpus import folders, label_cells, manifest, output, overview, segments, shards, splits
 from tfloop.corpus.entries import Clip
 from tfloop.corpus.inspection import Recording, choose_rate, report_unreadable, survey
 from tfloop.corpus.prepare_flags import PrepareSettings, Source
 from tfloop.errors import InputError
+
+
+def prepare_data(**flags: Any) -> Path:
+    """Turns recordings and their labels into TFRecords, as the prepare command does.
+
+    Args:
+        **flags: Its flags, such as `audio_dir` or `manifest`, and `output_dir`; or a `flagfile`.
+
+    Returns:
+        The path of data.cfg, the flagfile that trains on the records.
+    """
+    settings = flag_parser.from_keywords(PrepareSettings, flags)
+    run(settings)
+    return Path(settings.output_dir, "data.cfg")
 
 
 def run(settings: PrepareSettings) -> None:

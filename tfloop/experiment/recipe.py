@@ -11,8 +11,8 @@ from tfloop import schedules, tasks
 from tfloop.data.classes import Classes
 from tfloop.data.clips import Clips
 from tfloop.data.labels import Labels
-from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError
+from tfloop.experiment import user_code
 from tfloop.experiment.flags import BUILT_IN_MODELS, TrainSettings
 from tfloop.tasks import Task
 
@@ -40,7 +40,9 @@ def resolved(settings: TrainSettings, clips: Clips) -> TrainSettings:
         "warmup_steps": epochs * steps // 20 if settings.schedule == "cosine" else None,
         "mixup": (0.4 if model == "attention" or size < 2_000 else 0.2) if built_in else 0.0,
         "gain_db": 6.0 if built_in and waveform else 0.0,
-        "monitor": "val_loss" if classes.exclusive else "val_auc_pr",
+        "monitor": "val_loss"
+        if classes.exclusive or user_code.is_code(settings.task)
+        else "val_auc_pr",
         "window_seconds": spec.window / schema.rate if schema.rate else None,
         **spec.as_flags(),
     }
@@ -54,9 +56,25 @@ def steps_per_epoch(settings: TrainSettings, size: int) -> int:
     return settings.steps_per_epoch or math.ceil(batches / settings.accum_steps)
 
 
-def make_task(spec: DataSpec, **keywords: Any) -> Task:
-    assert spec.classes
-    return tasks.for_labels(spec.classes.task, len(spec.classes.names), **keywords)
+def make_task(settings: TrainSettings, train: Clips) -> Task:
+    """The built-in task for the data."""
+    classes = train.spec.classes
+    assert classes and train.labels
+    return tasks.for_labels(
+        classes.task,
+        len(classes.names),
+        from_logits=settings.from_logits,
+        label_smoothing=settings.label_smoothing,
+        class_weights=class_weights(settings.class_weights, classes, train.labels),
+        auc_capacity=settings.auc_capacity,
+    )
+
+
+def named_task(name: str, classes: int) -> Task:
+    """The task that `--task` names."""
+    if not isinstance(task := user_code.call("task", name, classes), Task):
+        raise InputError(f"--task: {name} must return a tfloop.Task, not {task!r}.")
+    return task
 
 
 def class_weights(given: tuple[str, ...], kind: Classes, labels: Labels) -> list[float] | None:

@@ -6,13 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tfloop.data.clips import Clips
 from tfloop.errors import RunError, log
 from tfloop.experiment import stored_flags
-from tfloop.experiment.flags import TrainSettings
-from tfloop.report import page, thresholds
+from tfloop.report import page
 from tfloop.report.assessment import Assessment
-from tfloop.report.scored import Scored
 from tfloop.run import files, history
 from tfloop.run.folder import RunFolder
 
@@ -32,10 +29,6 @@ class Thresholds:
             return None
         return cls(np.array(stored["thresholds"]), stored["tuned_on"])
 
-    @classmethod
-    def tune(cls, clips: Clips, scored: Scored) -> "Thresholds":
-        return cls(thresholds.tune(scored), clips.fingerprint())
-
     def store(self, folder: RunFolder, step: int) -> None:
         """As those of the weights of `step`."""
         content = {"step": step, "thresholds": self.values.tolist(), "tuned_on": self.tuned_on}
@@ -45,18 +38,24 @@ class Thresholds:
             log.warning(f"Cannot store the thresholds in {folder.path}.")
 
 
-def report(
-    folder: RunFolder,
-    settings: TrainSettings | None,
-    assessment: Assessment | None,
-    scored_on: str,
-    best: Mapping[str, Any] | None,
+def settings_of(folder: RunFolder) -> dict[str, Any]:
+    """The flags of a run or, if a Trainer made it, that one's options."""
+    if flags := stored_flags.read(folder):
+        return stored_flags.public(flags)
+    if options := files.read_json(folder.model).get("options"):
+        return options
+    checkpoint = folder.checkpoints.newest()
+    return checkpoint.header["fixed"] if checkpoint else {}
+
+
+def page_of(
+    folder: RunFolder, assessment: Assessment | None, scored_on: str, best: Mapping[str, Any] | None
 ) -> str:
     return page.render(
         title=folder.path.resolve().name,
         records=history.read(folder.metrics),
-        settings=stored_flags.shareable(settings) if settings else {},
+        settings=stored_flags.as_text(settings_of(folder)),
         assessment=assessment,
         scored_on=scored_on,
-        best=best,
+        best=best if best and "monitor" in best else None,
     )

@@ -1,4 +1,4 @@
-"""A run's flags.cfg: written as resolved, and held against the flags of a later command."""
+"""A run's flags.cfg: written as resolved, and read by later commands."""
 
 import dataclasses
 import os
@@ -7,6 +7,7 @@ from typing import Any
 
 from tfloop import flag_parser, flagfile
 from tfloop.errors import public_uri
+from tfloop.experiment import user_code
 from tfloop.experiment.flags import TrainSettings
 from tfloop.options import options_of
 from tfloop.run import files
@@ -35,7 +36,7 @@ def inherited(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def write(folder: RunFolder, settings: TrainSettings) -> None:
     header = "# Every setting of this run. Give another --model_dir to repeat it.\n"
-    files.write_text(folder.flags, header + flagfile.render(_values(settings)))
+    files.write_text(folder.flags, header + flagfile.render(public(settings)))
 
 
 def anchored(settings: TrainSettings) -> TrainSettings:
@@ -48,16 +49,16 @@ def anchored(settings: TrainSettings) -> TrainSettings:
     changes["init_from"] = settings.init_from and os.path.abspath(settings.init_from)
     if os.path.isfile(names := ",".join(settings.class_names)):
         changes["class_names"] = (os.path.abspath(names),)
-    file, _, function = (settings.model or "").rpartition(":")
-    if file.endswith(".py"):
-        changes["model"] = f"{os.path.abspath(os.path.expanduser(file))}:{function}"
+    changes["model"] = settings.model and user_code.anchored(settings.model)
+    changes["task"] = settings.task and user_code.anchored(settings.task)
+    changes["callbacks"] = tuple(map(user_code.anchored, settings.callbacks))
     return dataclasses.replace(settings, **changes)
 
 
-def shareable(settings: TrainSettings) -> dict[str, Any]:
+def as_text(values: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that are set, for the report and for trackers."""
-    values = {k: v for k, v in _values(settings).items() if v not in (None, ())}
-    return {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in values.items()}
+    present = {k: v for k, v in values.items() if v not in (None, ())}
+    return {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in present.items()}
 
 
 def common(settings: TrainSettings) -> dict[str, Any]:
@@ -68,9 +69,18 @@ def common(settings: TrainSettings) -> dict[str, Any]:
         for name, value in dataclasses.asdict(settings).items()
         if not rules[name].path and name not in (*own, "cpu_replicas", "mlflow_uri")
     }
-    return {**values, "--model": os.path.basename(settings.model or "")}
+    code = {
+        "--model": [settings.model],
+        "--task": [settings.task],
+        "--callbacks": settings.callbacks,
+    }
+    return {
+        **values,
+        **{k: ",".join(os.path.basename(n or "") for n in v) for k, v in code.items()},
+    }
 
 
-def _values(settings: TrainSettings) -> dict[str, Any]:
+def public(settings: TrainSettings) -> dict[str, Any]:
+    """The flags by name, without credentials."""
     uri = settings.mlflow_uri and public_uri(settings.mlflow_uri)
     return {**dataclasses.asdict(settings), "mlflow_uri": uri}

@@ -1,10 +1,16 @@
-"""The train command's run: from settings and files to a Trainer."""
+"""From settings and files to a Trainer."""
 
+import contextlib
 import dataclasses
 import os
+import random
+from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
+from keras.src.backend.common import global_state
+from tensorflow.python.eager import context
 
 from tfloop import callbacks, options
 from tfloop.cluster import signals
@@ -13,6 +19,7 @@ from tfloop.cluster.strategy import make_strategy
 from tfloop.data import reading
 from tfloop.data.clips import Clips
 from tfloop.data.data_flags import DataSettings
+from tfloop.data.spec import DataSpec
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError
 from tfloop.experiment import (
@@ -20,9 +27,9 @@ from tfloop.experiment import (
     model_building,
     model_loading,
     recipe,
-    scoring,
     stored_flags,
     summary,
+    user_code,
 )
 from tfloop.experiment.finishing import RunFiles
 from tfloop.experiment.flags import BUILT_IN_MODELS, TrainSettings
@@ -30,6 +37,7 @@ from tfloop.loop import run_description
 from tfloop.loop.config import TrainerConfig
 from tfloop.loop.trainer import Trainer
 from tfloop.run.folder import RunFolder
+from tfloop.tasks import Task
 from tfloop.tracking.callback import Callback
 
 
@@ -39,18 +47,16 @@ def run(
     train_files: list[str],
     valid_files: list[str],
     data_stamp: str,
+    objects: user_code.Objects,
 ) -> None:
     """`stored` are the settings of the run that is being continued, if any."""
     folder = RunFolder(settings.model_dir)
     part, window = reading.Part(settings.valid_fraction or 0), None
     if settings.init_from and not stored:
         settings, window = init_from.like_earlier_run(settings, train_files)
-    if stored:
-        train = reading.follow(
-            train_files, settings, scoring.spec_of(folder, resuming=True), part, True
-        )
-    else:
-        train = reading.decide(train_files, settings, part, True, window=window)
+    train, task = _training_data(
+        settings, train_files, folder if stored else None, window, objects.task
+    )
     valid = None
     if valid_files or settings.valid_fraction:
         part = dataclasses.replace(part, held_out=not valid_files)
@@ -62,30 +68,27 @@ def run(
             )
     settings = recipe.resolved(settings, train)
     steps = recipe.steps_per_epoch(settings, len(train))
-    extensions = [RunFiles(settings, valid, data_stamp), *_callbacks(settings)]
+    extensions = [RunFiles(settings, valid, data_stamp), *_callbacks(settings), *objects.callbacks]
     strategy = make_strategy(
         cpu_replicas=settings.cpu_replicas,
         worker_timeout=settings.worker_timeout,
         nccl=settings.nccl,
     )
     # From here on the other workers count on this one, so a signal waits for the loop.
-    with signals.deferred():
+    with signals.deferred(), _process_settings(settings):
         # Before any variable is made, for which workers with other models would wait in vain.
         facts = {
             **stored_flags.common(settings),
             "the data": train.spec.to_json(),
-            "the file of --model": model_building.source_digest(settings),
+            "the file of --model": user_code.digest(settings.model),
         }
         run_description.require_agreement(ReplicaGroup(strategy), facts)
-        keras.utils.set_random_seed(settings.seed)
-        half = settings.precision.removeprefix("mixed_")
-        keras.mixed_precision.set_global_policy(half if half == "float32" else f"mixed_{half}")
         with strategy.scope():
-            model, origin = _model(settings, train, folder if stored else None)
+            model, origin = _model(settings, train, folder if stored else None, objects.model)
             trainer = Trainer(
                 model,
                 recipe.make_optimizer(settings, steps),
-                _task(settings, train),
+                task or recipe.make_task(settings, train),
                 callbacks=extensions,
                 model_dir=settings.model_dir,
                 **options.pick(settings, TrainerConfig),
@@ -113,15 +116,68 @@ def run(
         )
 
 
+def _training_data(
+    settings: TrainSettings,
+    files: list[str],
+    resumed: RunFolder | None,
+    window: int | None,
+    task: Task | None,
+) -> tuple[Clips, Task | None]:
+    """The clips, and the user's own task if there is one, for which they are then read."""
+    part, own = reading.Part(settings.valid_fraction or 0), user_code.is_code(settings.task)
+
+    def read(kind: str | None) -> Clips:
+        if resumed and (spec := DataSpec.of_run(resumed)):
+            return reading.follow(files, settings, spec, part, True)
+        return reading.decide(
+            files, dataclasses.replace(settings, task=kind), part, True, window=window
+        )
+
+    def width(clips: Clips) -> int:
+        return len(clips.spec.classes.names) if clips.spec.classes else 0
+
+    if task or not own:
+        return read(task.label_kind if task else settings.task), task
+    # A task needs the number of classes, which may in turn depend on the labels that it takes.
+    clips = read(None)
+    if kind := recipe.named_task(settings.task or "", width(clips)).label_kind:
+        clips = read(kind)
+    task = recipe.named_task(settings.task or "", width(clips))
+    return clips, task
+
+
+@contextlib.contextmanager
+def _process_settings(settings: TrainSettings) -> Iterator[None]:
+    """The run's seed and precision, and afterwards the process's own again."""
+    half, eager = settings.precision.removeprefix("mixed_"), context.context()
+    python, numpy, tensorflow = (
+        random.getstate(),
+        np.random.get_state(),
+        (eager._seed, getattr(eager, "_rng", None)),
+    )
+    names = ("global_seed_generator", "global_random_seed")
+    in_keras = {name: global_state.get_global_attribute(name) for name in names}
+    try:
+        keras.utils.set_random_seed(settings.seed)
+        with model_loading.precision(half if half == "float32" else f"mixed_{half}"):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        eager._seed, eager._rng = tensorflow
+        for name, value in in_keras.items():
+            global_state.set_global_attribute(name, value)
+
+
 def _model(
-    settings: TrainSettings, train: Clips, resumed: RunFolder | None
+    settings: TrainSettings, train: Clips, resumed: RunFolder | None, function: Any
 ) -> tuple[keras.Model, str]:
     """The model, and a few words on where its weights are from."""
     built_in, classes = settings.model in BUILT_IN_MODELS, train.spec.classes
     assert classes and train.labels
     if resumed and built_in:  # The function may have changed since; the run's config has not.
         return model_loading.rebuild(resumed), ""
-    model = model_building.build(settings, train.spec)
+    model = model_building.build(settings, train.spec, function)
     model_building.check_rate(model, train.spec)
     if resumed:
         model_building.warn_if_edited(settings, resumed, model)
@@ -132,19 +188,6 @@ def _model(
         return model, ""
     whole = init_from.take_over(model, RunFolder(settings.init_from), classes.names)
     return model, f", from {settings.init_from}" + ", with a new last layer" * (not whole)
-
-
-def _task(settings: TrainSettings, train: Clips) -> Any:
-    assert train.labels and train.spec.classes
-    return recipe.make_task(
-        train.spec,
-        from_logits=settings.from_logits,
-        label_smoothing=settings.label_smoothing,
-        class_weights=recipe.class_weights(
-            settings.class_weights, train.spec.classes, train.labels
-        ),
-        auc_capacity=settings.auc_capacity,
-    )
 
 
 def _callbacks(settings: TrainSettings) -> list[Callback]:
@@ -158,10 +201,10 @@ def _callbacks(settings: TrainSettings) -> list[Callback]:
     if settings.wants_mlflow:
         # The tracker retries by itself, and MLflow's own retries would hide an outage for minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        params = stored_flags.shareable(settings)
+        params = stored_flags.as_text(stored_flags.public(settings))
         chosen.append(
             callbacks.MLflow(
                 settings.mlflow_uri, experiment=settings.mlflow_experiment, params=params
             )
         )
-    return chosen
+    return chosen + [user_code.call("callbacks", name) for name in settings.callbacks]

@@ -1,1 +1,1 @@
-"""The training loop: `trainer` is the host side, `step` the graph side."""
+"""The training loop: `controller` is the host side, `train_step` the graph side."""

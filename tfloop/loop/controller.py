@@ -19,8 +19,9 @@ from tfloop.loop.monitor import Monitor
 from tfloop.loop.timing import Speed
 from tfloop.loop.train_state import MOST_SKIPS, Status
 from tfloop.loop.train_step import TrainBlock
+from tfloop.run.history import TIMINGS
 from tfloop.tracking.callback import Callback, TrainerView
-from tfloop.tracking.display import TIMINGS, Display
+from tfloop.tracking.display import Display
 
 # A run that waits this share of its time for input, over this many seconds, is told so.
 _INPUT_BOUND, _INPUT_BOUND_SECONDS = 0.25, 2.0

@@ -1,6 +1,7 @@
 """The host side of validation and prediction: one pass over a feed."""
 
 import functools
+import operator
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,12 +11,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.batch import map_present
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError
 from tfloop.loop import blocks
 from tfloop.loop.config import TrainerConfig
 from tfloop.loop.dry_run import DryRun
-from tfloop.loop.inference_step import InferenceBlock
+from tfloop.loop.inference_step import InferenceBlock, Rows
 from tfloop.loop.metric_set import MetricSet
 from tfloop.loop.model_variables import ModelVariables
 from tfloop.loop.window_pooling import WindowPooling
@@ -47,18 +49,18 @@ class Evaluator:
         """For a model that is built, as `block` leaves it."""
         return ModelVariables(self.group, self.model, self._config.replica_invariant)
 
-    def block(self, feed: Feed) -> InferenceBlock:
-        """The block that validates or predicts on feeds like this one."""
+    def block(self, feed: Feed, counts: bool = True) -> InferenceBlock:
+        """The block for feeds like this one. Unless it `counts` metrics, it only predicts."""
         mode, labelled = feed.spec and feed.spec.pooling, feed.batch_spec.y is not None
-        key = (feed.distributor.signature, mode, labelled)
+        key = (feed.distributor.signature, mode, labelled, counts := counts and labelled)
         if key not in self.blocks:
             group, model, task, pool = self.group, self.model, self.task, None
             dry_run = DryRun(group, task, model, feed)
             if mode and feed.batch_spec.last is not None:
                 pool = WindowPooling(group, task, dry_run.outputs, mode)
-            if labelled and not hasattr(self, "metrics"):
+            if counts and not hasattr(self, "metrics"):
                 self.metrics = MetricSet(group, task, False, dry_run.sample())
-            metrics = self.metrics if labelled else None
+            metrics = self.metrics if counts else None
             self.blocks[key] = InferenceBlock(group, task, model, feed.distributor, pool, metrics)
         return self.blocks[key]
 
@@ -70,7 +72,7 @@ class Evaluator:
         between: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
         """The figures for one pass. `between` is called after each block, and may raise."""
-        (block, iterator), done, size = self._start(feed), 0, 1
+        (block, iterator), done, size = self._start(feed, True), 0, 1
         self.metrics.name_classes(
             feed.spec.classes.names if feed.spec and feed.spec.classes else ()
         )
@@ -96,10 +98,10 @@ class Evaluator:
         display.validated(done, pace.seconds_per_step, figures)
         return figures
 
-    def predict(self, feed: Feed) -> Iterator[Any]:
-        """The outputs for one pass, some examples at a time, in input order."""
-        (block, iterator), next_clip, limit, more = self._start(feed), 0, 1, True
-        waiting: dict[int, np.ndarray] = {}  # Clips that finished before an earlier one did.
+    def predict(self, feed: Feed) -> Iterator[Rows]:
+        """One pass, some examples at a time, in input order."""
+        (block, iterator), next_clip, limit, more = self._start(feed, False), 0, 1, True
+        waiting: dict[int, Rows] = {}  # Clips that finished before an earlier one did.
         with self.variables.for_inference():
             while more:
                 parts = blocks.call(self.group, feed, block.predict, iterator, limit)
@@ -107,20 +109,25 @@ class Evaluator:
                 size = sum(getattr(a, "nbytes", 0) for a in tf.nest.flatten(parts)) / limit
                 fitting = np.clip(_BLOCK_BYTES // max(size, 1), 1, _MOST_BATCHES)
                 limit = int(self.group.exchange([fitting]).min())
-                for outputs, real, clips in self._from_all_workers(parts):
+                for rows, real, invalid, clips in self._from_all_workers(parts):
+                    if invalid:
+                        raise InputError(f"A label is out of range. {self.task.label_rule}")
                     if clips is not None:
-                        waiting.update(zip(clips[clips >= 0].tolist(), outputs[clips >= 0]))
+                        for at in np.flatnonzero(clips >= 0):
+                            waiting[clips[at]] = map_present(operator.itemgetter(at), rows)
                     elif real is None or real:
-                        yield outputs
+                        yield rows
                 ready = []
                 while next_clip in waiting:
                     ready.append(waiting.pop(next_clip))
                     next_clip += 1
                 if ready:
-                    yield np.stack(ready)
+                    yield Rows(
+                        *(None if part[0] is None else np.stack(part) for part in zip(*ready))
+                    )
 
-    def _start(self, feed: Feed) -> tuple[InferenceBlock, Any]:
-        if (block := self.block(feed)).pool:
+    def _start(self, feed: Feed, counts: bool) -> tuple[InferenceBlock, Any]:
+        if (block := self.block(feed, counts)).pool:
             block.pool.reset()
         return block, feed.one_pass()
 
@@ -135,3 +142,18 @@ class Evaluator:
         ]
         starts = range(0, len(parts), local)
         return [part for at in starts for own in gathered for part in own[at : at + local]]
+
+
+def joined(parts: list[Any]) -> Any:
+    """The outputs of several batches as one, with shorter sequences padded with zeros."""
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        most = np.max([array.shape for array in arrays], axis=0)[1:]
+        pads = ([(0, 0), *((0, n) for n in most - array.shape[1:])] for array in arrays)
+        return np.concatenate(
+            [np.pad(array, pad) if array.ndim > 1 else array for array, pad in zip(arrays, pads)]
+        )
+
+    if not parts:
+        raise InputError("The data set to predict on holds no batch.")
+    return tf.nest.map_structure(join, *parts)

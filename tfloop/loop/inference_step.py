@@ -1,20 +1,29 @@
 """The graph side of validation and prediction."""
 
 import contextlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tfloop.cluster import placement
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.data.batch import Batch, rows_of
+from tfloop.data.batch import Batch, map_present, rows_of
 from tfloop.data.distributor import BatchDistributor
 from tfloop.loop.blocks import forward, traced
 from tfloop.loop.metric_set import MetricSet
 from tfloop.loop.timing import StepsPerLoop
 from tfloop.loop.window_pooling import WindowPooling
 from tfloop.tasks import Task
+
+
+class Rows(NamedTuple):
+    """Some examples' outputs and, if they have labels, those and what `weighted_losses` gives."""
+
+    outputs: Any
+    y: Any = None
+    losses: Any = None
+    units: Any = None
 
 
 class InferenceBlock:
@@ -48,24 +57,30 @@ class InferenceBlock:
 
     def valid_step(self, r: int, batch: Batch) -> None:
         assert self._metrics
-        y, outputs = self._task.align_labels(
-            batch.y, forward(self._task, self._model, batch, False)
-        )
-        losses, units = self._task.weighted_losses(y, outputs, batch.weight)
+        outputs, y, losses, units = self._rows(r, batch)
+        self._metrics.update(r, y, outputs, losses, units, rows=batch.last, counted=batch.real)
+
+    def predict_step(self, r: int, batch: Batch) -> tuple[Rows, Any, Any, Any]:
+        """A replica's rows; if they are real; if a label is invalid; and, of windows, the clips."""
+        rows, invalid = self._rows(r, batch), None
+        if rows.y is not None:
+            invalid = tf.reduce_any(self._task.invalid_labels(rows.y, rows.outputs))
+        clips = tf.where(batch.last, batch.clip, -1) if self.pool else None
+        return map_present(tf.identity, (rows, batch.real, invalid, clips))
+
+    def _rows(self, r: int, batch: Batch) -> Rows:
+        task, outputs = self._task, forward(self._task, self._model, batch, False)
+        if batch.y is None:
+            if self.pool:
+                outputs = outputs[:, None] if outputs.shape.rank == 1 else outputs
+                outputs, _ = self.pool.add(r, outputs, tf.zeros([rows_of(batch)]), batch.last)
+            return Rows(outputs)
+        y, outputs = task.align_labels(batch.y, outputs)
+        losses, units = task.weighted_losses(y, outputs, batch.weight)
         if self.pool:
             outputs, losses = self.pool.add(r, outputs, losses, batch.last)
             losses, units = tf.where(batch.last, losses, 0.0), tf.cast(batch.last, tf.float32)
-        self._metrics.update(r, y, outputs, losses, units, rows=batch.last, counted=batch.real)
-
-    def predict_step(self, r: int, batch: Batch) -> tuple[Any, Any, Any]:
-        """A replica's outputs, whether they are real and, for windows, which clips they are of."""
-        outputs = forward(self._task, self._model, batch, False)
-        real = None if batch.real is None else tf.identity(batch.real)
-        if not self.pool:
-            return outputs, real, None
-        outputs = outputs[:, None] if outputs.shape.rank == 1 else outputs
-        outputs, _ = self.pool.add(r, outputs, tf.zeros([rows_of(batch)]), batch.last)
-        return outputs, real, tf.where(batch.last, batch.clip, -1)
+        return Rows(outputs, y, losses, units)
 
     def _validate(self, iterator: Any, limit: tf.Tensor) -> tf.Tensor:
         def step(batches: list[Batch]) -> None:

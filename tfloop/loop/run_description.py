@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
@@ -15,7 +16,7 @@ from tfloop.errors import InputError
 from tfloop.loop.train_state import TrainState
 from tfloop.options import options_of
 from tfloop.run.resuming import ONLY_WARNED_OF, brief, unequal
-from tfloop.tasks import Task
+from tfloop.tasks import Task, built_in_base
 
 
 def describe(
@@ -33,15 +34,19 @@ def describe(
             lambda s: json.dumps([s.dtype.name, s.shape.as_list()]), feed.batch_spec.x
         ),
         "task": task.stored_config(),
+        "task_class": built_in_base(task),
+        "own_forward": type(task).forward is not Task.forward,
+        "weights": weight_names(state.model),
+        "options": _plain({**dataclasses.asdict(config), "batch_size": arguments["batch_size"]}),
         "first_rate": float(rate.numpy()) if isinstance(rate, keras.Variable) else None,
         "checksum": feed.checksum,
         "update": {
             **_optimizer(state.optimizer),
-            **{n: getattr(config, n) for n in ONLY_WARNED_OF},
+            **_plain({n: getattr(config, n) for n in ONLY_WARNED_OF}),
         },
     }
     return {
-        "fixed": {**{name: getattr(config, name) for name in fixed}, **arguments},
+        "fixed": _plain({**{name: getattr(config, name) for name in fixed}, **arguments}),
         "defaults": {name: getattr(type(config), name) for name in fixed},
         "model": model,
         "data": feed.spec and feed.spec.to_json(),
@@ -57,7 +62,7 @@ def require_same_on_all_workers(
         return
     model, weights = described["model"], state.model.weights
     facts = {
-        **dataclasses.asdict(state.config),
+        **model["options"],
         **described["fixed"],
         "epochs": epochs,
         "learning_rate": model["first_rate"],
@@ -86,6 +91,14 @@ def require_agreement(group: ReplicaGroup, facts: Mapping[str, Any]) -> None:
                     f"{brief(ours)} on worker 0 and {brief(other)} on worker {number}. Start all "
                     "with the same settings, code and data."
                 )
+
+
+def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: v.item() if isinstance(v, np.generic) else v for key, v in values.items()}
+
+
+def weight_names(model: keras.Model) -> list[str]:
+    return ["/".join(weight.path.split("/")[-2:]) for weight in model.weights]
 
 
 def config_of(model: keras.Model) -> Any:

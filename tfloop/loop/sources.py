@@ -1,5 +1,6 @@
 """From what users pass as data to a feed."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,10 +11,11 @@ from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch
 from tfloop.data.feeds import DatasetFeed, Feed, LoaderFeed
 from tfloop.data.loader import ArrayLoader, Request
+from tfloop.data.py_dataset import PyDatasetFeed
 from tfloop.data.sampler import Placement
 from tfloop.data.spec import DataSpec
 from tfloop.data.tfrecords import Source, loader_of, stamp_of
-from tfloop.errors import InputError
+from tfloop.errors import InputError, listing
 from tfloop.loop.config import require_count
 from tfloop.run.folder import RunFolder
 from tfloop.tasks import Task
@@ -42,7 +44,9 @@ class Sources:
         kept = self._newest.get(use)
         how = batch_size, running, stamp_of(data), None if use == "train" else self._training
         # A container of arrays may hold others by now.
-        lasting = isinstance(data, Source | tf.data.Dataset) or callable(data)
+        lasting = isinstance(data, Source | tf.data.Dataset | keras.utils.PyDataset) or callable(
+            data
+        )
         if not (lasting and kept and kept[0] is data and kept[1] == how):
             kept = self._newest[use] = data, how, self._make(use, data, batch_size, running)
         if kept[2].endless and not running:
@@ -56,14 +60,16 @@ class Sources:
         unpack: Callable[[Any], Batch] = self._inputs if use == "predict" else _labelled
         if isinstance(data, tf.data.Dataset) or (callable(data) and use == "train"):
             return DatasetFeed(self._group, data, unpack, running)
+        seed = self._seed if use == "train" else None
+        if isinstance(data, keras.utils.PyDataset):
+            return PyDatasetFeed(self._group, data, unpack, seed, running)
         if not isinstance(data, Source | tuple | list | Mapping) and not hasattr(data, "shape"):
             raise InputError(
-                "Data must be a tf.data.Dataset, a tuple of arrays or tfloop.data.TFRecords, not "
-                f"{type(data).__name__}."
+                "Data must be a tf.data.Dataset, a keras.utils.PyDataset, a tuple of arrays or "
+                f"tfloop.data.TFRecords, not {type(data).__name__}."
             )
         if batch_size is None:
             raise InputError("Arrays and TFRecords need a batch_size.")
-        seed = self._seed if use == "train" else None
         if not isinstance(data, Source):
             arrays = ArrayLoader(unpack(data), batch_size, seed, self._placement)
             return LoaderFeed(self._group, arrays, running)
@@ -88,6 +94,16 @@ class Sources:
 
 
 def _labelled(element: Any) -> Batch:
+    if isinstance(element, Mapping) and (keys := list(element)):
+        y = next(
+            (key for key in keys if re.search("label|target|tag|class|^y$", str(key))), keys[-1]
+        )
+        others = [key for key in keys if key != y] or keys
+        x = next((key for key in others if re.search("audio|wave|input|^x$", str(key))), others[0])
+        raise InputError(
+            f"The data's elements are dicts, of {listing(keys)}. Say which is the input and which "
+            f"the label: data.map(lambda e: (e[{x!r}], e[{y!r}]))."
+        )
     if not isinstance(element, tuple | list) or len(element) not in (2, 3):
         raise InputError("The data must be (x, y) or (x, y, weight); x may be a tuple or a dict.")
     return Batch(*element)

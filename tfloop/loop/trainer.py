@@ -21,7 +21,7 @@ from tfloop.loop.checkpointer import Checkpointer
 from tfloop.loop.config import TrainerConfig, require_count
 from tfloop.loop.controller import Controller
 from tfloop.loop.dry_run import DryRun
-from tfloop.loop.evaluator import Evaluator
+from tfloop.loop.evaluator import Evaluator, joined
 from tfloop.loop.metric_set import MetricSet
 from tfloop.loop.monitor import Monitor
 from tfloop.loop.replica_layers import keep_inputs_exact
@@ -42,8 +42,9 @@ class Trainer:
     """Trains the very model and optimizer that it is given, on any number of replicas.
 
     Data is a `tf.data.Dataset` of global batches `(x, y)` or `(x, y, weight)`; or, with
-    `batch_size`, the same tuple as arrays, or `tfloop.data.TFRecords`. Training data may also be
-    a function from the epoch's number, counted from 1, to a Dataset.
+    `batch_size`, the same tuple as arrays, or `tfloop.data.TFRecords`; or a `keras.utils.PyDataset`
+    of such batches. Training data may also be a function from the epoch's number, counted from 1,
+    to a Dataset.
 
     Args:
         model: Any Keras 3 model, built or not.
@@ -125,6 +126,7 @@ class Trainer:
 
     @property
     def model_dir(self) -> Path | None:
+        """The run's folder, if it has one."""
         return self._folder.path if self._folder else None
 
     def stop(self) -> None:
@@ -142,7 +144,12 @@ class Trainer:
     ) -> list[dict[str, float]]:
         """Trains until the run has `epochs` epochs in all, or with None until it is stopped.
 
-        With `steps_per_epoch`, one iterator runs on across epochs and calls.
+        Args:
+            train: The training data, in any of the forms that the class names.
+            valid: Data to validate on after each epoch.
+            epochs: The run's total, not how many more.
+            steps_per_epoch: By default one pass. With it, the data runs on across epochs and calls.
+            batch_size: For arrays and `TFRecords`, over all replicas.
 
         Returns:
             The figures of each epoch of the whole run, without the timings.
@@ -183,7 +190,12 @@ class Trainer:
         return copy.deepcopy(self.progress.history)
 
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
-        """The task's metrics over one pass, with the averaged weights if there are any."""
+        """The task's metrics over one pass, with the averaged weights if there are any.
+
+        Args:
+            data: Labelled data, as for `fit`.
+            batch_size: For arrays and `TFRecords`, over all replicas.
+        """
         feed = self._feed_to_score("evaluate", data, batch_size)
         return self._evaluator.evaluate(feed, self._display)
 
@@ -192,11 +204,13 @@ class Trainer:
 
         A windowed clip's row is that of its pooled probabilities, as logits if the task takes
         logits. Sequences of different lengths are padded with zeros.
+
+        Args:
+            data: Inputs, or data as for `fit`.
+            batch_size: For arrays and `TFRecords`, over all replicas.
         """
-        parts = list(self._evaluator.predict(self._feed_to_score("predict", data, batch_size)))
-        if not parts:
-            raise InputError("The data set to predict on holds no batch.")
-        return tf.nest.map_structure(_joined, *parts)
+        feed = self._feed_to_score("predict", data, batch_size)
+        return joined([rows.outputs for rows in self._evaluator.predict(feed)])
 
     def _train_block(self, feed: Feed) -> TrainBlock:
         """The block that trains on feeds like this one."""
@@ -260,10 +274,3 @@ class Trainer:
 def _strategy_in_use(optimizer: keras.optimizers.Optimizer) -> tf.distribute.Strategy:
     made_in = getattr(optimizer.variables[0].value, "distribute_strategy", None)
     return made_in if made_in and not tf.distribute.has_strategy() else tf.distribute.get_strategy()
-
-
-def _joined(*parts: np.ndarray) -> np.ndarray:
-    shape = np.max([part.shape for part in parts], axis=0)
-    return np.concatenate(
-        [np.pad(p, [(0, 0), *((0, n - m) for n, m in zip(shape[1:], p.shape[1:]))]) for p in parts]
-    )

@@ -1,5 +1,6 @@
 """report.html: a run and its model on one self-contained page."""
 
+import contextlib
 import importlib
 import math
 from collections.abc import Mapping, Sequence
@@ -79,6 +80,22 @@ def render(
             findings.classes(assessment),
         ]
     return markup.document(title, [*parts, _speed(history), _settings(settings)])
+
+
+def fragment(title: str, records: Sequence[dict[str, Any]]) -> str:
+    """The learning curves alone, with no style sheet, for a notebook."""
+    history, figures = History(records), []
+    with contextlib.suppress(InputError):
+        require("matplotlib.figure", extra="report", purpose="Drawing plots")
+        plots = importlib.import_module("tfloop.report.plots")
+        for name in history.figures()[:_MOST_CURVES]:
+            lines = history.series(name, "train"), history.series(name, "epoch")
+            card = markup.plot(
+                _LABELS.get(name, name), plots.over_steps(*lines, history.series(f"val_{name}"))
+            )
+            figures.append(tag("div", card, style="display:inline-block;width:360px"))
+    heading = tag("p", tag("b", title), " ", _progress(history, {}))
+    return tag("div", heading, *figures, _epochs(history, unfolded=not figures))
 
 
 def _progress(history: History, best: Mapping[str, Any]) -> str:

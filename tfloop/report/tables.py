@@ -4,7 +4,7 @@ import csv
 import io
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tfloop.report.assessment import Assessment
 from tfloop.report.formats import number, printable
@@ -42,6 +42,11 @@ def summary_text(assessment: Assessment, most_classes: int = 30) -> str:
             "for lack of positives or of negatives.",
         ]
     return "\n".join(lines)
+
+
+def plain(figures: Mapping[str, float]) -> str:
+    """The figures of a task without classes."""
+    return "\n".join(_aligned([[printable(k), number(v, 4)] for k, v in figures.items()]))
 
 
 def per_class_csv(assessment: Assessment) -> str:

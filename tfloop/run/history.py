@@ -9,6 +9,16 @@ from typing import Any
 
 from tfloop.run import files
 
+# What a record holds besides the figures of the model.
+TIMINGS = (
+    "ms_per_step",
+    "steps_per_second",
+    "examples_per_second",
+    "tokens_per_second",
+    "input_wait",
+    "seconds",
+)
+
 
 def read(path: Path) -> list[dict[str, Any]]:
     """The rows of the file, less any that a crash tore."""

@@ -39,7 +39,7 @@ def continued_flags(given: Any, stored: Any) -> Any:
             refused.append(f"--{name} was {_shown(was)} and is now {_shown(now)}")
     if refused:
         raise InputError(
-            f"{given.model_dir} holds a run with other settings: {'; '.join(refused)}. Change that "
+            f"{given.model_dir} holds a run with other settings: {'; '.join(sorted(refused))}. Change that "
             "back to continue the run, or use another --model_dir."
         )
     return dataclasses.replace(given, **adopted)
@@ -71,6 +71,7 @@ def _changes(
             log.warning(f"Under Keras {model['keras_version']}, the model's {change}.")
         elif change:
             yield f"the model's {change}"
+        yield from reordered(stored.get("weights", []), model["weights"])
         yield from (f"the task's {c}" for c in differences(stored["task"], model["task"]))
     if now["data"] and folder.data_spec.exists():
         yield from (
@@ -101,6 +102,12 @@ def doubts(folder: RunFolder, model: Mapping[str, Any]) -> Iterator[str]:
     checksums = stored["checksum"], model["checksum"]
     if all(checksums) and not same_data(*checksums):
         yield f"The training arrays are not those that {folder.path} began with."
+
+
+def reordered(stored: list[str], names: list[str]) -> Iterator[str]:
+    """Weights go by position, since Keras numbers unnamed layers anew. Names serve as a check."""
+    if sorted(stored) == sorted(names):
+        yield from (f"the model has {b} where it had {a}" for a, b in zip(stored, names) if a != b)
 
 
 def require_shapes(kind: str, stored: Sequence[tuple[int, ...]], variables: Sequence[Any]) -> None:

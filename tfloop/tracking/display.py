@@ -10,16 +10,8 @@ from typing import Any
 import keras
 
 from tfloop.cluster import signals
+from tfloop.run.history import TIMINGS
 
-# What a record holds besides the figures of the model.
-TIMINGS = (
-    "ms_per_step",
-    "steps_per_second",
-    "examples_per_second",
-    "tokens_per_second",
-    "input_wait",
-    "seconds",
-)
 _PLACE = ("event", "step", "epoch")
 _DETAILS = ("learning_rate", "grad_norm", "skipped_steps", "loss_scale", "examples", "tokens")
 # A bar's count, line, ETA and time per step take up to this many columns.

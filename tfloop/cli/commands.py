@@ -1,0 +1,70 @@
+"""Each command: a call of the Python API with the parsed flags, and what it prints."""
+
+import contextlib
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from tfloop.errors import RunError, log
+from tfloop.experiment.stored_run import Run
+from tfloop.run.files import strict_json
+
+
+def train(settings: Any) -> None:
+    # An empty value also takes back the callbacks that the run had.
+    Run.train(**{**asdict(settings), "callbacks": settings.callbacks or ""})
+
+
+def prepare(settings: Any) -> None:
+    from tfloop.experiment.preparation import prepare_data
+
+    prepare_data(**asdict(settings))
+
+
+def describe(settings: Any) -> None:
+    from tfloop.experiment import data_description
+
+    data_description.run(settings)
+
+
+def evaluate(settings: Any) -> None:
+    from tfloop.experiment.run_report import TUNED_HERE
+    from tfloop.report import tables
+
+    run = Run(settings.model_dir)
+    # A user's model file may print, and stdout may be promised to the JSON object.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = run.evaluate(settings.files, **asdict(settings))
+    if settings.json:
+        print(strict_json(result))
+    else:
+        print(tables.summary_text(result.assessment) if result.assessment else tables.plain(result))
+    remarks = sys.stderr if settings.json else sys.stdout
+    if result.scored_on.endswith(TUNED_HERE):
+        print("The thresholds were tuned on these clips: f1_tuned is optimistic.", file=remarks)
+    try:
+        print(f"Report: {settings.report or run.report(result)}", file=remarks)
+    except RunError:
+        log.warning(f"Cannot write the report in {run.model_dir}. --report gives it another place.")
+
+
+def predict(settings: Any) -> None:
+    output = settings.output or "-"
+    result = Run(settings.model_dir).predict(
+        settings.files, **asdict(settings) | {"output": output}
+    )
+    if output != "-":
+        print(
+            f"Scored {len(result.ids):,} {'windows' if settings.per_window else 'clips'}: {output}"
+        )
+
+
+def export(settings: Any) -> None:
+    import tensorflow as tf
+
+    from tfloop.experiment.exporting import notes_of
+
+    with contextlib.suppress(RuntimeError):  # Unless TensorFlow has started, leave the GPUs alone.
+        tf.config.set_visible_devices([], "GPU")
+    output = Run(settings.model_dir).export(**asdict(settings))
+    print(f"Wrote {output}, with its classes, rate and thresholds in {notes_of(output)}.")

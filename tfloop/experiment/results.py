@@ -1,0 +1,87 @@
+"""What `Run.evaluate` and `Run.predict` return."""
+
+import csv
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from tfloop.metrics.ranking import row_blocks
+from tfloop.report.assessment import Assessment
+from tfloop.text import csv_text
+
+
+class Evaluation(dict[str, float]):
+    """The figures by name, with intervals as `NAME_low` and `NAME_high`."""
+
+    def __init__(
+        self,
+        figures: Mapping[str, float],
+        assessment: Assessment | None,
+        scored_on: str,
+        weights: Mapping[str, Any],
+    ) -> None:
+        super().__init__(figures)
+        self.assessment, self.scored_on, self.best = assessment, scored_on, weights
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)  # The scores behind it may lie in a temporary file.
+
+    @property
+    def per_class(self) -> list[dict[str, Any]]:
+        """For each class its `class`, `support`, figures and, if one was tuned, `threshold`."""
+        return self.assessment.per_class if self.assessment else []
+
+
+@dataclasses.dataclass(repr=False)
+class Predictions:
+    """A row for each clip, in input order; or with `per_window`, for each window.
+
+    Attributes:
+        ids: A record's id, a file's path, or else the row's number.
+        class_names: The columns of `scores`.
+        spans: With `per_window`, each row's start and end: in seconds if the rate is known.
+    """
+
+    ids: list[str]
+    class_names: list[str]
+    spans: np.ndarray | None
+    _span_names: tuple[str, ...]
+    _rows: Any  # A `DiskMatrix`, or the outputs as they are if they are no matrix.
+
+    @functools.cached_property
+    def scores(self) -> Any:
+        """float64 [rows, classes] of probabilities; for a task without classes, its outputs."""
+        return self._rows[:] if self.class_names else self._rows
+
+    def __repr__(self) -> str:
+        return f"<Predictions: {len(self.ids):,} rows of {len(self.class_names):,} scores>"
+
+    def write_csv(self, file: IO[str], top_k: int | None = None) -> int:
+        """Writes what the predict command does. Returns how many rows hold NaN."""
+        names, unscored = [csv_text(name) for name in self.class_names], 0
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(
+            ["id", *self._span_names, *(["rank", "label", "probability"] if top_k else names)]
+        )
+        for number, row in enumerate(self._each_row()):
+            key = [
+                csv_text(self.ids[number]),
+                *(() if self.spans is None else self.spans[number].tolist()),
+            ]
+            unscored += bool(np.isnan(row).any())
+            # Python writes a float with just the digits that tell it from every other.
+            if top_k:
+                top = np.argsort(-row, kind="stable")[:top_k]
+                writer.writerows(
+                    [*key, rank, names[c], float(row[c])] for rank, c in enumerate(top, 1)
+                )
+            else:
+                writer.writerow([*key, *row.tolist()])
+        return unscored
+
+    def _each_row(self) -> Iterator[np.ndarray]:
+        for block in row_blocks(self._rows):
+            yield from self._rows[block]

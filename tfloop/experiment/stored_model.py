@@ -1,0 +1,119 @@
+"""A run's model and task, put together again for scoring or export."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tfloop import tasks
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.feeds import Feed
+from tfloop.data.spec import DataSpec
+from tfloop.errors import InputError, log
+from tfloop.experiment import model_building, model_loading, recipe, stored_flags, user_code
+from tfloop.experiment.run_report import Thresholds
+from tfloop.loop.evaluator import Evaluator
+from tfloop.loop.sources import Sources
+from tfloop.run import files, history
+from tfloop.run.folder import RunFolder
+
+
+class StoredModel:
+    """A model that is rebuilt computes in float32, whatever it was trained in.
+
+    Attributes:
+        knows_loss: False if the run's loss was code of the user's that is not at hand.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        which: str,
+        strategy: tf.distribute.Strategy,
+        given: user_code.Objects,
+    ) -> None:
+        self.folder, self.which, self.settings = folder, which, stored_flags.read(folder)
+        weights, self.described = folder.weights(which), files.read_json(folder.model)
+        self.spec, self.best, self.knows_loss = DataSpec.of_run(folder), weights.header, True
+        if isinstance(given.model, keras.Layer):
+            made_in = (getattr(w.value, "distribute_strategy", None) for w in given.model.weights)
+            strategy = next(made_in, None) or tf.distribute.get_strategy()
+        with strategy.scope(), model_loading.precision("float32"):
+            self.model = model_loading.with_weights(self._model(given.model), folder, weights)
+        self.task = given.task or self._task()
+        group = ReplicaGroup(strategy)
+        self.evaluator = Evaluator(group, self.model, self.task)
+        self._sources = Sources(group, self.model, self.task, None, folder)
+
+    @property
+    def class_names(self) -> list[str]:
+        if self.spec and self.spec.classes:
+            return self.spec.classes.names
+        return [str(number) for number in range(getattr(self.task, "num_classes", 0))]
+
+    @property
+    def thresholds(self) -> Thresholds | None:
+        return Thresholds.stored(self.folder, self.best["step"]) if self.which == "best" else None
+
+    def feed(self, use: str, data: Any, batch_size: int) -> Feed:
+        return self._sources.feed(use, data, batch_size)
+
+    def _model(self, given: Any) -> keras.Model:
+        settings, spec = self.settings, self.spec
+        if isinstance(given, keras.Layer):
+            return given
+        if given is not None:
+            if not (spec and spec.classes):
+                raise InputError("For a run on data of your own, model= must be a Keras model.")
+            return given(spec.input_shape, len(spec.classes.names))
+        if not (settings and spec and user_code.is_code(settings.model)):
+            return model_loading.rebuild(self.folder, float32=True)
+        try:
+            model = model_building.build(settings, spec)
+            model_building.warn_if_edited(settings, self.folder, model)
+            return model
+        except InputError as error:
+            unnamed = (settings.model or "").startswith(user_code.FROM_PYTHON)
+            try:
+                model = model_loading.rebuild(self.folder, float32=True)
+            except InputError:
+                raise InputError(
+                    f"{error}" + f" If it has moved, mend {self.folder.flags}." * (not unnamed)
+                ) from None
+            if not unnamed:
+                log.warning(f"{error} Using the model's stored config instead.")
+            return model
+
+    def _task(self) -> tasks.Task:
+        name, classes = (
+            (self.settings and self.settings.task) or "",
+            self.spec and self.spec.classes,
+        )
+        if classes and user_code.is_code(name) and not name.startswith(user_code.FROM_PYTHON):
+            return recipe.named_task(name, len(classes.names))
+        config, kind = self.described["task"], self.described.get("task_class")
+        self.knows_loss = not isinstance(config.get("loss"), str)
+        if self.described.get("own_forward"):
+            log.warning(
+                "The run's task had a `forward` of its own, which is not used. Give Run the task."
+            )
+        if classes and kind in (None, "Task"):  # Format 1 names no task; the labels tell.
+            kind = type(tasks.for_labels(classes.task, len(classes.names))).__name__
+            config = {**config, "num_classes": len(classes.names)}
+        elif kind is None:
+            kind, config = self._by_figures(config)
+        if "loss" not in config and not self.settings:
+            log.warning(
+                f"{self.folder.path} does not record its loss. The built-in one is assumed."
+            )
+        return tasks.from_stored(kind, config)
+
+    def _by_figures(self, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """For a run of format 1 on data of the user's: the task that logs what it logged."""
+        logged = set().union(*history.read(self.folder.metrics))
+        if "class_weights" not in config or not {"f1", "auc_pr"} <= logged:
+            self.knows_loss = False
+            return "Task", {"loss": ""}
+        width = self.model(model_loading.blank_inputs(self.described)).shape[1:].num_elements()
+        kind = "Binary" if width == 1 else "MultiClass" if "accuracy" in logged else "MultiLabel"
+        return kind, {**config, "num_classes": width}
