@@ -2,12 +2,14 @@
 
 import ast
 import dataclasses
+import functools
 import graphlib
 import importlib
 import inspect
 import re
 import runpy
 
+import numpy as np
 import pytest
 import support
 from support import ROOT
@@ -67,6 +69,28 @@ def test_the_public_surface_is_the_listed_one():
     assert sorted(surface()) == (ROOT / "tests" / "surface.txt").read_text().splitlines()
 
 
+def test_public_functions_describe_their_arguments():
+    """Methods that users override describe theirs in the base class, in a sentence."""
+    undescribed = []
+    for line in surface():
+        path, call, _ = line.partition("(")
+        if not call or "--" in line:
+            continue
+        *owner, name = path.split(".")[1:]
+        holder = functools.reduce(getattr, owner, tfloop)
+        function = getattr(holder, name)
+        text = inspect.getdoc(holder if name == "__init__" else function) or ""
+        hook = (
+            inspect.isclass(holder)
+            and name != "__init__"
+            and holder not in (tfloop.Run, tfloop.Trainer)
+        )
+        wanted = [] if hook else set(inspect.signature(function).parameters) - {"self", "keywords"}
+        if not text or any(not re.search(rf"\b{argument}\b", text) for argument in wanted):
+            undescribed.append(path)
+    assert not undescribed
+
+
 def test_imports_point_one_way():
     depth = {name: level for level, names in enumerate(LAYERS) for name in names}
     for path in (ROOT / "tfloop").rglob("*.py"):
@@ -113,8 +137,8 @@ def private_names(tree):
 def test_no_module_uses_anothers_private_names():
     names = {module: private_names(tree) for module, tree in MODULES.items()}
     ours = set().union(*(defined for defined, _ in names.values()))
-    # Keras's names that a class of ours happens to have as well, and the end of some flags.
-    ours -= {"_metrics", "_inputs", "_var_key", "_column"}
+    # Library names that a class of ours happens to have as well, and the end of some flags.
+    ours -= {"_metrics", "_inputs", "_var_key", "_seed", "_column"}
     borrowed = {
         module: (mentioned - defined) & ours for module, (defined, mentioned) in names.items()
     }
@@ -145,6 +169,10 @@ def test_the_flag_reference_is_current():
 def test_a_pages_code_runs_and_its_links_and_commands_exist(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     support.tone_records("shards/a.tfrecord", 30)
+    for i, folder in enumerate(["sounds/dog", "sounds/rain"] * 5 + ["new_sounds"]):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        samples = support.tone(i % 2, 800, np.random.default_rng(i))
+        (tmp_path / folder / f"{i}.wav").write_bytes(support.wav_bytes(samples))
     text, names = page.read_text(), {}
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, names)

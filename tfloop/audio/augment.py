@@ -22,6 +22,7 @@ class SpecAugment(keras.layers.Layer, DrawsByExample):
         masks: How many stretches on each axis, up to 4.
         time_share: The longest stretch of frames, as a share of all.
         bin_share: The same for bins.
+        seed: For data that brings no draws of its own.
     """
 
     def __init__(

@@ -22,6 +22,14 @@ class LogMel(keras.layers.Layer, NeedsExactInputs):
     the next power of two, and triangular filters on the HTK mel scale. Frames are not centred.
 
     Under mixed precision, the layers that hold it or come before it stop rounding the samples.
+
+    Args:
+        sample_rate: Of the waveforms, in Hz.
+        mels: The number of bands.
+        frame_seconds: The length of a frame.
+        hop_seconds: From one frame to the next.
+        low_hz: Where the lowest band begins.
+        high_hz: Where the highest ends; by default half the sample rate.
     """
 
     def __init__(

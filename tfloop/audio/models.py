@@ -22,7 +22,14 @@ def small_cnn(
     sample_rate: int | None = None,
     spec_augment: bool = True,
 ) -> keras.Model:
-    """A small, fast model for spectrograms (frames, bins), or waveforms at `sample_rate`."""
+    """A small, fast model for spectrograms (frames, bins), or waveforms at `sample_rate`.
+
+    Args:
+        input_shape: One window: (samples,) or (frames, bins).
+        num_classes: How many logits it gives.
+        sample_rate: In Hz; needed for waveforms.
+        spec_augment: Whether it masks stretches of the spectrogram in training.
+    """
     inputs = keras.Input(input_shape)
     mels = 40 if (sample_rate or 0) < 16_000 else 64
     x = _image(_spectrogram(inputs, sample_rate, spec_augment, mels, most_frames=128))
@@ -45,7 +52,14 @@ def large_cnn(
     sample_rate: int | None = None,
     spec_augment: bool = True,
 ) -> keras.Model:
-    """Eight 3×3 convolutions of up to 512 channels, for GPUs; inputs as for `small_cnn`."""
+    """Eight 3×3 convolutions of up to 512 channels, for GPUs.
+
+    Args:
+        input_shape: One window: (samples,) or (frames, bins).
+        num_classes: How many logits it gives.
+        sample_rate: In Hz; needed for waveforms.
+        spec_augment: Whether it masks stretches of the spectrogram in training.
+    """
     inputs = keras.Input(input_shape)
     x = _image(_spectrogram(inputs, sample_rate, spec_augment, 64, most_frames=1024))
     for channels in (64, 128, 256, 512):
@@ -56,7 +70,12 @@ def large_cnn(
 
 
 def attention_model(input_shape: Sequence[int], num_classes: int) -> keras.Model:
-    """For embeddings (frames, width): attention and max pooling between two dense layers."""
+    """For embeddings (frames, width): attention and max pooling between two dense layers.
+
+    Args:
+        input_shape: One window: (frames, width).
+        num_classes: How many logits it gives.
+    """
     if len(input_shape) != 2:
         raise InputError("The attention model is for frames of embeddings. Use --model=small.")
     inputs = keras.Input(input_shape)

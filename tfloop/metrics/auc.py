@@ -15,7 +15,7 @@ from tfloop.metrics.store import ScoreStore, row_bytes
 from tfloop.metrics.variables import summed_on_read
 
 MEMORY_CAP = 256 << 20
-_CELLS_AT_ONCE = 1 << 21
+_MOST_CELLS, _CELLS_AT_ONCE = 1 << 23, 1 << 19
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -34,6 +34,7 @@ class AUC(keras.metrics.Metric):
         capacity: How many examples are scored exactly. The default fills 256 MiB. With 0 there is
             only the histogram, which costs least when the result is read often.
         micro: Whether to add `auc_roc_micro` and `auc_pr_micro`.
+        name, dtype: As for any Keras metric.
     """
 
     def __init__(
@@ -56,7 +57,8 @@ class AUC(keras.metrics.Metric):
         self.from_logits, self.softmax, self.micro = from_logits, softmax, micro
         # A histogram that is read often must be small; few classes can afford more bins each.
         wanted = 1 << ((1 << 13) // num_classes).bit_length()
-        self._bins = min(max(wanted, 2048 if capacity else 256), 8192)
+        affordable = 1 << (_MOST_CELLS // num_classes).bit_length() - 1
+        self._bins = max(min(max(wanted, 2048 if capacity else 256), 8192, affordable), 256)
         size = histogram.size(num_classes, self._bins)
         with summed_on_read():
             self._counts = self.add_variable((size,), "zeros", dtype="float64", name="counts")

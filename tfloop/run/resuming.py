@@ -38,8 +38,9 @@ def continued_flags(given: Any, stored: Any) -> Any:
         elif now != was and not rule.free and not (rule.path and _moved(now, was)):
             refused.append(f"--{name} was {_shown(was)} and is now {_shown(now)}")
     if refused:
+        changes = "; ".join(sorted(refused))
         raise InputError(
-            f"{given.model_dir} holds a run with other settings: {'; '.join(sorted(refused))}. Change that "
+            f"{given.model_dir} holds a run with other settings: {changes}. Change that "
             "back to continue the run, or use another --model_dir."
         )
     return dataclasses.replace(given, **adopted)

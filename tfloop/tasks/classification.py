@@ -157,7 +157,9 @@ class MultiLabel(_Classes):
 class Binary(MultiLabel):
     """Yes or no: one output, and labels of shape (batch,) or (batch, 1).
 
-    It takes `MultiLabel`'s keywords; `class_weights` is (negative, positive).
+    Args:
+        from_logits, loss, metrics, label_smoothing, auc_capacity: As for `MultiLabel`.
+        class_weights: Factors on the loss of (negative, positive) examples.
     """
 
     label_kind, _weighs_negatives = "binary", True
@@ -186,8 +188,10 @@ class Binary(MultiLabel):
 class MultiClass(_Classes):
     """One class per example: softmax cross-entropy, on class indices or one-hot or soft rows.
 
-    It takes `MultiLabel`'s keywords. An example weighs as its class does, and smoothing moves the
-    labels towards the uniform distribution.
+    Args:
+        num_classes, from_logits, loss, metrics, auc_capacity: As for `MultiLabel`.
+        class_weights: For each class, a factor on the loss of its examples.
+        label_smoothing: Moves the labels this far towards the uniform distribution.
     """
 
     label_kind, _exclusive = "multiclass", True

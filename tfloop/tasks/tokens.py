@@ -17,7 +17,14 @@ class TokenPrediction(Task):
     """Cross-entropy over sequences, averaged over the real tokens of the global batch.
 
     Labels are token ids (batch, length), outputs (batch, length, vocabulary). A weight is per
-    example or per token. `loss` gives a value per token.
+    example or per token.
+
+    Args:
+        pad_id: The label of padding, which counts in nothing.
+        from_logits: False if the model ends in a softmax.
+        loss: In place of the built-in one; it gives a value per token.
+        metrics: Keras metrics, in place of perplexity and accuracy.
+        label_smoothing: Moves the labels this far towards the uniform distribution.
     """
 
     label_rule = (

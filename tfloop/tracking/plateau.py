@@ -12,7 +12,8 @@ from tfloop.tracking.callback import Callback, TrainerView
 class ReduceOnPlateau(Callback):
     """Multiplies the learning rate by `factor` after `patience` validations without a new best.
 
-    It watches the Trainer's `monitor`. The optimizer needs a plain number as its rate.
+    It watches the Trainer's `monitor`. The optimizer needs a plain number as its rate, which never
+    falls below `min_rate`.
     """
 
     def __init__(self, *, factor: float = 0.1, patience: int = 3, min_rate: float = 0.0) -> None:
