@@ -175,6 +175,12 @@ for change in ({"rate": 0.2}, {"activation": "relu"}, {"bias": 1.0}, {"rows": 9}
     except tfloop.InputError as error:
         print(error)
 fit()
+
+with tfloop.make_strategy().scope():  # The replicas' statistics may differ.
+    model = keras.Sequential([keras.layers.BatchNormalization(), keras.layers.Dense(1)])
+    trainer = tfloop.Trainer(model, keras.optimizers.SGD(), tfloop.Binary(), jit_compile=False)
+for epochs in np.arange(1, 3):
+    trainer.fit((np.eye(4), np.ones(4)), batch_size=4, epochs=epochs)
 """
 
 

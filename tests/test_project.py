@@ -70,7 +70,7 @@ def test_the_public_surface_is_the_listed_one():
 
 
 def test_public_functions_describe_their_arguments():
-    """Methods that users override describe theirs in the base class, in a sentence."""
+    """Methods that users or Keras override are described in the base class."""
     undescribed = []
     for line in surface():
         path, call, _ = line.partition("(")
@@ -86,7 +86,9 @@ def test_public_functions_describe_their_arguments():
             and holder not in (tfloop.Run, tfloop.Trainer)
         )
         wanted = [] if hook else set(inspect.signature(function).parameters) - {"self", "keywords"}
-        if not text or any(not re.search(rf"\b{argument}\b", text) for argument in wanted):
+        if not (text or hook) or any(
+            not re.search(rf"\b{argument}\b", text) for argument in wanted
+        ):
             undescribed.append(path)
     assert not undescribed
 
@@ -176,7 +178,7 @@ def test_a_pages_code_runs_and_its_links_and_commands_exist(page, tmp_path, monk
     text, names = page.read_text(), {}
     for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(code, names)
-    for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
+    for link in re.findall(r"\]\(([^)#:=]+)[)#]", text):
         assert (page.parent / link).exists(), link
     for command, rest in re.findall(r"python -m tfloop\.([a-z]+)(.*)", text.replace("\\\n", "")):
         importlib.import_module(f"tfloop.{command}")

@@ -316,3 +316,22 @@ def test_in_a_notebook_the_bar_stays_on_its_line_and_a_run_shows_its_curves(tmp_
     text = "".join(output.text for output in outputs if output.get("name") == "stdout")
     assert text.count("\r") >= 4 and text.count("\n") == 6  # A heading, a bar and a summary, twice.
     assert outputs[-1].data["text/html"].count("<img") >= 3
+
+
+def test_a_run_that_a_callback_stopped_goes_on_without_it(home, tmp_path):
+    flags = {"flagfile": home / "data" / "data.cfg", "model_dir": tmp_path, **QUICK}
+    flags |= {"model": f"{support.TINY}:stateless", "window_seconds": 0.25, "log_interval": 1}
+    assert not Run.train(**flags, callbacks=[Records(lambda trainer, _: trainer.stop())]).history
+    assert Run.train(**flags).history == Run(home / "run").history
+
+
+def test_a_py_dataset_whose_labels_turn_to_floats_is_refused():
+    class Mixed(keras.utils.PyDataset):
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            return np.ones((2, 6)), np.full((2, 3), 0.5 if index == 1 else 1)
+
+    with pytest.raises(InputError, match="Batch 1 of the PyDataset has floats"):
+        support.trainer(lambda: dense(3), tfloop.MultiLabel(3)).fit(Mixed())

@@ -178,6 +178,18 @@ def test_the_last_weights_leave_the_best_ones_thresholds_alone(worsening, tmp_pa
     assert_same_weights(exported, tfloop.load_model(run, "last").get_weights())
 
 
+def test_the_stored_run_of_format_2_opens_and_continues(tmp_path):
+    home = shutil.copytree(support.ROOT / "tests" / "fixtures", tmp_path / "stored")
+    run, data = tfloop.Run(home / "format-2" / "run"), home / "format-1" / "data"
+    expected = np.loadtxt(
+        home / "format-2" / "predictions.csv", delimiter=",", skiprows=1, usecols=(1, 2)
+    )
+    np.testing.assert_allclose(run.predict(f"{data}/valid-*").scores, expected, atol=1e-5)
+    before = run.history
+    after = tfloop.Run.train(flagfile=run.model_dir / "flags.cfg", epochs=3).history
+    assert after[:2] == before and after[-1]["epoch"] == 3
+
+
 def test_a_run_with_a_cut_checkpoint_is_not_done(worsening, tmp_path):
     run = shutil.copytree(worsening / "run", tmp_path / "run")
     assert "is done" in job("train", f"--model_dir={run}")

@@ -243,3 +243,39 @@ def test_a_password_reaches_no_file_and_no_warning(tmp_path, caplog, monkeypatch
     support.job("train", *flags, f"--model_dir={tmp_path}/run")
     assert "MLflow failed" in caplog.text and "s3cret" not in caplog.text
     assert not any(b"s3cret" in path.read_bytes() for path in tmp_path.glob("run/*.*"))
+
+
+def test_a_loss_that_compares_labels_with_class_numbers_keeps_its_shapes():
+    task = Mine(lambda y, outputs: tf.cast(y > tf.range(3.0), tf.float32) * outputs)
+    y = np.arange(16.0)[:, None] % 4
+    loss = support.trainer(lambda: support.passthrough(3), task).evaluate(
+        (X[:, :3], y), batch_size=8
+    )
+    assert loss["loss"] == pytest.approx(((y > np.arange(3)) * X[:, :3]).mean(), abs=1e-6)
+
+
+def test_numpy_numbers_and_a_schedule_that_ends_with_the_run_can_be_stored(tmp_path):
+    class Table(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return tf.gather([0.5, 0.25, 0.125], step)
+
+    task, options = tfloop.MultiLabel(np.int64(3)), {"model_dir": tmp_path, "seed": np.int64(1)}
+    trainer = support.trainer(
+        lambda: dense(3), task, 1, lambda: keras.optimizers.SGD(Table()), **options
+    )
+    assert trainer.fit(DATA, batch_size=np.int64(8))[0]["learning_rate"] == 0.25
+
+
+def test_other_classes_in_a_second_fit_are_named(tmp_path, caplog):
+    trainer = support.trainer(lambda: dense(2), tfloop.MultiLabel(2))
+    for epochs, labels in enumerate(([0, 0, 1], [0, 1, 1]), 1):
+        path = support.write_records(
+            tmp_path / str(epochs), [support.example(audio=X[0], label=v) for v in labels]
+        )
+        trainer.fit(tfloop.data.TFRecords(path, top_labels=2), batch_size=3, epochs=epochs)
+    assert "stood for 0, 1, and now for 1, 0" in caplog.text
+
+
+def test_a_command_that_fails_inside_a_program_leaves_it_running():
+    code = "import runpy\ntry: runpy.run_module('tfloop.train', run_name='__main__')\n"
+    assert support.python("-c", code + "except SystemExit as e: print(e.code)").stdout == "2\n"

@@ -1,7 +1,5 @@
 """What every command shares: flags in, one function called, an exit status out."""
 
-import atexit
-import contextlib
 import faulthandler
 import importlib
 import logging
@@ -16,7 +14,7 @@ from tfloop import flag_parser, startup
 from tfloop.cli import manual
 from tfloop.errors import InputError, Interrupted, RunError, log, without_passwords
 
-_SECONDS_TO_EXIT = 120
+_SECONDS_AFTER_FAILURE, _SECONDS_TO_EXIT = 5, 120
 
 
 def run(
@@ -49,16 +47,28 @@ def run(
 
 def _leave(status: int) -> NoReturn:
     """Ends the process for certain: a job that hangs at its exit keeps its GPUs."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
-    if not status:
-        faulthandler.dump_traceback_later(_SECONDS_TO_EXIT, exit=True)
-        sys.exit(0)
-    # After a failure any thread may be stuck, so none is waited for.
-    threading.Timer(_SECONDS_TO_EXIT / 10, os._exit, [status]).start()
-    atexit._run_exitfuncs()
-    os._exit(status)
+
+    def set_deadlines() -> None:
+        # The first ends a wait for a stuck thread; the second works when no Python code can run.
+        timer = threading.Timer(
+            _SECONDS_AFTER_FAILURE if status else _SECONDS_TO_EXIT, os._exit, [status]
+        )
+        timer.daemon = True
+        timer.start()
+        faulthandler.dump_traceback_later(_SECONDS_TO_EXIT + 1, exit=True, file=2)
+
+    try:
+        sys.stdout.flush()
+    except OSError:
+        _silence(sys.stdout)
+    # Only once Python does end, before it waits for threads: a notebook may run a command too.
+    threading._register_atexit(set_deadlines)  # type: ignore[attr-defined]
+    sys.exit(status)
+
+
+def _silence(stream: Any) -> None:
+    """Or Python would change the exit status, when it fails to flush the stream."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Formatter(logging.Formatter):
@@ -84,7 +94,7 @@ def _status_of(command: Callable[[], None]) -> int:
     except Interrupted as error:
         return _fail(75, str(error))
     except BrokenPipeError:  # As in `predict | head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _silence(sys.stdout)
         return 141
     except (RunError, OSError) as error:
         return _fail(1, f"Error: {error}")
@@ -97,6 +107,8 @@ def _status_of(command: Callable[[], None]) -> int:
 
 def _fail(status: int, message: str) -> int:
     if message:
-        with contextlib.suppress(OSError):  # The terminal may be gone.
-            print(without_passwords(message), file=sys.stderr)
+        try:
+            print(without_passwords(message), file=sys.stderr, flush=True)
+        except OSError:  # The terminal is gone.
+            _silence(sys.stderr)
     return status

@@ -15,6 +15,7 @@ from tfloop.cluster.watchdog import DEFAULT_TIMEOUT, watchdog
 from tfloop.errors import InputError, RunError
 
 _TOO_LATE = "Call make_strategy() first, before any tensor, data set or model is made."
+_joined: list[tf.distribute.Strategy] = []
 
 
 def make_strategy(
@@ -39,7 +40,9 @@ def make_strategy(
     if cpu_replicas and cpu_replicas > 1:
         raise InputError("A CPU worker has one replica. Drop cpu_replicas in a cluster.")
     try:
-        return _join(cluster, on_cpu=bool(cpu_replicas), nccl=nccl)
+        if not _joined:  # A process can join only once.
+            _joined.append(_join(cluster, on_cpu=bool(cpu_replicas), nccl=nccl))
+        return _joined[0]
     except RunError:
         raise
     except RuntimeError as error:

@@ -37,8 +37,8 @@ class PyDatasetFeed(PythonFeed):
             raise InputError("The PyDataset holds no batch.")
         self._size, self._trains = self.batches or _NO_END, seed is not None
         self._sampler = Sampler(self._size, 1, None if self.endless else seed)
-        # The hooks must not run while another thread reads.
-        self._threads = 1 if running else data.workers
+        # The hooks must not run while another thread reads, and threads share the one object.
+        self._threads = 1 if running or data.use_multiprocessing else data.workers
         spread = np.unique(np.linspace(0, (self.batches or _SAMPLED) - 1, _SAMPLED, dtype=int))
         self._specs = tf.nest.map_structure(_spec, *(self._batch(int(i)) for i in spread))
         super().__init__(group, self._batches(0, self._size), without_none_specs, running)
@@ -55,7 +55,14 @@ class PyDatasetFeed(PythonFeed):
 
     def load(self, number: int) -> tuple[Batch]:
         self._reach(number // self._size)
-        return (self._batch(int(self._sampler.examples(number)[0])),)
+        batch = self._batch(index := int(self._sampler.examples(number)[0]))
+        for array, spec in zip(tf.nest.flatten(batch), tf.nest.flatten(self._specs)):
+            if spec is not None and array.dtype.kind == "f" and not spec.dtype.is_floating:
+                raise InputError(
+                    f"Batch {index} of the PyDataset has floats where others have "
+                    f"{spec.dtype.name}. Give all batches the same types."
+                )
+        return (batch,)
 
     def _batches(self, start: int, stop: int) -> tf.data.Dataset:
         return self.from_python(range(start, stop), (self._specs,), self._threads, lambda b: b)

@@ -100,7 +100,11 @@ class TFRecords:
 
     @property
     def ids(self) -> list[str]:
-        """Each clip's id, or else its file and number, in the order of `predict`'s rows."""
+        """Each clip's id, or else its file and number.
+
+        Clips that the choice of classes leaves out are not among them, though `predict` scores
+        those too. `Run.predict` gives the ids of its own rows.
+        """
         return self._described(need_labels=False).ids()
 
     @property

@@ -1,5 +1,6 @@
 """What `Run.train` adds to the folder that a Trainer writes."""
 
+import math
 from typing import Any
 
 from tfloop.cluster import signals
@@ -35,13 +36,13 @@ class RunFiles(Callback):
             completion.begin(self._folder, user_code.digest(self._settings.model))
 
     def on_end(self, trainer: Any) -> None:
-        if trainer.status != "finished":
+        if trainer.status != "finished" or not trainer.step:
             return
         epochs, folder = trainer.progress.history, self._folder
         if epochs and epochs[-1]["skipped_steps"] >= trainer.step:
             trainer.status = "failed"
             raise RunError("Training diverged: no step had a finite loss and gradient.")
-        if self._valid and not trainer.best:
+        if trainer.progress.validated_step and not trainer.best:
             trainer.status = "failed"
             raise RunError(
                 f"The run has no best weights: {self._settings.monitor} was never finite. Look for "
@@ -51,8 +52,11 @@ class RunFiles(Callback):
         best = trainer.best
         if trainer.is_chief:  # Before the report, which may take minutes and can be made again.
             folder.report.unlink(missing_ok=True)
-            completion.finish(folder, self._settings, self._data_stamp, len(epochs))
-            print("Training is finished. Writing the report.")
+            settings, stale = self._settings, trainer.progress.stale
+            # What a callback has stopped, the same command continues.
+            if len(epochs) >= (settings.epochs or 0) or stale >= (settings.patience or math.inf):
+                completion.finish(folder, settings, self._data_stamp, len(epochs))
+            print("Training has ended. Writing the report.")
         scored = self._score(trainer)
         if not trainer.is_chief:
             return
@@ -65,7 +69,7 @@ class RunFiles(Callback):
 
     def _score(self, trainer: Trainer) -> Scored | None:
         classes, task = self._valid.spec.classes if self._valid else None, trainer.task
-        if not (self._valid and classes and task.label_kind):
+        if not (self._valid and classes and task.label_kind and trainer.best):
             return None
         evaluator = Evaluator(ReplicaGroup(trainer.strategy), trainer.model, task)
         sources = Sources(evaluator.group, trainer.model, task, None, None)

@@ -91,6 +91,9 @@ class TrainSettings(TrainerConfig, DataSettings):
     monitor: str | None = option(
         None, "The figure that picks the best weights: val_loss for multiclass, else val_auc_pr."
     )
+    patience: int | None = option(
+        None, "Stop after this many validations without a new best.", least=1, free=True
+    )
     auc_capacity: int | None = option(
         None,
         "How many validation clips get exact AUCs. The default fills 256 MiB.",

@@ -98,6 +98,11 @@ class StoredModel:
                 "The run's task had a `forward` of its own, which is not used. Give Run the task."
             )
         if classes and kind in (None, "Task"):  # Format 1 names no task; the labels tell.
+            if kind:
+                log.warning(
+                    "The run's own task is not stored, so its outputs are taken for "
+                    f"{classes.task} logits. Give Run the task, or train with --task=file.py:name."
+                )
             kind = type(tasks.for_labels(classes.task, len(classes.names))).__name__
             config = {**config, "num_classes": len(classes.names)}
         elif kind is None:

@@ -54,6 +54,8 @@ def run(
     part, window = reading.Part(settings.valid_fraction or 0), None
     if settings.init_from and not stored:
         settings, window = init_from.like_earlier_run(settings, train_files)
+    if user_code.is_code(settings.task):  # That code may start TensorFlow.
+        _strategy(settings)
     train, task = _training_data(
         settings, train_files, folder if stored else None, window, objects.task
     )
@@ -68,12 +70,8 @@ def run(
             )
     settings = recipe.resolved(settings, train)
     steps = recipe.steps_per_epoch(settings, len(train))
+    strategy = _strategy(settings)
     extensions = [RunFiles(settings, valid, data_stamp), *_callbacks(settings), *objects.callbacks]
-    strategy = make_strategy(
-        cpu_replicas=settings.cpu_replicas,
-        worker_timeout=settings.worker_timeout,
-        nccl=settings.nccl,
-    )
     # From here on the other workers count on this one, so a signal waits for the loop.
     with signals.deferred(), _process_settings(settings):
         # Before any variable is made, for which workers with other models would wait in vain.
@@ -114,6 +112,11 @@ def run(
             steps_per_epoch=settings.steps_per_epoch,
             batch_size=settings.batch_size,
         )
+
+
+def _strategy(settings: TrainSettings) -> Any:
+    timeout, nccl = settings.worker_timeout, settings.nccl
+    return make_strategy(cpu_replicas=settings.cpu_replicas, worker_timeout=timeout, nccl=nccl)
 
 
 def _training_data(

@@ -1,5 +1,6 @@
 """A run's settings, model and data as JSON: to be stored, and compared between workers."""
 
+import contextlib
 import dataclasses
 import json
 import zlib
@@ -13,6 +14,7 @@ import tensorflow as tf
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError
+from tfloop.loop.replica_layers import layers_of
 from tfloop.loop.train_state import TrainState
 from tfloop.options import options_of
 from tfloop.run.resuming import ONLY_WARNED_OF, brief, unequal
@@ -61,10 +63,16 @@ def require_same_on_all_workers(
     if state.group.workers == 1:
         return
     model, weights = described["model"], state.model.weights
+    # Statistics differ between replicas by design, and still do once their layer is frozen.
+    norms = [n for n in layers_of(state.model) if isinstance(n, keras.layers.BatchNormalization)]
+    own = [
+        *state.variables.per_replica,
+        *(w for n in norms for w in n.weights if "moving" in w.name),
+    ]
     facts = {
         **model["options"],
         **described["fixed"],
-        "epochs": epochs,
+        "epochs": epochs and int(epochs),
         "learning_rate": model["first_rate"],
         "the optimizer": model["update"],
         "the task": model["task"],
@@ -75,6 +83,7 @@ def require_same_on_all_workers(
         "the first weights": {
             f"the checksum of weight {i} ({weights[i].name})": zlib.crc32(value.tobytes())
             for i, value in enumerate(state.variables.first(weights))
+            if not any(weights[i] is variable for variable in own)
         },
     }
     require_agreement(state.group, facts)
@@ -118,7 +127,8 @@ def _optimizer(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
     schedule, rates = optimizer._learning_rate, {}
     if isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
         for step in (0, *(4**n for n in range(11))):
-            rate = float(schedule(tf.constant(step, optimizer.iterations.dtype)))
-            rates[f"the learning_rate at step {step}"] = f"{rate:.5g}"
+            with contextlib.suppress(Exception):  # It need not be defined beyond the run.
+                rate = float(schedule(tf.constant(step, optimizer.iterations.dtype)))
+                rates[f"the learning_rate at step {step}"] = f"{rate:.5g}"
     kind = type(schedule).__name__ if rates else "none"
     return {"the optimizer": type(optimizer).__name__, **settings, "schedule": kind, **rates}

@@ -15,7 +15,7 @@ from tfloop.data.py_dataset import PyDatasetFeed
 from tfloop.data.sampler import Placement
 from tfloop.data.spec import DataSpec
 from tfloop.data.tfrecords import Source, loader_of, stamp_of
-from tfloop.errors import InputError, listing
+from tfloop.errors import InputError, listing, log
 from tfloop.loop.config import require_count
 from tfloop.run.folder import RunFolder
 from tfloop.tasks import Task
@@ -37,6 +37,7 @@ class Sources:
         self._placement = Placement(group.replicas, group.first_replica, group.local_replicas)
         self._newest: dict[str, tuple[Any, Any, Feed]] = {}
         self._training: Source | None = None
+        self._classes: list[str] | None = None
 
     def feed(self, use: str, data: Any, batch_size: int | None, running: bool = False) -> Feed:
         """`use` is "train", "evaluate" or "predict"."""
@@ -81,7 +82,16 @@ class Sources:
             use, batch_size, seed, self._placement, self._task.label_kind, classes, window, stored
         )
         loader = loader_of(data, request, None if use == "train" else self._training)
-        self._training = data if use == "train" else self._training
+        if use == "train":
+            self._training, was = data, self._classes
+            self._classes = (
+                loader.spec.classes.names if loader.spec and loader.spec.classes else None
+            )
+            if was and self._classes and was != self._classes:
+                log.warning(
+                    f"The outputs stood for {listing(was)}, and now for {listing(self._classes)}. "
+                    "keep_labels holds the classes and their order fixed."
+                )
         return LoaderFeed(self._group, loader, running)
 
     def _inputs(self, element: Any) -> Batch:

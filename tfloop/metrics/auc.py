@@ -51,6 +51,7 @@ class AUC(keras.metrics.Metric):
         super().__init__(name=name, dtype=dtype)
         if num_classes < 1 or (capacity or 0) < 0:
             raise InputError("AUC needs num_classes of at least 1, and no negative capacity.")
+        num_classes = int(num_classes)  # It may be NumPy's, as from `labels.max() + 1`.
         if capacity is None:
             capacity = MEMORY_CAP // row_bytes(num_classes)
         self.num_classes, self.capacity = num_classes, capacity

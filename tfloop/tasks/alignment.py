@@ -54,5 +54,5 @@ def _broadcasts(op: tf.Operation) -> bool:
     return (
         len(long) == len(short) + 1 == result.rank
         and long[-1] == 1 != result[-1]
-        and short.is_compatible_with(long[:-1])
+        and short.as_list() == long[:-1].as_list()
     )

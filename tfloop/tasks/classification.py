@@ -101,7 +101,7 @@ class _Classes(Task):
 
     def stored_config(self) -> dict[str, Any]:
         return {
-            "num_classes": self.num_classes,
+            "num_classes": int(self.num_classes),
             "loss": self._own.stored_loss(self),
             "from_logits": self.from_logits,
             "label_smoothing": self._smoothing,

@@ -62,8 +62,8 @@ class TokenPrediction(Task):
         return [tokens()] if own is None else own
 
     def stored_config(self) -> dict[str, Any]:
-        settings = {"from_logits": self.from_logits, "label_smoothing": self._smoothing}
-        return {"pad_id": self.pad_id, "loss": self._own.stored_loss(self), **settings}
+        settings = {"from_logits": self.from_logits, "label_smoothing": float(self._smoothing)}
+        return {"pad_id": int(self.pad_id), "loss": self._own.stored_loss(self), **settings}
 
     def align_labels(self, y: Any, outputs: Any) -> tuple[Any, Any]:
         if y is not None and not outputs.shape[:-1].is_compatible_with(y.shape):
