@@ -46,8 +46,8 @@ def started(flags, workers):
         yield processes
     finally:
         for process in processes:
-            process.kill()
-            process.communicate()
+            with process:  # Closes its pipe, and waits.
+                process.kill()
 
 
 def finish(flags, workers):
@@ -65,7 +65,8 @@ def kill_once(flags, workers, folder, chance):
         if chance.random() < 0.1:  # While it starts, or restores.
             time.sleep(chance.uniform(0, 8))
         else:
-            assert any(" ms/step" in line for line in chief.stdout), "the run ended too soon"
+            for _ in range(chance.randint(1, 6)):  # So the run gets on, however slow its steps.
+                assert any(" ms/step" in line for line in chief.stdout), "the run ended too soon"
             time.sleep(chance.uniform(0, 0.3))
             while during_save and chief.poll() is None and not any(folder.glob("*/.*.partial")):
                 pass
@@ -83,7 +84,7 @@ def outcome(folder):
 
 
 def soak(scratch, workers, kills, chance):
-    flags = [f"--flagfile={scratch}/data/data.cfg", f"--epochs={kills // 2 + 3}", "--batch_size=8"]
+    flags = [f"--flagfile={scratch}/data/data.cfg", f"--epochs={kills + 3}", "--batch_size=8"]
     flags += ["--log_interval=2", "--checkpoint_interval=3", "--ema_decay=0.9", "--nojit_compile"]
     whole, broken = scratch / f"whole-{workers}", scratch / f"broken-{workers}"
     finish([*flags, f"--model_dir={whole}"], workers)

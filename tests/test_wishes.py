@@ -108,7 +108,8 @@ def test_a_run_is_saved_when_its_terminal_closes(tmp_path):
     flags = [f"--train_files={support.tone_records(tmp_path / 'a', 9)}", "--steps_per_epoch=99999"]
     flags += [f"--model={support.TINY}:stateless", "--log_interval=1", "--nojit_compile"]
     ours, theirs = os.openpty()
-    command = ["setsid", "--ctty", sys.executable, "-m", "tfloop.train", *flags, "--model_dir=run"]
+    command = ["env", "--default-signal=HUP"]  # The tests themselves may run under nohup.
+    command += ["setsid", "--ctty", sys.executable, "-m", "tfloop.train", *flags, "--model_dir=run"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=tmp_path) as run:
         try:
             support.wait_for(lambda: b"ms/step" in os.read(ours, 9999))
