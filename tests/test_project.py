@@ -8,6 +8,8 @@ import importlib
 import inspect
 import re
 import runpy
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -175,9 +177,13 @@ def test_a_pages_code_runs_and_its_links_and_commands_exist(page, tmp_path, monk
         (tmp_path / folder).mkdir(parents=True, exist_ok=True)
         samples = support.tone(i % 2, 800, np.random.default_rng(i))
         (tmp_path / folder / f"{i}.wav").write_bytes(support.wav_bytes(samples))
-    text, names = page.read_text(), {}
-    for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(code, names)
+    text = page.read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+    if "MirroredStrategy(" in code:  # TensorFlow lets a process have these in one size only.
+        two_devices = "import tfloop; tfloop.make_strategy(cpu_replicas=2)\n"
+        subprocess.run([sys.executable, "-c", two_devices + code], check=True)
+    else:
+        exec(code, {})
     for link in re.findall(r"\]\(([^)#:=]+)[)#]", text):
         assert (page.parent / link).exists(), link
     for command, rest in re.findall(r"python -m tfloop\.([a-z]+)(.*)", text.replace("\\\n", "")):

@@ -86,7 +86,7 @@ def rebuild(folder: RunFolder, *, float32: bool = False) -> keras.Model:
     except Exception as error:
         raise InputError(
             f"Keras cannot rebuild the model of {folder.path} from its config "
-            f"({one_line(error)[:120]}). Build it, and give it to Run or load_model as model=."
+            f"({one_line(error)[:120]}). Build it, and pass model=yours to Run or load_model."
         ) from error
 
 
