@@ -366,7 +366,7 @@ def test_the_sbatch_example_is_signalled_requeues_itself_and_finishes(flags, tmp
 @pytest.mark.skipif(not slurm_is_up(), reason="needs Slurm, and TFLOOP_TEST_SLURM=1 to allow a job")
 def test_an_interactive_shell_is_alone_but_the_steps_that_it_starts_are_clusters(tmp_path):
     (tmp_path / "count.py").write_text(
-        "import sys; from tfloop.cluster.description import described_cluster as read\n"
+        "import sys; from tfloop.cluster.environment import described_cluster as read\n"
         "print(len(read().addresses) if read() else 1, file=open(sys.argv[1], 'a'))\n"
     )
     count = f"{sys.executable} {tmp_path}/count.py {tmp_path}"
