@@ -216,7 +216,7 @@ def test_a_subclassed_model_with_a_task_and_inputs_of_its_own(tmp_path):
     )
     trainer.fit(data, batch_size=4)
     outputs = trainer.model(data[0]).numpy()
-    with pytest.raises(InputError, match="as model="):
+    with pytest.raises(InputError, match="pass model=yours"):
         Run(tmp_path / "run").predict(data[0])
     with pytest.raises(InputError, match="as task="):
         Run(tmp_path / "run", model=Model()).evaluate(data)
