@@ -1,7 +1,10 @@
 import os
+import shutil
 import tempfile
+import uuid
 from pathlib import Path
 
+import object_store
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -37,6 +40,31 @@ def real_data():
     if not folder:
         pytest.skip("TFLOOP_DATA does not name the folder with audioset/ and fsdd/")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS's `weed` is not on PATH; conda-forge has it as seaweedfs")
+    with object_store.seaweed() as port:
+        yield port
+
+
+@pytest.fixture
+def proxy(s3_server, monkeypatch):
+    """This test's own way to the server, with the environment pointing at it."""
+    with object_store.Proxy(s3_server) as proxy:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            monkeypatch.delenv(name)
+        for name, value in proxy.environment.items():
+            monkeypatch.setenv(name, value)
+        yield proxy
+
+
+@pytest.fixture
+def bucket(proxy):
+    """The URL of an empty folder, behind `proxy`."""
+    return f"s3://{object_store.BUCKET}/{uuid.uuid4().hex[:8]}"
 
 
 @pytest.fixture

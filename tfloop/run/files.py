@@ -6,13 +6,14 @@ import math
 import os
 import uuid
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from tfloop.errors import InputError, RunError
+from tfloop.storage import stamps as stamps
 
 FORMAT = 2
 PARTIAL = ".partial"
@@ -53,20 +54,6 @@ def replacing(path: Path, *, keep_existing: bool = False) -> Iterator[IO[bytes]]
                 os.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def stamps(paths: Iterable[str]) -> list[tuple[str, int, int, int]]:
-    """What changes when one of the files does."""
-    found = []
-    for path in paths:
-        try:
-            status = os.stat(path)
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-        found.append(
-            (os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        )
-    return found
 
 
 def write_text(path: Path, text: str) -> None:
