@@ -17,7 +17,7 @@ $(VENV)/.dev: $(VENV)/.audio
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
-	$(BIN)/python -m pip install --quiet --no-deps tf-models-official tf-keras
+	$(BIN)/python -m pip install --quiet --no-deps tf-models-official tf-keras py-spy
 	touch $@
 
 $(VENV)/.gpu: $(VENV)/.dev
@@ -58,6 +58,8 @@ bench: $(VENV)/.bench $(if $(shell command -v nvidia-smi),$(VENV)/.gpu)
 	$(BIN)/python benchmarks/steps.py
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/feeding.py
+	$(BIN)/python benchmarks/indexing.py
 	$(BIN)/python benchmarks/table.py
 
 soak: $(VENV)/.audio

@@ -20,6 +20,10 @@ import tensorflow as tf
 import tfloop
 from tfloop import flag_parser
 from tfloop.cli import commands
+from tfloop.data import transforms
+from tfloop.data.batch import map_present
+from tfloop.data.loader import Request
+from tfloop.data.sampler import Placement
 from tfloop.experiment import flags, stored_flags
 from tfloop.run import files
 from tfloop.run.history import TIMINGS
@@ -148,6 +152,25 @@ def tone_records(path, count, seed=0, longest=2500):
     clips = [tone(i % 3, random.integers(500, longest), random) for i in range(count)]
     records = [example(audio=wav_bytes(c), label=i % 3, id=f"clip{i}") for i, c in enumerate(clips)]
     return write_records(path, records)
+
+
+class Loaded:
+    """A loader whose batches are as the model gets them."""
+
+    def __init__(self, loader):
+        self.inner, self.spec, self.sampler = loader, loader.spec, loader.sampler
+
+    def load(self, number):
+        batch = self.inner.load(number)
+        x = transforms.applied(batch._replace(x=tf.constant(batch.x))).x
+        stand_in = self.inner.placement.first >= batch.total
+        rows = batch._replace(x=x.numpy(), scale=None, mix=None, total=None)
+        return map_present(lambda values: values[:0], rows) if stand_in else rows
+
+
+def loader(source, use="evaluate", batch=1000, seed=None, placement=None, like=None):
+    request = Request(use, batch, seed, placement or Placement(), None, None, None, None)
+    return Loaded(source._loader(request, like))
 
 
 def job(name, *argv):

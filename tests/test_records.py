@@ -8,23 +8,16 @@ import numpy as np
 import pytest
 import support
 import tensorflow as tf
-from support import RATE, example, wav_bytes, write_records
+from support import RATE, example, loader, wav_bytes, write_records
 
 import tfloop
 from tfloop import InputError, flagfile
 from tfloop.data import TFRecords, paths
-from tfloop.data.loader import Request
 from tfloop.data.sampler import Placement
 
 SAMPLES = np.round(np.sin(np.arange(800) / 5) * 20000) / 32768
 PCM = (SAMPLES * 32768).astype("<i2")
 GRID = np.arange(4 * 30, dtype="float32").reshape(30, 4)
-
-
-def loader(source, use="evaluate", batch=1000, seed=None, placement=None, like=None):
-    return source._loader(
-        Request(use, batch, seed, placement or Placement(), None, None, None, None), like
-    )
 
 
 def stored(tmp_path, records, name="a.tfrecord", **settings):

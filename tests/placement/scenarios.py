@@ -42,7 +42,7 @@ def unknown_length():
 
 def windows(pooling):
     path = support.tone_records("tones.tfrecord", 6)
-    return tfloop.data.TFRecords(path, window_seconds=0.25, pooling=pooling)
+    return tfloop.data.TFRecords(path, window_seconds=0.25, pooling=pooling, mixup=0.2, gain_db=3)
 
 
 def with_keras_metrics():

@@ -48,9 +48,11 @@ def write(
     workers: int,
     shard_bytes: int = SHARD_BYTES,
 ) -> tuple[list[Written], list[str]]:
-    """Writes the shards. Returns the clips in them, and why each other clip could not be read."""
+    """Writes shards and their index. Returns the clips in them, and what failed with each other."""
     startup.load_tensorflow()
     import tensorflow as tf
+
+    from tfloop.data.records.indexing import index_shards
 
     def convert(clip: Clip) -> tuple[bytes, Written]:
         audio = wav.encode(clip, rate)
@@ -85,6 +87,7 @@ def write(
             each.finish()
     except tf.errors.OpError as error:
         raise RunError(f"Cannot write the shards: {error.message}") from error
+    index_shards(folder)
     return written, faults
 
 

@@ -18,6 +18,8 @@ class Batch(NamedTuple):
     y: Any = None
     weight: Any = None
     draws: Any = None  # [rows, DRAWS], a function of (seed, epoch, position).
+    scale: Any = None  # If given, `x` is as stored, and each row still needs this factor.
+    mix: Any = None  # Each row's share of the next. `x` and `scale` then have one row more.
     clip: Any = None  # The number of the clip that each window is from.
     last: Any = None  # Whether the window is its clip's last. Padding never is.
     total: Any = None  # The rows of the global batch, where these are one worker's share.
@@ -32,7 +34,7 @@ def map_present(function: Any, structure: Any) -> Any:
 
 def rows_of(batch: Batch) -> Any:
     """How many rows a batch of tensors has: an int, if that is known while tracing."""
-    first = tf.nest.flatten(batch.x)[0]
+    first = tf.nest.flatten(batch.x if batch.mix is None else batch.mix)[0]
     return tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
 
 

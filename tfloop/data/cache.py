@@ -1,9 +1,12 @@
 """The cache of indexes and unpacked files. It is outside the data, which may be read-only."""
 
+import collections
 import contextlib
 import hashlib
 import json
+import math
 import os
+import re
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -15,9 +18,12 @@ from tfloop.run import files
 from tfloop.run.lock import locked
 
 # Raise this when what is cached changes.
-_VERSION = 3
+VERSION = 4
 # A partial file that is younger may still be written to, from another node.
 _ABANDONED_SECONDS = 3600
+_DEFAULT_GB = 20
+_OURS = re.compile(rf"\.?([0-9a-f]{{32}})\.(npz|tfrecord|json|lock)(\.\w+\{files.PARTIAL})?")
+_in_use: set[str] = set()
 
 
 def directory() -> Path:
@@ -32,19 +38,47 @@ def directory() -> Path:
 
 
 @contextlib.contextmanager
-def entry(paths: Sequence[str], recipe: Any, suffix: str) -> Iterator[Path]:
-    """Where to keep what `recipe` makes of these files as they are now.
+def entry(
+    stamps: Sequence[tuple], recipe: Any, suffix: str, *, wait: bool = True
+) -> Iterator[Path]:
+    """Where to keep what `recipe` makes of the files with these stamps.
 
-    One process at a time gets it, so that a second worker waits for the first one's result. That
-    only saves work: a lock may hold on one node alone, so entries are written whole, by anyone.
+    One process at a time gets it, so that a second worker waits for the first one's result, or
+    without `wait` gets a BlockingIOError. That only saves work: a lock may hold on one node alone,
+    so entries are written whole, by anyone.
     """
-    stamps = files.stamps(paths)
-    key = hashlib.sha256(json.dumps([_VERSION, stamps, recipe]).encode()).hexdigest()[:32]
+    key = hashlib.sha256(json.dumps([VERSION, stamps, recipe]).encode()).hexdigest()[:32]
     place = directory() / f"{key}{suffix}"
-    with locked(place.with_suffix(".lock"), wait=True):
-        if not place.exists():
-            for leftover in place.parent.glob(f".{place.name}.*{files.PARTIAL}"):
-                with contextlib.suppress(OSError):
-                    if time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS:
-                        leftover.unlink()
+    with locked(place.with_suffix(".lock"), wait=wait):
+        _in_use.add(key)
+        with contextlib.suppress(OSError):  # The lock's time is that of the entry's last use.
+            os.utime(place.with_suffix(".lock"))
         yield place
+
+
+def trim() -> None:
+    """Drops the entries that were used longest ago until the rest fit, but none of this process."""
+    limit, now = _limit(), time.time()
+    entries: dict[str, list[tuple[str, os.stat_result]]] = collections.defaultdict(list)
+    with os.scandir(directory()) as found:
+        for file in found:
+            if match := _OURS.fullmatch(file.name):
+                with contextlib.suppress(OSError):
+                    if not match[3]:
+                        entries[match[1]].append((file.path, file.stat()))
+                    elif now - file.stat().st_mtime > _ABANDONED_SECONDS:
+                        os.unlink(file.path)
+    total = sum(status.st_size for parts in entries.values() for _, status in parts)
+    for key in sorted(entries, key=lambda key: max(status.st_mtime for _, status in entries[key])):
+        for path, status in entries[key] if total > limit and key not in _in_use else ():
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+                total -= status.st_size
+
+
+def _limit() -> float:
+    text = os.environ.get("TFLOOP_CACHE_GB") or str(_DEFAULT_GB)
+    with contextlib.suppress(ValueError):
+        if not math.isnan(gigabytes := float(text)) and gigabytes >= 0:
+            return gigabytes * 1e9
+    raise InputError(f"TFLOOP_CACHE_GB must be a number of gigabytes, not {text!r}.")

@@ -1,118 +1,163 @@
 """Batches of windows from a set of clips: random and augmented, or covering each clip."""
 
 import functools
-from typing import Any
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfloop.cores import available_cores
-from tfloop.data import windows
+from tfloop.data import transforms, windows
 from tfloop.data.batch import DRAWS, Batch
 from tfloop.data.clips import Clips
 from tfloop.data.loader import Loader, Request
-from tfloop.data.sampler import Sampler
+from tfloop.data.records.bucket_reader import Visits
+from tfloop.data.sampler import Placement, Sampler
 
-_MOST_THREADS, _CROP_DRAWS = 8, 4
+_CROP_DRAWS = 4
 
 
 class _ClipLoader(Loader):
-    def __init__(self, clips: Clips, request: Request, soft: bool) -> None:
-        self._clips, self.placement = clips, request.placement
+    """`chosen` gives the clips of this worker's share of a batch."""
+
+    def __init__(
+        self,
+        clips: Clips,
+        request: Request,
+        sampler: Sampler,
+        chosen: Callable[[int], np.ndarray],
+        *,
+        soft: bool = False,
+        scaled: bool = False,
+    ) -> None:
+        self._clips, self.placement, self.sampler = clips, request.placement, sampler
         self._labels = None if request.use == "predict" else clips.labels
         spec, labels = clips.spec, self._labels
         self.spec, self.fingerprint = spec, clips.fingerprint()
+        self.windows = clips.window_reader(Visits(sampler, chosen))
+        self.reader, self.parallel, dtype = (
+            self.windows.reader,
+            self.windows.parallel,
+            self.windows.dtype,
+        )
+        self.row_bytes = math.prod(spec.input_shape) * dtype.itemsize
         classes = len(spec.classes.names) if spec.classes else 0
-        self.threads = max(1, min(_MOST_THREADS, available_cores() - 1)) if clips.slow else 1
         exclusive = spec.classes is not None and spec.classes.exclusive
         self._indices = (
             exclusive and not soft and labels is not None and bool(np.all(labels.values == 1))
         )
         y = tf.TensorSpec([None], tf.int64) if self._indices else tf.TensorSpec([None, classes])
-        self.batch_spec = Batch(tf.TensorSpec([None, *spec.input_shape]), labels and y)
+        self.batch_spec = Batch(
+            tf.TensorSpec([None, *spec.input_shape], dtype),
+            labels and y,
+            scale=tf.TensorSpec([None]) if scaled or dtype != np.float32 else None,
+        )
 
     def ids(self) -> list[str]:
         return self._clips.ids()
 
-    def _blank(self, rows: int) -> np.ndarray:
-        return np.zeros((rows, *self._clips.spec.input_shape), np.float32)
+    def labelled(self, x: np.ndarray, clips: np.ndarray, gains: Any = 1) -> Batch:
+        y: Any = self._labels and self._labels.dense(clips)
+        scale = None
+        if self.batch_spec.scale is not None:
+            scale = np.full(len(x), gains * self.windows.scale, np.float32)
+        return Batch(x, y.argmax(1) if self._indices else y, scale=scale)
 
-    def _targets(self, clips: np.ndarray) -> Any:
-        if self._labels is None:
-            return None
-        rows = self._labels.dense(clips)
-        return rows.argmax(1) if self._indices else rows
+
+class Plan(NamedTuple):
+    """All that is random about some rows of a training batch. With mixup, one more row is read."""
+
+    clips: np.ndarray
+    crops: np.ndarray  # Uniform draws that place each window.
+    gains: Any
+    mix: np.ndarray | None
+    draws: np.ndarray
 
 
 class TrainingLoader(_ClipLoader):
-    """One random window a clip. All that is random is drawn for the whole global batch."""
+    """One random window a clip."""
 
     def __init__(
         self, clips: Clips, request: Request, *, mixup: float, gain_db: float, balance: bool
     ) -> None:
-        super().__init__(clips, request, soft=bool(mixup))
         self._mixup, self._gain_db = mixup, gain_db
         weights = clips.labels.balancing_weights() if balance and clips.labels else None
-        self.sampler = Sampler(len(clips), request.batch_size, request.seed, weights)
-        self.batch_spec = self.batch_spec._replace(draws=tf.TensorSpec([None, DRAWS]))
+        sampler = Sampler(len(clips), request.batch_size, request.seed, weights, clips.spec.shuffle)
+        chosen = functools.partial(_training_clips, sampler, request.placement, bool(mixup))
+        super().__init__(
+            clips, request, sampler, chosen, soft=bool(mixup), scaled=bool(mixup or gain_db)
+        )
+        self.batch_spec = self.batch_spec._replace(
+            draws=tf.TensorSpec([None, DRAWS]), mix=tf.TensorSpec([None]) if mixup else None
+        )
+
+    def plan(self, number: int, rows: slice) -> Plan:
+        """It is drawn for the whole global batch, so it is the same on any number of workers."""
+        chosen, random = self.sampler.examples(number), self.sampler.random(number)
+        size, read = len(chosen), _rows_read(len(chosen), rows, bool(self._mixup))
+        crops, levels = random.random((size, _CROP_DRAWS)), random.uniform(-1, 1, size)
+        draws, mix = random.random((size, DRAWS), np.float32), None
+        gains = 10 ** (levels[read] * self._gain_db / 20) if self._gain_db else 1
+        if self._mixup:
+            shares = random.beta(self._mixup, self._mixup, size)[rows].astype(np.float32)
+            mix = np.minimum(shares, 1 - shares)
+        return Plan(chosen[read], crops[read], gains, mix, draws[rows])
 
     def load_rows(self, number: int, rows: slice) -> Batch:
-        chosen, random = self.sampler.examples(number), self.sampler.random(number)
-        size = len(chosen)
-        crops, gains = random.random((size, _CROP_DRAWS)), random.uniform(-1, 1, size)
-        draws = random.random((size, DRAWS), np.float32)
-        own = np.arange(size)[rows]
-        # An example is mixed with the next, so a worker reads one clip beyond its share.
-        read = np.append(own, (own[-1:] + 1) % size) if self._mixup else own
-        x, y = self._blank(len(read)), self._targets(chosen[read])
-        for out, row in zip(x, read):
-            clip = self._clips.read(chosen[row])
-            windows.cut(clip, windows.random_start(clip, len(out), crops[row]), out)
-        if self._gain_db:
-            x *= (10 ** (gains[read, None] * self._gain_db / 20)).astype(np.float32)
-        if self._mixup:
-            shares = random.beta(self._mixup, self._mixup, size)[own].astype(np.float32)
-            x, y = (_mixed(values, np.minimum(shares, 1 - shares)) for values in (x, y))
-        return Batch(x, y, draws=draws[own])
+        plan = self.plan(number, rows)
+        batch = self.labelled(
+            self.windows.at_random(plan.clips, plan.crops), plan.clips, plan.gains
+        )
+        y = batch.y if plan.mix is None else transforms.mixed(batch.y, plan.mix[:, None])
+        return batch._replace(y=y, draws=plan.draws, mix=plan.mix)
 
 
-def _mixed(values: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    mixed = values[1:] - values[:-1]
-    mixed *= shares.reshape(-1, *[1] * (values.ndim - 1))
-    mixed += values[:-1]
-    return mixed
+def _rows_read(size: int, rows: slice, mixed: bool) -> Any:
+    """An example is mixed with the next, so a worker then reads one clip beyond its share."""
+    start, stop, _ = rows.indices(size)
+    return np.arange(start, stop + 1) % size if mixed else rows
+
+
+def _training_clips(sampler: Sampler, placement: Placement, mixed: bool, number: int) -> np.ndarray:
+    chosen = sampler.examples(number)
+    return chosen[_rows_read(len(chosen), placement.rows(len(chosen)), mixed)]
 
 
 class CoveringLoader(_ClipLoader):
     """The windows that cover each clip. Unless `pooled`, each is an example of its own."""
 
     def __init__(self, clips: Clips, request: Request, *, pooled: bool = True) -> None:
-        super().__init__(clips, request, soft=False)
-        self._owners, self._starts = windows.cover(clips.lengths, clips.spec, not pooled)
-        replicas = request.placement.replicas
-        # A long clip spans many batches, and should be decoded once.
-        self._read = functools.lru_cache(request.placement.local + 1)(clips.read)
-        self._lanes = None
-        if pooled and len(self._owners) > len(clips):
-            self._lanes = windows.lanes(self._owners, replicas, -(-request.batch_size // replicas))
-            self._last = np.append(self._owners[1:] != self._owners[:-1], True)
-            self.sampler = Sampler(self._lanes.size, self._lanes[0].size, None)
-            flags = {
-                "clip": tf.TensorSpec([None], tf.int64),
-                "last": tf.TensorSpec([None], tf.bool),
-            }
-            self.batch_spec = self.batch_spec._replace(**flags)
-        else:
-            self.sampler = Sampler(len(self._owners), request.batch_size, None)
+        owners, self._starts = windows.cover(clips.lengths, clips.spec, not pooled)
+        placement, lanes = request.placement, None
+        sampler = Sampler(len(owners), request.batch_size, None)
+        if pooled and len(owners) > len(clips):
+            replicas = placement.replicas
+            lanes = windows.lanes(owners, replicas, -(-request.batch_size // replicas))
+            sampler = Sampler(lanes.size, lanes[0].size, None)
+
+        def windows_in(number: int, rows: slice) -> np.ndarray:
+            return (sampler.examples(number) if lanes is None else lanes[number].ravel())[rows]
+
+        def chosen(number: int) -> np.ndarray:
+            own = windows_in(number, placement.rows(sampler.rows(number)))
+            return owners[own[own >= 0]]
+
+        super().__init__(clips, request, sampler, chosen)
+        self.windows.remember(placement.local + 1)
+        self._owners, self._windows_in = owners, windows_in
+        self._last = None if lanes is None else np.append(owners[1:] != owners[:-1], True)
+        if lanes is not None:
+            self.batch_spec = self.batch_spec._replace(
+                clip=tf.TensorSpec([None], tf.int64), last=tf.TensorSpec([None], tf.bool)
+            )
 
     def load_rows(self, number: int, rows: slice) -> Batch:
-        lanes = self._lanes
-        chosen = (self.sampler.examples(number) if lanes is None else lanes[number].ravel())[rows]
-        x, clips = self._blank(len(chosen)), self._owners[chosen]
-        for out, window, clip in zip(x, chosen.tolist(), clips.tolist()):
-            if window >= 0:
-                windows.cut(self._read(clip), int(self._starts[window]), out)
-        batch = Batch(x, self._targets(clips))
-        if self._lanes is None:
+        chosen = self._windows_in(number, rows)
+        clips, real = self._owners[chosen], chosen >= 0
+        batch = self.labelled(
+            self.windows.at(np.where(real, clips, -1), self._starts[chosen]), clips
+        )
+        if self._last is None:
             return batch
-        return batch._replace(clip=clips, last=self._last[chosen] & (chosen >= 0))
+        return batch._replace(clip=clips, last=self._last[chosen] & real)

@@ -7,16 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tfloop.data import sound
+from tfloop import storage
+from tfloop.data import record_windows, sound
 from tfloop.data.labels import Labels
-from tfloop.data.records import catalog, schema
+from tfloop.data.records import catalog
+from tfloop.data.records.bucket_reader import Visits
 from tfloop.data.records.index import Index
 from tfloop.data.spec import DataSpec
+from tfloop.data.window_reader import WindowReader
 from tfloop.errors import InputError, listing, log
 from tfloop.fingerprints import checksum
 
-# In bytes: the most that a set may hold decoded, and what an array costs beyond its values.
-_MOST_KEPT, _OVERHEAD = 256 << 20, 400
 _LONGEST_WHOLE = 1 << 21  # In samples.
 
 
@@ -25,7 +26,6 @@ class Clips(abc.ABC):
     lengths: np.ndarray  # In samples or frames.
     checksums = np.zeros(0)  # Of each clip's audio and id, if they are known.
     labels: Labels | None = None
-    slow = False  # Whether decoding is worth several threads.
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -38,14 +38,14 @@ class Clips(abc.ABC):
         return f"{len(self)} clips, checksum {outline}-{content}"
 
     @abc.abstractmethod
-    def read(self, number: int) -> np.ndarray: ...
+    def window_reader(self, visits: Visits) -> WindowReader: ...
 
     @abc.abstractmethod
     def ids(self) -> list[str]: ...
 
 
 class RecordClips(Clips):
-    """Some of the records of an index. A small set is decoded once, and kept in memory."""
+    """Some of the records of an index."""
 
     def __init__(
         self, index: Index, spec: DataSpec, records: np.ndarray, labels: Labels | None
@@ -53,29 +53,14 @@ class RecordClips(Clips):
         self.index, self.spec, self._records = index, spec, records
         self.lengths, self.checksums = (index.notes[key][records] for key in ("length", "content"))
         self.labels = labels and labels.of_clips(records)
-        # Reading and converting large records releases the interpreter's lock.
-        self.slow = float(index.sizes.mean()) > 1 << 16
-        size = 4 * int(self.lengths.sum()) * (spec.schema.bins or 1) + _OVERHEAD * len(records)
-        self._kept: dict[int, np.ndarray] | None = {} if size <= _MOST_KEPT else None
 
-    def read(self, number: int) -> np.ndarray:
-        if self._kept is None:
-            return self._decoded(number)
-        if number not in self._kept:
-            self._kept[number] = self._decoded(number)
-        return self._kept[number]
+    def window_reader(self, visits: Visits) -> WindowReader:
+        return record_windows.window_reader(self.index, self._records, self.spec, visits)
 
     def not_finite(self) -> list[str]:
         """Where the clips are that hold NaN or infinity."""
         broken = self._records[~np.isfinite(self.index.notes["peak"][self._records])]
         return [self.index.where(record) for record in broken]
-
-    def _decoded(self, number: int) -> np.ndarray:
-        record = self._records[number]
-        try:
-            return self.spec.schema.clip(schema.parse(self.index.read(record)))
-        except InputError as error:
-            raise InputError(f"{self.index.where(record)}: {error}") from error
 
     def ids(self) -> list[str]:
         ids = catalog.ids_in(self.index.notes)
@@ -100,7 +85,7 @@ class FileClips(Clips):
         lengths, problems = [], []
         for path in paths:
             try:
-                frames, own_rate = sound.probe(path)
+                frames, own_rate = sound.probe(_source(path))
                 if not frames:
                     raise InputError("it holds no samples")
                 lengths.append(max(1, round(frames * rate / own_rate)))
@@ -114,13 +99,19 @@ class FileClips(Clips):
                 raise InputError(f"{message}\n--skip_damaged scores the others.")
             log.warning(message)
         self.lengths = np.array(lengths)
-        # A stream is read in order, so by one thread.
-        self.slow = self.lengths.max() <= _LONGEST_WHOLE
 
-    def read(self, number: int) -> Any:
-        path, rate = self._paths[number], self.spec.schema.sample_rate
+    def window_reader(self, visits: Visits) -> WindowReader:
+        # A stream is read in order, so by one thread.
+        return WindowReader(self.spec, self._read, None, self.lengths.max() <= _LONGEST_WHOLE)
+
+    def _read(self, number: int) -> Any:
+        source, rate = _source(self._paths[number]), self.spec.schema.sample_rate
         long = self.lengths[number] > _LONGEST_WHOLE
-        return sound.Stream(path, rate) if long else sound.decode(path, rate)[0]
+        return sound.Stream(source, rate) if long else sound.decode(source, rate)[0]
 
     def ids(self) -> list[str]:
         return self._paths
+
+
+def _source(path: str) -> str | bytes:
+    return storage.read(path) if storage.is_url(path) else path

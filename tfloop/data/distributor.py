@@ -11,6 +11,7 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data import transforms
 from tfloop.data.batch import Batch, map_present, rows_of
 
 # Batches that wait on each device, so that an upload overlaps the steps before it.
@@ -76,7 +77,8 @@ class BatchDistributor:
         """In a graph: the next batch of each local replica."""
         with tf.device(self._group.host):
             got = iterator.get_next()
-            return [part for part, _ in got] if self._prefetches else self._deal(self._unpack(got))
+            parts = [part for part, _ in got] if self._prefetches else self._deal(self._unpack(got))
+        return self._transformed(parts)
 
     def each_batch(
         self, iterator: Any, limit: tf.Tensor, step: Callable[[list[Batch]], Any]
@@ -100,7 +102,7 @@ class BatchDistributor:
             if noted is not None:
                 with tf.device(notes.device):
                     notes.assign_add(noted, read_value=False)
-            step(batches)
+            step(self._transformed(batches))
 
         def body(taken: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             with tf.device(host):
@@ -174,11 +176,16 @@ class BatchDistributor:
         stops = -least(-own[1:], -starts - 1)
         first, real = tf.cast(edges, tf.int64), tf.greater(edges[1:], edges[:-1])
         return [
-            map_present(functools.partial(_rows, starts[r], stops[r]), batch)._replace(
-                first=first[r], real=real[r]
-            )
+            _part(batch, starts[r], stops[r])._replace(first=first[r], real=real[r])
             for r in range(group.local_replicas)
         ]
+
+    def _transformed(self, batches: list[Batch]) -> list[Batch]:
+        done = []
+        for device, batch in zip(self._group.devices, batches):
+            with tf.device(device):
+                done.append(transforms.applied(batch))
+        return done
 
     def _checksum(self, batch: Batch) -> tf.Tensor:
         labels = tf.nest.flatten(batch.y)[0]
@@ -186,6 +193,13 @@ class BatchDistributor:
             return tf.constant(0, tf.float64)
         digest = tf.fingerprint(labels[None])
         return tf.cast(tf.bitcast(digest[0, :4], tf.int32), tf.float64)
+
+
+def _part(batch: Batch, start: Any, stop: Any) -> Batch:
+    if batch.mix is None:
+        return map_present(functools.partial(_rows, start, stop), batch)
+    rest = map_present(functools.partial(_rows, start, stop), batch._replace(x=None, scale=None))
+    return rest._replace(x=batch.x[start : stop + 1], scale=batch.scale[start : stop + 1])
 
 
 def _rows(start: Any, stop: Any, tensor: Any) -> Any:

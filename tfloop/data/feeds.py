@@ -10,10 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.data import shutdown
+from tfloop.data import shutdown, transforms
 from tfloop.data.batch import Batch
 from tfloop.data.distributor import BatchDistributor
 from tfloop.data.loader import Loader
+from tfloop.data.read_ahead import ReadAhead
 from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError
 from tfloop.run.position import Position
@@ -41,7 +42,7 @@ class Feed(abc.ABC):
     ) -> None:
         """`dataset` is one pass, and `unpack` gives the batch in each of its elements."""
         self._dataset, self._unpack, self.running = dataset, unpack, running
-        self.batch_spec = unpack(dataset.element_spec)._replace(total=None)
+        self.batch_spec = transforms.spec_after(unpack(dataset.element_spec))._replace(total=None)
         may_end = self.batches is None and not self.endless
         self.distributor = BatchDistributor(
             group, dataset.element_spec, unpack, shared=self.shared, may_end=may_end
@@ -69,7 +70,7 @@ class Feed(abc.ABC):
     def peek(self) -> Batch:
         """The first batch."""
         for element in self._dataset:
-            return self._unpack(element)
+            return transforms.applied(self._unpack(element))
         raise InputError("The data set holds no batch.")
 
     def at(self, position: Position) -> Any:
@@ -147,6 +148,7 @@ class LoaderFeed(PythonFeed):
     def __init__(self, group: ReplicaGroup, loader: Loader, running: bool = False) -> None:
         self.loader, self.batches = loader, loader.sampler.batches
         self.fingerprint, self.spec = loader.fingerprint, loader.spec
+        self._ahead = ReadAhead(loader)
         super().__init__(group, self._batches(0, self.batches), without_none_specs, running)
 
     @functools.cached_property
@@ -162,19 +164,11 @@ class LoaderFeed(PythonFeed):
         return self._batches(self.key(position), np.iinfo(np.int64).max)
 
     def _batches(self, start: int, stop: int) -> tf.data.Dataset:
-        loader = self.loader
-        structure = loader.batch_spec, tf.TensorSpec([], tf.int32)
+        spec = self.loader.batch_spec._replace(total=tf.TensorSpec([], tf.int32))
+        return self.loader.finish(self.from_python(range(start, stop), spec, 1, Batch))
 
-        def finish(loaded: Any, total: tf.Tensor) -> Batch:
-            return loader.finish(loaded)._replace(total=total)
-
-        return self.from_python(range(start, stop), structure, loader.threads, finish)
-
-    def load(self, number: int) -> Any:
-        total = self.loader.sampler.rows(number)
-        rows = self.loader.placement.rows(total)
-        # A worker with no rows of its own needs a stand-in for its replicas.
-        return self.loader.load_rows(number, rows if rows.stop > rows.start else slice(1)), total
+    def load(self, number: int) -> Batch:
+        return self._ahead.take(number)
 
 
 class DatasetFeed(Feed):

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfloop import fingerprints
 from tfloop.data.batch import Batch, map_present
+from tfloop.data.records.readers import Reader
 from tfloop.data.sampler import Placement, Sampler
 from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError
@@ -23,8 +24,10 @@ class Loader(abc.ABC):
     sampler: Sampler
     placement: Placement
     fingerprint: str  # Of the data; a resumed run must find the same.
-    batch_spec: Any  # Of what `load` returns.
-    threads = 1
+    batch_spec: Batch  # Of what `load` returns.
+    reader: Reader | None = None  # Of records.
+    parallel = False  # Whether batches are worth making on several cores.
+    row_bytes = 0
     spec: DataSpec | None = None  # Of clips.
 
     def ids(self) -> list[str] | None:
@@ -35,16 +38,17 @@ class Loader(abc.ABC):
         """Of values that the fingerprint leaves out."""
         return None
 
-    def load(self, number: int) -> Any:
+    def load(self, number: int) -> Batch:
         """This worker's share of batch `number`. Numbers run on into further passes."""
-        return self.load_rows(number, self.placement.rows(self.sampler.rows(number)))
+        total = self.sampler.rows(number)
+        return self.load_rows(number, self.placement.rows(total))._replace(total=total)
 
     @abc.abstractmethod
-    def load_rows(self, number: int, rows: slice) -> Any:
+    def load_rows(self, number: int, rows: slice) -> Batch:
         """Some rows of the global batch `number`."""
 
-    def finish(self, loaded: Any) -> Batch:
-        """Any further work on a loaded batch, as TensorFlow ops."""
+    def finish(self, loaded: tf.data.Dataset) -> tf.data.Dataset:
+        """Any further work on the loaded batches, as TensorFlow ops."""
         return loaded
 
 

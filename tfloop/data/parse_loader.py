@@ -1,30 +1,45 @@
 """Batches of records that a user's own function parses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfloop.cores import available_cores
 from tfloop.data.batch import Batch, map_present
 from tfloop.data.loader import Loader, Request
+from tfloop.data.records import bucket_reader
 from tfloop.data.records.index import Index
+from tfloop.data.records.readers import Reader
 from tfloop.data.sampler import Sampler
 from tfloop.errors import InputError
 from tfloop.fingerprints import checksum
 
 
 class ParseLoader(Loader):
-    threads = 4
+    reader: Reader
 
     def __init__(
         self, index: Index, records: np.ndarray, parse: Callable[[Any], Any], request: Request
     ) -> None:
-        self._index, self._records, self._request = index, records, request
-        self.sampler = Sampler(len(records), request.batch_size, request.seed)
-        self.placement, content = request.placement, checksum([index.notes["checksum"][records]])
-        self.fingerprint = f"{len(records)} examples, checksum {content}"
-        self.batch_spec = tf.TensorSpec([None], tf.string)
+        self._records, self._request, self.placement = records, request, request.placement
+        blocks = bucket_reader.shuffle_for(index, records)
+        self.sampler = sampler = Sampler(
+            len(records), request.batch_size, request.seed, None, blocks
+        )
+
+        def chosen(number: int) -> np.ndarray:
+            return sampler.examples(number)[request.placement.rows(sampler.rows(number))]
+
+        self.reader = bucket_reader.reader_for(
+            index, records, bucket_reader.Visits(sampler, chosen)
+        )
+        self.row_bytes = int(index.notes["size"][records].mean())
+        content = checksum([index.notes["checksum"][records].astype(np.int64)])
+        order = f"in blocks of {sampler.blocks.size}: " if sampler.blocks else ""
+        self.fingerprint = f"{order}{len(records)} examples, checksum {content}"
+        self.batch_spec = Batch(tf.TensorSpec([None], tf.string))
         self._parse = tf.function(parse).get_concrete_function(tf.TensorSpec([], tf.string))
         self._parsed = map_present(tf.TensorSpec.from_tensor, self._parse.structured_outputs)
         labelled = isinstance(self._parsed, tuple | list) and len(self._parsed) in (2, 3)
@@ -32,12 +47,23 @@ class ParseLoader(Loader):
             raise InputError("parse must return (x, y) or (x, y, weight).")
         self._labelled = labelled
 
-    def load_rows(self, number: int, rows: slice) -> np.ndarray:
-        records = self._records[self.sampler.examples(number)[rows]]
-        return np.array([self._index.read(record) for record in records], object)
+    def load_rows(self, number: int, rows: slice) -> Batch:
+        records = self._records[self.sampler.examples(number)[rows]].tolist()
+        read = np.empty(len(records), object)
 
-    def finish(self, loaded: Any) -> Batch:
-        parsed = tf.map_fn(self._parse, loaded, fn_output_signature=self._parsed)
-        if self._request.use == "predict":
-            return Batch(parsed[0] if self._labelled else parsed)
-        return Batch(*parsed)
+        def fill(rows: Sequence[int]) -> None:
+            for row in rows:
+                read[row] = self.reader.read(records[row])
+
+        self.reader.in_parts(fill, range(len(records)))
+        return Batch(read)
+
+    def finish(self, loaded: tf.data.Dataset) -> tf.data.Dataset:
+        @tf.autograph.experimental.do_not_convert
+        def parse(batch: Batch) -> Batch:
+            parsed = tf.map_fn(self._parse, batch.x, fn_output_signature=self._parsed)
+            if self._request.use == "predict":
+                parsed = [parsed[0] if self._labelled else parsed]
+            return Batch(*parsed)._replace(total=batch.total)
+
+        return loaded.map(parse, available_cores(), deterministic=True)

@@ -1,14 +1,18 @@
 """From files, folders and globs to a list of files that is the same on every worker."""
 
+import functools
 import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+from tfloop import storage
 from tfloop.errors import InputError
 from tfloop.text import rejoined
 
 _NOT_RECORDS = (".txt", ".csv", ".tsv", ".json", ".cfg", ".md", ".yaml", ".index", "_SUCCESS")
+_LOOKS_AT_ONCE = 16
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
@@ -34,25 +38,26 @@ def expand(
     choose: Callable[[Sequence[str]], list[str]] = records_among,
 ) -> list[str]:
     """The files that the patterns name, in their order. `choose` picks among a folder's files."""
+    matches = functools.cache(_matches)  # Each look into a bucket is a request.
     if isinstance(patterns, str | os.PathLike):
         text = os.fspath(patterns)
-        patterns = [text] if _matches(text) else [part.strip() for part in text.split(",")]
+        patterns = [text] if matches(text) else [part.strip() for part in text.split(",")]
     found: dict[str, str] = {}
     texts = [os.fspath(pattern) for pattern in patterns]
-    for pattern in texts if all(map(_matches, texts)) else rejoined(texts, ",", _matches):
-        if "://" in pattern:
-            raise InputError(
-                f"{what}: {pattern} is not on a mounted file system. Mount or copy it."
-            )
+    if len(urls := [text for text in texts if storage.is_url(text)]) > 1:
+        with ThreadPoolExecutor(_LOOKS_AT_ONCE) as pool:
+            list(pool.map(matches, urls))
+    for pattern in texts if all(map(matches, texts)) else rejoined(texts, ",", matches):
         files = []
-        for match in _matches(pattern):
-            files += choose(_walk(match)) if os.path.isdir(match) else [match]
+        for match, inside in matches(pattern):
+            files += [match] if inside is None else choose(inside)
         if not files:
-            cause = "holds no such files" if os.path.isdir(pattern) else "matches no file"
-            start = "" if os.path.isabs(pattern) else f" Relative paths start at {os.getcwd()}."
+            cause = "holds no such files" if matches(pattern) else "matches no file"
+            anchored = os.path.isabs(pattern) or storage.is_url(pattern)
+            start = "" if anchored else f" Relative paths start at {os.getcwd()}."
             raise InputError(f"{what}: {pattern} {cause}.{start}")
         for file in files:
-            found.setdefault(os.path.abspath(file), file)
+            found.setdefault(storage.absolute(file), file)
     if not found:
         raise InputError(f"{what}: no files were given.")
     return list(found.values())
@@ -61,21 +66,42 @@ def expand(
 def prepared_config(patterns: Iterable[str]) -> str | None:
     """The data.cfg of a folder that `prepare` wrote, if one is among the patterns."""
     configs = (os.path.join(pattern, "data.cfg") for pattern in patterns)
-    return next(filter(os.path.isfile, configs), None)
+    return next(filter(storage.is_file, configs), None)
 
 
 def splits_among(files: Sequence[str]) -> dict[str, list[str]]:
     """The files by the split that their names or folders speak of; "" for those of none."""
-    shared = os.path.commonpath([os.path.dirname(os.path.abspath(file)) for file in files])
+    shared = os.path.commonpath([os.path.dirname(_from_root(file)) for file in files])
     splits: dict[str, list[str]] = {}
     for file in files:
-        words = re.findall(r"[a-z]+", os.path.abspath(file)[len(shared) :].lower())
+        words = re.findall(r"[a-z]+", _from_root(file)[len(shared) :].lower())
         split = next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), "")
         splits.setdefault(split, []).append(file)
     return splits
 
 
-def _matches(pattern: str) -> list[str]:
+def _from_root(file: str) -> str:
+    return os.path.abspath("/" * storage.is_url(file) + file)
+
+
+def _matches(pattern: str) -> list[tuple[str, list[str] | None]]:
+    """Each file that a pattern names, and each folder with the files in it."""
+    if not storage.is_url(pattern):
+        return [(name, _walk(name) if os.path.isdir(name) else None) for name in _glob(pattern)]
+    if storage.is_file(pattern):
+        return [(pattern, None)]
+    if inside := _objects_in(pattern):
+        return [(pattern, inside)]
+    names = storage.glob(pattern)
+    folders = set(storage.glob(f"{pattern}/")) if names else ()
+    return [(name, _objects_in(name) if name in folders else None) for name in names]
+
+
+def _objects_in(folder: str) -> list[str]:
+    return [url for url in storage.find(folder) if "/." not in url[len(folder.rstrip("/")) :]]
+
+
+def _glob(pattern: str) -> list[str]:
     pattern = os.path.expanduser(pattern)
     if os.path.exists(pattern):
         return [pattern]

@@ -8,9 +8,8 @@ import numpy as np
 from tfloop.data import classes
 from tfloop.data.clips import RecordClips
 from tfloop.data.data_flags import DataSettings, ReadSettings
-from tfloop.data.records import catalog, schema_inference
-from tfloop.data.records import index as indexing
-from tfloop.data.records.catalog import Cataloguer, StoredLabels
+from tfloop.data.records import bucket_reader, catalog, scan, schema_inference
+from tfloop.data.records.catalog import StoredLabels
 from tfloop.data.records.index import Index
 from tfloop.data.records.schema import Schema
 from tfloop.data.spec import DataSpec, choose_window
@@ -37,7 +36,7 @@ class Part:
 
 
 def infer_schema(paths: Sequence[str], settings: DataSettings, labelled: bool) -> Schema:
-    return schema_inference.infer(indexing.sample(paths, settings), settings, labelled)
+    return schema_inference.infer(scan.sample(paths, settings), settings, labelled)
 
 
 def decide(
@@ -48,9 +47,12 @@ def decide(
     *,
     quiet: bool = False,
     window: int | None = None,
-    skips_nan: bool = True,
+    stored: DataSpec | None = None,
 ) -> RecordClips:
-    """Clips, with the spec that they and the settings suggest. `window` is the model's."""
+    """Clips, with the spec that they and the settings suggest. `window` is the model's.
+
+    `stored` is that of the run that is being continued, whose batches must stay the same.
+    """
     schema = infer_schema(paths, settings, labelled)
     index = _index(paths, settings, schema, quiet)
     training = dataclasses.replace(part, held_out=False).records(index)
@@ -59,7 +61,10 @@ def decide(
         found = classes.decide(StoredLabels.of(index.notes), settings, index.where, training)
     if settings.window_seconds or not window or not (schema.rate or schema.bins):
         window = choose_window(schema, index.notes["length"][training], settings.window_seconds)
-    spec = DataSpec(schema, found, window, settings.pooling, skips_nan)
+    shuffle = None if settings.balance else bucket_reader.shuffle_for(index, training)
+    spec = DataSpec(schema, found, window, settings.pooling, shuffle=shuffle)
+    if stored:
+        spec = dataclasses.replace(spec, skips_nan=stored.skips_nan, shuffle=stored.shuffle)
     return _clips(index, settings, spec, part, bool(found), quiet)
 
 
@@ -75,7 +80,7 @@ def follow(
 
 
 def _index(paths: Sequence[str], settings: ReadSettings, schema: Schema, quiet: bool) -> Index:
-    index = Index(paths, settings, Cataloguer(schema), quiet=quiet)
+    index = Index(paths, settings, schema, quiet=quiet)
     peaks = index.notes["peak"]
     faults = {"NaN or infinity": ~np.isfinite(peaks)}
     if schema.kind == "waveform" and schema.sample_rate:

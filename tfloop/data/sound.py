@@ -1,7 +1,6 @@
 """Audio files, on disk or as bytes, read as mono samples. Needs no TensorFlow."""
 
 import contextlib
-import io
 import os
 import struct
 from collections.abc import Iterator
@@ -11,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from tfloop import lazy
+from tfloop.data.memory_file import memory_file
 from tfloop.errors import InputError
 
 AUDIO_SUFFIXES = frozenset(
     {".wav", ".wave", ".rf64", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc"}
 )
+LEVEL_STEP = 8  # Every 8th sample tells well enough whether there is any sound.
 
 _CHUNK = struct.Struct("<4sI")
 _FORMAT = struct.Struct("<HHIIHH")
@@ -44,7 +45,7 @@ def is_encoded(data: bytes) -> bool:
 
 def probe(source: bytes | str | Path) -> tuple[int, int]:
     """The number of frames and the sample rate, from the header."""
-    if isinstance(source, bytes) and (plain := _plain_wav(source)):
+    if isinstance(source, bytes) and (plain := plain_wav(source)):
         return plain[1], plain[3]
     with _opened(source) as file:
         return file.frames, file.samplerate
@@ -57,7 +58,7 @@ def decode(
 
     `span` is a start and an end in seconds; the rest of the file is then not read.
     """
-    if isinstance(source, bytes) and not span and (plain := _plain_wav(source)):
+    if isinstance(source, bytes) and not span and (plain := plain_wav(source)):
         offset, frames, channels, own = plain
         samples = np.frombuffer(source, "<i2", frames * channels, offset).astype(np.float32)
         samples *= np.float32(1 / 32768)
@@ -76,7 +77,7 @@ class Stream:
     _start: int
     _held: np.ndarray
 
-    def __init__(self, path: str, rate: int | None) -> None:
+    def __init__(self, path: str | bytes, rate: int | None) -> None:
         self._path, self._rate = path, rate
         self._rewind()
 
@@ -91,7 +92,7 @@ class Stream:
         return self._held[span.start - self._start : span.stop - self._start]
 
     def _rewind(self) -> None:
-        def blocks(path: str, rate: int | None) -> Iterator[np.ndarray]:
+        def blocks(path: str | bytes, rate: int | None) -> Iterator[np.ndarray]:
             with _opened(path) as file:
                 yield from _blocks(file, path, rate, None)
 
@@ -99,9 +100,12 @@ class Stream:
         self._start, self._held = 0, np.zeros(0, np.float32)
 
 
-def may_hold_floats(data: bytes) -> bool:
-    """Whether an audio file is of a kind that can hold NaN."""
-    return data[:4] in (b"RIFF", b"RIFX", b"RF64", b"FORM") and not _plain_wav(data)
+def checked(data: bytes) -> tuple[int, int]:
+    """As `probe`, having also decoded a file of a kind that can hold NaN."""
+    found = probe(data)
+    if data[:4] in (b"RIFF", b"RIFX", b"RF64", b"FORM") and not plain_wav(data):
+        decode(data)
+    return found
 
 
 def _blocks(
@@ -146,7 +150,7 @@ def _soxr(rate: int, target: Any) -> Any:
     return lazy.require("soxr", extra="audio", purpose=f"Resampling {rate} Hz to {target} Hz")
 
 
-def _plain_wav(data: bytes) -> tuple[int, int, int, int] | None:
+def plain_wav(data: bytes | memoryview) -> tuple[int, int, int, int] | None:
     """For a 16-bit PCM WAV file: where its samples start, its frames, channels and rate."""
     if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
         return None
@@ -189,7 +193,8 @@ def _opened(source: bytes | str | Path) -> Iterator[Any]:
     soundfile = lazy.require("soundfile", extra="audio", purpose="Reading this audio")
     try:
         # Given a descriptor, libsndfile goes by the content and not by the file's name.
-        with io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb", 0) as raw:
+        # It also reads without calling back into Python, so that threads decode side by side.
+        with memory_file(source) if isinstance(source, bytes) else open(source, "rb", 0) as raw:
             head = raw.read(12)
             raw.seek(0)
             if not head:
@@ -197,8 +202,7 @@ def _opened(source: bytes | str | Path) -> Iterator[Any]:
             if head[4:8] == b"ftyp" or head[:4] == b"\x1a\x45\xdf\xa3":
                 raise _unreadable(source, "it is MP4, M4A or WebM; convert it to WAV or FLAC")
             # A copy, as some versions close the descriptor on failure whatever they are told.
-            handle = raw if isinstance(source, bytes) else os.dup(raw.fileno())
-            with soundfile.SoundFile(handle) as file:
+            with soundfile.SoundFile(os.dup(raw.fileno())) as file:
                 if file.frames >= _UNKNOWN_LENGTH:
                     raise _unreadable(source, "it states no length, so it may be cut short")
                 yield file

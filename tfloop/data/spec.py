@@ -7,6 +7,7 @@ import numpy as np
 
 from tfloop.data.classes import Classes
 from tfloop.data.records.schema import Schema
+from tfloop.data.sampler import BlockShuffle
 from tfloop.errors import InputError
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
@@ -22,6 +23,7 @@ class DataSpec:
     window: int  # In samples or frames.
     pooling: str
     skips_nan: bool = True  # Whether skip_damaged leaves out clips with NaN; not in format 1.
+    shuffle: BlockShuffle | None = None  # If the run began on a large set in a bucket.
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -44,7 +46,7 @@ class DataSpec:
         }
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return {**dataclasses.asdict(self), "shuffle": self.shuffle and list(self.shuffle)}
 
     @classmethod
     def of_run(cls, folder: RunFolder) -> "DataSpec | None":
@@ -54,7 +56,8 @@ class DataSpec:
         stored = files.read_json(folder.data_spec)
         classes = stored["classes"] and Classes(**stored["classes"])
         schema, skips_nan = Schema(**stored["schema"]), stored.get("skips_nan", False)
-        return cls(schema, classes, stored["window"], stored["pooling"], skips_nan)
+        shuffle = BlockShuffle(*stored["shuffle"]) if stored.get("shuffle") else None
+        return cls(schema, classes, stored["window"], stored["pooling"], skips_nan, shuffle)
 
 
 def choose_window(schema: Schema, lengths: np.ndarray, seconds: float | None) -> int:

@@ -15,10 +15,10 @@ from tfloop.data.clips import Clips, RecordClips
 from tfloop.data.data_flags import DataSettings, ReadSettings, SchemaSettings
 from tfloop.data.loader import Loader, Request
 from tfloop.data.parse_loader import ParseLoader
-from tfloop.data.records.index import Index, Visitor
+from tfloop.data.records.index import Index
 from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError, log, nearest
-from tfloop.run.files import stamps
+from tfloop.storage import stamps
 
 
 class ClipSource:
@@ -45,8 +45,8 @@ class TFRecords:
     """TFRecord files that tfloop shuffles, shards, batches and resumes itself.
 
     Args:
-        files: Files, folders or globs: a list, or one string with commas. gzip and zlib are
-            detected.
+        files: Files, folders or globs, also as s3:// or gs:// URLs: a list, or one string with
+            commas. gzip and zlib are detected.
         parse: Turns one serialized record into `(x, y)`, with TensorFlow ops. Without it, the
             schema is inferred, and the model gets windows of each clip.
         **settings: The data flags of `tfloop.train`, such as `audio_key`, `sample_rate`,
@@ -117,7 +117,7 @@ class TFRecords:
     def __len__(self) -> int:
         """The number of clips. The first call may have to index the files."""
         if self._parse:
-            return len(self._part.records(Index(self._paths, self._settings, Visitor())))
+            return len(self._part.records(Index(self._paths, self._settings)))
         return len(self._described(need_labels=False))
 
     def __bool__(self) -> bool:
@@ -139,7 +139,7 @@ class TFRecords:
 
     def _loader(self, request: Request, training: Any) -> Loader:
         if self._parse:
-            index = Index(self._paths, self._settings, Visitor())
+            index = Index(self._paths, self._settings)
             return ParseLoader(index, self._part.records(index), self._parse, request)
         labelled = request.use != "predict"
         if isinstance(training, TFRecords) and training._opened:
@@ -158,7 +158,7 @@ class TFRecords:
                 self._part,
                 labelled,
                 window=request.window,
-                skips_nan=request.stored.skips_nan if request.stored else True,
+                stored=request.stored,
             )
         self._opened = clips if labelled else self._opened
         return ClipSource(clips, self._settings).loader(request)

@@ -1,39 +1,50 @@
 """Where windows lie in clips, and how they are packed into batches for validation."""
 
 import heapq
+from typing import Any
 
 import numpy as np
 
+from tfloop.data.sound import LEVEL_STEP
 from tfloop.data.spec import DataSpec
 
 # A random window whose peak is below this share of the clip's is drawn again.
-_QUIET = 0.01
+QUIET = 0.01
 
 
-def cut(clip: np.ndarray, start: int, out: np.ndarray) -> None:
-    """Fills the zeroed `out` from `start` on, which is negative where a short waveform is padded.
+def cut(clip: Any, start: int, out: np.ndarray) -> None:
+    """Fills `out` from `start` on, which is negative where the clip is shorter."""
+    before = max(-start, 0) if clip.ndim == 1 else 0
+    part = clip[max(start, 0) : max(start, 0) + len(out) - before]
+    out[before : before + len(part)] = part
+    if len(part) < len(out):
+        pad(out, before, len(part))
 
-    Frames have no value for silence, so a short clip of frames is repeated instead.
-    """
-    window = len(out)
-    if clip.ndim > 1 and len(clip) < window:
-        out[:] = clip[np.arange(window) % len(clip)]
+
+def pad(window: np.ndarray, start: int, count: int) -> None:
+    """Fills a window around `count` values. Frames have no value for silence, so they repeat."""
+    if window.ndim > 1 and count:
+        window[:] = window[np.arange(len(window)) % count]
     else:
-        part = clip[max(start, 0) : start + window]
-        out[max(-start, 0) :][: len(part)] = part
+        window[:start] = window[start + count :] = 0
 
 
-def random_start(clip: np.ndarray, window: int, draws: np.ndarray) -> int:
+def first_starts(spare: Any, draws: Any) -> Any:
+    """Where uniform draws put windows in clips that are longer by `spare`, or shorter."""
+    return np.sign(spare) * np.int64(draws * (abs(spare) + 1))
+
+
+def random_start(clip: Any, window: int, draws: np.ndarray) -> int:
     """A start for training, from uniform `draws`, of which later ones replace a silent window."""
     spare = len(clip) - window
     if spare <= 0 or clip.ndim > 1:
-        return int(np.sign(spare)) * int(draws[0] * (abs(spare) + 1)) if spare else 0
-    # Every 8th sample tells well enough whether there is any sound.
-    levels = np.abs(clip[::8])
-    floor = _QUIET * levels.max()
-    for draw in draws:
-        start = int(draw * (spare + 1))
-        if levels[start // 8 : (start + window) // 8 + 1].max() >= floor:
+        return int(first_starts(spare, draws[0]))
+    if (level := getattr(clip, "level", None)) is None:
+        clip = clip[0 : len(clip)]
+        level = np.abs(clip[::LEVEL_STEP]).max()
+    for start in first_starts(spare, draws).tolist():
+        part = clip[start - start % LEVEL_STEP : start + window + 1]
+        if np.abs(part[::LEVEL_STEP]).max() >= QUIET * level:
             break
     return start
 

@@ -11,8 +11,8 @@ from tfloop import flagfile, options
 from tfloop.data import paths, reading
 from tfloop.data.clips import RecordClips
 from tfloop.data.data_flags import DataSettings, SchemaSettings
-from tfloop.data.records import index as indexing
-from tfloop.data.records import schema_inference
+from tfloop.data.records import scan, schema_inference
+from tfloop.data.records.index import Index
 from tfloop.errors import InputError, listing
 from tfloop.experiment import summary
 from tfloop.experiment.flags import DescribeSettings
@@ -24,20 +24,20 @@ _MOST_CLASSES = 20
 def run(given: DescribeSettings) -> None:
     sources = paths.expand(given.files, "--files")
     settings = DataSettings(**{**options.pick(given, SchemaSettings), "skip_damaged": True})
-    features, _ = schema_inference.survey(indexing.sample(sources, settings))
+    features, _ = schema_inference.survey(scan.sample(sources, settings))
     print("Features of the first records:")
     for key, feature in features.items():
         print(f"  {key!r}: {_feature(feature)}")
     try:
         clips = reading.decide(sources, settings, reading.Part(), True, quiet=True)
     except InputError as error:
-        index = indexing.Index(sources, settings, indexing.Visitor(), quiet=True)
+        index = Index(sources, settings, quiet=True)
         rows = {"Records": f"{len(index):,} in {len(sources):,} file(s)", "Unclear": str(error)}
         print(f"\n{summary.table(rows)}\n{_damage(index)}")
         return
     rows = {
         "Records": summary.size(clips, len(sources))
-        + f", {clips.index.compressed} compressed" * bool(clips.index.compressed),
+        + f", {len(clips.index.packed)} compressed" * bool(clips.index.packed),
         "Audio": summary.audio(clips.spec),
         "Lengths": summary.lengths(clips),
         "Labels": summary.labels(clips.spec),
@@ -57,7 +57,7 @@ def _feature(feature: schema_inference.Feature) -> str:
     return f"{feature.type or 'empty'}, {f'{low:,} to ' * (low < high)}{high:,} {unit}{frames}"
 
 
-def _damage(index: indexing.Index) -> str:
+def _damage(index: Index) -> str:
     lines = "\n  " + listing(index.damage, 20, "\n  ") if index.damage else ""
     return summary.table({"Damage": f"{len(index.damage):,} place(s)" if lines else "none"}) + lines
 

@@ -1,88 +1,185 @@
-"""What the index notes of each record: its length, a checksum, its id and its labels as stored."""
+"""What the index notes of each record: its audio, its id and its labels as stored."""
 
+import contextlib
 import dataclasses
 import zlib
-from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfloop.data.records import schema
-from tfloop.data.records.index import Visitor
+from tfloop.data.records import audio_notes, schema, wire
+from tfloop.data.records.audio_notes import AudioNotes
+from tfloop.data.records.notes import VOCABULARY, Notes
 from tfloop.data.records.schema import Schema
 from tfloop.errors import InputError
 
+_KINDS = ("", *wire.KINDS.values())
+_AUDIO_TYPES = ("i8", "i4", "i8", "f8", "f8", "i8", "i8", "i4")
 
-class Cataloguer(Visitor):
-    """Labels are noted sparsely, as the places and values of the non-zero entries of their list.
 
-    That holds indices, multi-hot rows and, through a vocabulary, text, before it is known which
-    they are.
-    """
+class _LabelLists(NamedTuple):
+    kinds: np.ndarray  # For each record, its place in _KINDS.
+    counts: np.ndarray  # Of numbers.
+    numbers: np.ndarray
+    word_counts: np.ndarray
+    words: Sequence[bytes]
 
-    def __init__(self, found: Schema) -> None:
-        self._schema = found
-        self.recipe = dataclasses.asdict(found)
-        integers = ("length", "label_count", "label_row", "label_place", "id_end", "content")
-        self._columns: dict[str, Any] = {name: array("q") for name in integers}
-        self._columns.update(label_value=array("f"), peak=array("d"), ids=array("B"))
-        self._words: dict[bytes, int] = {}
-        self._label_type = ""
 
-    def visit(self, record: bytes) -> None:
-        example, columns = schema.parse(record), self._columns
-        length, peak, content = self._schema.measure(example)
-        labels = self._labels(example)
-        row = len(columns["length"])
-        for place, value in enumerate(labels):
-            if value:
-                columns["label_row"].append(row)
-                columns["label_place"].append(place)
-                columns["label_value"].append(value)
-        columns["label_count"].append(len(labels))
-        columns["length"].append(length)
-        columns["peak"].append(peak)
-        if (key := self._schema.id_key) and key in example.context.feature:
-            for value in schema.values_of(example.context.feature[key])[:1]:
-                name = value if isinstance(value, bytes) else str(value).encode()
-                columns["ids"].frombytes(name)
-                content = zlib.crc32(name, content)
-        columns["content"].append(content)
-        columns["id_end"].append(len(columns["ids"]))
+def note(
+    found: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray
+) -> tuple[Notes, dict[int, str]]:
+    """The notes of the records that are of use, and what is wrong with each other one."""
+    with contextlib.suppress(wire.Unusual, InputError):
+        return note_at_once(found, data, starts, sizes), {}
+    notes, faults = note_one_by_one(found, data, starts, sizes)
+    if faults and notes:  # The others may still be plain, and so quicker to read.
+        with contextlib.suppress(wire.Unusual):
+            notes = note_at_once(found, data, *(np.delete(a, [*faults]) for a in (starts, sizes)))
+    return notes, faults
 
-    def notes(self) -> dict[str, np.ndarray]:
-        words = [word.decode(errors="backslashreplace") for word in self._words]
-        return {
-            **{name: np.asarray(column) for name, column in self._columns.items()},
-            "words": np.array(words, str),
-            "label_type": np.array(self._label_type),
-        }
 
-    def _labels(self, example: Any) -> Sequence[float]:
-        key = self._schema.label_key
-        if key is None:
-            return ()
-        if key not in example.context.feature:
-            if key in example.feature_lists.feature_list:
-                raise InputError(f"{key!r} has labels per frame, but tfloop takes labels per clip.")
-            raise schema.missing(example, key, "label_key")
-        feature = example.context.feature[key]
-        values, kind = schema.values_of(feature), feature.WhichOneof("kind")
-        if values:
-            self._label_type = self._label_type or kind
-            if kind != self._label_type:
-                raise InputError(
-                    f"{key!r} is a {kind}, but a {self._label_type} in earlier records."
-                )
-        if kind == "bytes_list":
-            return [self._words.setdefault(word, len(self._words)) for word in values if word]
-        return values
+def note_at_once(found: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray) -> Notes:
+    examples = wire.Examples(data, starts, sizes)
+    audio = audio_notes.of_examples(found, examples)
+    labels, ids = _all_labels(found.label_key, examples), _all_ids(found.id_key, examples)
+    return _notes(audio._replace(start=audio.start - starts), labels, ids)
+
+
+def note_one_by_one(
+    found: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray
+) -> tuple[Notes, dict[int, str]]:
+    """With protobuf's parser, which reads any encoding but cannot tell where the audio lies."""
+    rows, faults = [], {}
+    for row, (start, size) in enumerate(zip(starts.tolist(), sizes.tolist())):
+        try:
+            example = schema.parse(data[start : start + size])
+            audio, labels = found.measure(example), _labels(found.label_key, example)
+            rows.append((audio, *labels, _id(found.id_key, example)))
+        except InputError as error:
+            faults[row] = str(error)
+    if not rows:
+        return {}, faults
+    audio, kinds, numbers, words, ids = zip(*rows)
+    lists = _LabelLists(
+        np.array(kinds),
+        np.array([len(row) for row in numbers]),
+        np.concatenate(numbers),
+        np.array([len(row) for row in words]),
+        [word for row in words for word in row],
+    )
+    return _notes(AudioNotes(*map(np.array, zip(*audio))), lists, ids), faults
+
+
+def misfits(found: Schema, notes: Notes) -> dict[int, str]:
+    """The records whose labels are of another type than the first ones."""
+    kinds, first = notes["label_kind"], _label_kind(notes)
+    return {
+        row: f"{found.label_key!r} is a {_KINDS[kinds[row]]}, but a {first} in earlier records."
+        for row in np.flatnonzero((kinds > 0) & (kinds != _KINDS.index(first))).tolist()
+    }
+
+
+def without_labels(notes: Notes) -> Notes:
+    return {**notes, **_label_notes(_no_labels(len(notes["frames"])))}
+
+
+def _notes(audio: AudioNotes, labels: _LabelLists, ids: Sequence[bytes]) -> Notes:
+    content = np.array(list(map(zlib.crc32, ids, audio.content.tolist())))
+    columns = zip(audio._replace(content=content)._asdict().items(), _AUDIO_TYPES)
+    return {
+        **{name: np.full(len(ids), column, dtype) for (name, column), dtype in columns},
+        **_label_notes(labels),
+        "id_size": np.fromiter(map(len, ids), np.int32),
+        "ids": np.frombuffer(b"".join(ids), np.uint8),
+    }
+
+
+def _label_notes(labels: _LabelLists) -> Notes:
+    """Numbers are noted sparsely, which suits both indices and multi-hot rows."""
+    ends, entries = labels.counts.cumsum(), np.flatnonzero(labels.numbers)
+    rows = np.searchsorted(ends, entries, "right")
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(labels.words))}
+    return {
+        "label_kind": labels.kinds.astype(np.int8),
+        "label_count": labels.counts.astype(np.int32),
+        "label_set": np.bincount(rows, minlength=len(ends)).astype(np.int32),
+        "label_place": (entries - (ends - labels.counts)[rows]).astype(np.int32),
+        "label_value": labels.numbers[entries].astype(np.float32),
+        "word_count": labels.word_counts.astype(np.int32),
+        "word": np.fromiter(map(numbers.get, labels.words), np.int32),
+        VOCABULARY: np.array([word.decode(errors="backslashreplace") for word in numbers], str),
+    }
+
+
+def _no_labels(count: int) -> _LabelLists:
+    zeros = np.zeros(count, int)
+    return _LabelLists(zeros, zeros, np.zeros(0), zeros, ())
+
+
+def _all_labels(key: str | None, examples: wire.Examples) -> _LabelLists:
+    lists = _no_labels(examples.count)
+    if key is None:
+        return lists
+    features = examples.feature(key)
+    wire.require(len(features.start) == examples.count)
+    kind, values = examples.values(features)
+    if kind == "bytes_list":
+        words = values.chosen(values.sizes > 0)
+        word_counts = np.bincount(words.record, minlength=examples.count)
+        lists = lists._replace(word_counts=word_counts, words=examples.strings(words))
+        counts = np.bincount(values.record, minlength=examples.count)
+    else:
+        numbers, counts = examples.numbers(kind, values)
+        lists = lists._replace(counts=counts, numbers=numbers)
+    return lists._replace(kinds=(counts > 0) * _KINDS.index(kind))
+
+
+def _labels(key: str | None, example: Any) -> tuple[int, np.ndarray, list[bytes]]:
+    if key is None:
+        return 0, np.zeros(0), []
+    if key not in example.context.feature:
+        if key in example.feature_lists.feature_list:
+            raise InputError(f"{key!r} has labels per frame, but tfloop takes labels per clip.")
+        raise schema.missing(example, key, "label_key")
+    feature = example.context.feature[key]
+    values, kind = schema.values_of(feature), feature.WhichOneof("kind")
+    place = _KINDS.index(kind) if values else 0
+    if kind == "bytes_list":
+        return place, np.zeros(0), [word for word in values if word]
+    return place, np.array(values, float), []
+
+
+def _all_ids(key: str | None, examples: wire.Examples) -> list[bytes]:
+    if not key:
+        return [b""] * examples.count
+    kind, values = examples.values(examples.feature(key))
+    wire.require(kind != "float_list" and np.array_equal(values.record, np.arange(examples.count)))
+    if kind == "bytes_list":
+        return examples.strings(values)
+    numbers, counts = examples.numbers(kind, values)
+    wire.require(counts == 1)
+    return [b"%d" % number for number in numbers.tolist()]
+
+
+def _id(key: str | None, example: Any) -> bytes:
+    features = example.context.feature
+    for value in schema.values_of(features[key])[:1] if key and key in features else ():
+        return value if isinstance(value, bytes) else str(value).encode()
+    return b""
+
+
+def _label_kind(notes: Mapping[str, np.ndarray]) -> str:
+    return _KINDS[notes["label_kind"][np.argmax(notes["label_kind"] > 0)]]
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredLabels:
-    """The labels that a `Cataloguer` noted."""
+    """The places and values of the non-zero entries of each record's list of labels.
+
+    That holds indices, multi-hot rows and, through a vocabulary, text, before it is known which
+    they are.
+    """
 
     type: str
     counts: np.ndarray
@@ -93,8 +190,19 @@ class StoredLabels:
 
     @classmethod
     def of(cls, notes: Mapping[str, np.ndarray]) -> "StoredLabels":
-        columns = {f"{n}s": notes[f"label_{n}"] for n in ("count", "row", "place", "value")}
-        return cls(type=str(notes["label_type"]), words=notes["words"].tolist(), **columns)
+        kind = _label_kind(notes)
+        if kind != "bytes_list":
+            counts, places = (notes[key].astype(np.int64) for key in ("label_count", "label_place"))
+            rows = np.repeat(np.arange(len(counts)), notes["label_set"])
+            return cls(kind, counts, rows, places, notes["label_value"], [])
+        # Words are numbered as they first appear, however the records were grouped for indexing.
+        used, firsts, inverse = np.unique(notes["word"], return_index=True, return_inverse=True)
+        order, counts = np.argsort(firsts), notes["word_count"].astype(np.int64)
+        values = np.argsort(order)[inverse].astype(np.float32)
+        entries = np.flatnonzero(values)
+        rows = np.repeat(np.arange(len(counts)), counts)[entries]
+        places, words = entries - (counts.cumsum() - counts)[rows], notes[VOCABULARY][used[order]]
+        return cls(kind, counts, rows, places, values[entries], words.tolist())
 
     def listed(self) -> tuple[np.ndarray, np.ndarray]:
         """The record and the value of every entry of every list, zeros too."""
@@ -105,5 +213,5 @@ class StoredLabels:
 
 def ids_in(notes: Mapping[str, np.ndarray]) -> list[str]:
     """Each record's id; empty where it has none."""
-    data, ends = notes["ids"].tobytes(), notes["id_end"].tolist()
+    data, ends = notes["ids"].tobytes(), notes["id_size"].cumsum().tolist()
     return [data[a:b].decode(errors="backslashreplace") for a, b in zip([0, *ends], ends)]

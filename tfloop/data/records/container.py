@@ -3,23 +3,32 @@
 A record is its length (8 bytes), the length's checksum (4), the data, and the data's checksum (4).
 """
 
+import contextlib
 import gzip
 import io
-import os
+import struct
+import threading
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
-from tensorflow.python.lib.io.tf_record import tf_record_random_reader
+from tensorflow.python.lib.io._pywrap_record_io import RecordIterator
 
+from tfloop import storage
 from tfloop.data import cache, sound
+from tfloop.data.memory_file import memory_file
 from tfloop.errors import InputError, RunError
 from tfloop.run import files
 
 HEADER, FOOTER = 12, 4
 IS_AUDIO = "not a TFRecord file, but audio"
-_CHUNK = 1 << 20
+BAD_CHECKSUM = "a record fails its checksum"
+CHUNK = 8 << 20
+_LENGTH = struct.Struct("<Q")
+# Threads that each give up the interpreter's lock for every small record only hinder each other.
+_SMALL, _one_at_a_time = 16 << 10, threading.Lock()
 
 
 class Damage(NamedTuple):
@@ -31,46 +40,76 @@ class Damage(NamedTuple):
         return f"{self.path}, offset {self.offset}: {self.problem}"
 
 
-class RecordFile:
-    """A file of records. A compressed one cannot seek, so it is unpacked into the cache."""
+class Chunk(NamedTuple):
+    """Sound records that follow each other in a file."""
 
-    def __init__(self, path: str, limit: int) -> None:
+    data: bytes
+    offset: int  # Of `data` in the file.
+    starts: np.ndarray  # Of the records' contents in `data`.
+    sizes: np.ndarray
+
+
+class RecordFile:
+    """A file of records. A compressed one cannot seek, so it is unpacked into the cache.
+
+    `stamp` is the file's from `storage.stamps`. It is read `chunk` bytes at a time.
+    """
+
+    def __init__(self, path: str, stamp: tuple, limit: int, chunk: int = CHUNK) -> None:
         self.path = self.plain_path = path
-        self._limit, self._unpacking_problem = limit, ""
-        try:
-            with open(path, "rb") as file:
-                self._start = file.read(64)
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        self._size, self._limit, self._chunk, self._unpacking_problem = stamp[1], limit, chunk, ""
+        self._first = self._read(0, chunk)
+        self._start = self._first[:64]
         self.compression = _compression(self._start)
         if self.compression:
-            self._unpack()
+            self._unpack(stamp)
+            self._first = self._read(0, chunk)
 
-    def __iter__(self) -> Iterator[tuple[int, bytes, int] | Damage]:
-        """Each record's offset, data and tested checksum, or what is wrong there."""
-        size, offset = os.path.getsize(self.plain_path), 0
-        if not size and not self._unpacking_problem:
+    def __iter__(self) -> Iterator[Chunk | Damage]:
+        """The records whose checksums hold, and what is wrong elsewhere. It can be used once."""
+        data, self._first, offset, at = self._first, b"", 0, 0
+        if not data and not self._unpacking_problem:
             yield Damage(self.path, 0, "the file is empty")
-        # The one reader of TensorFlow's that can go on past a bad record.
-        reader = tf_record_random_reader(os.fsencode(os.path.abspath(self.plain_path)))
-        with open(self.plain_path, "rb", buffering=0) as file:
-            while offset < size:
-                header = os.pread(file.fileno(), HEADER, offset)
-                end = offset + HEADER + _length(header) + FOOTER
-                if end <= size and _length(header) <= self._limit:
-                    try:
-                        yield offset, reader.read(offset)[0], footer(file.fileno(), end)
-                        offset = end
-                        continue
-                    except (tf.errors.DataLossError, IndexError):
-                        pass
-                problem = self._problem(header, offset, cut=end > size)
-                yield Damage(self.path, offset, problem)
-                if end > size or not _is_header(header):
-                    return
-                offset = end
+        while offset + at < self._size:
+            edges = self._edges(data, at)
+            if good := sound_records(memoryview(data)[at : edges[-1]], len(edges) - 1):
+                bounds, at = np.array(edges[: good + 1]), edges[good]
+                yield Chunk(data, offset, bounds[:-1] + HEADER, np.diff(bounds) - HEADER - FOOTER)
+            if offset + at == self._size:
+                break
+            header = data[at : at + HEADER]
+            size = HEADER + _length(header) + FOOTER
+            cut = offset + at + size > self._size
+            plausible = _is_header(header) and not cut
+            unread = plausible and at + size > len(data) and _length(header) <= self._limit
+            if unread or (len(header) < HEADER and offset + at + len(header) < self._size):
+                offset, at = offset + at, 0
+                data = self._read(offset, max(self._chunk, size + HEADER if unread else 0))
+                continue
+            yield Damage(self.path, offset + at, self._problem(header, offset + at, cut))
+            if not plausible:
+                return
+            at += size
         if self._unpacking_problem:
-            yield Damage(self.path, offset, self._unpacking_problem)
+            yield Damage(self.path, self._size, self._unpacking_problem)
+
+    def _read(self, start: int, size: int) -> bytes:
+        stop = min(start + size, self._size)
+        data = storage.read(self.plain_path, start, stop) if stop > start else b""
+        if len(data) < stop - start:
+            raise InputError(f"{self.path} has changed while it was being read.")
+        return data
+
+    def _edges(self, data: bytes, at: int) -> list[int]:
+        """Where the records that lie whole in `data` begin, going by their lengths, and end."""
+        edges, unpack, limit, last = [at], _LENGTH.unpack_from, self._limit, len(data) - 16
+        while at <= last:
+            (length,) = unpack(data, at)
+            if length > limit or length > last - at:
+                break
+            at += length + 16
+            edges.append(at)
+        return edges
 
     def _problem(self, header: bytes, offset: int, cut: bool) -> str:
         if not _is_header(header) and not offset:
@@ -82,24 +121,30 @@ class RecordFile:
                 f"a record of {_length(header) / 2**20:,.0f} MiB is over the limit of "
                 f"{self._limit >> 20} MiB (--max_record_mb)"
             )
-        return "the file is cut short inside a record" if cut else "a record fails its checksum"
+        return "the file is cut short inside a record" if cut else BAD_CHECKSUM
 
-    def _unpack(self) -> None:
-        with cache.entry([self.path], self._limit, ".tfrecord") as place:
+    def _unpack(self, stamp: tuple) -> None:
+        with cache.entry([stamp], self._limit, ".tfrecord") as place:
             note = place.with_suffix(".json")
             if not (place.exists() and note.exists()):
                 try:
                     # Another node may be reading its own copy by now.
-                    with (
-                        files.replacing(place, keep_existing=True) as target,
-                        open(self.path, "rb") as file,
-                    ):
+                    with files.replacing(place, keep_existing=True) as target:
+                        file = io.BufferedReader(_Pieces(self._pieces()))
                         packed = gzip.GzipFile(fileobj=file) if self.compression == "gzip" else None
                         problem = self._copy(packed or io.BufferedReader(_Inflater(file)), target)
                     files.write_json(note, {"problem": problem})
                 except RunError as error:
+                    if not isinstance(error.__cause__, OSError):
+                        raise
                     raise RunError(f"{error} TFLOOP_CACHE_DIR moves this cache.") from error
             self.plain_path, self._unpacking_problem = str(place), files.read_json(note)["problem"]
+            self._size = place.stat().st_size
+
+    def _pieces(self) -> Iterator[bytes]:
+        yield self._first
+        for start in range(len(self._first), self._size, CHUNK):
+            yield self._read(start, CHUNK)
 
     def _copy(self, source: Any, target: IO[bytes]) -> str:
         """Copies records, stopping at one that is refused anyway. Returns what went wrong."""
@@ -114,6 +159,21 @@ class RecordFile:
         return ""
 
 
+class _Pieces(io.RawIOBase):
+    """Bytes that come in pieces, as a file."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._piece = pieces, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._piece.readinto(buffer)):
+            self._piece = io.BytesIO(next(self._pieces, b""))
+        return count or self._piece.readinto(buffer)
+
+
 class _Inflater(io.RawIOBase):
     """A zlib stream as a file."""
 
@@ -125,7 +185,7 @@ class _Inflater(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         while not self._state.eof:
-            packed = self._state.unconsumed_tail or self._file.read(_CHUNK >> 4)
+            packed = self._state.unconsumed_tail or self._file.read(1 << 16)
             if data := self._state.decompress(packed, len(buffer)):
                 buffer[: len(data)] = data
                 return len(data)
@@ -134,9 +194,17 @@ class _Inflater(io.RawIOBase):
         return 0
 
 
-def footer(file: int, end: int) -> int:
-    """The checksum of the record that ends at `end`."""
-    return int.from_bytes(os.pread(file, FOOTER, end - FOOTER), "little")
+def sound_records(data: bytes | memoryview, count: int) -> int:
+    """How many of `count` framed records pass their checksums before the first that fails."""
+    good = 0
+    if not count:
+        return good
+    turn = _one_at_a_time if len(data) < _SMALL * count else contextlib.nullcontext()
+    # This reader has the only quick CRC-32C at hand: no op may run before the strategy is made.
+    with memory_file(data) as file, turn, contextlib.suppress(tf.errors.DataLossError):
+        for _ in RecordIterator(f"/dev/fd/{file.fileno()}", ""):
+            good += 1
+    return good
 
 
 def _compression(start: bytes) -> str | None:

@@ -51,30 +51,54 @@ class Schema:
         """Samples or frames per second."""
         return self.sample_rate if self.kind == "waveform" else self.frame_rate
 
+    @property
+    def list_kind(self) -> str:
+        """The type of the audio's feature."""
+        return self.audio_format if self.audio_format.endswith("_list") else "bytes_list"
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of values that can be read where they lie. Among audio files, those are 16-bit WAV."""
+        plain = {"encoded": "<i2", "float_list": "<f4", "tensor": "<f4", "int64_list": "<i8"}
+        return np.dtype(plain.get(self.audio_format, self.audio_format))
+
     def clip(self, example: Any) -> np.ndarray:
         """Samples from -1 to 1, or [frames, bins] as stored."""
         if self.audio_format == "encoded":
             return sound.decode(self.stored_bytes(example), self.sample_rate)[0]
-        values = self._numbers(example)
+        return self.resampled(self.shaped(self._numbers(example)), self._own_rate(example))
+
+    def shaped(self, values: np.ndarray) -> np.ndarray:
+        """Stored numbers as samples from -1 to 1, or as [frames, bins]."""
         if self.kind != "waveform":
             return self._frames(values)
-        if values.dtype.kind != "f":
-            bits = self.pcm_bits if self.audio_format == "int64_list" else 8 * values.itemsize
-            zero = 128 if values.dtype == np.uint8 else 0
-            values = (values.astype(np.float32) - zero) / 2 ** (bits - 1)
-        if self.sample_rate:
-            return sound.resample(values, self._own_rate(example), self.sample_rate)
-        return values
+        if values.dtype.kind == "f":
+            return values
+        bits = self.pcm_bits if self.audio_format == "int64_list" else 8 * values.itemsize
+        samples = values.astype(np.float32)
+        if values.dtype == np.uint8:
+            samples -= 128
+        samples /= 2 ** (bits - 1)
+        return samples
 
-    def measure(self, example: Any) -> tuple[int, float, int]:
-        """Checks that `clip` can decode it. Gives its length, its peak if of floats, and a CRC."""
+    def resampled(self, clip: np.ndarray, rate: int) -> np.ndarray:
+        """`rate` is the record's own, or 0."""
+        return sound.resample(clip, rate, self.sample_rate) if rate and self.sample_rate else clip
+
+    def lengths(self, frames: np.ndarray, rates: np.ndarray) -> np.ndarray:
+        """Of clips, once they are resampled."""
+        if not self.sample_rate:
+            return frames
+        exact = frames * self.sample_rate / np.where(rates, rates, self.sample_rate)
+        return np.maximum(1, np.round(exact)).astype(np.int64)
+
+    def measure(self, example: Any) -> tuple[int, int, int, float]:
+        """Checks that `clip` can decode it. Gives its length, rate, CRC and, of floats, peak."""
         peak = 0.0
         self._require_type(example)
         if self.audio_format == "encoded":
             data = self.stored_bytes(example)
-            (length, rate), content = sound.probe(data), zlib.crc32(data)
-            if sound.may_hold_floats(data):
-                sound.decode(data)
+            (length, rate), content = sound.checked(data), zlib.crc32(data)
         else:
             values, rate = self._numbers(example), self._own_rate(example)
             length = len(values if self.kind == "waveform" else self._frames(values))
@@ -86,23 +110,20 @@ class Schema:
                 raise InputError(f"a sample of {most} is not {self.pcm_bits}-bit. Give --pcm_bits.")
         if not length:
             raise InputError(f"the feature {self.audio_key!r} is empty.")
-        if self.kind == "waveform" and self.sample_rate:
-            length = max(1, round(length * self.sample_rate / rate))
-        return length, peak, content
+        return length, rate, content, peak
 
     def _require_type(self, example: Any) -> None:
-        wanted = self.audio_format if self.audio_format.endswith("_list") else "bytes_list"
         for feature in self._features(example)[:1]:
-            if (found := feature.WhichOneof("kind")) not in (None, wanted):
+            if (found := feature.WhichOneof("kind")) not in (None, self.list_kind):
                 raise InputError(
-                    f"{self.audio_key!r} is stored as {found}, but the training data as {wanted}. "
-                    "Store both alike."
+                    f"{self.audio_key!r} is stored as {found}, but the training data as "
+                    f"{self.list_kind}. Store both alike."
                 )
 
     def _own_rate(self, example: Any) -> int:
         feature = example.context.feature.get(self.rate_key) if self.rate_key else None
         stated = () if feature is None else values_of(feature)
-        return int(stated[0]) if stated and stated[0] > 0 else self.sample_rate or 1
+        return int(stated[0]) if stated and stated[0] > 0 else 0
 
     def _features(self, example: Any) -> Any:
         holder = example.feature_lists.feature_list if self.sequence else example.context.feature

@@ -1,0 +1,157 @@
+"""Clips per second from TFRecords into a model that costs next to nothing.
+
+Beside tfloop stand a `tf.data` pipeline and the limit: one thread that only reads the windows'
+bytes and makes floats of them. The files lie in the page cache.
+"""
+
+import argparse
+import itertools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import harness
+import numpy as np
+import record_sets
+from record_sets import BATCH, CLASSES, LAYOUTS
+
+SECONDS, DELAY = 1.5, 0.005
+
+
+def training(paths, layout, source="tfloop", cores=None, delay=0):
+    if cores:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    for name in ("pread", "preadv") if delay else ():
+        setattr(os, name, delayed(getattr(os, name), delay))
+    import keras
+
+    import tfloop
+
+    inputs = keras.Input(layout.window)
+    model = keras.Model(inputs, keras.layers.Dense(CLASSES)(keras.layers.Flatten()(inputs[:, :1])))
+    task = tfloop.MultiLabel(CLASSES, metrics=[])
+    trainer = tfloop.Trainer(model, keras.optimizers.SGD(0.0), task, verbose=0, jit_compile=False)
+    if source == "tfloop":
+        data, batch = tfloop.data.TFRecords(paths, **layout.flags), BATCH
+    else:
+        data, batch = record_sets.pipeline(paths, layout), None
+    state = {"steps": 20}
+
+    def turn():
+        steps, began = state["steps"], time.perf_counter()
+        trainer.fit(data, epochs=trainer.epoch, steps_per_epoch=steps, batch_size=batch)
+        # Enough steps that those prefetched between turns do not count for much.
+        state["steps"] = max(round(steps * SECONDS / (time.perf_counter() - began)), 60)
+        return steps * BATCH
+
+    turn(), turn()
+    return turn
+
+
+def delayed(read, seconds):
+    def late(*arguments):
+        time.sleep(seconds)
+        return read(*arguments)
+
+    return late
+
+
+def plain_reads(paths, layout):
+    stored = np.empty(layout.window, {"WAV": "i2", "frames": "u1"}.get(layout.form, "u4"))
+    files, random = [os.open(path, os.O_RDONLY) for path in paths], np.random.default_rng(0)
+    batch, room = np.empty((BATCH, *layout.window), "f4"), os.path.getsize(paths[0]) - stored.nbytes
+
+    def turn():
+        places = random.integers(room, size=max(layout.clips, 8192)).tolist()
+        for row, file, place in zip(itertools.cycle(batch), itertools.cycle(files), places):
+            os.preadv(file, [stored], place)
+            row[:] = stored
+        return len(places)
+
+    return turn
+
+
+def lock_holding(paths, layout):
+    """One thread's clips a second, and the share of py-spy's samples in which it has the GIL."""
+    import tfloop
+    from tfloop.data.loader import Request
+    from tfloop.data.sampler import Placement
+    from tfloop.data.tfrecords import loader_of
+
+    request = Request("train", BATCH, 0, Placement(), None, None, layout.window[0], None)
+    loader = loader_of(tfloop.data.TFRecords(paths, **layout.flags), request, None)
+    numbers, spy = itertools.count(), Path(sys.executable).with_name("py-spy")
+
+    def samples(which):
+        with tempfile.NamedTemporaryFile("r") as stacks:
+            flags = ["--format=raw", "--rate=300", "--duration=2", f"--output={stacks.name}", which]
+            with subprocess.Popen([spy, "record", f"--pid={os.getpid()}", *flags], stdout=2) as run:
+                while run.poll() is None:
+                    loader.load(next(numbers))
+            return sum(int(line.split()[-1]) for line in stacks if "load_rows" in line)
+
+    def turn():
+        first, began = next(numbers), time.perf_counter()
+        while time.perf_counter() - began < SECONDS:
+            loader.load(last := next(numbers))
+        rate = (last - first) * BATCH / (time.perf_counter() - began)
+        return rate, max(samples("--gil"), 1) / samples("--idle")
+
+    return turn
+
+
+def rates(results):
+    for name, turns in results.items():
+        assert not isinstance(turns, str), f"{name}: {turns}"
+    found = {name: [clips / seconds for clips, seconds in turns] for name, turns in results.items()}
+    for name, values in found.items():
+        print(f"  {name:<26}{harness.spread(values)}")
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    harness.print_machine()
+    for name in args.layouts:
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ["TFLOOP_CACHE_DIR"] = f"{folder}/cache"
+            measure(name, record_sets.write(folder, LAYOUTS[name]), args.rounds)
+
+
+def measure(name, paths, rounds):
+    harness.case(name, "clips/s, median (least-most)")
+    case = paths, LAYOUTS[name]
+    variants = {"tfloop": (training, *case), "one core": (training, *case, "tfloop", 1)}
+    if case[1].target:
+        variants |= {"tf.data": (training, *case, "tf.data"), "plain reads": (plain_reads, *case)}
+    if name == "10 s WAV":
+        variants["5 ms a read"] = (training, *case, "tfloop", None, DELAY)
+    found = rates(harness.race(variants, rounds))
+
+    def ratio(ours, theirs):
+        return statistics.median(a / b for a, b in zip(found[ours], found[theirs]))
+
+    if case[1].target:
+        harness.verdict("tfloop / tf.data", ratio("tfloop", "tf.data"), case[1].target)
+        harness.verdict("tfloop / plain reads", ratio("tfloop", "plain reads"))
+    harness.verdict("all cores / one core", ratio("tfloop", "one core"))
+    if "5 ms a read" in found:
+        harness.verdict("5 ms a read / local", ratio("5 ms a read", "tfloop"), 0.7)
+    (turns,) = harness.race({"": (lock_holding, *case)}, 1).values()
+    if isinstance(turns, str):
+        print(f"  The serial share needs py-spy, and the right to trace a process: {turns}")
+    else:
+        (rate, share), _ = turns[0]
+        harness.verdict("serial share", share)
+        harness.verdict("bound on any number of cores, 1,000 clips/s", rate / share / 1000)
+
+
+if __name__ == "__main__":
+    main()
