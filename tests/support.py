@@ -23,6 +23,7 @@ from tfloop.cli import commands
 from tfloop.data import transforms
 from tfloop.data.batch import map_present
 from tfloop.data.loader import Request
+from tfloop.data.read_ahead import ReadAhead
 from tfloop.data.sampler import Placement
 from tfloop.experiment import flags, stored_flags
 from tfloop.run import files
@@ -166,6 +167,14 @@ class Loaded:
         stand_in = self.inner.placement.first >= batch.total
         rows = batch._replace(x=x.numpy(), scale=None, mix=None, total=None)
         return map_present(lambda values: values[:0], rows) if stand_in else rows
+
+
+def read_ahead(loader, count):
+    """The inputs of the first batches, as stored, the way that a feed takes them."""
+    ahead = ReadAhead(loader)
+    for parcel in range(ahead.locate(count - 1)[0] + 1):
+        x = ahead.take(parcel).x
+        yield from x if ahead.bundled else [x]
 
 
 def loader(source, use="evaluate", batch=1000, seed=None, placement=None, like=None):

@@ -11,8 +11,7 @@ from support import RATE, example, job, loader, write_records
 
 import tfloop
 from tfloop import InputError, RunError, storage
-from tfloop.data import TFRecords, paths
-from tfloop.data.read_ahead import ReadAhead
+from tfloop.data import TFRecords, paths, read_ahead
 from tfloop.data.records import bucket_reader
 from tfloop.data.sampler import BlockShuffle, Placement, Sampler
 
@@ -29,11 +28,12 @@ def shards(bucket, tmp_path, monkeypatch):
         storage.upload(tmp_path / path, f"{bucket}/data/{file}.tfrecord")
     for name, size in {"BUFFER": 400 << 10, "_LEAST_BLOCK": 4096, "_MOST_BLOCK": 4096}.items():
         monkeypatch.setattr(bucket_reader, name, size)
+    monkeypatch.setattr(read_ahead, "_MOST_BUNDLED", 2)
     return f"{bucket}/data"
 
 
-def numbers_in(batch):
-    return (batch.x[:, 0] * 2048).astype(int)
+def numbers_in(x):
+    return (x[:, 0] * 2048).astype(int)
 
 
 def downloads(proxy):
@@ -75,10 +75,10 @@ def test_folders_and_globs_in_a_bucket(bucket):
 
 def test_streaming_downloads_each_block_once_a_pass_and_holds_few(shards, proxy):
     opened = loader(TFRecords(shards, **FLAGS), "train", BATCH, 0).inner
-    ahead, seen, held = ReadAhead(opened), [], []
+    seen, held = [], []
     proxy.log.clear()
-    for number in range(CLIPS // BATCH):
-        seen.append(numbers_in(ahead.take(number)))
+    for x in support.read_ahead(opened, CLIPS // BATCH):
+        seen.append(numbers_in(x))
         held.append(len(opened.reader._blocks))
     assert sorted(np.concatenate(seen)) == list(range(CLIPS))
     assert np.mean([len(set(numbers // 100)) for numbers in seen]) > 12  # A full shuffle has 14.
@@ -88,12 +88,12 @@ def test_streaming_downloads_each_block_once_a_pass_and_holds_few(shards, proxy)
 def test_workers_download_their_own_blocks_through_faults(shards, proxy):
     source = TFRecords(shards, **FLAGS)
     whole = loader(source, "train", BATCH, 0).sampler
-    ahead = ReadAhead(loader(source, "train", BATCH, 0, Placement(4, 1, 1)).inner)
+    opened = loader(source, "train", BATCH, 0, Placement(4, 1, 1)).inner
     proxy.log.clear()
     for fault in ("throttle", "cut", "drop"):
         proxy.fail(fault, times=3, method="GET")
-    for number in range(CLIPS // BATCH):
-        assert numbers_in(ahead.take(number)).tolist() == whole.examples(number)[8:16].tolist()
+    for number, x in enumerate(support.read_ahead(opened, CLIPS // BATCH)):
+        assert numbers_in(x).tolist() == whole.examples(number)[8:16].tolist()
     assert sum(request.fault is not None for request in proxy.log) == 9
     assert len(downloads(proxy)) < 0.4 * CLIPS / 4
 
@@ -111,7 +111,7 @@ def test_a_set_that_fits_is_downloaded_once_and_shuffled_as_on_a_disk(shards, pr
 
 def test_balanced_compressed_and_replaced_objects(shards, tmp_path):
     balanced = loader(TFRecords(shards, balance=True, **FLAGS), "train", BATCH, 0)
-    assert numbers_in(balanced.load(0)).tolist() == balanced.sampler.examples(0).tolist()
+    assert numbers_in(balanced.load(0).x).tolist() == balanced.sampler.examples(0).tolist()
     packed = write_records(tmp_path / "packed", [example(audio=[0.5, 0.25], label=1)], "GZIP")
     for file in range(FILES):
         storage.upload(tmp_path / packed, f"{shards}/{file}.tfrecord")
@@ -139,7 +139,7 @@ def test_a_run_keeps_its_batches_when_its_data_moves(shards, tmp_path):
     train("moves", shards, 1)
     train("moves", tmp_path / "data", 2)
     support.assert_same_run(tmp_path / "moves", tmp_path / "stays")
-    assert json.loads((tmp_path / "moves" / "data.json").read_text())["shuffle"] == [4, 100]
+    assert json.loads((tmp_path / "moves" / "data.json").read_text())["shuffle"] == [4, 99]
 
 
 def test_every_command_with_all_in_a_bucket(bucket, proxy, tmp_path, monkeypatch):

@@ -20,13 +20,15 @@ from support import RATE, example, loader, write_records
 
 import tfloop
 from tfloop import InputError, RunError, progress
+from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import TFRecords, record_windows
 from tfloop.data.data_flags import ReadSettings
-from tfloop.data.read_ahead import ReadAhead
+from tfloop.data.feeds import LoaderFeed
 from tfloop.data.records import catalog, indexing, scan, wire
 from tfloop.data.records.container import Chunk, RecordFile
 from tfloop.data.records.index import Index
 from tfloop.data.records.schema import Schema
+from tfloop.run.position import Position
 from tfloop.storage import stamps
 
 WINDOW = 200
@@ -211,9 +213,19 @@ def test_reads_that_wait_overlap_and_the_batches_stay_the_same(tmp_path, monkeyp
         return read(*arguments)
 
     monkeypatch.setattr(os, "preadv", slowly)
-    ahead = ReadAhead(loader(source, "train", 32, 0).inner)
-    np.testing.assert_array_equal([ahead.take(number).x for number in range(8)], expected)
+    found = support.read_ahead(loader(source, "train", 32, 0).inner, 8)
+    np.testing.assert_array_equal(list(found), expected)
     assert max(most) > 8
+
+
+@pytest.mark.parametrize("start", [0, 5, 16, 21, 22])
+def test_small_batches_that_are_made_together_are_the_same_from_any_start(start, tmp_path):
+    _, flags = written(tmp_path, "byte frames", 129)
+    opened = loader(TFRecords(tmp_path, mixup=0.3, **flags), "train", 6, 0).inner
+    feed = LoaderFeed(ReplicaGroup(support.strategy(1)), opened, running=True)
+    for number, batch in zip(range(start, 50), feed.dataset_from(Position(1, 0, start))):
+        for ours, alone in zip(batch, opened.load(number), strict=True):
+            np.testing.assert_array_equal(ours, alone)
 
 
 def test_a_touched_file_is_still_read_and_a_changed_one_is_not(tmp_path, nothing_kept):

@@ -11,14 +11,14 @@ import tensorflow as tf
 from tfloop.data import transforms, windows
 from tfloop.data.batch import DRAWS, Batch
 from tfloop.data.clips import Clips
-from tfloop.data.loader import Loader, Request
+from tfloop.data.loader import BundleLoader, Request
 from tfloop.data.records.bucket_reader import Visits
 from tfloop.data.sampler import Placement, Sampler
 
 _CROP_DRAWS = 4
 
 
-class _ClipLoader(Loader):
+class _ClipLoader(BundleLoader):
     """`chosen` gives the clips of this worker's share of a batch."""
 
     def __init__(
@@ -57,12 +57,15 @@ class _ClipLoader(Loader):
     def ids(self) -> list[str]:
         return self._clips.ids()
 
-    def labelled(self, x: np.ndarray, clips: np.ndarray, gains: Any = 1) -> Batch:
-        y: Any = self._labels and self._labels.dense(clips)
-        scale = None
+    def _labelled(self, x: np.ndarray, clips: np.ndarray, gains: Any = 1) -> Batch:
+        """`x` has a window for each of `clips`, which are [batches, rows]."""
+        y = scale = None
+        if self._labels:
+            y = self._labels.dense(clips.ravel()).reshape(*clips.shape, -1)
+            y = y.argmax(2) if self._indices else y
         if self.batch_spec.scale is not None:
-            scale = np.full(len(x), gains * self.windows.scale, np.float32)
-        return Batch(x, y.argmax(1) if self._indices else y, scale=scale)
+            scale = np.full(clips.shape, gains * self.windows.scale, np.float32)
+        return Batch(x.reshape(*clips.shape, *x.shape[1:]), y, scale=scale)
 
 
 class Plan(NamedTuple):
@@ -70,7 +73,7 @@ class Plan(NamedTuple):
 
     clips: np.ndarray
     crops: np.ndarray  # Uniform draws that place each window.
-    gains: Any
+    gains: np.ndarray | None
     mix: np.ndarray | None
     draws: np.ndarray
 
@@ -98,19 +101,22 @@ class TrainingLoader(_ClipLoader):
         size, read = len(chosen), _rows_read(len(chosen), rows, bool(self._mixup))
         crops, levels = random.random((size, _CROP_DRAWS)), random.uniform(-1, 1, size)
         draws, mix = random.random((size, DRAWS), np.float32), None
-        gains = 10 ** (levels[read] * self._gain_db / 20) if self._gain_db else 1
+        gains = 10 ** (levels[read] * self._gain_db / 20) if self._gain_db else None
         if self._mixup:
             shares = random.beta(self._mixup, self._mixup, size)[rows].astype(np.float32)
             mix = np.minimum(shares, 1 - shares)
         return Plan(chosen[read], crops[read], gains, mix, draws[rows])
 
-    def load_rows(self, number: int, rows: slice) -> Batch:
-        plan = self.plan(number, rows)
-        batch = self.labelled(
-            self.windows.at_random(plan.clips, plan.crops), plan.clips, plan.gains
-        )
-        y = batch.y if plan.mix is None else transforms.mixed(batch.y, plan.mix[:, None])
-        return batch._replace(y=y, draws=plan.draws, mix=plan.mix)
+    def load_stacked(self, numbers: range, rows: slice) -> Batch:
+        plans = zip(*(self.plan(number, rows) for number in numbers))
+        clips, crops, gains, mix, draws = (None if p[0] is None else np.array(p) for p in plans)
+        assert clips is not None and crops is not None
+        x = self.windows.at_random(clips.ravel(), crops.reshape(-1, _CROP_DRAWS))
+        batch = self._labelled(x, clips, 1 if gains is None else gains)
+        if mix is not None:
+            y = transforms.mixed(batch.y.swapaxes(0, 1), mix.T[..., None]).swapaxes(0, 1)
+            batch = batch._replace(y=y, mix=mix)
+        return batch._replace(draws=draws)
 
 
 def _rows_read(size: int, rows: slice, mixed: bool) -> Any:
@@ -152,12 +158,11 @@ class CoveringLoader(_ClipLoader):
                 clip=tf.TensorSpec([None], tf.int64), last=tf.TensorSpec([None], tf.bool)
             )
 
-    def load_rows(self, number: int, rows: slice) -> Batch:
-        chosen = self._windows_in(number, rows)
+    def load_stacked(self, numbers: range, rows: slice) -> Batch:
+        chosen = np.array([self._windows_in(number, rows) for number in numbers])
         clips, real = self._owners[chosen], chosen >= 0
-        batch = self.labelled(
-            self.windows.at(np.where(real, clips, -1), self._starts[chosen]), clips
-        )
+        x = self.windows.at(np.where(real, clips, -1).ravel(), self._starts[chosen].ravel())
+        batch = self._labelled(x, clips)
         if self._last is None:
             return batch
         return batch._replace(clip=clips, last=self._last[chosen] & real)

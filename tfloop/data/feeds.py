@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import shutdown, transforms
-from tfloop.data.batch import Batch
+from tfloop.data.batch import Batch, map_present
 from tfloop.data.distributor import BatchDistributor
 from tfloop.data.loader import Loader
 from tfloop.data.read_ahead import ReadAhead
@@ -149,7 +149,7 @@ class LoaderFeed(PythonFeed):
         self.loader, self.batches = loader, loader.sampler.batches
         self.fingerprint, self.spec = loader.fingerprint, loader.spec
         self._ahead = ReadAhead(loader)
-        super().__init__(group, self._batches(0, self.batches), without_none_specs, running)
+        super().__init__(group, self._batches(0, endless=False), without_none_specs, running)
 
     @functools.cached_property
     def checksum(self) -> str | None:
@@ -161,11 +161,16 @@ class LoaderFeed(PythonFeed):
         return (position.epoch - 1) * self.batches + position.in_epoch
 
     def dataset_from(self, position: Position) -> tf.data.Dataset:
-        return self._batches(self.key(position), np.iinfo(np.int64).max)
+        return self._batches(self.key(position), endless=True)
 
-    def _batches(self, start: int, stop: int) -> tf.data.Dataset:
+    def _batches(self, start: int, endless: bool) -> tf.data.Dataset:
+        ahead, (first, inside) = self._ahead, self._ahead.locate(start)
+        parcels = range(first, np.iinfo(np.int64).max if endless else ahead.parcels)
         spec = self.loader.batch_spec._replace(total=tf.TensorSpec([], tf.int32))
-        return self.loader.finish(self.from_python(range(start, stop), spec, 1, Batch))
+        if not ahead.bundled:
+            return self.loader.finish(self.from_python(parcels, spec, 1, Batch))
+        stacked = map_present(lambda one: tf.TensorSpec([None, *one.shape], one.dtype), spec)
+        return self.from_python(parcels, stacked, 1, Batch).unbatch().skip(inside)
 
     def load(self, number: int) -> Batch:
         return self._ahead.take(number)

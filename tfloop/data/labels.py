@@ -1,8 +1,11 @@
 """The labels of a set of clips, in memory that grows only with the labels that are set."""
 
 import dataclasses
+import functools
 
 import numpy as np
+
+from tfloop.data.records.notes import ranges
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +27,14 @@ class Labels:
         np.maximum.at(merged, inverse, values)
         return cls(shape, *np.divmod(cells[merged > 0], shape[1]), merged[merged > 0])
 
+    @functools.cached_property
+    def _edges(self) -> np.ndarray:
+        return np.searchsorted(self.rows, np.arange(self.shape[0] + 1))
+
     def dense(self, clips: np.ndarray) -> np.ndarray:
-        starts = np.searchsorted(self.rows, clips)
-        counts = np.searchsorted(self.rows, clips, side="right") - starts
-        entries = np.repeat(starts - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+        starts = self._edges[clips]
+        counts = self._edges[clips + 1] - starts
+        entries = ranges(starts, counts)
         matrix = np.zeros((len(clips), self.shape[1]), np.float32)
         rows = np.repeat(np.arange(len(clips)), counts)
         matrix[rows, self.columns[entries]] = self.values[entries]

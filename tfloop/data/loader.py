@@ -52,6 +52,24 @@ class Loader(abc.ABC):
         return loaded
 
 
+class BundleLoader(Loader):
+    """Can make several batches of one size together, which is quicker for small ones."""
+
+    @abc.abstractmethod
+    def load_stacked(self, numbers: range, rows: slice) -> Batch:
+        """The same rows of each of these batches, with one more axis in front."""
+
+    def load_rows(self, number: int, rows: slice) -> Batch:
+        stacked = self.load_stacked(range(number, number + 1), rows)
+        return Batch(*(None if field is None else field[0] for field in stacked))
+
+    def load_bundle(self, numbers: range) -> Batch:
+        """As `load`, stacked."""
+        total = self.sampler.rows(numbers.start)
+        stacked = self.load_stacked(numbers, self.placement.rows(total))
+        return stacked._replace(total=np.full(len(numbers), total))
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """What a trainer asks of a source."""

@@ -55,7 +55,7 @@ class ParseLoader(Loader):
             for row in rows:
                 read[row] = self.reader.read(records[row])
 
-        self.reader.in_parts(fill, range(len(records)))
+        self.reader.share_out(fill, range(len(records)))
         return Batch(read)
 
     def finish(self, loaded: tf.data.Dataset) -> tf.data.Dataset:

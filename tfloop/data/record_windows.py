@@ -1,6 +1,7 @@
 """Windows of clips in TFRecords, read as directly as their form allows."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -29,13 +30,13 @@ def window_reader(
     strides, rates, lengths = (index.notes[name][records] for name in ("stride", "rate", "length"))
     small = 4 * int(lengths.sum()) * (found.bins or 1) + _OVERHEAD * len(records) <= _MOST_KEPT
     sent = found.dtype.name in _SENT_AS_STORED or (found.bins and found.dtype == np.uint8)
-    in_order = not found.bins_first and np.isin(rates, (0, found.sample_rate or 0)).all()
+    at_rate = np.isin(rates, (0, found.sample_rate or 0)).all()
     alike = strides.min() == strides.max() > 0 and (
         found.bins or strides[0] == found.dtype.itemsize
     )
-    if sent and in_order and alike:
+    if sent and at_rate and alike:
         reader = KeepingReader(reader) if small and not index.remote else reader
-        return _DirectWindows(index, records, spec, reader)
+        return (_BandWindows if found.bins_first else _DirectWindows)(index, records, spec, reader)
     read = functools.partial(_clip, index, records, spec, reader, small)
     parallel = index.notes["size"][records].mean() > _WORTH_THREADS or not strides.all()
     return WindowReader(spec, functools.cache(read) if small else read, reader, bool(parallel))
@@ -88,8 +89,7 @@ class _StoredClip:
         size = found.bins * found.dtype.itemsize if found.bins else stride
         frames = np.empty((stop - first, stride), np.uint8)
         view = frames.reshape(-1).data[: frames.size - stride + size]
-        place = np.array([[self._record], [self._start + first * stride]])
-        self._reader.read_into(place[0], place[1], [view])
+        self._reader.read_part(self._record, self._start + first * stride, view)
         values = found.shaped(np.ascontiguousarray(frames[:, :size]).view(found.dtype).reshape(-1))
         channels = 1 if found.bins else size // found.dtype.itemsize
         return values if channels == 1 else values.reshape(-1, channels).mean(axis=1)
@@ -119,7 +119,7 @@ class _DirectWindows(WindowReader):
         begins = (rows * window + pads[rows]) * stride
         ends, view = begins + (counts[rows] - 1) * stride + self._frame_size, space.reshape(-1).data
         views = [view[begin:end] for begin, end in zip(begins.tolist(), ends.tolist())]
-        self.reader.read_into(
+        self.reader.read_parts(
             records[rows], (notes["start"][records] + firsts * stride)[rows], views
         )
         if stride > self._frame_size:  # The frames of a feature list have headers between them.
@@ -145,11 +145,39 @@ class _DirectWindows(WindowReader):
         seen = np.abs(np.take_along_axis(x, places, 1), dtype=float).max(1, initial=0)
         clear = seen >= 1.1 * windows.QUIET * self._index.notes["level"][records]
 
-        def look_closely(rows: Any) -> None:
+        def look_closely(rows: Sequence[int]) -> None:
             for row in rows:
                 start = windows.random_start(self._clip(clips[row]), window, draws[row])
                 if start != starts[row]:
                     x[row] = self.at(clips[row : row + 1], np.array([start]))[0]
 
-        self.reader.in_parts(look_closely, np.flatnonzero((spare > 0) & ~clear).tolist())
+        self.reader.share_out(look_closely, np.flatnonzero((spare > 0) & ~clear).tolist())
+        return x
+
+
+class _BandWindows(_DirectWindows):
+    """For spectrograms that are stored band by band, so that a window is spread over its record.
+
+    One read of it all is quicker than one for each band.
+    """
+
+    def __init__(self, index: Index, records: np.ndarray, spec: DataSpec, reader: Reader) -> None:
+        super().__init__(index, records, spec, reader)
+        self.parallel = bool(index.notes["span"][records].mean() > _WORTH_THREADS)
+
+    def at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        x, records = aligned((len(clips), *self.spec.input_shape), self.dtype), self._records[clips]
+        offsets, spans = (self._index.notes[name][records] for name in ("start", "span"))
+        x[clips < 0] = 0
+
+        def fill(rows: Sequence[list[int]]) -> None:
+            space, last = np.empty(spans.max(), np.uint8), -1
+            for row, record, offset, span, start in rows:
+                if record != last:
+                    self.reader.read_part(last := record, offset, space.data[:span])
+                    clip = space[:span].view(self.dtype).reshape(x.shape[2], -1).T
+                windows.cut(clip, start, x[row])
+
+        table = np.stack([np.arange(len(clips)), records, offsets, spans, starts], 1)
+        self.reader.share_out(fill, table[clips >= 0].tolist())
         return x

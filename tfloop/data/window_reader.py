@@ -57,7 +57,7 @@ class WindowReader:
 
         rows = list(enumerate(clips.tolist()))
         if self.reader:
-            self.reader.in_parts(fill, rows)
+            self.reader.share_out(fill, rows)
         else:
             fill(rows)
         return x

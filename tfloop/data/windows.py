@@ -31,14 +31,14 @@ def pad(window: np.ndarray, start: int, count: int) -> None:
 
 def first_starts(spare: Any, draws: Any) -> Any:
     """Where uniform draws put windows in clips that are longer by `spare`, or shorter."""
-    return np.sign(spare) * np.int64(draws * (abs(spare) + 1))
+    return np.int64(draws * (abs(spare) + 1) * (1 - 2 * (spare < 0)))
 
 
 def random_start(clip: Any, window: int, draws: np.ndarray) -> int:
     """A start for training, from uniform `draws`, of which later ones replace a silent window."""
     spare = len(clip) - window
     if spare <= 0 or clip.ndim > 1:
-        return int(first_starts(spare, draws[0]))
+        return int(first_starts(spare, float(draws[0])))
     if (level := getattr(clip, "level", None)) is None:
         clip = clip[0 : len(clip)]
         level = np.abs(clip[::LEVEL_STEP]).max()

@@ -3,11 +3,10 @@
 import abc
 import functools
 import itertools
-import operator
 import os
 import resource
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -22,7 +21,7 @@ Item = TypeVar("Item")
 
 # A read is late if it takes longer than memory could: this, and a nanosecond for each byte.
 _LATE_NANOSECONDS = 300_000
-_READS_JUDGED = 64
+_READS_JUDGED = 32
 _PARTS, _MOST_THREADS = 16, 256  # For reads that wait: of one batch, and in all.
 _MOST_OPEN = 4096
 _pool = ThreadPoolExecutor(_MOST_THREADS, "tfloop-read")
@@ -37,19 +36,23 @@ class Reader(abc.ABC):
     def read(self, record: int) -> bytes:
         """A whole record."""
 
-    def read_into(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
-        """Fills each view from that place in that record on."""
+    def read_part(self, record: int, start: int, view: memoryview) -> None:
+        """Fills the view from that place in the record on."""
+        view[:] = memoryview(self.read(record))[start : start + len(view)]
 
-        def copy(reads: Sequence[tuple[int, int, memoryview]]) -> None:
-            for record, start, view in reads:
-                view[:] = memoryview(self.read(record))[start : start + len(view)]
+    def read_parts(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
+        """`read_part` for many."""
 
-        self.in_parts(copy, list(zip(records.tolist(), starts.tolist(), views)))
+        def copy(parts: Sequence[tuple[int, int, memoryview]]) -> None:
+            for part in parts:
+                self.read_part(*part)
+
+        self.share_out(copy, list(zip(records.tolist(), starts.tolist(), views)))
 
     def expect(self, number: int, ahead: int) -> None:  # noqa: B027
         """Tells that the batches before `number` are read, and that some from it on will be."""
 
-    def in_parts(self, work: Callable[[Sequence[Item]], Any], items: Sequence[Item]) -> None:
+    def share_out(self, work: Callable[[Sequence[Item]], Any], items: Sequence[Item]) -> None:
         """Calls `work` on all items: at once or, while reads wait, on parts side by side."""
         if not self.waits or len(items) < 2:
             work(items)
@@ -65,16 +68,17 @@ class KeepingReader(Reader):
     """Keeps all that another reader has read. For small sets."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self._kept = reader, dict[int, bytes]()
+        self._reader, self._kept, self._known = reader, dict[int, bytes](), 0
 
     def read(self, record: int) -> bytes:
         if record not in self._kept:
             self._kept[record] = self._reader.read(record)
         return self._kept[record]
 
-    def read_into(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
-        self.waits = self._reader.waits and not all(r in self._kept for r in records.tolist())
-        super().read_into(records, starts, views)
+    def share_out(self, work: Callable[[Sequence[Item]], Any], items: Sequence[Item]) -> None:
+        self.waits = self._reader.waits and len(self._kept) > self._known
+        self._known = len(self._kept)
+        super().share_out(work, items)
 
 
 class _OpenFile:
@@ -113,37 +117,44 @@ class FileReader(Reader):
             framed = os.pread(opened.descriptor, HEADER + size + FOOTER, offset)
         except OSError as error:
             raise self._failure(record, error) from error
-        self._judge(1, time.perf_counter_ns() - began - size > _LATE_NANOSECONDS)
+        self._judge(1, time.perf_counter_ns() - began - size)
         return unframed(self._index, record, framed)
 
-    def read_into(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
-        files = np.where(self._index.untested[records], -1, self._files[records]).tolist()
-        offsets = (self._offsets[records] + HEADER + starts).tolist()
-        reads = zip(files, offsets, views, records.tolist(), starts.tolist())
-        self.in_parts(self._fill, sorted(reads, key=operator.itemgetter(0)))
+    def read_part(self, record: int, start: int, view: memoryview) -> None:
+        offset = int(self._offsets[record]) + HEADER + start
+        if self._index.untested[record] or not self._filled(record, [[view]], [offset], len(view)):
+            super().read_part(record, start, view)  # A whole record can be checked.
 
-    def _fill(self, reads: Sequence[tuple[int, int, memoryview, int, int]]) -> None:
-        for file, group in itertools.groupby(reads, operator.itemgetter(0)):
-            of_file = list(group)
-            if file < 0 or not self._filled(file, of_file):
-                for _, _, view, record, start in of_file:  # Whole records can be checked.
-                    view[:] = memoryview(self.read(record))[start : start + len(view)]
+    def read_parts(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
+        if self.waits or self._index.untested[records].any():
+            super().read_parts(records, starts, views)
+            return
+        order = np.argsort(records)
+        ordered, parts = records[order], [views[row] for row in order.tolist()]
+        offsets, files = (
+            (self._offsets[ordered] + starts[order] + HEADER).tolist(),
+            self._files[ordered],
+        )
+        edges = [0, *((files[1:] != files[:-1]).nonzero()[0] + 1).tolist(), len(parts)]
+        for a, b in itertools.pairwise(edges) if parts else ():
+            if not self._filled(
+                ordered[a], zip(parts[a:b]), offsets[a:b], sum(map(len, parts[a:b]))
+            ):
+                super().read_parts(ordered[a:b], starts[order[a:b]], parts[a:b])
 
-    def _filled(self, file: int, reads: Sequence[tuple[int, int, memoryview, int, int]]) -> bool:
-        """Whether the file is still the one that was indexed, so that the parts are right."""
-        clock, late = time.perf_counter_ns, 0
+    def _filled(self, record: int, buffers: Iterable[Any], offsets: list[int], size: int) -> bool:
+        """Reads from a record's file. False unless that is still the one that was indexed."""
+        began = time.perf_counter_ns()
         try:
-            began, opened = clock(), self._open(file)
-            for _, offset, view, _, _ in reads:
-                if (size := os.preadv(opened.descriptor, [view], offset)) < len(view):
-                    return False
-                late += began + size + _LATE_NANOSECONDS < (began := clock())
-            self._judge(len(reads), late)
-            return opened.unchanged()
+            opened = self._open(int(self._files[record]))
+            got = sum(map(os.preadv, itertools.repeat(opened.descriptor), buffers, offsets))
+            self._judge(len(offsets), time.perf_counter_ns() - began - size)
+            return got == size and opened.unchanged()
         except OSError as error:
-            raise self._failure(reads[0][3], error) from error
+            raise self._failure(record, error) from error
 
-    def _judge(self, reads: int, late: int) -> None:
+    def _judge(self, reads: int, nanoseconds: int) -> None:
+        late = reads * (nanoseconds > reads * _LATE_NANOSECONDS)
         self._reads, self._late = self._reads + reads, self._late + late
         if self._reads >= _READS_JUDGED:
             self.waits, self._reads, self._late = 3 * self._late > self._reads, 0, 0

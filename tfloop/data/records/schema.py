@@ -1,6 +1,7 @@
 """What the records hold, and how a clip is decoded from one."""
 
 import dataclasses
+import functools
 import zlib
 from typing import Any
 
@@ -56,7 +57,7 @@ class Schema:
         """The type of the audio's feature."""
         return self.audio_format if self.audio_format.endswith("_list") else "bytes_list"
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype:
         """Of values that can be read where they lie. Among audio files, those are 16-bit WAV."""
         plain = {"encoded": "<i2", "float_list": "<f4", "tensor": "<f4", "int64_list": "<i8"}
