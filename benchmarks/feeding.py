@@ -5,6 +5,7 @@ bytes and makes floats of them. The files lie in the page cache.
 """
 
 import argparse
+import ctypes
 import itertools
 import os
 import statistics
@@ -25,8 +26,7 @@ SECONDS, DELAY = 1.5, 0.005
 def training(paths, layout, source="tfloop", cores=None, delay=0):
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
-    for name in ("pread", "preadv") if delay else ():
-        setattr(os, name, delayed(getattr(os, name), delay))
+    ctypes.c_int.in_dll(ctypes.CDLL(None), "delay_microseconds").value = round(delay * 1e6)
     import keras
 
     import tfloop
@@ -50,14 +50,6 @@ def training(paths, layout, source="tfloop", cores=None, delay=0):
 
     turn(), turn()
     return turn
-
-
-def delayed(read, seconds):
-    def late(*arguments):
-        time.sleep(seconds)
-        return read(*arguments)
-
-    return late
 
 
 def plain_reads(paths, layout):
@@ -122,7 +114,14 @@ def main():
     for name in args.layouts:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["TFLOOP_CACHE_DIR"] = f"{folder}/cache"
+            os.environ["LD_PRELOAD"] = compiled(Path(__file__).with_name("slow_reads.c"), folder)
             measure(name, record_sets.write(folder, LAYOUTS[name]), args.rounds)
+
+
+def compiled(source, folder):
+    os.environ.pop("LD_PRELOAD", None)
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", f"{folder}/lib.so", "-ldl"], check=True)
+    return f"{folder}/lib.so"
 
 
 def measure(name, paths, rounds):

@@ -22,6 +22,7 @@ import tfloop
 from tfloop import InputError, RunError, progress
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import TFRecords, record_windows
+from tfloop.data.buffers import Buffers
 from tfloop.data.data_flags import ReadSettings
 from tfloop.data.feeds import LoaderFeed
 from tfloop.data.records import catalog, indexing, scan, wire
@@ -215,7 +216,7 @@ def test_reads_that_wait_overlap_and_the_batches_stay_the_same(tmp_path, monkeyp
     monkeypatch.setattr(os, "preadv", slowly)
     found = support.read_ahead(loader(source, "train", 32, 0).inner, 8)
     np.testing.assert_array_equal(list(found), expected)
-    assert max(most) > 8
+    assert max(most) > 4
 
 
 @pytest.mark.parametrize("start", [0, 5, 16, 21, 22])
@@ -226,6 +227,16 @@ def test_small_batches_that_are_made_together_are_the_same_from_any_start(start,
     for number, batch in zip(range(start, 50), feed.dataset_from(Position(1, 0, start))):
         for ours, alone in zip(batch, opened.load(number), strict=True):
             np.testing.assert_array_equal(ours, alone)
+
+
+def test_a_batchs_memory_is_used_again_only_when_nothing_refers_to_it():
+    buffers, dtype = Buffers(), np.dtype("i2")
+    row = buffers.array((4, 100), dtype)[1:].view("u1")[0]
+    address = row.ctypes.data - 200
+    held = buffers.array((4, 100), dtype)
+    assert address % 64 == 0 and not np.shares_memory(held, row)
+    del row
+    assert buffers.array((3, 100), dtype).ctypes.data == address
 
 
 def test_a_touched_file_is_still_read_and_a_changed_one_is_not(tmp_path, nothing_kept):

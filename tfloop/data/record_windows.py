@@ -12,7 +12,7 @@ from tfloop.data.records.bucket_reader import Visits
 from tfloop.data.records.index import Index
 from tfloop.data.records.readers import KeepingReader, Reader
 from tfloop.data.spec import DataSpec
-from tfloop.data.window_reader import WindowReader, aligned
+from tfloop.data.window_reader import WindowReader
 from tfloop.errors import InputError
 
 # In bytes: the most that a set may hold as float32 to be kept, and what a clip costs beyond that.
@@ -115,7 +115,7 @@ class _DirectWindows(WindowReader):
         firsts = np.maximum(starts, 0)
         pads = 0 * starts if self.spec.schema.bins else firsts - starts
         counts = np.minimum(notes["frames"][records] - firsts, window - pads) * (clips >= 0)
-        space = aligned((len(clips), window, stride), np.dtype(np.uint8))
+        space = self.buffers.array((len(clips), window, stride), np.dtype(np.uint8))
         begins = (rows * window + pads[rows]) * stride
         ends, view = begins + (counts[rows] - 1) * stride + self._frame_size, space.reshape(-1).data
         views = [view[begin:end] for begin, end in zip(begins.tolist(), ends.tolist())]
@@ -123,7 +123,10 @@ class _DirectWindows(WindowReader):
             records[rows], (notes["start"][records] + firsts * stride)[rows], views
         )
         if stride > self._frame_size:  # The frames of a feature list have headers between them.
-            space, spaced = aligned((*space.shape[:2], self._frame_size), space.dtype), space
+            space, spaced = (
+                self.buffers.array((*space.shape[:2], self._frame_size), space.dtype),
+                space,
+            )
             space[:] = spaced[..., : self._frame_size]
         x = space.view(self.dtype).reshape(len(clips), *self.spec.input_shape)
         for row in np.flatnonzero(counts < window).tolist():
@@ -166,7 +169,10 @@ class _BandWindows(_DirectWindows):
         self.parallel = bool(index.notes["span"][records].mean() > _WORTH_THREADS)
 
     def at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        x, records = aligned((len(clips), *self.spec.input_shape), self.dtype), self._records[clips]
+        x, records = (
+            self.buffers.array((len(clips), *self.spec.input_shape), self.dtype),
+            self._records[clips],
+        )
         offsets, spans = (self._index.notes[name][records] for name in ("start", "span"))
         x[clips < 0] = 0
 

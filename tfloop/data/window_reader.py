@@ -1,17 +1,15 @@
 """Fills a batch with windows of clips."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfloop.data import windows
+from tfloop.data.buffers import Buffers
 from tfloop.data.records.readers import Reader
 from tfloop.data.spec import DataSpec
-
-_ALIGNMENT = 64  # TensorFlow copies an array that does not begin on such a boundary.
 
 
 class WindowReader:
@@ -29,6 +27,7 @@ class WindowReader:
         self, spec: DataSpec, read: Callable[[int], Any], reader: Reader | None, parallel: bool
     ) -> None:
         self.spec, self.reader, self.parallel, self._clip = spec, reader, parallel, read
+        self.buffers = Buffers()
 
     def remember(self, count: int) -> None:
         """Keeps the last few clips, since a long one spans many batches."""
@@ -44,7 +43,7 @@ class WindowReader:
         return self._cut(clips, lambda clip, row: windows.random_start(clip, window, draws[row]))
 
     def _cut(self, clips: np.ndarray, start: Callable[[Any, int], int]) -> np.ndarray:
-        x = aligned((len(clips), *self.spec.input_shape), self.dtype)
+        x = self.buffers.array((len(clips), *self.spec.input_shape), self.dtype)
 
         def fill(rows: Sequence[tuple[int, int]]) -> None:
             last, clip = -1, None
@@ -61,11 +60,3 @@ class WindowReader:
         else:
             fill(rows)
         return x
-
-
-def aligned(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-    """An array that is not yet filled, and that can become a tensor as it is."""
-    size = math.prod(shape) * dtype.itemsize
-    space = np.empty(size + _ALIGNMENT, np.uint8)
-    skip = -space.__array_interface__["data"][0] % _ALIGNMENT
-    return space[skip : skip + size].view(dtype).reshape(shape)

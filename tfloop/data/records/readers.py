@@ -6,7 +6,7 @@ import itertools
 import os
 import resource
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ Item = TypeVar("Item")
 # A read is late if it takes longer than memory could: this, and a nanosecond for each byte.
 _LATE_NANOSECONDS = 300_000
 _READS_JUDGED = 32
-_PARTS, _MOST_THREADS = 16, 256  # For reads that wait: of one batch, and in all.
+_PARTS, _MOST_THREADS = 8, 256  # For reads that wait: of one batch, and in all.
 _MOST_OPEN = 4096
 _pool = ThreadPoolExecutor(_MOST_THREADS, "tfloop-read")
 
@@ -122,32 +122,33 @@ class FileReader(Reader):
 
     def read_part(self, record: int, start: int, view: memoryview) -> None:
         offset = int(self._offsets[record]) + HEADER + start
-        if self._index.untested[record] or not self._filled(record, [[view]], [offset], len(view)):
+        if self._index.untested[record] or not self._filled(record, [view], [offset]):
             super().read_part(record, start, view)  # A whole record can be checked.
 
     def read_parts(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
-        if self.waits or self._index.untested[records].any():
+        if self._index.untested[records].any() or not views:
             super().read_parts(records, starts, views)
             return
         order = np.argsort(records)
-        ordered, parts = records[order], [views[row] for row in order.tolist()]
-        offsets, files = (
-            (self._offsets[ordered] + starts[order] + HEADER).tolist(),
-            self._files[ordered],
-        )
-        edges = [0, *((files[1:] != files[:-1]).nonzero()[0] + 1).tolist(), len(parts)]
-        for a, b in itertools.pairwise(edges) if parts else ():
-            if not self._filled(
-                ordered[a], zip(parts[a:b]), offsets[a:b], sum(map(len, parts[a:b]))
-            ):
-                super().read_parts(ordered[a:b], starts[order[a:b]], parts[a:b])
+        records, starts, views = records[order], starts[order], [views[i] for i in order.tolist()]
+        offsets = (self._offsets[records] + starts + HEADER).tolist()
+        new = np.diff(self._files[records], prepend=-1) != 0
+        new[:: -(-len(views) // _PARTS)] |= self.waits
 
-    def _filled(self, record: int, buffers: Iterable[Any], offsets: list[int], size: int) -> bool:
+        def fill(stretches: Sequence[tuple[int, int]]) -> None:
+            for a, b in stretches:
+                if not self._filled(records[a], views[a:b], offsets[a:b]):
+                    for record, start, view in zip(records[a:b], starts[a:b], views[a:b]):
+                        Reader.read_part(self, record, start, view)
+
+        self.share_out(fill, list(itertools.pairwise([*new.nonzero()[0].tolist(), len(views)])))
+
+    def _filled(self, record: int, views: list[memoryview], offsets: list[int]) -> bool:
         """Reads from a record's file. False unless that is still the one that was indexed."""
-        began = time.perf_counter_ns()
+        size, began = sum(map(len, views)), time.perf_counter_ns()
         try:
             opened = self._open(int(self._files[record]))
-            got = sum(map(os.preadv, itertools.repeat(opened.descriptor), buffers, offsets))
+            got = sum(map(os.preadv, itertools.repeat(opened.descriptor), zip(views), offsets))
             self._judge(len(offsets), time.perf_counter_ns() - began - size)
             return got == size and opened.unchanged()
         except OSError as error:
