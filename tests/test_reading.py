@@ -25,7 +25,7 @@ from tfloop.data import TFRecords, record_windows
 from tfloop.data.buffers import Buffers
 from tfloop.data.data_flags import ReadSettings
 from tfloop.data.feeds import LoaderFeed
-from tfloop.data.records import catalog, indexing, scan, wire
+from tfloop.data.records import catalog, container, indexing, scan, wire
 from tfloop.data.records.container import Chunk, RecordFile
 from tfloop.data.records.index import Index
 from tfloop.data.records.schema import Schema
@@ -316,8 +316,10 @@ def test_varints(numbers):
     assert wire.integers(np.frombuffer(packed, np.uint8)).tolist() == numbers
 
 
+@pytest.mark.parametrize("small", [0, 1000])
 @pytest.mark.parametrize("chunk", [64, 100, 333, 1 << 20])
-def test_records_are_found_across_chunks_and_past_damage(chunk, tmp_path):
+def test_records_are_found_across_chunks_and_past_damage(chunk, small, tmp_path, monkeypatch):
+    monkeypatch.setattr(container, "_SMALL", small)
     records = [bytes([size]) * size for size in (0, 5, 250, 36, 48, 90, 0, 200, 7)]
     path = Path(write_records(tmp_path / "a", records))
     path.write_bytes(path.read_bytes().replace(bytes([90]) * 90, bytes(90)))

@@ -6,6 +6,7 @@ A record is its length (8 bytes), the length's checksum (4), the data, and the d
 import contextlib
 import gzip
 import io
+import os
 import struct
 import threading
 import zlib
@@ -14,7 +15,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.lib.io._pywrap_record_io import RecordIterator
+from tensorflow.python.lib.io._pywrap_record_io import RandomRecordReader, RecordIterator
 
 from tfloop import storage
 from tfloop.data import cache, sound
@@ -72,7 +73,7 @@ class RecordFile:
             yield Damage(self.path, 0, "the file is empty")
         while offset + at < self._size:
             edges = self._edges(data, at)
-            if good := sound_records(memoryview(data)[at : edges[-1]], len(edges) - 1):
+            if good := self._sound(data, offset, edges):
                 bounds, at = np.array(edges[: good + 1]), edges[good]
                 yield Chunk(data, offset, bounds[:-1] + HEADER, np.diff(bounds) - HEADER - FOOTER)
             if offset + at == self._size:
@@ -110,6 +111,18 @@ class RecordFile:
             at += length + 16
             edges.append(at)
         return edges
+
+    def _sound(self, data: bytes, offset: int, edges: list[int]) -> int:
+        count, good = len(edges) - 1, 0
+        if edges[-1] - edges[0] <= _SMALL * count or storage.is_url(self.plain_path):
+            return sound_records(memoryview(data)[edges[0] : edges[-1]], count)
+        # Large records are tested more quickly where they lie than in a copy.
+        reader = RandomRecordReader(os.fsencode(os.path.abspath(self.plain_path)))
+        with contextlib.suppress(tf.errors.DataLossError, IndexError):
+            while good < count:
+                reader.read(offset + edges[good])
+                good += 1
+        return good
 
     def _problem(self, header: bytes, offset: int, cut: bool) -> str:
         if not _is_header(header) and not offset:
