@@ -62,13 +62,15 @@ def seaweed():
             *("-s3", f"-s3.ip.bind={HOST}", f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0"),
             *(f"-s3.localSocket={folder}/s3.sock", f"-filer.localSocket={folder}/filer.sock"),
             *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=100"),
-            *("-master.raftHashicorp", "-master.electionTimeout=1s", "-volume.minFreeSpace=0"),
+            *("-master.peers=none", "-volume.minFreeSpace=0"),
             *(f"-{name}={port}" for name, port in ports.items()),
         ]
         log = Path(folder, "log")
         with open(log, "wb") as output:
+            # A second volume would be made only 15 s after the start.
+            settings = {"PATH": os.environ["PATH"], "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
             server = subprocess.Popen(
-                command, cwd=folder, env={"PATH": os.environ["PATH"]}, stdout=output, stderr=output
+                command, cwd=folder, env=settings, stdout=output, stderr=output
             )
         try:
             _make_buckets(ports["s3.port"], server, log)
@@ -96,7 +98,7 @@ def _make_buckets(port, server, log):
             try:
                 with contextlib.suppress(client.exceptions.BucketAlreadyOwnedByYou):
                     client.create_bucket(Bucket=bucket)
-                client.put_object(Bucket=bucket, Key="ready", Body=b"yes")
+                client.put_object(Bucket=bucket, Key="ready", Body=b"yes" * (bucket == BUCKET))
                 break
             except Exception as error:
                 if server.poll() is not None or time.monotonic() > deadline:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from tfloop import storage
 from tfloop.errors import InputError
 from tfloop.text import read_text
 
@@ -32,22 +33,23 @@ class Given:
         return InputError(f"{self.where}: {message}" if self.where else message)
 
 
-def read(path: str | Path, parents: tuple[Path, ...] = ()) -> Iterator[Given]:
+def read(path: str | Path, parents: tuple[str, ...] = ()) -> Iterator[Given]:
     """The flags of a file and of the flagfiles that it names, in order."""
-    file = Path(path).expanduser()
-    if file.resolve() in parents:
+    file = os.path.expanduser(storage.checked(path))
+    real = file if storage.is_url(file) else os.path.realpath(file)
+    if real in parents:
         raise InputError(f"The flagfile {path} includes itself.")
-    variables = {**os.environ, "FLAGFILE_DIR": str(file.resolve().parent)}
+    variables = {**os.environ, "FLAGFILE_DIR": os.path.dirname(real)}
     lines = read_text(file, "flagfile").replace("\u00a0", " ").replace("\u200b", "").split("\n")
     for number, line in enumerate(lines, 1):
         line = line.strip()
         if not line or line.startswith(("#", "//")):
             continue
-        where = f"{path}, line {number}"
+        where = f"{storage.shown(path)}, line {number}"
         try:
             given = dataclasses.replace(_parse_line(line, variables), where=where)
             if given.name == "flagfile":
-                yield from read(given.value or "", (*parents, file.resolve()))
+                yield from read(given.value or "", (*parents, real))
             else:
                 yield given
         except InputError as error:

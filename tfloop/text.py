@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tfloop import storage
 from tfloop.errors import InputError
 
 _MARKS = (
@@ -22,7 +23,7 @@ _WORD = re.compile(r"[+-][\w.-]*")
 def read_text(path: str | Path, what: str) -> str:
     """A file in UTF-8, UTF-16, UTF-32 or Windows-1252, with every line end as a newline."""
     try:
-        raw = Path(path).read_bytes()
+        raw = storage.read(path) if storage.is_url(path) else Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
     for encoding in _encodings(raw):

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
+from tfloop import storage
 from tfloop.experiment.flags import TrainSettings
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
@@ -38,7 +39,7 @@ def already_done(folder: RunFolder, settings: TrainSettings, data: str) -> str |
     if (settings.epochs or 0) > done["epochs"] or settings.patience != done["patience"]:
         return None
     has_best = done.get("has_best", bool(settings.valid_files or settings.valid_fraction))
-    if not all(map(files.is_whole, folder.checkpoints.paths()[:1] + [folder.best] * has_best)):
+    if not all(map(files.is_whole, folder.checkpoints.fetch_newest() + [folder.best] * has_best)):
         return None
     epochs = done["trained_epochs"]
     how = f", with {epochs} epoch(s). A greater --epochs"
@@ -47,12 +48,12 @@ def already_done(folder: RunFolder, settings: TrainSettings, data: str) -> str |
     report = (
         "" if folder.report.exists() else " Its report was cut short; tfloop.evaluate writes one."
     )
-    return f"{folder.path} is done{how} continues it.{report}"
+    return f"{folder.place} is done{how} continues it.{report}"
 
 
 def stamp(*groups: Sequence[str]) -> str:
     """Changes when one of the files does."""
-    stamps = [files.stamps(paths) for paths in groups]
+    stamps = [storage.stamps(paths) for paths in groups]
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()
 
 

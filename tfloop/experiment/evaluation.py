@@ -1,8 +1,8 @@
 """A stored model judged on labelled data: figures, thresholds, intervals and the page."""
 
-from pathlib import Path
 from typing import Any
 
+from tfloop import storage
 from tfloop.data import paths, reading
 from tfloop.data.feeds import Feed
 from tfloop.data.tfrecords import ClipSource
@@ -30,7 +30,7 @@ def evaluate(stored: StoredModel, data: Any, settings: EvaluateSettings) -> Eval
             reading.follow(sources, settings, spec_of(stored.folder), reading.Part(), True)
         )
     if type(stored.task) is Task:
-        raise InputError(f"{stored.folder.path} does not store its task. Give it to Run as task=.")
+        raise InputError(f"{stored.folder.place} does not store its task. Give it to Run as task=.")
     feed = stored.feed("evaluate", data, settings.batch_size)
     if kind := stored.task.label_kind:
         result = _assess(stored, feed, kind, settings, scored_on)
@@ -44,7 +44,8 @@ def evaluate(stored: StoredModel, data: Any, settings: EvaluateSettings) -> Eval
     if settings.per_class:
         if not result.assessment:
             raise InputError("--per_class is for tasks with classes.")
-        files.write_text(Path(settings.per_class), tables.per_class_csv(result.assessment))
+        with storage.output(settings.per_class) as path:
+            files.write_text(path, tables.per_class_csv(result.assessment))
     return result
 
 

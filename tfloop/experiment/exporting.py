@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfloop import storage
 from tfloop.audio.serving import serving_module
 from tfloop.errors import InputError, one_line
 from tfloop.experiment.flags import ExportSettings
@@ -18,19 +19,29 @@ from tfloop.loop.replica_layers import layers_of
 from tfloop.run import files
 
 _SUFFIXES = {"litert": ".tflite", "keras": ".keras"}
+_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "metadata.json"}
 
 
-def destination(settings: ExportSettings) -> tuple[Path, str]:
+def destination(settings: ExportSettings) -> tuple[Path | str, str]:
     """Where the export goes, and in which format."""
-    output = Path(settings.output)
+    output = Path(storage.checked(settings.output))
     named = next((kind for kind in _SUFFIXES if _SUFFIXES[kind] == output.suffix.lower()), None)
     kind = settings.format or named or "saved_model"
     if named not in (None, kind):
-        raise InputError(f"--output={output} has the suffix of {named}, but --format is {kind}.")
+        raise InputError(
+            f"--output={settings.output} has the suffix of {named}, but --format is {kind}."
+        )
+    if storage.is_url(settings.output):
+        return _checked_url(settings.output, kind), kind
     return _checked(output, kind), kind
 
 
-def export(model: StoredModel, output: Path, kind: str) -> None:
+def export(model: StoredModel, output: Path | str, kind: str) -> None:
+    if isinstance(output, str):
+        with storage.staging(output) as local:
+            export(model, local, kind)
+            _upload(local, output)
+        return
     with files.writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
@@ -39,19 +50,19 @@ def export(model: StoredModel, output: Path, kind: str) -> None:
             if output.is_dir():
                 shutil.rmtree(output)
             staged.replace(output)
-    files.write_json(notes_of(output), _metadata(model, kind))
+    files.write_json(Path(notes_of(output)), _metadata(model, kind))
 
 
-def notes_of(output: Path) -> Path:
-    return output / "metadata.json" if output.is_dir() else output.with_name(f"{output.name}.json")
+def notes_of(output: Path | str) -> str:
+    """Where the classes, the rate and the thresholds of a written export are."""
+    return f"{output}.json" if storage.is_file(output) else f"{output}/metadata.json"
 
 
 def _checked(output: Path, kind: str) -> Path:
     if kind == "saved_model":
         earlier = (output / "saved_model.pb").exists()
-        ours = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "metadata.json"}
         if output.is_file() or any(
-            not earlier or path.name not in ours for path in output.glob("*")
+            not earlier or path.name not in _SAVED_MODEL for path in output.glob("*")
         ):
             raise InputError(f"--output={output} holds something other than an earlier export.")
         return output.resolve() if output.name in ("", "..") else output
@@ -60,6 +71,36 @@ def _checked(output: Path, kind: str) -> Path:
     if kind == "keras" and output.suffix != ".keras":
         raise InputError(f"--output must end in .keras for --format=keras, unlike {output}.")
     return output
+
+
+def _checked_url(url: str, kind: str) -> str:
+    folder = url.rstrip("/")
+    names = {Path(entry.url).name for entry in storage.entries(f"{folder}/", deep=False)}
+    if kind == "saved_model":
+        earlier = names & {"saved_model.pb", "fingerprint.pb"} and names <= _SAVED_MODEL
+        if storage.is_file(folder) or (names and not earlier):
+            raise InputError(f"--output={url} holds something other than an earlier export.")
+        return folder
+    if names or storage.names_folder(url):
+        return f"{folder}/model{_SUFFIXES[kind]}"
+    if kind == "keras" and not url.endswith(".keras"):
+        raise InputError(f"--output must end in .keras for --format=keras, unlike {url}.")
+    return url
+
+
+def _upload(local: Path, url: str) -> None:
+    if local.is_file():
+        storage.upload(Path(notes_of(local)), f"{url}.json")
+        storage.upload(local, url)
+        return
+    # The graph goes first and comes last, so that no server loads a part of the model. Meanwhile
+    # the fingerprint shows a later export that the folder is one of ours.
+    paths = {f"{url}/{p.relative_to(local)}": p for p in local.rglob("*") if p.is_file()}
+    graph, fingerprint = f"{url}/saved_model.pb", f"{url}/fingerprint.pb"
+    for old in [graph, *(name for name in storage.find(url) if name not in paths)]:
+        storage.delete(old)
+    for name in sorted(paths, key=lambda name: (name == graph, name != fingerprint)):
+        storage.upload(paths[name], name)
 
 
 def _write(model: StoredModel, kind: str, path: Path) -> None:

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from tfloop import storage
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.clips import Clips
@@ -51,11 +52,12 @@ class RunFiles(Callback):
             )
         best = trainer.best
         if trainer.is_chief:  # Before the report, which may take minutes and can be made again.
-            folder.report.unlink(missing_ok=True)
+            folder.remove(folder.report)
             settings, stale = self._settings, trainer.progress.stale
             # What a callback has stopped, the same command continues.
             if len(epochs) >= (settings.epochs or 0) or stale >= (settings.patience or math.inf):
                 completion.finish(folder, settings, self._data_stamp, len(epochs))
+            folder.upload()
             print("Training has ended. Writing the report.")
         scored = self._score(trainer)
         if not trainer.is_chief:
@@ -64,8 +66,10 @@ class RunFiles(Callback):
             scored_on = f"the validation data{run_report.TUNED_HERE}"
             page = run_report.page_of(folder, self._judge(scored, best), scored_on, best)
             files.write_text(folder.report, page)
+            folder.upload()
+            folder.uploaded()
         found = best and f"Best {best['monitor']} {best['value']:.4f}, in epoch {best['epoch']}. "
-        print(f"Done. {found or ''}Report: {folder.report}")
+        print(f"Done. {found or ''}Report: {storage.shown(folder.report)}")
 
     def _score(self, trainer: Trainer) -> Scored | None:
         classes, task = self._valid.spec.classes if self._valid else None, trainer.task

@@ -9,7 +9,7 @@ from tfloop.loop.config import TrainerConfig
 from tfloop.options import option
 
 BUILT_IN_MODELS = ("small", "large", "attention")
-_FILES = "TFRecord files, folders or globs."
+_FILES = "TFRecord files, folders or globs, as paths or URLs."
 _WEIGHTS = "Those that were best in validation, or those of the newest checkpoint."
 _CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
 
@@ -19,7 +19,7 @@ class TrainSettings(TrainerConfig, DataSettings):
     train_files: tuple[str, ...] = option((), _FILES, required=True, path=True, free=True)
     model_dir: str = option(
         "",
-        "The run's folder. A run that is there is continued.",
+        "The run's folder, as a path or a URL. A run that is there is continued.",
         required=True,
         path=True,
         free=True,
@@ -129,7 +129,7 @@ class DescribeSettings(SchemaSettings):
 
 @dataclasses.dataclass(frozen=True)
 class ScoreSettings(ReadSettings):
-    model_dir: str = option("", "The run's folder.", required=True, path=True)
+    model_dir: str = option("", "The run's folder, as a path or a URL.", required=True, path=True)
     weights: str = option("best", _WEIGHTS, choices=("best", "last"))
     batch_size: int = option(128, "Windows at a time, over all replicas.", least=1)
     cpu_replicas: int | None = option(None, _CPU_REPLICAS, least=1)
@@ -163,7 +163,7 @@ class PredictSettings(ScoreSettings):
 
 @dataclasses.dataclass(frozen=True)
 class ExportSettings:
-    model_dir: str = option("", "The run's folder.", required=True, path=True)
+    model_dir: str = option("", "The run's folder, as a path or a URL.", required=True, path=True)
     output: str = option(
         "", "A folder for saved_model, else a .tflite or .keras file.", required=True, path=True
     )

@@ -26,7 +26,9 @@ def like_earlier_run(settings: TrainSettings, files: list[str]) -> tuple[TrainSe
     ours, theirs = reading.infer_schema(files, settings, True), spec.schema
     if ours.bins != theirs.bins:
         was, now = (f"frames of {s.bins} values" if s.bins else "waveforms" for s in (theirs, ours))
-        raise InputError(f"--init_from: {earlier.path} takes {was}, but the data is read as {now}.")
+        raise InputError(
+            f"--init_from: {earlier.place} takes {was}, but the data is read as {now}."
+        )
     stretch = ours.rate / theirs.rate if ours.rate and theirs.rate else 1
     return settings, max(1, round(spec.window * stretch))
 
@@ -46,7 +48,8 @@ def take_over(model: keras.Model, earlier: RunFolder, class_names: list[str]) ->
         misfits = [f"it has {len(model.weights)} weights, not {len(stored)}"]
     if misfits:
         raise InputError(
-            f"--init_from: this --model, on such data, is not that of {earlier.path}: {misfits[0]}."
+            f"--init_from: this --model, on such data, is not that of {earlier.place}: "
+            f"{misfits[0]}."
         )
     layer_state.restore(model, own, but=None if whole else head)
     for weight, value in pairs:

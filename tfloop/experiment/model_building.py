@@ -57,7 +57,7 @@ def warn_if_edited(settings: TrainSettings, folder: RunFolder, model: keras.Mode
     configs = files.read_json(folder.model)["keras"], run_description.config_of(model)
     change = next(resuming.differences(*configs), None)
     log.warning(
-        f"The file of --model={settings.model} has changed since {folder.path} was trained"
+        f"The file of --model={settings.model} has changed since {folder.place} was trained"
         + (f": {change}. The" if change else ". If the model has changed with it, the")
         + " run's weights give wrong scores in it."
     )

@@ -28,7 +28,7 @@ def load_model(
     """The Keras model of a run. Nothing is unpickled, and no code is run from the folder.
 
     Args:
-        model_dir: The run's folder.
+        model_dir: The run's folder, as a path or a URL.
         which: "best" for the best weights by the monitored figure, or "last" for the newest
             checkpoint's. Without validation "best" is the newest too, averaged if the run kept
             an average.
@@ -45,7 +45,7 @@ def with_weights(model: keras.Model, folder: RunFolder, weights: Weights) -> ker
     if not model.weights:
         model(blank_inputs(stored))
     for change in reordered(stored.get("weights", []), weight_names(model)):
-        raise InputError(f"The weights of {folder.path} do not fit: {change}.")
+        raise InputError(f"The weights of {folder.place} do not fit: {change}.")
     layer_state.restore(model, weights.layer_state)
     require_shapes("weights", [weight.shape for weight in weights.values], model.weights)
     model.set_weights(weights.values)
@@ -68,7 +68,7 @@ def spec_of(folder: RunFolder) -> DataSpec:
     """How new files are read for a run."""
     if not (spec := DataSpec.of_run(folder)):
         raise InputError(
-            f"{folder.path} was not trained on TFRecords that tfloop read itself, so it cannot "
+            f"{folder.place} was not trained on TFRecords that tfloop read itself, so it cannot "
             "read files. From Python, give tfloop.Run data like its training data."
         )
     return dataclasses.replace(spec, skips_nan=True)
@@ -85,7 +85,7 @@ def rebuild(folder: RunFolder, *, float32: bool = False) -> keras.Model:
         return keras.saving.deserialize_keras_object(config, safe_mode=True)
     except Exception as error:
         raise InputError(
-            f"Keras cannot rebuild the model of {folder.path} from its config "
+            f"Keras cannot rebuild the model of {folder.place} from its config "
             f"({one_line(error)[:120]}). Build it, and pass model=yours to Run or load_model."
         ) from error
 

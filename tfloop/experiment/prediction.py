@@ -6,12 +6,12 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import IO, Any
 
 import keras
 import numpy as np
 
+from tfloop import storage
 from tfloop.data import paths, reading, sound, windows
 from tfloop.data.clips import Clips, FileClips
 from tfloop.data.feeds import Feed
@@ -48,7 +48,7 @@ def predict(stored: StoredModel, data: Any, settings: PredictSettings) -> Predic
 
 def _of_files(stored: StoredModel, settings: PredictSettings) -> Predictions:
     sources, spec = paths.expand(settings.files, "--files", _inputs_among), spec_of(stored.folder)
-    if settings.output and os.path.abspath(settings.output) in map(os.path.abspath, sources):
+    if settings.output and storage.absolute(settings.output) in map(storage.absolute, sources):
         raise InputError(f"--output={settings.output} is one of the input files.")
     groups = [
         _open(list(group), audio, spec, settings)
@@ -110,14 +110,14 @@ def _output(path: str | None) -> Iterator[IO[str] | None]:
     if path in (None, "-"):
         yield sys.stdout if path else None
         return
-    target = Path(path or "")
-    if target.is_dir():
+    if storage.names_folder(path or ""):
         raise InputError(f"--output={path} is a folder. Name a file.")
     # A pipe or a device is written to as it is; a file appears only when it is whole.
     with (
+        storage.output(path or "") as target,
         open(target, "wb")
         if target.exists() and not target.is_file()
-        else files.replacing(target.resolve()) as raw
+        else files.replacing(target.resolve()) as raw,
     ):
         text = io.TextIOWrapper(raw, encoding="utf-8", errors="surrogateescape", newline="")
         yield text

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Iterator
 
-from tfloop import startup
+from tfloop import startup, storage
 from tfloop.cluster import signals
 from tfloop.cluster.environment import described_cluster
 from tfloop.data import paths
@@ -33,7 +33,7 @@ def run(given: TrainSettings, objects: Objects) -> None:
             log.setLevel(logging.ERROR)
         _check(given)
         folder, settings = RunFolder(given.model_dir), stored_flags.anchored(given)
-        if chief and folder.path.exists():
+        if chief and folder.exists():
             with folder.claimed():  # Refuse a second job now, not after loading the data.
                 pass
         stored = _stored(folder)
@@ -61,8 +61,8 @@ def _stored(folder: RunFolder) -> TrainSettings | None:
         return None
     if not (stored := stored_flags.read(folder)):
         raise InputError(
-            f"{folder.path} has no flags.cfg, so it was trained from Python. Continue it there, or "
-            "use another --model_dir, with --init_from to start from its weights."
+            f"{folder.place} has no flags.cfg, so it was trained from Python. Continue it there, "
+            "or use another --model_dir, with --init_from to start from its weights."
         )
     return stored
 
@@ -92,7 +92,7 @@ def _doubts(
     settings: TrainSettings, stored: TrainSettings | None, train: list[str], valid: list[str]
 ) -> Iterator[str]:
     """What is allowed, but seldom meant."""
-    if both := set(map(os.path.abspath, train)) & set(map(os.path.abspath, valid)):
+    if both := set(map(storage.absolute, train)) & set(map(storage.absolute, valid)):
         yield f"{len(both):,} file(s) are used for both training and validation."
     splits = paths.splits_among(train)
     if "train" in splits and (others := [*splits.get("valid", ()), *splits.get("test", ())]):

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfloop import flag_parser, options
+from tfloop import flag_parser, options, storage
 from tfloop.cores import available_cores
 from tfloop.corpus import folders, label_cells, manifest, output, overview, segments, shards, splits
 from tfloop.corpus.entries import Clip
@@ -18,24 +18,31 @@ from tfloop.corpus.prepare_flags import PrepareSettings, Source
 from tfloop.errors import InputError
 
 
-def prepare_data(**flags: Any) -> Path:
+def prepare_data(**flags: Any) -> Path | str:
     """Turns recordings and their labels into TFRecords, as the prepare command does.
 
     Args:
         **flags: Its flags, such as `audio_dir` or `manifest`, and `output_dir`; or a `flagfile`.
 
     Returns:
-        The path of data.cfg, the flagfile that trains on the records.
+        The path or URL of data.cfg, the flagfile that trains on the records.
     """
     settings = flag_parser.from_keywords(PrepareSettings, flags)
     run(settings)
+    return _config(settings)
+
+
+def _config(settings: PrepareSettings) -> Path | str:
+    if storage.is_url(settings.output_dir):
+        return f"{settings.output_dir.rstrip('/')}/data.cfg"
     return Path(settings.output_dir, "data.cfg")
 
 
 def run(settings: PrepareSettings) -> None:
     """Checks all that can be checked quickly, then decodes and writes."""
     _check(settings)
-    folder, skip = Path(settings.output_dir), settings.skip_damaged
+    given, skip = storage.checked(settings.output_dir), settings.skip_damaged
+    folder = given.rstrip("/") if storage.is_url(given) else Path(given)
     output.check(folder, overwrite=settings.overwrite)
     workers = settings.workers or min(available_cores(), 16)
     clips, recordings = _gather(settings, workers)
@@ -54,7 +61,7 @@ def run(settings: PrepareSettings) -> None:
 
     print(f"\n{overview.table(written, classes)}\n")
     overview.warn(written, classes, wants_valid=settings.valid_fraction > 0)
-    config = shlex.quote(str(folder / "data.cfg"))
+    config = shlex.quote(str(_config(settings)))
     print(f"Prepared a {task} task in {folder}. To train on it:")
     print(f"  python -m tfloop.train --flagfile={config} --model_dir=runs/first")
 
@@ -66,6 +73,12 @@ def _check(settings: PrepareSettings) -> None:
             "Give --audio_dir, a folder with one subfolder per class, or --manifest, a CSV file "
             "with the columns path and label. See --help."
         )
+    for flag in ("audio_dir", "manifest"):
+        if storage.is_url(getattr(settings, flag) or ""):
+            raise InputError(
+                f"--{flag} must be on a mounted file system. Copy the recordings there; only "
+                "--output_dir may be a URL."
+            )
     for field in dataclasses.fields(Source):
         if field.name != "audio_dir" and getattr(settings, field.name) and not settings.manifest:
             raise InputError(f"--{field.name} describes a manifest, so it needs --manifest.")

@@ -33,9 +33,10 @@ class Thresholds:
         """As those of the weights of `step`."""
         content = {"step": step, "thresholds": self.values.tolist(), "tuned_on": self.tuned_on}
         try:
-            files.write_json(folder.thresholds, content)
+            with folder.publishing(folder.thresholds):
+                files.write_json(folder.thresholds, content)
         except RunError:
-            log.warning(f"Cannot store the thresholds in {folder.path}.")
+            log.warning(f"Cannot store the thresholds in {folder.place}.")
 
 
 def settings_of(folder: RunFolder) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tfloop import flag_parser, flagfile
+from tfloop import flag_parser, flagfile, storage
 from tfloop.errors import public_uri
 from tfloop.experiment import user_code
 from tfloop.experiment.flags import TrainSettings
@@ -42,11 +42,11 @@ def write(folder: RunFolder, settings: TrainSettings) -> None:
 def anchored(settings: TrainSettings) -> TrainSettings:
     """With absolute paths, which hold in any working directory."""
     changes: dict[str, Any] = {
-        name: tuple(map(os.path.abspath, getattr(settings, name)))
+        name: tuple(map(storage.absolute, getattr(settings, name)))
         for name in ("train_files", "valid_files")
     }
-    changes["model_dir"] = os.path.abspath(settings.model_dir)
-    changes["init_from"] = settings.init_from and os.path.abspath(settings.init_from)
+    changes["model_dir"] = storage.absolute(settings.model_dir)
+    changes["init_from"] = settings.init_from and storage.absolute(settings.init_from)
     if os.path.isfile(names := ",".join(settings.class_names)):
         changes["class_names"] = (os.path.abspath(names),)
     changes["model"] = settings.model and user_code.anchored(settings.model)

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfloop import tasks
+from tfloop import storage, tasks
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.feeds import Feed
 from tfloop.data.spec import DataSpec
@@ -77,9 +77,8 @@ class StoredModel:
             try:
                 model = model_loading.rebuild(self.folder, float32=True)
             except InputError:
-                raise InputError(
-                    f"{error}" + f" If it has moved, mend {self.folder.flags}." * (not unnamed)
-                ) from None
+                mend = f" If it has moved, mend {storage.shown(self.folder.flags)}."
+                raise InputError(f"{error}" + mend * (not unnamed)) from None
             if not unnamed:
                 log.warning(f"{error} Using the model's stored config instead.")
             return model
@@ -109,7 +108,7 @@ class StoredModel:
             kind, config = self._by_figures(config)
         if "loss" not in config and not self.settings:
             log.warning(
-                f"{self.folder.path} does not record its loss. The built-in one is assumed."
+                f"{self.folder.place} does not record its loss. The built-in one is assumed."
             )
         return tasks.from_stored(kind, config)
 

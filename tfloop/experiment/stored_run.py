@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tfloop import flag_parser
+from tfloop import flag_parser, storage
 from tfloop.errors import InputError
 from tfloop.experiment import preflight, stored_flags, user_code
 from tfloop.experiment.flags import EvaluateSettings, ExportSettings, PredictSettings, TrainSettings
@@ -27,7 +27,7 @@ class Run:
     Where a command exits, they raise `InputError`, `RunError` or `Interrupted`.
 
     Args:
-        model_dir: The run's folder.
+        model_dir: The run's folder, as a path or a URL.
         model: For a model that Keras cannot rebuild from its config: that model, which gets the
             run's weights, or the function that `train` was given.
         task: For a task or a loss of your own, which a run does not store.
@@ -71,14 +71,14 @@ class Run:
         return cls(settings.model_dir, **objects)
 
     @property
-    def model_dir(self) -> Path:
-        """The run's folder."""
-        return self._folder.path
+    def model_dir(self) -> Path | str:
+        """The run's folder: a Path, or its URL."""
+        return self._folder.place
 
     @property
     def history(self) -> list[dict[str, float]]:
         """The figures of each epoch, as `Trainer.fit` returns them."""
-        rows = [row for row in history.read(self._folder.metrics) if row.pop("event") == "epoch"]
+        rows = [row for row in history.read(self._fresh().metrics) if row.pop("event") == "epoch"]
         return [
             {
                 k: float("nan") if v is None else v
@@ -93,12 +93,12 @@ class Run:
         """Every flag as it was resolved; for a `Trainer`'s run, its options."""
         from tfloop.experiment.run_report import settings_of
 
-        return settings_of(self._folder)
+        return settings_of(self._fresh())
 
     @property
     def class_names(self) -> list[str]:
         """The columns of the scores. They are numbers for data that had no names."""
-        if self._folder.data_spec.exists():
+        if self._fresh().data_spec.exists():
             return files.read_json(self._folder.data_spec)["classes"]["names"]
         count = files.read_json(self._folder.model)["task"].get("num_classes")
         return list(map(str, range(count))) if count else self._model("best", None).class_names
@@ -115,7 +115,7 @@ class Run:
 
         settings, data = self._settings(EvaluateSettings, data, flags)
         for flag in ("per_class", "report"):
-            if (path := getattr(settings, flag)) and Path(path).is_dir():
+            if (path := getattr(settings, flag)) and storage.names_folder(path):
                 raise InputError(f"--{flag}={path} is a folder. Name a file.")
         stored = self._model(settings.weights, settings.cpu_replicas)
         result = evaluation.evaluate(stored, data, settings)
@@ -138,8 +138,8 @@ class Run:
             self._model(settings.weights, settings.cpu_replicas), data, settings
         )
 
-    def export(self, output: str | os.PathLike[str], **flags: Any) -> Path:
-        """Writes the model for use without tfloop, and returns its path.
+    def export(self, output: str | os.PathLike[str], **flags: Any) -> Path | str:
+        """Writes the model for use without tfloop, and returns its path or URL.
 
         Args:
             output: A folder for a SavedModel, or a .tflite or .keras file.
@@ -155,15 +155,15 @@ class Run:
         path, kind = exporting.destination(settings)
         with tf.device("CPU:0"):
             stored = StoredModel(
-                self._folder, settings.weights, tf.distribute.get_strategy(), self._given
+                self._fresh(), settings.weights, tf.distribute.get_strategy(), self._given
             )
             exporting.export(stored, path, kind)
         return path
 
     def report(
         self, data: Any = None, output: str | os.PathLike[str] | None = None, **flags: Any
-    ) -> Path:
-        """Writes the HTML page, and returns its path.
+    ) -> Path | str:
+        """Writes the HTML page, and returns its path or URL.
 
         Args:
             data: What `evaluate` takes or returns. Without it the page has only the training.
@@ -172,14 +172,23 @@ class Run:
         """
         from tfloop.experiment import results, run_report
 
-        path = Path(output or self._folder.report).expanduser()
+        if output and storage.is_url(output) and storage.names_folder(output):
+            raise InputError(f"{output} is a folder. Name a file.")
+        folder = self._fresh()
         if data is None:
-            page = run_report.page_of(self._folder, None, "", self._folder.weights("best").header)
+            page = run_report.page_of(folder, None, "", folder.weights("best").header)
         else:
             done = data if isinstance(data, results.Evaluation) else self.evaluate(data, **flags)
-            page = run_report.page_of(self._folder, done.assessment, done.scored_on, done.best)
-        files.write_text(path, page)
-        return path
+            page = run_report.page_of(folder, done.assessment, done.scored_on, done.best)
+        if output:
+            target = os.path.expanduser(output)
+            with storage.output(target) as path:
+                files.write_text(path, page)
+        else:
+            target = storage.shown(folder.report)
+            with folder.publishing(folder.report):
+                files.write_text(folder.report, page)
+        return target if storage.is_url(target) else Path(target)
 
     def __repr__(self) -> str:
         return f"Run({str(self.model_dir)!r})"
@@ -187,7 +196,11 @@ class Run:
     def _repr_html_(self) -> str:
         from tfloop.report import page
 
-        return page.fragment(str(self.model_dir), history.read(self._folder.metrics))
+        return page.fragment(str(self.model_dir), history.read(self._fresh().metrics))
+
+    def _fresh(self) -> RunFolder:
+        self._folder.refresh()
+        return self._folder
 
     def _settings(self, kind: Any, data: Any, flags: dict[str, Any]) -> tuple[Any, Any]:
         """A command's settings, and the data unless it is the files that these name."""
@@ -200,9 +213,9 @@ class Run:
         from tfloop.cluster.strategy import local_strategy
         from tfloop.experiment.stored_model import StoredModel
 
-        folder = self._folder
+        folder = self._fresh()
         stored = [path for path in (folder.best, *folder.checkpoints.paths()[:1]) if path.exists()]
-        key = weights, cpu_replicas, files.stamps(map(str, stored))
+        key = weights, cpu_replicas, storage.stamps(map(str, stored))
         # A model of the user's may have been given other weights in between.
         if not self._loaded or self._loaded[0] != key or hasattr(self._given.model, "weights"):
             self._loaded = (

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tfloop import storage
 from tfloop.errors import InputError, in_users_code, nearest
 
 # Stands in flags.cfg for the source of what no later process can import.
@@ -42,6 +43,8 @@ def name_of(thing: Any) -> str:
 
 def anchored(name: str) -> str:
     """With an absolute path, if it names a file."""
+    if storage.is_url(name):
+        raise InputError("Code is not run from a URL. Copy the file, and give its local path.")
     file, _, function = name.rpartition(":")
     return (
         f"{os.path.abspath(os.path.expanduser(file))}:{function}" if file.endswith(".py") else name

@@ -40,10 +40,13 @@ class Checkpointer:
         with contextlib.ExitStack() as stack:
             if folder:
                 stack.enter_context(folder.claimed())
+            self._catch_up()
             restored = bool(self._folder and not progress.step and self._restore(self._folder))
             if folder:
                 if not progress.step:
                     folder.clear_for_new_run()
+                elif not restored:
+                    _require_history(folder, progress.rows)
                 if not restored or not folder.model.exists():
                     files.write_json(folder.model, self._described["model"])
                     if self._described["data"]:
@@ -74,7 +77,7 @@ class Checkpointer:
             try:
                 self._writes.save_best(self._writes.weights("best"))
             except LostBest:
-                self._writes.best.unlink(missing_ok=True)
+                self._writes.remove(self._writes.best)
                 whole = False
         return self._group.gather_json(whole)[0]
 
@@ -89,14 +92,35 @@ class Checkpointer:
             lasting = ended_epoch if every and ended_epoch and not ended_epoch % every else None
             self._rows.sync()
             self._writes.checkpoints.save(step, header, arrays, config.keep_checkpoints, lasting)
+            self._writes.upload()
         self._group.meet()  # Nobody goes on, or reports success, before the files are there.
         self._saved_at = time.monotonic()
+
+    def check_uploads(self) -> None:
+        """Raises if one has given up, or another job has the run."""
+        if self._writes:
+            self._writes.uploaded(0)
+
+    def await_uploads(self) -> None:
+        """Returns, on all workers, once the bucket has what was saved."""
+        if not self._folder:
+            return
+        # A short wait at a time, or the other workers would take the chief for lost.
+        while not self._group.exchange([not self._writes or self._writes.uploaded(1)]).all():
+            pass
+        self._folder.refresh()
+
+    def _catch_up(self) -> None:
+        """Gives the other workers the folder as the chief found it when it had the lock."""
+        if self._folder:
+            self._group.meet()
+            self._folder.refresh()
 
     def _restore(self, folder: RunFolder) -> bool:
         checkpoint = folder.checkpoints.newest(warn=self._group.is_chief)
         step = checkpoint.header["progress"]["step"] if checkpoint else -1
         if len(set(self._group.exchange([step])[:, 0])) > 1:
-            raise RunError(f"The workers see different checkpoints. All must share {folder.path}.")
+            raise RunError(f"The workers see different checkpoints. All must share {folder.place}.")
         if not checkpoint:
             return False
         resuming.require_same(folder, checkpoint, self._described, self._state.model.weights)
@@ -110,6 +134,14 @@ class Checkpointer:
                 if stored[1] is not None:
                     callback.set_state(stored[1])
         return True
+
+
+def _require_history(folder: RunFolder, rows: int) -> None:
+    if folder.in_bucket and len(history.read(folder.metrics)) < rows:
+        raise InputError(
+            f"{folder.place} lacks this Trainer's last steps, as after a failed upload. Make a new "
+            "Trainer, which resumes from what is there."
+        )
 
 
 def _state_of(callback: Callback) -> Any:

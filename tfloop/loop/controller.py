@@ -71,10 +71,12 @@ class Controller:
                 self._run_epoch()
             if self._save_due:
                 self._checkpointer.save()
+            self._checkpointer.await_uploads()
             self._agree()
             self._check_signal()
         except _Signalled:
             self._checkpointer.save()
+            self._checkpointer.await_uploads()
             saved = " Saved; the same command continues the run." if self._trainer.model_dir else ""
             stop = signals.interruption(self._signal, f"at step {self._progress.step}.{saved}")
             raise stop if self._trainer.is_chief else Interrupted() from None
@@ -172,6 +174,7 @@ class Controller:
 
     def _agree(self, checksum: float = 0) -> None:
         """Settles with all workers on the next block's length, a save and a stop."""
+        self._checkpointer.check_uploads()
         wishes = [
             -self._pace.block,
             self._checkpointer.overdue(),

@@ -51,7 +51,8 @@ class Trainer:
         optimizer: A Keras optimizer. Like the model, it is made in the strategy's scope.
         task: The loss and the metrics.
         strategy: By default the one in scope, or else the one that the optimizer was made in.
-        model_dir: The run's folder; `fit` resumes what it finds there. None writes nothing.
+        model_dir: The run's folder, as a path or an s3:// or gs:// URL; `fit` resumes what it
+            finds there. None writes nothing.
         callbacks: `tfloop.Callback` or `keras.callbacks.Callback` objects.
         verbose: 0 shows no progress.
         {options}
@@ -126,7 +127,7 @@ class Trainer:
 
     @property
     def model_dir(self) -> Path | None:
-        """The run's folder, if it has one."""
+        """The run's folder, if it has one. For a URL it is a local copy, which `fit` uploads."""
         return self._folder.path if self._folder else None
 
     def stop(self) -> None:
@@ -162,6 +163,8 @@ class Trainer:
         if valid is None and self.config.patience is not None:
             raise InputError("patience needs validation data.")
         with signals.deferred() as late:
+            if self._folder:
+                self._folder.refresh()
             feed = self._sources.feed("train", train, batch_size, running=bool(steps_per_epoch))
             block, evaluator = self._train_block(feed), self._evaluator
             held = None if valid is None else self._validation_feed(valid, batch_size)
@@ -178,10 +181,10 @@ class Trainer:
             run_description.require_same_on_all_workers(block.state, described, epochs)
             checkpointer = Checkpointer(self._folder, block.state, self._callbacks, described)
             with checkpointer.opened() as restored:
-                if restored:
+                if restored and self._folder:
                     feed.catch_up(self.progress.position)
                     evaluator.blocks.clear()  # They may hold what layers derived before.
-                    self._display.say(f"Resumed {self.model_dir} at step {self.step}.")
+                    self._display.say(f"Resumed {self._folder.place} at step {self.step}.")
                 with self._running():
                     host = self, self._callbacks, self._stop_wanted, self._display, checkpointer
                     Controller(*host, block, feed, evaluator, held, epochs, steps_per_epoch).run()
@@ -229,7 +232,9 @@ class Trainer:
         return self._blocks[key]
 
     def _feed_to_score(self, use: str, data: Any, batch_size: int | None) -> Feed:
-        feed, folder = self._sources.feed(use, data, batch_size), self._folder
+        if (folder := self._folder) and self.status == "idle":
+            folder.refresh()
+        feed = self._sources.feed(use, data, batch_size)
         if self.status == "idle" and folder and folder.checkpoints.paths():
             self._evaluator.block(feed)  # Builds the model.
             ours = self._evaluator.variables.first(self.model.weights)
@@ -238,7 +243,7 @@ class Trainer:
                 stored.append(folder.weights("best").values)
             if not any(all(map(np.array_equal, ours, theirs)) for theirs in stored):
                 log.warning(
-                    f"The model does not hold the weights of {folder.path}, which only `fit` "
+                    f"The model does not hold the weights of {folder.place}, which only `fit` "
                     "restores. `load_model(model_dir, model=model)` puts in the best."
                 )
         return feed

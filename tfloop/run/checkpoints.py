@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tfloop import storage
 from tfloop.errors import InputError, log
 from tfloop.run import files
+from tfloop.run.mirror import Mirror
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +25,8 @@ class Checkpoint:
 class Checkpoints:
     """`step-N.npz` files, of which the newest few stay, and `epoch-N.npz` files, which all do."""
 
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
+    def __init__(self, directory: Path, mirror: Mirror | None = None) -> None:
+        self.directory, self._mirror = directory, mirror
 
     def save(
         self,
@@ -42,11 +44,15 @@ class Checkpoints:
         later = [path for number, path in stored if number > step]
         for path in later + [path for number, path in stored if number <= step][keep:]:
             path.unlink(missing_ok=True)
+            if self._mirror:
+                self._mirror.remove(path)
 
     def newest(self, *, warn: bool = True) -> Checkpoint | None:
         """The newest checkpoint that is whole; None if none was ever written."""
         candidates = self.paths()
         for path in candidates:
+            if not self.fetch(path):
+                return self.newest(warn=warn)
             try:
                 return Checkpoint(path, *files.read_archive(path))
             except files.Damaged as damage:
@@ -54,15 +60,15 @@ class Checkpoints:
                     log.warning(f"The checkpoint {damage}. Falling back to the one before.")
         if candidates:
             raise InputError(
-                f"Every checkpoint in {self.directory} is damaged. Restore one from a backup, or "
-                "start again in another model_dir."
+                f"Every checkpoint in {storage.shown(self.directory)} is damaged. Restore one from "
+                "a backup, or start again in another model_dir."
             )
         return None
 
     def at(self, step: int) -> Checkpoint | None:
         """A whole checkpoint of that step, if there is one."""
         named = [path for number, path in self._numbered("step") if number == step]
-        for path in named + [path for _, path in self._numbered("epoch")]:
+        for path in filter(self.fetch, named + [path for _, path in self._numbered("epoch")]):
             with contextlib.suppress(files.Damaged):
                 checkpoint = Checkpoint(path, *files.read_archive(path))
                 if checkpoint.header["progress"]["step"] == step:
@@ -70,8 +76,16 @@ class Checkpoints:
         return None
 
     def paths(self) -> list[Path]:
-        """Newest first."""
+        """Newest first. Their files can be read after `fetch`."""
         return [path for kind in ("step", "epoch") for _, path in self._numbered(kind)]
+
+    def fetch(self, path: Path) -> bool:
+        """Downloads a checkpoint that is in a bucket. False if it has been pruned there."""
+        return not self._mirror or self._mirror.fetch(path)
+
+    def fetch_newest(self) -> list[Path]:
+        """The newest one's file, whole or not, if there is one."""
+        return list(filter(self.fetch, self.paths()[:1]))
 
     def _numbered(self, kind: str) -> list[tuple[int, Path]]:
         matches = (re.fullmatch(rf"{kind}-(\d+)\.npz", p.name) for p in self.directory.glob("*"))

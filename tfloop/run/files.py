@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import tempfile
 import uuid
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -13,6 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from tfloop.errors import InputError, RunError
+from tfloop.storage import shown
 from tfloop.storage import stamps as stamps
 
 FORMAT = 2
@@ -32,8 +34,11 @@ def writing(path: Path) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
+        name = shown(path)
+        if name != str(path):
+            name = f"the copy of {name} in {tempfile.gettempdir()} (TMPDIR)"
         raise RunError(
-            f"Cannot write {path}: {error.strerror or error}. What was saved before is whole; "
+            f"Cannot write {name}: {error.strerror or error}. What was saved before is whole; "
             "make room or mend the permissions, and run the same command again."
         ) from error
 
@@ -69,7 +74,8 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return _known_format(json.loads(path.read_bytes()), path)
     except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from error
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {shown(path)}: {cause}.") from error
 
 
 def strict_json(content: Mapping[str, Any], indent: int | None = None) -> str:
@@ -107,7 +113,7 @@ def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     except InputError:
         raise
     except Exception as error:  # Damage shows as nearly any error of zipfile, json or NumPy.
-        raise Damaged(f"{path} is damaged ({error})") from error
+        raise Damaged(f"{shown(path)} is damaged ({error})") from error
 
 
 def is_whole(path: Path) -> bool:
@@ -122,5 +128,7 @@ def is_whole(path: Path) -> bool:
 def _known_format(content: dict[str, Any], path: Path) -> dict[str, Any]:
     version = content.pop("format", FORMAT)
     if version > FORMAT:
-        raise InputError(f"{path} has format {version}, from a newer tfloop. Upgrade tfloop.")
+        raise InputError(
+            f"{shown(path)} has format {version}, from a newer tfloop. Upgrade tfloop."
+        )
     return content

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tfloop import storage
 from tfloop.errors import InputError, log
 from tfloop.run import files, history
 from tfloop.run.checkpoints import Checkpoint, Checkpoints
 from tfloop.run.lock import locked
+from tfloop.run.mirror import mirror_of
 
 LAYER_STATE = "layer_state"
 
@@ -37,10 +39,16 @@ def members(group: str, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
 
 
 class RunFolder:
+    """Its paths are local. For a URL they lie in a copy, which is fresh when this is made.
+
+    Attributes:
+        place: The folder as the user knows it: a path, or the URL.
+    """
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in str(path):
-            raise InputError(f"model_dir must be on a mounted file system, not {path}.")
-        self.path = Path(path).expanduser()
+        self._mirror = mirror = mirror_of(storage.checked(path))
+        self.path = mirror.path if mirror else Path(path).expanduser()
+        self.place: Path | str = mirror.url if mirror else self.path
         self.flags = self.path / "flags.cfg"
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model.json"
@@ -50,7 +58,39 @@ class RunFolder:
         self.identity = self.path / "tracking.json"
         self.best = self.path / "best" / "weights.npz"
         self.thresholds = self.path / "best" / "thresholds.json"
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(self.path / "checkpoints", mirror)
+        self.refresh()
+
+    @property
+    def in_bucket(self) -> bool:
+        return self._mirror is not None
+
+    def exists(self) -> bool:
+        return self._mirror.exists if self._mirror else self.path.exists()
+
+    def refresh(self) -> None:
+        """Catches up with what other processes have written to the bucket."""
+        if self._mirror:
+            self._mirror.refresh()
+
+    def upload(self) -> None:
+        """During a claim: begins to send the files to the bucket, as they are now."""
+        if self._mirror:
+            self._mirror.push()
+
+    def uploaded(self, seconds: float | None = None) -> bool:
+        """Waits so long for the uploads, and tells whether they are done. Raises if one gave up."""
+        uploads = self._mirror and self._mirror.uploads
+        return uploads.wait(seconds) if uploads else True
+
+    def publishing(self, path: Path) -> contextlib.AbstractContextManager[None]:
+        """Wraps the writing of a file that needs no claim."""
+        return self._mirror.publishing(path) if self._mirror else contextlib.nullcontext()
+
+    def remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+        if self._mirror:
+            self._mirror.remove(path)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
@@ -59,12 +99,14 @@ class RunFolder:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(locked(self.path / ".lock", wait=False))
+                if self._mirror:
+                    stack.enter_context(self._mirror.claimed())
             except BlockingIOError:
                 raise InputError(
-                    f"Another job is training in {self.path}. Stop it, or use another model_dir."
+                    f"Another job is training in {self.place}. Stop it, or use another model_dir."
                 ) from None
             except OSError as error:
-                raise InputError(f"Cannot use model_dir {self.path}: {error.strerror}.") from error
+                raise InputError(f"Cannot use model_dir {self.place}: {error.strerror}.") from error
             for directory in (self.path, self.best.parent, self.checkpoints.directory):
                 for leftover in directory.glob(f".*{files.PARTIAL}"):
                     leftover.unlink(missing_ok=True)
@@ -75,15 +117,15 @@ class RunFolder:
         epochs = sum(row.get("event") == "epoch" for row in history.read(self.metrics))
         if epochs > 1 or (self.best.exists() and self.report.exists()):
             raise InputError(
-                f"{self.path} holds a run whose checkpoints are gone, so it cannot go on, and a "
+                f"{self.place} holds a run whose checkpoints are gone, so it cannot go on, and a "
                 "new run would overwrite it. Use another model_dir."
             )
-        self.best.unlink(missing_ok=True)
+        self.remove(self.best)
 
     def require_run(self, flag: str) -> None:
         if not self.best.exists() and not self.checkpoints.paths():
             cause = "holds no checkpoint" if self.path.is_dir() else "is not a folder"
-            raise InputError(f"{flag}: {self.path} {cause}. It must be the model_dir of a run.")
+            raise InputError(f"{flag}: {self.place} {cause}. It must be the model_dir of a run.")
 
     def save_best(self, weights: Weights) -> None:
         arrays = {**numbered("weights", weights.values), **weights.layer_state}
@@ -94,7 +136,7 @@ class RunFolder:
         if which not in ("best", "last"):
             raise InputError(f"which must be 'best' or 'last', not {which!r}.")
         self.require_run("model_dir")
-        loss = f"{self.best} is missing"
+        loss = f"{storage.shown(self.best)} is missing"
         if which == "best" and self.best.exists():
             try:
                 return _weights(*files.read_archive(self.best))
@@ -102,20 +144,20 @@ class RunFolder:
                 loss = str(damage)
         checkpoint = self.checkpoints.newest()
         if checkpoint is None:
-            raise InputError(f"{loss}." if which == "best" else f"{self.path} has no checkpoint.")
+            raise InputError(f"{loss}." if which == "best" else f"{self.place} has no checkpoint.")
         progress = checkpoint.header["progress"]
         if which == "last":
             return _weights({"step": progress["step"]}, checkpoint.arrays)
         if not progress["best"]:
             if progress["validated_step"]:
-                log.warning(f"No validation of {self.path} was finite, so its last weights serve.")
+                log.warning(f"No validation of {self.place} was finite, so its last weights serve.")
             return _as_validated({"step": progress["step"]}, checkpoint)
         if not (checkpoint := self.checkpoints.at(progress["best"]["step"])):
             raise LostBest(
                 f"{loss}, and no checkpoint holds those best weights. --weights=last, or "
                 "load_model(which='last'), gives the newest."
             )
-        log.warning(f"{loss}. Taking the same best weights from {checkpoint.path}.")
+        log.warning(f"{loss}. Taking the same best weights from {storage.shown(checkpoint.path)}.")
         return _as_validated(progress["best"], checkpoint)
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from tfloop import flagfile
+from tfloop import flagfile, storage
 from tfloop.errors import InputError, log
 from tfloop.fingerprints import same_data
 from tfloop.options import options_of
@@ -52,7 +52,7 @@ def require_same(
     """Holds what `run_description.describe` gives today, and the model, against the stored run."""
     for change in _changes(folder, checkpoint, now, weights):
         raise InputError(
-            f"The run in {folder.path} cannot go on: {change}. Change it back, or use another "
+            f"The run in {folder.place} cannot go on: {change}. Change it back, or use another "
             "model_dir."
         )
 
@@ -90,19 +90,19 @@ def doubts(folder: RunFolder, model: Mapping[str, Any]) -> Iterator[str]:
     rates = stored["first_rate"], model["first_rate"]
     if None not in rates and rates[0] != rates[1]:
         yield (
-            f"The learning rate {rates[1]:g} is ignored: {folder.path} began at {rates[0]:g}, and "
+            f"The learning rate {rates[1]:g} is ignored: {folder.place} began at {rates[0]:g}, and "
             "goes on with its own. A callback can assign another."
         )
     # The command has held its flags against the run's, and says what more epochs do.
     change = next(differences(stored.get("update"), model["update"]), None)
     if change and not folder.flags.exists():
         yield (
-            f"{folder.path} goes on from its checkpoint, although {change}. The steps taken stay "
+            f"{folder.place} goes on from its checkpoint, although {change}. The steps taken stay "
             "as they are; for a new run, use another model_dir."
         )
     checksums = stored["checksum"], model["checksum"]
     if all(checksums) and not same_data(*checksums):
-        yield f"The training arrays are not those that {folder.path} began with."
+        yield f"The training arrays are not those that {folder.place} began with."
 
 
 def reordered(stored: list[str], names: list[str]) -> Iterator[str]:
@@ -150,8 +150,9 @@ def brief(value: Any) -> str:
 
 def _moved(now: Any, was: Any) -> bool:
     """Whether a file of class names is the same one in another folder."""
-    both = isinstance(now, tuple) and len(now) == len(was) == 1 and os.path.isabs(was[0])
-    return both and os.path.basename(now[0]) == os.path.basename(was[0])
+    both = isinstance(now, tuple) and len(now) == len(was) == 1
+    file = both and (os.path.isabs(was[0]) or storage.is_url(was[0]))
+    return file and os.path.basename(now[0]) == os.path.basename(was[0])
 
 
 def _shown(value: Any) -> str:

@@ -1,8 +1,10 @@
 """The ways in which a request to a store fails, and the one policy for trying again."""
 
+import contextlib
+import contextvars
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from tfloop.errors import InputError, RunError
@@ -13,6 +15,9 @@ _LONGEST_PAUSE = 5.0
 _REMEMBERED = 30.0
 # Of its own, so that a failure leaves the draws of the user's program as they were.
 _JITTER = random.SystemRandom()
+_guard: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar(
+    "guard", default=None
+)
 
 
 class Missing(InputError):
@@ -31,6 +36,16 @@ class Transient(Exception):
         self.answered = answered
 
 
+@contextlib.contextmanager
+def guarded(check: Callable[[], None] | None) -> Iterator[None]:
+    """Calls `check` before each try of this thread's requests, so that it can call them off."""
+    token = _guard.set(check)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
 class Retries:
     """Repeats one store's requests until they have failed for `patience` seconds."""
 
@@ -42,6 +57,9 @@ class Retries:
     def run(self, url: object, request: Callable[[], T]) -> T:
         began, pause = None, 0.1
         while True:
+            if check := _guard.get():
+                with guarded(None):  # It may make requests of its own.
+                    check()
             try:
                 result = request()
             except Transient as failure:
@@ -60,7 +78,7 @@ class Retries:
                 time.sleep(min(pause * _JITTER.uniform(0.5, 1.5), began + patience - now))
                 pause = min(2 * pause, _LONGEST_PAUSE)
             except (Missing, Refused, FileExistsError):
-                self._answered, self._hopeless_until = True, 0.0
+                self._answered = True
                 raise
             else:
                 self._answered, self._hopeless_until = True, 0.0

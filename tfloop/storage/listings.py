@@ -28,7 +28,7 @@ def entries(prefix: str, *, deep: bool = True) -> list[Entry]:
 
 def find(url: str) -> list[str]:
     """The objects in a folder, at any depth."""
-    return [entry.url for entry in entries(url.rstrip("/") + "/")]
+    return [found.url for found in entries(url.rstrip("/") + "/")]
 
 
 def glob(pattern: str) -> list[str]:
@@ -42,8 +42,8 @@ def glob(pattern: str) -> list[str]:
     root = prefix[: prefix.rindex("/") + 1]
     wanted = pattern[len(root) :].split("/")
     names: set[tuple[str, ...]] = set()
-    for entry in entries(prefix, deep=len(wanted) > 1 or "**" in wanted):
-        parts = entry.url[len(root) :].split("/")
+    for found in entries(prefix, deep=len(wanted) > 1 or "**" in wanted):
+        parts = found.url[len(root) :].split("/")
         names.update(tuple(parts[:depth]) for depth in range(1, len(parts)))
         if parts[-1] and not only_folders:
             names.add(tuple(parts))
@@ -87,9 +87,9 @@ def _remote_entries(urls: set[str]) -> dict[str, Entry]:
     many = [group for group in folders.values() if len(group) > _FEW]
     prefixes = [os.path.commonprefix(group) for group in many]  # noqa: RUF071
     with ThreadPoolExecutor(_THREADS) as pool:
-        found = {entry.url: entry for group in pool.map(_listable, prefixes) for entry in group}
+        found = {each.url: each for group in pool.map(_listable, prefixes) for each in group}
         rest = sorted(urls - found.keys())
-        return {**found, **dict(zip(rest, pool.map(_head, rest)))}
+        return {**found, **dict(zip(rest, pool.map(entry, rest)))}
 
 
 def _listable(prefix: str) -> list[Entry]:
@@ -99,7 +99,8 @@ def _listable(prefix: str) -> list[Entry]:
         return []
 
 
-def _head(url: str) -> Entry:
+def entry(url: str) -> Entry:
+    """One object as `entries` would list it."""
     store, at = connect(url)
     try:
         return store.head(at)

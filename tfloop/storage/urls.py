@@ -24,10 +24,28 @@ def is_url(path: StrPath) -> bool:
 
 def absolute(path: StrPath) -> str:
     """A name that holds in any working directory. A URL is checked, and stays as it is."""
-    if is_url(path):
-        address(str(path))
-        return str(path)
-    return os.path.abspath(path)
+    text = checked(path)
+    return text if is_url(text) else os.path.abspath(text)
+
+
+def checked(path: StrPath) -> str:
+    """A path or a URL as text. Refuses a URL that cannot be used."""
+    text = os.fspath(path)
+    if is_url(text):
+        address(text)
+    elif text.startswith(("s3:/", "gs:/")):
+        raise InputError(
+            f"A path begins with {text[:4]}, like a URL that has lost a slash. Give URLs as "
+            "strings, since pathlib drops it."
+        )
+    return text
+
+
+def names_folder(path: StrPath) -> bool:
+    """Whether no file can have this name. An object may have a folder's, but for its slash."""
+    if is_url(checked(path)):
+        return not address(str(path)).key.rpartition("/")[2]
+    return os.path.isdir(path)
 
 
 def address(url: str) -> Address:

@@ -121,7 +121,7 @@ class MLflow(Callback):
     def _close(self, trainer: TrainerView) -> None:
         if trainer.status == "finished" and trainer.model_dir:
             folder = RunFolder(trainer.model_dir)
-            weights = [folder.best] if folder.best.exists() else folder.checkpoints.paths()[:1]
+            weights = [folder.best] if folder.best.exists() else folder.checkpoints.fetch_newest()
             # Laid out as in the run's folder, so that `load_model` opens a download.
             for path in (
                 folder.report,

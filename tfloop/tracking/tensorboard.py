@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfloop import storage
 from tfloop.errors import InputError
 from tfloop.tracking.callback import Callback, TrainerView
 from tfloop.tracking.delivery import Delivery, scalars
@@ -17,6 +18,11 @@ class TensorBoard(Callback):
     """Writes each record's figures as scalars, to `log_dir` or else to `model_dir/tensorboard`."""
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
+        if log_dir and storage.is_url(storage.checked(log_dir)):
+            raise InputError(
+                f"TensorBoard's log_dir must be a local folder, not {log_dir}. Without it the "
+                "events go to model_dir, which may be a URL."
+            )
         self._log_dir = log_dir
 
     def on_start(self, trainer: TrainerView) -> None:
