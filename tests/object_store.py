@@ -42,7 +42,7 @@ def free_ports(count):
 
 @contextlib.contextmanager
 def seaweed():
-    """Runs SeaweedFS with the two empty buckets, and gives its S3 port."""
+    """Runs SeaweedFS with the two buckets, and gives its S3 port once it has warmed up (15 s)."""
     names = [
         f"{part}.port{kind}"
         for part in ("s3", "master", "volume", "filer")
@@ -67,8 +67,7 @@ def seaweed():
         ]
         log = Path(folder, "log")
         with open(log, "wb") as output:
-            # A second volume would be made only 15 s after the start.
-            settings = {"PATH": os.environ["PATH"], "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+            settings = {"PATH": os.environ["PATH"]}
             server = subprocess.Popen(
                 command, cwd=folder, env=settings, stdout=output, stderr=output
             )
@@ -98,7 +97,7 @@ def _make_buckets(port, server, log):
             try:
                 with contextlib.suppress(client.exceptions.BucketAlreadyOwnedByYou):
                     client.create_bucket(Bucket=bucket)
-                client.put_object(Bucket=bucket, Key="ready", Body=b"yes" * (bucket == BUCKET))
+                client.put_object(Bucket=bucket, Key="ready", Body=b"yes")
                 break
             except Exception as error:
                 if server.poll() is not None or time.monotonic() > deadline:

@@ -95,12 +95,11 @@ def test_a_long_listing_goes_on_after_a_fault_and_gives_the_stamps(bucket, proxy
 @pytest.mark.parametrize("fault", ["throttle", "cut", "drop", "stall"])
 def test_faults_are_retried(fault, bucket, proxy, monkeypatch):
     monkeypatch.setenv("TFLOOP_STORE_TIMEOUT", "4")
-    proxy.fail(fault, 1, "PUT")
+    faults = proxy.fail(fault, 1, "PUT"), proxy.fail(fault, 1, "GET")
     assert storage.create(f"{bucket}/a", b"ours")
     assert not storage.create(f"{bucket}/a", b"theirs")
-    proxy.fail(fault, 1, "GET")
     assert storage.read(f"{bucket}/a") == b"ours"
-    assert sum(request.fault == fault for request in proxy.log) >= 1 + (fault != "stall")
+    assert all(each.met.is_set() for each in faults)
 
 
 def test_a_large_file_travels_in_parts(bucket, proxy, tmp_path):
