@@ -77,6 +77,8 @@ def seaweed():
         finally:
             server.kill()
             server.wait()
+            for name, port in ports.items():  # It has no flag that puts these elsewhere.
+                Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(True)
 
 
 def _make_buckets(port, server, log):

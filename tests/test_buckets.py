@@ -1,6 +1,7 @@
 """Runs and files in a bucket, against a real S3 server behind a proxy that adds faults."""
 
 import fcntl
+import glob
 import io
 import json
 import os
@@ -10,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from signal import SIGTERM
 
 import keras
 import numpy as np
@@ -20,9 +22,10 @@ from support import Records, job
 
 import tfloop
 from tfloop import InputError, RunError, storage
+from tfloop.cluster import signals
 from tfloop.corpus import output
 from tfloop.run import files, lease
-from tfloop.run.folder import RunFolder
+from tfloop.run.folder import RunFolder, Weights
 from tfloop.run.mirror import Mirror
 from tfloop.storage.connections import connect
 from tfloop.storage.stores import PART
@@ -66,8 +69,6 @@ def test_ranges_cost_one_request_each(bucket, proxy, tmp_path):
 
 
 def test_globs_match_as_on_a_disk(bucket, tmp_path):
-    import glob
-
     for name in ("a/1.x", "a/2.y", "a/b/3.x", "ab/4.x", "5.x", "a/.6.x"):
         storage.write(f"{bucket}/{name}", b"")
     downloaded(bucket, tmp_path)
@@ -102,6 +103,13 @@ def test_faults_are_retried(fault, bucket, proxy, monkeypatch):
     assert all(each.met.is_set() for each in faults)
 
 
+def test_a_signal_is_not_taken_for_a_fault(bucket, proxy):
+    stall = proxy.fail("stall", 1)
+    threading.Thread(target=lambda: stall.met.wait() and os.kill(os.getpid(), SIGTERM)).start()
+    with pytest.raises(tfloop.Interrupted), signals.immediate():
+        storage.find(bucket)
+
+
 def test_a_large_file_travels_in_parts(bucket, proxy, tmp_path):
     content, copy = np.random.default_rng(0).bytes(PART + 10), io.BytesIO()
     (tmp_path / "a").write_bytes(content)
@@ -114,7 +122,7 @@ def test_a_large_file_travels_in_parts(bucket, proxy, tmp_path):
     assert max(request.bytes for request in proxy.log) == PART
 
 
-def test_each_mistake_has_its_message(bucket, proxy, monkeypatch, tmp_path):
+def test_each_mistake_has_its_message(bucket, monkeypatch):
     def refused(url, message):
         with pytest.raises(InputError, match=message) as caught:
             storage.read(url)
@@ -178,7 +186,7 @@ def test_a_second_job_is_refused_while_the_first_renews(bucket, short_lease):
 
 def test_a_killed_job_of_this_machine_is_not_waited_for_and_its_copy_goes(bucket, tmp_path, caplog):
     code = (
-        "import os, sys; from tfloop.run.folder import RunFolder\n"
+        "import os, sys; from tfloop.run.folder import RunFolder, Weights\n"
         "with RunFolder(sys.argv[1]).claimed(): os._exit(0)"
     )
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
@@ -225,7 +233,7 @@ def test_lagging_uploads_skip_ahead_in_an_order_that_a_kill_may_cut(bucket, prox
         for step in (1, 2, 3):
             save(folder, step, epoch=step if step == 2 else None)
         files.write_json(folder.command, {})
-        folder.save_best(tfloop.run.folder.Weights({}, [], {}))
+        folder.save_best(Weights({}, [], {}))
         save(folder, 4)
         held.end()
     assert writes(proxy) == [

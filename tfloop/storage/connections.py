@@ -4,7 +4,7 @@ import math
 import os
 import threading
 
-from tfloop.errors import InputError, one_line
+from tfloop.errors import InputError, Interrupted, one_line
 from tfloop.storage.gcs import Gcs
 from tfloop.storage.s3 import S3
 from tfloop.storage.stores import Store
@@ -37,7 +37,7 @@ def connect(url: str) -> tuple[Store, Address]:
             f"{url} needs the package {package} ({error}). Install tfloop's '{extra}' extra: "
             f"pip install '.[{extra}]' in its checkout."
         ) from error
-    except InputError:
+    except (InputError, Interrupted):
         raise
     except Exception as error:  # Such as a profile that is not there.
         raise InputError(f"Cannot reach {url} with these settings: {one_line(error)}") from None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from tfloop.errors import InputError, RunError
+from tfloop.errors import InputError, RunError, log
 
 T = TypeVar("T")
 _FIRST_CONTACT = 15.0  # A store that never answered is more likely misnamed than down.
@@ -51,7 +51,7 @@ class Retries:
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._answered = False
+        self._answered = self._warned = False
         self._hopeless_until = 0.0
 
     def run(self, url: object, request: Callable[[], T]) -> T:
@@ -75,6 +75,9 @@ class Retries:
                         "saved before is whole. Check the network and the store's address, and "
                         "run the same command again; TFLOOP_STORE_TIMEOUT sets the seconds to wait."
                     ) from None
+                if now > began + _FIRST_CONTACT and not self._warned:
+                    self._warned = True
+                    log.warning(f"The store of {url} fails ({failure}). Still trying.")
                 time.sleep(min(pause * _JITTER.uniform(0.5, 1.5), began + patience - now))
                 pause = min(2 * pause, _LONGEST_PAUSE)
             except (Missing, Refused, FileExistsError):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tfloop.errors import InputError
+from tfloop.errors import InputError, Interrupted
 from tfloop.storage.failures import Missing, Refused, Transient
 from tfloop.storage.stores import PART, Entry, Store
 from tfloop.storage.urls import Address
@@ -25,6 +25,8 @@ class Gcs(Store):
             self.client = GCSFileSystem(
                 token=token, skip_instance_cache=True, use_listings_cache=False
             )
+        except Interrupted:
+            raise
         except Exception as error:
             raise InputError(
                 f"The credentials for gs:// cannot be used ({type(error).__name__}). Renew them "

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from tfloop.errors import Interrupted
 from tfloop.storage.failures import Retries
 from tfloop.storage.urls import Address
 
@@ -31,6 +32,8 @@ class Store(abc.ABC):
         def once() -> T:
             try:
                 return call(*args, **keywords)
+            except Interrupted:  # From a signal's handler.
+                raise
             except Exception as error:
                 # Without its cause, whose text may quote a key or a signature.
                 raise self.explain(at, error) from None
