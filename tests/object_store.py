@@ -42,7 +42,7 @@ def free_ports(count):
 
 @contextlib.contextmanager
 def seaweed():
-    """Runs SeaweedFS with the two empty buckets, and gives its S3 port."""
+    """Runs SeaweedFS with the two buckets, and gives its S3 port once it has warmed up (15 s)."""
     names = [
         f"{part}.port{kind}"
         for part in ("s3", "master", "volume", "filer")
@@ -62,13 +62,14 @@ def seaweed():
             *("-s3", f"-s3.ip.bind={HOST}", f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0"),
             *(f"-s3.localSocket={folder}/s3.sock", f"-filer.localSocket={folder}/filer.sock"),
             *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=100"),
-            *("-master.raftHashicorp", "-master.electionTimeout=1s", "-volume.minFreeSpace=0"),
+            *("-master.peers=none", "-volume.minFreeSpace=0"),
             *(f"-{name}={port}" for name, port in ports.items()),
         ]
         log = Path(folder, "log")
         with open(log, "wb") as output:
+            settings = {"PATH": os.environ["PATH"]}
             server = subprocess.Popen(
-                command, cwd=folder, env={"PATH": os.environ["PATH"]}, stdout=output, stderr=output
+                command, cwd=folder, env=settings, stdout=output, stderr=output
             )
         try:
             _make_buckets(ports["s3.port"], server, log)
@@ -76,6 +77,8 @@ def seaweed():
         finally:
             server.kill()
             server.wait()
+            for name, port in ports.items():  # It has no flag that puts these elsewhere.
+                Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(True)
 
 
 def _make_buckets(port, server, log):
