@@ -5,7 +5,7 @@ OLD_PYTHON ?= python3.10
 BIN = $(VENV)/bin
 PYTEST = -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint test-gpu test-old bench soak docs
+.PHONY: demo test lint test-gpu test-old bench soak soak-s3 docs
 
 $(VENV)/.audio: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -64,6 +64,9 @@ bench: $(VENV)/.bench $(if $(shell command -v nvidia-smi),$(VENV)/.gpu)
 
 soak: $(VENV)/.audio
 	$(BIN)/python benchmarks/soak.py
+
+soak-s3: $(VENV)/.dev
+	$(BIN)/python benchmarks/bucket_soak.py
 
 docs: $(VENV)/.audio
 	$(BIN)/python docs/write_flags.py

@@ -83,6 +83,12 @@ def outcome(folder):
     return rows, [*run.checkpoints.newest().arrays.values(), *run.weights("best").values]
 
 
+def identical(ours, theirs):
+    (rows, arrays), (expected_rows, expected) = outcome(ours), outcome(theirs)
+    pairs = zip(arrays, expected, strict=True)
+    return rows == expected_rows and all(np.array_equal(a, b) for a, b in pairs)
+
+
 def soak(scratch, workers, kills, chance):
     flags = [f"--flagfile={scratch}/data/data.cfg", f"--epochs={kills + 3}", "--batch_size=8"]
     flags += ["--log_interval=2", "--checkpoint_interval=3", "--ema_decay=0.9", "--nojit_compile"]
@@ -91,10 +97,7 @@ def soak(scratch, workers, kills, chance):
     flags.append(f"--model_dir={broken}")
     cut = sum(kill_once(flags, workers, broken, chance) for _ in range(kills))
     finish(flags, workers)
-    (rows, arrays), (expected_rows, expected) = outcome(broken), outcome(whole)
-    same = rows == expected_rows and all(
-        np.array_equal(a, b) for a, b in zip(arrays, expected, strict=True)
-    )
+    same = identical(broken, whole)
     result = "identical" if same else "DIFFERENT"
     print(f"{workers} worker(s), {kills} kills, {cut} of them inside a save: {result}.", flush=True)
     return same

@@ -366,7 +366,7 @@ def test_prepared_shards_are_not_scanned_on_a_new_machine(prepared, tmp_path, mo
     with monkeypatch.context() as patch:
         patch.delattr(indexing, "scan")
         indexed = [loader(TFRecords(shards, **flags), use) for flags, use in asked]
-    (tmp_path / "copy" / "tfloop.index").unlink()
+    (tmp_path / "copy" / "tfloop.index").write_bytes(b"damaged")
     for ours, (flags, use) in zip(indexed, asked):
         scanned = loader(TFRecords(shards, **flags), use)
         assert ours.inner.fingerprint == scanned.inner.fingerprint

@@ -15,7 +15,6 @@ import numpy as np
 
 from tfloop.errors import InputError, RunError
 from tfloop.storage import shown
-from tfloop.storage import stamps as stamps
 
 FORMAT = 2
 PARTIAL = ".partial"

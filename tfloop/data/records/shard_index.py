@@ -1,7 +1,6 @@
 """The index that `prepare` leaves beside its shards, so that no machine has to scan them."""
 
 import dataclasses
-import io
 import os
 import re
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ import numpy as np
 from tfloop import storage
 from tfloop.data import cache
 from tfloop.data.data_flags import ReadSettings
+from tfloop.data.memory_file import memory_file
 from tfloop.data.records import catalog, notes
 from tfloop.data.records.notes import Notes
 from tfloop.data.records.schema import Schema
@@ -41,8 +41,9 @@ def read(stamps: Sequence[tuple], settings: ReadSettings, schema: Schema | None)
     if settings.skip_damaged:  # Only a scan finds damage beforehand.
         return None
     try:
-        stored = storage.read(f"{os.path.dirname(stamps[0][0])}/{NAME}")
-        header, noted = files.read_archive(io.BytesIO(stored))  # type: ignore[arg-type]
+        path = f"{os.path.dirname(stamps[0][0])}/{NAME}"
+        with memory_file(storage.read(path)) as file:
+            header, noted = files.read_archive(Path(f"/dev/fd/{file.fileno()}"))
     except (InputError, files.Damaged):
         return None
     if header.get("version") != cache.VERSION:
