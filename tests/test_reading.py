@@ -406,9 +406,39 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
     ]
     shutil.rmtree(cache)  # As another job's limit might.
     assert opened.load(0).x.tolist() == [[1, 2]]
+    opened = loader(TFRecords(packed))
+    shutil.rmtree(cache)
+    write_records(packed, [example(audio=[3.0, 4.0], label=1)], "GZIP")
+    with pytest.raises(RunError, match="has changed during the run"):
+        opened.load(0)
     monkeypatch.setenv("TFLOOP_CACHE_GB", "lots")
     with pytest.raises(InputError, match="TFLOOP_CACHE_GB must be a number"):
         len(TFRecords(packed))
+
+
+def test_a_job_keeps_its_own_unpacked_files_whatever_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setenv("TFLOOP_CACHE_DIR", str(tmp_path / "cache"))
+    paths = [write_records(tmp_path / f"{i}", [example(audio=[1.0])], "GZIP") for i in range(3)]
+    Index(paths, ReadSettings())
+    monkeypatch.setattr("tfloop.data.cache._in_use", set())  # As in a new process.
+    monkeypatch.setenv("TFLOOP_CACHE_GB", "0")
+    Index(paths, ReadSettings())
+    assert len(list(tmp_path.glob("cache/*.tfrecord"))) == 3
+
+
+def test_records_with_much_besides_their_audio_are_not_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(record_windows, "_MOST_KEPT", 10_000)
+    records = [example(embedding=[1.0, 2.0], video=bytes(9000), label=i) for i in range(3)]
+    source = TFRecords(write_records(tmp_path / "a", records), audio_key="embedding")
+    assert type(loader(source).inner.reader).__name__ == "FileReader"
+
+
+def test_pools_work_on_after_the_main_thread_has_returned():
+    late = "lambda: (threading.main_thread().join(), print(*Pool(2).map(abs, [-1, -2])))"
+    code = (
+        f"import threading; from tfloop.pools import Pool; threading.Thread(target={late}).start()"
+    )
+    assert support.python("-c", code).stdout == "1 2\n"
 
 
 def test_a_terminal_gets_a_bar_while_files_are_indexed(tmp_path, monkeypatch, capsys):

@@ -42,10 +42,8 @@ def progress_bar(total: int, what: str) -> Iterator[Callable[[int], None]]:
                 lines(done // 10**6)
             elif done and (now := time.monotonic()) - drawn >= _SECONDS_BETWEEN_BARS:
                 drawn, filled = now, _WIDTH * done // total
-                bar, left = (
-                    "=" * filled + "." * (_WIDTH - filled),
-                    (now - started) * (total / done - 1),
-                )
+                bar = "=" * filled + "." * (_WIDTH - filled)
+                left = (now - started) * (total / done - 1)
                 text = (
                     f"[{bar}] {done / 1e6:,.0f} of {total / 1e6:,.0f} MB {what}, {left:.0f} s left"
                 )

@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,23 +37,22 @@ def directory() -> Path:
     raise InputError(f"Cannot write to {chosen}. Set TFLOOP_CACHE_DIR to a folder that you can.")
 
 
-@contextlib.contextmanager
-def entry(
-    stamps: Sequence[tuple], recipe: Any, suffix: str, *, wait: bool = True
-) -> Iterator[Path]:
-    """Where to keep what `recipe` makes of the files with these stamps.
-
-    One process at a time gets it, so that a second worker waits for the first one's result, or
-    without `wait` gets a BlockingIOError. That only saves work: a lock may hold on one node alone,
-    so entries are written whole, by anyone.
-    """
+def entry(stamps: Sequence[tuple], recipe: Any, suffix: str) -> Path:
+    """Where to keep what `recipe` makes of the files with these stamps. It counts as in use."""
     key = hashlib.sha256(json.dumps([VERSION, stamps, recipe]).encode()).hexdigest()[:32]
     place = directory() / f"{key}{suffix}"
-    with locked(place.with_suffix(".lock"), wait=wait):
-        _in_use.add(key)
-        with contextlib.suppress(OSError):  # The lock's time is that of the entry's last use.
-            os.utime(place.with_suffix(".lock"))
-        yield place
+    _in_use.add(key)
+    with contextlib.suppress(OSError):  # The lock's time is that of the entry's last use.
+        os.utime(place.with_suffix(".lock"))
+    return place
+
+
+def locking(place: Path, *, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
+    """Lets one process at a time make an entry. Without `wait`, others get a BlockingIOError.
+
+    That only saves work: a lock may hold on one node alone, so anyone writes entries whole.
+    """
+    return locked(place.with_suffix(".lock"), wait=wait)
 
 
 def trim() -> None:

@@ -2,9 +2,9 @@
 
 import csv
 import io
+import os
 from collections.abc import Sequence
 
-from tfloop import storage
 from tfloop.errors import InputError
 from tfloop.text import read_text
 
@@ -13,7 +13,9 @@ _COLUMNS = ("display_name", "name", "class_name", "label", "class", "category")
 
 def read(given: Sequence[str]) -> list[str]:
     path = ",".join(given)
-    if not storage.is_file(path) and not path.lower().endswith((".txt", ".csv", ".tsv")):
+    # Other URLs may be the names themselves, as in an ontology.
+    stored = path.startswith(("s3://", "gs://")) or os.path.isfile(path)
+    if not stored and not path.lower().endswith((".txt", ".csv", ".tsv")):
         return list(given)
     text = read_text(path, "file of class names")
     tabular = path.lower().endswith((".csv", ".tsv"))

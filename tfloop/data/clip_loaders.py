@@ -36,13 +36,10 @@ class _ClipLoader(BundleLoader):
         spec, labels = clips.spec, self._labels
         self.spec, self.fingerprint = spec, clips.fingerprint()
         self.windows = clips.window_reader(Visits(sampler, chosen))
-        self.reader, self.parallel, dtype = (
-            self.windows.reader,
-            self.windows.parallel,
-            self.windows.dtype,
-        )
-        self.row_bytes = math.prod(spec.input_shape) * dtype.itemsize
+        self.reader, self.parallel = self.windows.reader, self.windows.parallel
+        dtype = self.windows.dtype
         classes = len(spec.classes.names) if spec.classes else 0
+        self.row_bytes = math.prod(spec.input_shape) * dtype.itemsize + 4 * classes
         exclusive = spec.classes is not None and spec.classes.exclusive
         self._indices = (
             exclusive and not soft and labels is not None and bool(np.all(labels.values == 1))

@@ -36,6 +36,7 @@ class ParseLoader(Loader):
             index, records, bucket_reader.Visits(sampler, chosen)
         )
         self.row_bytes = int(index.notes["size"][records].mean())
+        self.reader.allow_for(self.row_bytes)
         content = checksum([index.notes["checksum"][records].astype(np.int64)])
         order = f"in blocks of {sampler.blocks.size}: " if sampler.blocks else ""
         self.fingerprint = f"{order}{len(records)} examples, checksum {content}"
@@ -53,7 +54,7 @@ class ParseLoader(Loader):
 
         def fill(rows: Sequence[int]) -> None:
             for row in rows:
-                read[row] = self.reader.read(records[row])
+                read[row] = bytes(self.reader.read(records[row]))
 
         self.reader.share_out(fill, range(len(records)))
         return Batch(read)

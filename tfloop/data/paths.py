@@ -5,10 +5,10 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from tfloop import storage
 from tfloop.errors import InputError
+from tfloop.pools import Pool
 from tfloop.text import rejoined
 
 _NOT_RECORDS = (".txt", ".csv", ".tsv", ".json", ".cfg", ".md", ".yaml", ".index", "_SUCCESS")
@@ -45,7 +45,7 @@ def expand(
     found: dict[str, str] = {}
     texts = [os.fspath(pattern) for pattern in patterns]
     if len(urls := [text for text in texts if storage.is_url(text)]) > 1:
-        with ThreadPoolExecutor(_LOOKS_AT_ONCE) as pool:
+        with Pool(_LOOKS_AT_ONCE) as pool:
             list(pool.map(matches, urls))
     for pattern in texts if all(map(matches, texts)) else rejoined(texts, ",", matches):
         files = []

@@ -1,13 +1,15 @@
 """Makes a loader's coming batches in threads: one a core, or more while reads wait."""
 
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from tfloop.cores import available_cores
 from tfloop.data.batch import Batch
 from tfloop.data.loader import BundleLoader, Loader
+from tfloop.data.records.readers import WAITING_BATCHES
+from tfloop.pools import Pool
 
-_MOST_THREADS, _WHILE_WAITING = 32, 16
+_MOST_THREADS = 32
 _MOST_BYTES = 512 << 20  # In the batches under way.
 _BUNDLE_BYTES, _MOST_BUNDLED = 2 << 20, 16
 
@@ -22,32 +24,36 @@ class ReadAhead:
     def __init__(self, loader: Loader) -> None:
         self._loader, self._lock = loader, threading.Lock()
         self._coming: dict[int, Future[Batch]] = {}
-        self._pool = ThreadPoolExecutor(_MOST_THREADS, "tfloop-batch")
+        self._pool = Pool(_MOST_THREADS, "tfloop-batch")
         rows = loader.placement.rows(loader.sampler.rows(0))
         size = max(loader.row_bytes * (rows.stop - rows.start), 1)
         fitting = _BUNDLE_BYTES // size if isinstance(loader, BundleLoader) else 1
-        self._each = min(fitting, _MOST_BUNDLED) if fitting > 3 and not loader.parallel else 1
-        self._most = max(1, min(_MOST_BYTES // (size * self._each), _MOST_THREADS))
+        self._per_parcel = min(fitting, _MOST_BUNDLED) if fitting > 3 and not loader.parallel else 1
+        self._most_parcels = max(1, min(_MOST_BYTES // (size * self._per_parcel), _MOST_THREADS))
         # One more than the cores, so that none idles while a batch is handed over.
-        self._busy = available_cores() + 1 if loader.parallel else 1
-        self._full = loader.sampler.batches - 1
-        self.bundled, self.parcels = self._each > 1, -(-self._full // self._each) + 1  # In a pass.
+        self._threads = available_cores() + 1 if loader.parallel else 1
+        self._full_batches = loader.sampler.batches - 1
+        self.bundled = self._per_parcel > 1
+        self.parcels = -(-self._full_batches // self._per_parcel) + 1  # In a pass.
 
     def locate(self, number: int) -> tuple[int, int]:
         """The parcel that holds a batch, and the batch's place in it."""
-        lap, place = divmod(number, self._full + 1)
-        parcel, inside = divmod(place, self._each) if place < self._full else (self.parcels - 1, 0)
+        lap, place = divmod(number, self._full_batches + 1)
+        parcel, inside = (
+            divmod(place, self._per_parcel) if place < self._full_batches else (self.parcels - 1, 0)
+        )
         return lap * self.parcels + parcel, inside
 
     def take(self, parcel: int) -> Batch:
         """Those after it are begun too, as far as the loader has any."""
         loader, reader = self._loader, self._loader.reader
-        count = min(max(self._busy, _WHILE_WAITING * bool(reader and reader.waits)), self._most)
+        waiting = min(WAITING_BATCHES, reader.at_once) if reader and reader.waits else 1
+        count = min(max(self._threads, waiting), self._most_parcels)
         stop = parcel + count
         if loader.sampler.seed is None:
             stop = min(stop, self.parcels)
         if reader:
-            reader.expect(self._numbers(parcel).start, count * self._each)
+            reader.expect(self._numbers(parcel).start, count * self._per_parcel)
         with self._lock:
             for stale in [n for n in self._coming if not 0 <= n - parcel < _MOST_THREADS]:
                 self._coming.pop(stale).cancel()
@@ -59,9 +65,9 @@ class ReadAhead:
 
     def _numbers(self, parcel: int) -> range:
         lap, place = divmod(parcel, self.parcels)
-        first = min(place * self._each, self._full)
-        start = lap * (self._full + 1) + first
-        return range(start, start + max(1, min(self._each, self._full - first)))
+        first = min(place * self._per_parcel, self._full_batches)
+        start = lap * (self._full_batches + 1) + first
+        return range(start, start + max(1, min(self._per_parcel, self._full_batches - first)))
 
     def _load(self, parcel: int) -> Batch:
         loader, numbers = self._loader, self._numbers(parcel)

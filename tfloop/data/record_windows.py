@@ -29,16 +29,19 @@ def window_reader(
     found, reader = spec.schema, bucket_reader.reader_for(index, records, visits)
     strides, rates, lengths = (index.notes[name][records] for name in ("stride", "rate", "length"))
     small = 4 * int(lengths.sum()) * (found.bins or 1) + _OVERHEAD * len(records) <= _MOST_KEPT
+    sizes = index.notes["size"][records]
     sent = found.dtype.name in _SENT_AS_STORED or (found.bins and found.dtype == np.uint8)
     at_rate = np.isin(rates, (0, found.sample_rate or 0)).all()
     alike = strides.min() == strides.max() > 0 and (
         found.bins or strides[0] == found.dtype.itemsize
     )
     if sent and at_rate and alike:
-        reader = KeepingReader(reader) if small and not index.remote else reader
+        if small and sizes.sum() <= _MOST_KEPT and not index.remote:
+            reader = KeepingReader(reader)
         return (_BandWindows if found.bins_first else _DirectWindows)(index, records, spec, reader)
     read = functools.partial(_clip, index, records, spec, reader, small)
-    parallel = index.notes["size"][records].mean() > _WORTH_THREADS or not strides.all()
+    reader.allow_for(sizes.mean() + 4 * lengths.mean() * (found.bins or 1))
+    parallel = sizes.mean() > _WORTH_THREADS or not strides.all()
     return WindowReader(spec, functools.cache(read) if small else read, reader, bool(parallel))
 
 
@@ -56,9 +59,9 @@ def _clip(
     data = reader.read(record)
     try:
         if start < 0:
-            return found.clip(schema.parse(data))
+            return found.clip(schema.parse(bytes(data)))
         if found.audio_format == "encoded":
-            return sound.decode(data[start : start + span], found.sample_rate)[0]
+            return sound.decode(bytes(data[start : start + span]), found.sample_rate)[0]
         numbers = wire.integers(np.frombuffer(data, np.uint8, span, start))
         return found.resampled(found.shaped(numbers), rate)
     except InputError as error:
@@ -107,7 +110,11 @@ class _DirectWindows(WindowReader):
         if self.dtype.kind == "i" and not spec.schema.bins:
             self.scale = 2.0 ** (1 - 8 * self.dtype.itemsize)
         read = functools.partial(_clip, index, records, spec, reader, False)
-        super().__init__(spec, read, reader, spec.window * self._stride > _WORTH_THREADS)
+        super().__init__(spec, read, reader, self.bytes_read(spec) > _WORTH_THREADS)
+
+    def bytes_read(self, spec: DataSpec) -> float:
+        """For one window."""
+        return spec.window * self._stride
 
     def at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
         window, stride, notes = self.spec.window, self._stride, self._index.notes
@@ -123,10 +130,8 @@ class _DirectWindows(WindowReader):
             records[rows], (notes["start"][records] + firsts * stride)[rows], views
         )
         if stride > self._frame_size:  # The frames of a feature list have headers between them.
-            space, spaced = (
-                self.buffers.array((*space.shape[:2], self._frame_size), space.dtype),
-                space,
-            )
+            spaced = space
+            space = self.buffers.array((len(clips), window, self._frame_size), space.dtype)
             space[:] = spaced[..., : self._frame_size]
         x = space.view(self.dtype).reshape(len(clips), *self.spec.input_shape)
         for row in np.flatnonzero(counts < window).tolist():
@@ -166,13 +171,14 @@ class _BandWindows(_DirectWindows):
 
     def __init__(self, index: Index, records: np.ndarray, spec: DataSpec, reader: Reader) -> None:
         super().__init__(index, records, spec, reader)
-        self.parallel = bool(index.notes["span"][records].mean() > _WORTH_THREADS)
+        reader.allow_for(self.bytes_read(spec))
+
+    def bytes_read(self, spec: DataSpec) -> float:
+        return float(self._index.notes["span"][self._records].mean())
 
     def at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        x, records = (
-            self.buffers.array((len(clips), *self.spec.input_shape), self.dtype),
-            self._records[clips],
-        )
+        x = self.buffers.array((len(clips), *self.spec.input_shape), self.dtype)
+        records = self._records[clips]
         offsets, spans = (self._index.notes[name][records] for name in ("start", "span"))
         x[clips < 0] = 0
 

@@ -37,7 +37,7 @@ def run(given: DescribeSettings) -> None:
         return
     rows = {
         "Records": summary.size(clips, len(sources))
-        + f", {len(clips.index.packed)} compressed" * bool(clips.index.packed),
+        + f", {len(clips.index.compressed)} compressed" * bool(clips.index.compressed),
         "Audio": summary.audio(clips.spec),
         "Lengths": summary.lengths(clips),
         "Labels": summary.labels(clips.spec),

@@ -98,9 +98,11 @@ class RunFolder:
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(self.path / ".lock", wait=False))
+                held = stack.enter_context(locked(self.path / ".lock", wait=False))
                 if self._mirror:
                     stack.enter_context(self._mirror.claimed())
+                elif not held:
+                    log.warning(f"{self.path} has no file locks; a second job is not noticed.")
             except BlockingIOError:
                 raise InputError(
                     f"Another job is training in {self.place}. Stop it, or use another model_dir."

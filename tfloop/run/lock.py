@@ -6,18 +6,19 @@ import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
-from tfloop.errors import log
-
 
 @contextlib.contextmanager
-def locked(path: Path, *, wait: bool) -> Iterator[None]:
-    """Holds `path`. Without `wait`, raises BlockingIOError if another process has it."""
+def locked(path: Path, *, wait: bool) -> Iterator[bool]:
+    """Holds `path`, and tells whether its file system has locks at all.
+
+    Without `wait`, raises BlockingIOError if another process has it.
+    """
     with open(path, "a") as file:
+        held = True
         try:
             fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            if not wait:
-                log.warning(f"{path.parent} has no file locks; a second job there is not noticed.")
-        yield
+            held = False
+        yield held

@@ -5,11 +5,11 @@ import os
 import re
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tfloop import storage
 from tfloop.errors import InputError, RunError, log
+from tfloop.pools import Pool
 from tfloop.run import files
 from tfloop.run.lease import Lease
 from tfloop.run.uploads import Mark, Synced, Uploads
@@ -75,7 +75,7 @@ class Mirror:
                     del self._synced[name]
                     (self.path / name).unlink(missing_ok=True)
             stale = [entry for name, entry in found.items() if self._wants(name, entry, to_write)]
-            with ThreadPoolExecutor(8) as pool:
+            with Pool(8) as pool:
                 list(pool.map(self._pull, stale))
 
     def fetch(self, path: Path) -> bool:

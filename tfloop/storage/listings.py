@@ -5,10 +5,10 @@ import fnmatch
 import os
 import re
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tfloop.errors import InputError
+from tfloop.pools import Pool
 from tfloop.storage.connections import connect
 from tfloop.storage.failures import Missing, Refused
 from tfloop.storage.stores import Entry
@@ -86,7 +86,7 @@ def _remote_entries(urls: set[str]) -> dict[str, Entry]:
         folders[url.rpartition("/")[0]].append(url)
     many = [group for group in folders.values() if len(group) > _FEW]
     prefixes = [os.path.commonprefix(group) for group in many]  # noqa: RUF071
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with Pool(_THREADS) as pool:
         found = {each.url: each for group in pool.map(_listable, prefixes) for each in group}
         rest = sorted(urls - found.keys())
         return {**found, **dict(zip(rest, pool.map(entry, rest)))}

@@ -29,14 +29,13 @@ class AudioNotes(NamedTuple):
 
 
 def of_examples(schema: Schema, examples: Examples) -> AudioNotes:
-    """Raises `Unusual` or `InputError` unless all of the records are sound and plain."""
+    """Raises `Unusual` or `InputError` unless all of the records are of use, and plain."""
     features = examples.feature(schema.audio_key, sequence=schema.sequence)
     require(len(features.start) == examples.count)
     if schema.sequence:
         require(schema.bins and not schema.bins_first)
         require(schema.audio_format not in ("encoded", "tensor", "int64_list"))
-        features = examples.fields(features)
-        require(features.tag == wire.FIRST)
+        features = examples.frames(features)
     kind, values = examples.values(features)
     require(kind == schema.list_kind and len(values.start) == len(features.start))
     require((values.start > features.start) & (values.stop <= features.stop) & (values.sizes > 0))

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,13 @@ from tfloop.data.records.container import FOOTER, HEADER
 from tfloop.data.records.index import Index
 from tfloop.data.records.readers import FileReader, Reader, unframed
 from tfloop.data.sampler import BlockShuffle, Sampler
+from tfloop.pools import Pool
 
 # In bytes. Stored runs keep the shuffle that they began with, whatever these become.
 BUFFER, _LEAST_BLOCK, _MOST_BLOCK = 512 << 20, 1 << 20, 4 << 20
-_BLOCK_RECORDS, _BLOCKS_AHEAD = 256, 16
+_BLOCK_RECORDS, _BLOCKS_AHEAD, _LEAST_KEPT = 256, 16, 8
 _GAP = 256 << 10  # Fewer bytes than this are cheaper to download than to skip with a request.
-_requests = ThreadPoolExecutor(32, "tfloop-download")
+_requests = Pool(32, "tfloop-download")
 
 
 class Visits(NamedTuple):
@@ -45,10 +46,10 @@ def reader_for(index: Index, records: np.ndarray, visits: Visits) -> Reader:
     sizes, sampler = index.notes["size"][records], visits.sampler
     if sizes.sum() <= BUFFER:
         return BlockReader(index, records, visits, _block_records(sizes), keep=True)
-    if sampler.blocks or sampler.seed is None:
-        block = sampler.blocks.size if sampler.blocks else _block_records(sizes)
+    block = sampler.blocks.size if sampler.blocks else _block_records(sizes)
+    if sampler.blocks or (sampler.seed is None and block > 1):
         return BlockReader(index, records, visits, block, keep=False)
-    return RequestReader(index)
+    return RequestReader(index, sizes.mean())
 
 
 def _block_records(sizes: np.ndarray) -> int:
@@ -61,11 +62,20 @@ class RequestReader(Reader):
 
     waits = True
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, size: float) -> None:
         self._index = index
+        self.allow_for(size)
 
-    def read(self, record: int) -> bytes:
-        return unframed(self._index, record, _download(self._index, np.array([record]))[0])
+        @functools.lru_cache(max(self.at_once, _LEAST_KEPT))  # A record may have many windows.
+        def request(record: int) -> "Future[list[memoryview]]":
+            return _requests.submit(_download, index, np.array([record]))
+
+        self._request = request
+
+    def read(self, record: int) -> memoryview:
+        if (request := self._request(record)).exception():
+            self._request.cache_clear()  # A later call may find the store back.
+        return unframed(self._index, record, request.result()[0])
 
 
 class BlockReader(Reader):
@@ -83,7 +93,7 @@ class BlockReader(Reader):
         self._uses = functools.lru_cache(2)(functools.partial(_uses, visits, len(records), size))
         self._lock = threading.Lock()
 
-    def read(self, record: int) -> bytes:
+    def read(self, record: int) -> memoryview:
         block, place = divmod(int(self._records.searchsorted(record)), self._size)
         return unframed(self._index, record, self._block(block).result()[place])
 
@@ -91,15 +101,17 @@ class BlockReader(Reader):
         if self._keep and len(self._blocks) * self._size >= len(self._records):
             return
         (lap, place), wanted, spare = divmod(number, self._batches), [], _BLOCKS_AHEAD
-        while spare > 0 and place > -self._batches:
+        while spare > 0 and place > -self._batches:  # On into the next pass.
             blocks, firsts, lasts = self._uses(lap)
             due = int(firsts.searchsorted(place + ahead, "right"))
             wanted += blocks[: due + spare][lasts[: due + spare] >= place].tolist()
-            spare = (spare - (len(blocks) - due)) * self._endless
+            if not self._endless:
+                break
+            spare -= len(blocks) - due
             lap, place = lap + 1, place - self._batches
         with self._lock:
             for block in () if self._keep else self._blocks.keys() - wanted:
-                self._blocks.pop(block).cancel()
+                del self._blocks[block]
         for block in wanted:
             self._block(block)
 

@@ -10,7 +10,8 @@ import os
 import struct
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,7 @@ class Damage(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Sound records that follow each other in a file."""
+    """Intact records that follow each other in a file."""
 
     data: bytes
     offset: int  # Of `data` in the file.
@@ -53,10 +54,19 @@ class Chunk(NamedTuple):
 class RecordFile:
     """A file of records. A compressed one cannot seek, so it is unpacked into the cache.
 
-    `stamp` is the file's from `storage.stamps`. It is read `chunk` bytes at a time.
+    `stamp` is the file's from `storage.stamps`. It is read `chunk` bytes at a time, and `tell`
+    hears how many of a compressed file's bytes are unpacked.
     """
 
-    def __init__(self, path: str, stamp: tuple, limit: int, chunk: int = CHUNK) -> None:
+    def __init__(
+        self,
+        path: str,
+        stamp: tuple,
+        limit: int,
+        chunk: int = CHUNK,
+        tell: Callable[[int], None] = lambda size: None,
+    ) -> None:
+        self._tell = tell
         self.path = self.plain_path = path
         self._size, self._limit, self._chunk, self._unpacking_problem = stamp[1], limit, chunk, ""
         self._first = self._read(0, chunk)
@@ -73,7 +83,7 @@ class RecordFile:
             yield Damage(self.path, 0, "the file is empty")
         while offset + at < self._size:
             edges = self._edges(data, at)
-            if good := self._sound(data, offset, edges):
+            if good := self._intact(data, offset, edges):
                 bounds, at = np.array(edges[: good + 1]), edges[good]
                 yield Chunk(data, offset, bounds[:-1] + HEADER, np.diff(bounds) - HEADER - FOOTER)
             if offset + at == self._size:
@@ -112,10 +122,10 @@ class RecordFile:
             edges.append(at)
         return edges
 
-    def _sound(self, data: bytes, offset: int, edges: list[int]) -> int:
+    def _intact(self, data: bytes, offset: int, edges: list[int]) -> int:
         count, good = len(edges) - 1, 0
         if edges[-1] - edges[0] <= _SMALL * count or storage.is_url(self.plain_path):
-            return sound_records(memoryview(data)[edges[0] : edges[-1]], count)
+            return intact_records(memoryview(data)[edges[0] : edges[-1]], count)
         # Large records are tested more quickly where they lie than in a copy.
         reader = RandomRecordReader(os.fsencode(os.path.abspath(self.plain_path)))
         with contextlib.suppress(tf.errors.DataLossError, IndexError):
@@ -137,7 +147,7 @@ class RecordFile:
         return "the file is cut short inside a record" if cut else BAD_CHECKSUM
 
     def _unpack(self, stamp: tuple) -> None:
-        with cache.entry([stamp], self._limit, ".tfrecord") as place:
+        with cache.locking(place := unpacked_place(stamp, self._limit)):
             note = place.with_suffix(".json")
             if not (place.exists() and note.exists()):
                 try:
@@ -157,6 +167,7 @@ class RecordFile:
     def _pieces(self) -> Iterator[bytes]:
         yield self._first
         for start in range(len(self._first), self._size, CHUNK):
+            self._tell(min(CHUNK, self._size - start))
             yield self._read(start, CHUNK)
 
     def _copy(self, source: Any, target: IO[bytes]) -> str:
@@ -207,7 +218,11 @@ class _Inflater(io.RawIOBase):
         return 0
 
 
-def sound_records(data: bytes | memoryview, count: int) -> int:
+def unpacked_place(stamp: tuple, limit: int) -> Path:
+    return cache.entry([stamp], limit, ".tfrecord")
+
+
+def intact_records(data: bytes | memoryview, count: int) -> int:
     """How many of `count` framed records pass their checksums before the first that fails."""
     good = 0
     if not count:

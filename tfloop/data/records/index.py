@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfloop import storage
+from tfloop.data import cache
 from tfloop.data.data_flags import ReadSettings
 from tfloop.data.records import catalog, indexing, notes, scan
-from tfloop.data.records.container import Damage, RecordFile
+from tfloop.data.records.container import Damage, RecordFile, unpacked_place
 from tfloop.data.records.schema import Schema
 from tfloop.errors import InputError, RunError, listing, log
 
@@ -16,7 +17,7 @@ class Index:
     """Without a schema, only the records' places are noted.
 
     Attributes:
-        packed: The numbers of the files that are compressed.
+        compressed: By the number of each compressed file, where it is unpacked.
         untested: For each record, whether its checksum has yet to be tested.
     """
 
@@ -31,7 +32,9 @@ class Index:
         self.paths, self.stamps = list(paths), storage.stamps(paths)
         self._limit = settings.max_record_mb << 20
         found, untested = indexing.gather(self.paths, self.stamps, settings, schema)
-        self.notes, self.packed = found.notes, set(found.packed)
+        self.notes = found.notes
+        self.compressed = {i: unpacked_place(self.stamps[i], self._limit) for i in found.compressed}
+        cache.trim()
         self.damage = [Damage(paths[file], at, problem) for file, at, problem in found.damage]
         if schema and self.notes:
             self._drop(catalog.misfits(schema, self.notes), settings.skip_damaged)
@@ -44,15 +47,21 @@ class Index:
             raise InputError(f"There is no usable record in {listing(paths, 3)}.{lines}")
         self.untested = untested[self.notes["file"]]
         # A compressed file is read from its unpacked copy.
-        self.remote = any(storage.is_url(p) for i, p in enumerate(paths) if i not in self.packed)
+        self.remote = any(
+            storage.is_url(p) for i, p in enumerate(paths) if i not in self.compressed
+        )
 
     def __len__(self) -> int:
         return len(self.notes["file"])
 
     def plain_path(self, file: int) -> str:
         """Where a file's records can be read by offset. It is unpacked again if need be."""
-        path, stamp = self.stamps[file][0], self.stamps[file]
-        return RecordFile(path, stamp, self._limit, 64).plain_path if file in self.packed else path
+        stamp, copy = self.stamps[file], self.compressed.get(file)
+        if copy and not copy.exists():
+            if storage.stamps(stamp[:1]) != [stamp]:
+                raise RunError(f"{self.paths[file]}: the file has changed during the run.")
+            RecordFile(stamp[0], stamp, self._limit)
+        return str(copy or stamp[0])
 
     def place(self, number: int) -> tuple[str, int]:
         """A record's file, and its number there, from 0."""

@@ -7,7 +7,7 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +20,7 @@ from tfloop.data.records import notes, shard_index
 from tfloop.data.records.scan import Scanned, scan
 from tfloop.data.records.schema import Schema
 from tfloop.errors import RunError
+from tfloop.pools import Pool
 from tfloop.progress import progress_bar
 from tfloop.run import files
 
@@ -42,8 +43,7 @@ def gather(
         else:
             groups += _groups(run, stamps)
     work = functools.partial(_cached_scan, paths, stamps, settings, schema)
-    parts.update(_share_out(work, groups, stamps))
-    cache.trim()
+    parts.update(_in_parallel(work, groups, stamps))
     return _joined(parts), untested
 
 
@@ -55,7 +55,7 @@ def index_shards(folder: Path) -> None:
     def work(group: slice, tell: Callable[[int], None], wait: bool) -> Scanned:
         return scan(paths[group], stamps[group], ReadSettings(), shard_index.SCHEMA, tell)
 
-    parts = _share_out(work, list(_groups(slice(0, len(paths)), stamps)), stamps)
+    parts = _in_parallel(work, list(_groups(slice(0, len(paths)), stamps)), stamps)
     shard_index.write(folder, stamps, _joined(parts).notes)
 
 
@@ -90,20 +90,20 @@ def _cached_scan(
     # The notes hold each record's own rate, so they serve any other.
     asked = schema and dataclasses.asdict(dataclasses.replace(schema, sample_rate=None))
     recipe = [settings.max_record_mb, settings.skip_damaged, asked]
-    with cache.entry(stamps[group], recipe, ".npz", wait=wait) as place:
+    with cache.locking(place := cache.entry(stamps[group], recipe, ".npz"), wait=wait):
         with contextlib.suppress(files.Damaged):  # Or not there yet.
             header, noted = files.read_archive(place)
             tell(sum(stamp[1] for stamp in stamps[group]))
-            return Scanned(noted, header["damage"], header["packed"])
+            return Scanned(noted, header["damage"], header["compressed"])
         found = scan(paths[group], stamps[group], settings, schema, tell)
         with contextlib.suppress(RunError):  # A full disk only costs another pass.
             files.write_archive(
-                place, {"damage": found.damage, "packed": found.packed}, found.notes
+                place, {"damage": found.damage, "compressed": found.compressed}, found.notes
             )
         return found
 
 
-def _share_out(
+def _in_parallel(
     work: Callable[[slice, Callable[[int], None], bool], Scanned],
     groups: Sequence[slice],
     stamps: Sequence[tuple],
@@ -113,7 +113,7 @@ def _share_out(
     remote = any(storage.is_url(stamp[0]) for stamp in stamps)
     threads = max(min(available_cores(), _MOST_THREADS), _REMOTE_THREADS * remote)
     total, ended = sum(s[1] for group in groups for s in stamps[group]), threading.Event()
-    with progress_bar(total, "indexed") as advance, ThreadPoolExecutor(threads) as pool:
+    with progress_bar(total, "indexed") as advance, Pool(threads) as pool:
 
         def tell(size: int) -> None:
             if ended.is_set():
@@ -141,5 +141,5 @@ def _joined(parts: dict[int, Scanned]) -> Scanned:
     return Scanned(
         notes.joined([part.notes for _, part in ordered]),
         [(first + file, at, text) for first, part in ordered for file, at, text in part.damage],
-        [first + file for first, part in ordered for file in part.packed],
+        [first + file for first, part in ordered for file in part.compressed],
     )

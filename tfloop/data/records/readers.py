@@ -7,7 +7,7 @@ import os
 import resource
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,29 +16,32 @@ from tfloop.data.records import container, scan, shard_index
 from tfloop.data.records.container import FOOTER, HEADER, Damage
 from tfloop.data.records.index import Index
 from tfloop.errors import InputError, RunError
+from tfloop.pools import Pool
 
 Item = TypeVar("Item")
 
 # A read is late if it takes longer than memory could: this, and a nanosecond for each byte.
 _LATE_NANOSECONDS = 300_000
 _READS_JUDGED = 32
-_PARTS, _MOST_THREADS = 8, 256  # For reads that wait: of one batch, and in all.
+WAITING_BATCHES, _PARTS = 16, 8  # While reads wait: the batches under way, and the parts of each.
+_MOST_BYTES = 256 << 20  # In the whole records that are being read.
 _MOST_OPEN = 4096
-_pool = ThreadPoolExecutor(_MOST_THREADS, "tfloop-read")
+_pool = Pool(2 * WAITING_BATCHES * _PARTS, "tfloop-read")
 
 
 class Reader(abc.ABC):
     """Any thread may call these methods."""
 
     waits = False  # Whether reads spend their time waiting, so that many should be under way.
+    at_once = WAITING_BATCHES * _PARTS  # How many, at most.
 
     @abc.abstractmethod
-    def read(self, record: int) -> bytes:
+    def read(self, record: int) -> memoryview:
         """A whole record."""
 
     def read_part(self, record: int, start: int, view: memoryview) -> None:
         """Fills the view from that place in the record on."""
-        view[:] = memoryview(self.read(record))[start : start + len(view)]
+        view[:] = self.read(record)[start : start + len(view)]
 
     def read_parts(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
         """`read_part` for many."""
@@ -52,12 +55,17 @@ class Reader(abc.ABC):
     def expect(self, number: int, ahead: int) -> None:  # noqa: B027
         """Tells that the batches before `number` are read, and that some from it on will be."""
 
+    def allow_for(self, size: float) -> None:
+        """Tells that each read holds so many bytes."""
+        self.at_once = max(1, min(self.at_once, int(_MOST_BYTES / max(size, 1))))
+
     def share_out(self, work: Callable[[Sequence[Item]], Any], items: Sequence[Item]) -> None:
         """Calls `work` on all items: at once or, while reads wait, on parts side by side."""
-        if not self.waits or len(items) < 2:
+        count = min(self.at_once // WAITING_BATCHES, len(items)) if self.waits else 1
+        if count < 2:
             work(items)
             return
-        size = -(-len(items) // _PARTS)
+        size = -(-len(items) // count)
         parts = [_pool.submit(work, items[at : at + size]) for at in range(0, len(items), size)]
         wait(parts)
         for part in parts:
@@ -68,9 +76,9 @@ class KeepingReader(Reader):
     """Keeps all that another reader has read. For small sets."""
 
     def __init__(self, reader: Reader) -> None:
-        self._reader, self._kept, self._known = reader, dict[int, bytes](), 0
+        self._reader, self._kept, self._known = reader, dict[int, memoryview](), 0
 
-    def read(self, record: int) -> bytes:
+    def read(self, record: int) -> memoryview:
         if record not in self._kept:
             self._kept[record] = self._reader.read(record)
         return self._kept[record]
@@ -85,7 +93,7 @@ class _OpenFile:
     """Closed when the last thread lets go of it."""
 
     def __init__(self, index: Index, file: int) -> None:
-        self._stamp = None if file in index.packed else tuple(index.stamps[file][1:])
+        self._stamp = None if file in index.compressed else tuple(index.stamps[file][1:])
         self.descriptor = os.open(index.plain_path(file), os.O_RDONLY)
 
     def unchanged(self) -> bool:
@@ -108,7 +116,7 @@ class FileReader(Reader):
         room = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**32 // 16, _MOST_OPEN)
         self._open = functools.lru_cache(room)(functools.partial(_OpenFile, index))
 
-    def read(self, record: int) -> bytes:
+    def read(self, record: int) -> memoryview:
         file, size = int(self._files[record]), int(self._sizes[record])
         offset, began = int(self._offsets[record]), time.perf_counter_ns()
         try:
@@ -121,38 +129,52 @@ class FileReader(Reader):
         return unframed(self._index, record, framed)
 
     def read_part(self, record: int, start: int, view: memoryview) -> None:
-        offset = int(self._offsets[record]) + HEADER + start
-        if self._index.untested[record] or not self._filled(record, [view], [offset]):
-            super().read_part(record, start, view)  # A whole record can be checked.
+        if self._index.untested[record]:
+            super().read_part(record, start, view)
+        else:
+            self._fill([record], [view], [int(self._offsets[record]) + HEADER + start])
 
     def read_parts(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
         if self._index.untested[records].any() or not views:
             super().read_parts(records, starts, views)
             return
         order = np.argsort(records)
-        records, starts, views = records[order], starts[order], [views[i] for i in order.tolist()]
-        offsets = (self._offsets[records] + starts + HEADER).tolist()
-        new = np.diff(self._files[records], prepend=-1) != 0
-        new[:: -(-len(views) // _PARTS)] |= self.waits
+        records, views = records[order], [views[i] for i in order.tolist()]
+        offsets = (self._offsets[records] + starts[order] + HEADER).tolist()
+        begins = np.diff(self._files[records], prepend=-1) != 0
+        begins[:: -(-len(views) // _PARTS)] |= self.waits
 
         def fill(stretches: Sequence[tuple[int, int]]) -> None:
             for a, b in stretches:
-                if not self._filled(records[a], views[a:b], offsets[a:b]):
-                    for record, start, view in zip(records[a:b], starts[a:b], views[a:b]):
-                        Reader.read_part(self, record, start, view)
+                self._fill(records[a:b], views[a:b], offsets[a:b])
 
-        self.share_out(fill, list(itertools.pairwise([*new.nonzero()[0].tolist(), len(views)])))
+        self.share_out(fill, list(itertools.pairwise([*begins.nonzero()[0].tolist(), len(views)])))
 
-    def _filled(self, record: int, views: list[memoryview], offsets: list[int]) -> bool:
-        """Reads from a record's file. False unless that is still the one that was indexed."""
-        size, began = sum(map(len, views)), time.perf_counter_ns()
+    def _fill(self, records: Any, views: list[memoryview], offsets: list[int]) -> None:
+        """Reads parts of records of one file."""
+
+        def from_file(descriptor: int) -> int:
+            return sum(map(os.preadv, itertools.repeat(descriptor), zip(views), offsets))
+
+        file, size = int(self._files[records[0]]), sum(map(len, views))
+        began = time.perf_counter_ns()
         try:
-            opened = self._open(int(self._files[record]))
-            got = sum(map(os.preadv, itertools.repeat(opened.descriptor), zip(views), offsets))
-            self._judge(len(offsets), time.perf_counter_ns() - began - size)
-            return got == size and opened.unchanged()
+            opened = self._open(file)
+            got = from_file(opened.descriptor)
+            self._judge(len(views), time.perf_counter_ns() - began - size)
+            if not opened.unchanged():
+                opened = _OpenFile(self._index, file)
+                got = from_file(opened.descriptor)
+                for record in records:
+                    end = int(self._offsets[record] + self._sizes[record]) + HEADER
+                    if not _has_checksum(
+                        self._index, record, os.pread(opened.descriptor, FOOTER, end)
+                    ):
+                        raise self._index.changed(record)
         except OSError as error:
-            raise self._failure(record, error) from error
+            raise self._failure(records[0], error) from error
+        if got != size:
+            raise self._index.changed(records[0])
 
     def _judge(self, reads: int, nanoseconds: int) -> None:
         late = reads * (nanoseconds > reads * _LATE_NANOSECONDS)
@@ -164,13 +186,13 @@ class FileReader(Reader):
         return RunError(f"Cannot read {self._index.where(record)}: {error.strerror}.")
 
 
-def unframed(index: Index, record: int, framed: bytes | memoryview) -> bytes:
+def unframed(index: Index, record: int, framed: bytes | memoryview) -> memoryview:
     """A record without its header and footer, once it is known to be the one in the index."""
     whole = len(framed) == HEADER + index.notes["size"][record] + FOOTER
-    same = whole and int.from_bytes(framed[-FOOTER:], "little") == index.notes["checksum"][record]
+    same = whole and _has_checksum(index, record, framed[-FOOTER:])
     if index.untested[record]:
         place = index.place(record)[0], int(index.notes["offset"][record])
-        if whole and not container.sound_records(framed, 1):
+        if whole and not container.intact_records(framed, 1):
             raise scan.refusal(Damage(*place, container.BAD_CHECKSUM))
         if not same:
             raise InputError(
@@ -180,4 +202,8 @@ def unframed(index: Index, record: int, framed: bytes | memoryview) -> bytes:
         index.untested[record] = False
     if not same:
         raise index.changed(record)
-    return bytes(framed[HEADER:-FOOTER])
+    return memoryview(framed)[HEADER:-FOOTER]
+
+
+def _has_checksum(index: Index, record: int, footer: bytes | memoryview) -> bool:
+    return int.from_bytes(footer, "little") == index.notes["checksum"][record]

@@ -22,7 +22,7 @@ class Scanned(NamedTuple):
 
     notes: Notes
     damage: list[tuple[int, int, str]]  # File, offset and problem.
-    packed: list[int]  # The files that are compressed.
+    compressed: list[int]  # The files that are compressed.
 
 
 def scan(
@@ -46,16 +46,23 @@ def scan(
             parts.append(part)
             waiting.clear()
 
-    held = 0
+    held = untold = 0
+
+    def advance(size: int) -> None:
+        nonlocal untold
+        tell(size := min(size, untold))
+        untold -= size
+
     for i, (path, stamp) in enumerate(zip(paths, stamps)):
-        file, number, untold = RecordFile(path, stamp, settings.max_record_mb << 20), 0, stamp[1]
-        found.packed.extend([i] * bool(file.compression))
+        number, untold = 0, stamp[1]
+        file = RecordFile(path, stamp, settings.max_record_mb << 20, tell=advance)
+        if file.compression:
+            found.compressed.append(i)
         for item in file:
             if isinstance(item, Chunk):
                 waiting.append((i, number, item))
                 number, held = number + len(item.starts), held + len(item.data)
-                tell(done := min(untold, int(item.sizes.sum())))
-                untold -= done
+                advance(int(item.sizes.sum()))
             if isinstance(item, Damage) or held >= CHUNK // 2:
                 flush()
                 held = 0
@@ -63,7 +70,7 @@ def scan(
                 if not settings.skip_damaged:
                     raise refusal(item)
                 found.damage.append((i, item.offset, item.problem))
-        tell(untold)
+        advance(untold)
     flush()
     return found._replace(notes=notes.joined(parts))
 
@@ -75,7 +82,8 @@ def _noted(
     files, firsts, pieces = zip(*chunks)
     counts, lengths = np.array([(len(piece.starts), len(piece.data)) for piece in pieces]).T
     data = b"".join(piece.data for piece in pieces)
-    starts, sizes = (np.concatenate([piece[k] for piece in pieces]) for k in (2, 3))
+    starts = np.concatenate([piece.starts for piece in pieces])
+    sizes = np.concatenate([piece.sizes for piece in pieces])
     offsets = starts - HEADER + np.repeat([piece.offset for piece in pieces], counts)
     starts += np.repeat(lengths.cumsum() - lengths, counts)
     footers: np.ndarray = np.ndarray(len(data) - 3, "<u4", data, 0, 1)[starts + sizes]

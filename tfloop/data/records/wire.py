@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfloop.data.records.notes import ranges
+
 # The tags of a message's fields 1 to 4, when they have a length.
 FIRST, SECOND, THIRD, FOURTH = 0x0A, 0x12, 0x1A, 0x22
 KINDS = {FIRST: "bytes_list", SECOND: "float_list", THIRD: "int64_list"}
@@ -69,6 +71,20 @@ class Examples:
         kind = KINDS.get(int(lists.tag[0])) if len(lists.tag) else ""
         require(kind is not None)
         return kind or "", values
+
+    def frames(self, lists: Spans) -> Spans:
+        """The features of feature lists, each of which has them all of one size."""
+        require(lists.sizes > 0)
+        first, size = self._length_at(lists.start + 1)
+        strides = first + size - lists.start
+        counts, rest = np.divmod(lists.sizes, strides)
+        require(rest == 0)
+        places = ranges(np.zeros_like(counts), counts)
+        start, stride, record = (np.repeat(a, counts) for a in (lists.start, strides, lists.record))
+        at = start + places * stride
+        start, size = self._length_at(at + 1)
+        require((self._bytes[at] == FIRST) & (start + size == at + stride))
+        return Spans(start, start + size, record, self._bytes[at])
 
     def numbers(self, kind: str, values: Spans) -> tuple[np.ndarray, np.ndarray]:
         """All numbers of packed lists, and how many each record has."""
