@@ -245,7 +245,7 @@ def test_only_earlier_output_is_replaced_and_only_on_request():
         prepare()
     prepare(overwrite=True, valid_fraction=0)
     kept = {"notes.txt", "data.cfg", "classes.txt", "train-00000-of-00001.tfrecord"}
-    assert set(contents()) == kept and contents()["notes.txt"] == b"mine"
+    assert set(contents()) == {*kept, "tfloop.index"} and contents()["notes.txt"] == b"mine"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Reads records, or parts of them, by their numbers in an index."""
 
 import abc
+import bisect
 import functools
 import itertools
 import os
@@ -22,7 +23,7 @@ Item = TypeVar("Item")
 
 # A read is late if it takes longer than memory could: this, and a nanosecond for each byte.
 _LATE_NANOSECONDS = 300_000
-_READS_JUDGED = 32
+_FEW_READS, _MANY_READS = 64, 1024
 WAITING_BATCHES, _PARTS = 16, 8  # While reads wait: the batches under way, and the parts of each.
 _MOST_BYTES = 256 << 20  # In the whole records that are being read.
 _MOST_OPEN = 4096
@@ -141,14 +142,16 @@ class FileReader(Reader):
         order = np.argsort(records)
         records, views = records[order], [views[i] for i in order.tolist()]
         offsets = (self._offsets[records] + starts[order] + HEADER).tolist()
-        begins = np.diff(self._files[records], prepend=-1) != 0
-        begins[:: -(-len(views) // _PARTS)] |= self.waits
+        files = self._files[records].tolist()
 
-        def fill(stretches: Sequence[tuple[int, int]]) -> None:
-            for a, b in stretches:
+        def fill(rows: Sequence[int]) -> None:
+            a, stop = rows[0], rows[-1] + 1
+            while a < stop:
+                b = bisect.bisect(files, files[a], a, stop)
                 self._fill(records[a:b], views[a:b], offsets[a:b])
+                a = b
 
-        self.share_out(fill, list(itertools.pairwise([*begins.nonzero()[0].tolist(), len(views)])))
+        self.share_out(fill, range(len(views)))
 
     def _fill(self, records: Any, views: list[memoryview], offsets: list[int]) -> None:
         """Reads parts of records of one file."""
@@ -179,7 +182,8 @@ class FileReader(Reader):
     def _judge(self, reads: int, nanoseconds: int) -> None:
         late = reads * (nanoseconds > reads * _LATE_NANOSECONDS)
         self._reads, self._late = self._reads + reads, self._late + late
-        if self._reads >= _READS_JUDGED:
+        # A thread that loses its core makes some reads late too, so few count only if all agree.
+        if self._reads >= (_FEW_READS if self._late in (0, self._reads) else _MANY_READS):
             self.waits, self._reads, self._late = 3 * self._late > self._reads, 0, 0
 
     def _failure(self, record: int, error: OSError) -> RunError:
