@@ -170,7 +170,8 @@ class LoaderFeed(PythonFeed):
         if not ahead.bundled:
             return self.loader.finish(self.from_python(parcels, spec, 1, Batch))
         stacked = map_present(lambda one: tf.TensorSpec([None, *one.shape], one.dtype), spec)
-        return self.from_python(parcels, stacked, 1, Batch).unbatch().skip(inside)
+        # Cutting a batch out of its bundle is a copy, which the step should not wait for.
+        return self.from_python(parcels, stacked, 1, Batch).unbatch().skip(inside).prefetch(4)
 
     def load(self, number: int) -> Batch:
         return self._ahead.take(number)

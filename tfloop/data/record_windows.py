@@ -37,7 +37,7 @@ def window_reader(
     )
     if sent and at_rate and alike:
         if small and sizes.sum() <= _MOST_KEPT and not index.remote:
-            reader = KeepingReader(reader)
+            reader = KeepingReader(reader, index, records, _WORTH_THREADS)
         return (_BandWindows if found.bins_first else _DirectWindows)(index, records, spec, reader)
     read = functools.partial(_clip, index, records, spec, reader, small)
     reader.allow_for(sizes.mean() + 4 * lengths.mean() * (found.bins or 1))
@@ -123,12 +123,17 @@ class _DirectWindows(WindowReader):
         pads = 0 * starts if self.spec.schema.bins else firsts - starts
         counts = np.minimum(notes["frames"][records] - firsts, window - pads) * (clips >= 0)
         space = self.buffers.array((len(clips), window, stride), np.dtype(np.uint8))
-        begins = (rows * window + pads[rows]) * stride
-        ends, view = begins + (counts[rows] - 1) * stride + self._frame_size, space.reshape(-1).data
-        views = [view[begin:end] for begin, end in zip(begins.tolist(), ends.tolist())]
-        self.reader.read_parts(
-            records[rows], (notes["start"][records] + firsts * stride)[rows], views
-        )
+        offsets = (notes["start"][records] + firsts * stride)[rows]
+        if isinstance(self.reader, KeepingReader) and not self.parallel:
+            rough = self.reader.gather(
+                records[rows], offsets - pads[rows] * stride, window * stride
+            )
+            space[rows] = rough.reshape(-1, window, stride)
+        else:
+            begins, view = (rows * window + pads[rows]) * stride, space.reshape(-1).data
+            ends = begins + (counts[rows] - 1) * stride + self._frame_size
+            views = [view[begin:end] for begin, end in zip(begins.tolist(), ends.tolist())]
+            self.reader.read_parts(records[rows], offsets, views)
         if stride > self._frame_size:  # The frames of a feature list have headers between them.
             spaced = space
             space = self.buffers.array((len(clips), window, self._frame_size), space.dtype)

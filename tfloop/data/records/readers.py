@@ -12,6 +12,7 @@ from concurrent.futures import wait
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tfloop.data.records import container, scan, shard_index
 from tfloop.data.records.container import FOOTER, HEADER, Damage
@@ -74,19 +75,35 @@ class Reader(abc.ABC):
 
 
 class KeepingReader(Reader):
-    """Keeps all that another reader has read. For small sets."""
+    """Keeps all that another reader has read of a small set, in one array.
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._kept, self._known = reader, dict[int, memoryview](), 0
+    `margin` is how far `gather` may reach beyond a record, in bytes.
+    """
+
+    def __init__(self, reader: Reader, index: Index, records: np.ndarray, margin: int) -> None:
+        self._reader, self._records = reader, np.unique(records)
+        self._bounds = np.cumsum([margin, *index.notes["size"][self._records].tolist()])
+        self._space = np.empty(self._bounds[-1] + margin, np.uint8)
+        self._kept, self._news = dict[int, memoryview](), False
+        self._held = np.zeros(len(self._records), bool)
 
     def read(self, record: int) -> memoryview:
         if record not in self._kept:
-            self._kept[record] = self._reader.read(record)
+            place = self._records.searchsorted(record)
+            view = self._space.data[self._bounds[place] : self._bounds[place + 1]]
+            view[:] = self._reader.read(record)
+            self._kept[record], self._held[place], self._news = view, True, True
         return self._kept[record]
 
+    def gather(self, records: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
+        """[records, size] bytes, with no turn in Python for each. Any beyond a record are junk."""
+        places = self._records.searchsorted(records)
+        missing = records[~self._held[places]].tolist()
+        self.share_out(lambda some: list(map(self.read, some)), missing)
+        return sliding_window_view(self._space, size)[self._bounds[places] + starts]
+
     def share_out(self, work: Callable[[Sequence[Item]], Any], items: Sequence[Item]) -> None:
-        self.waits = self._reader.waits and len(self._kept) > self._known
-        self._known = len(self._kept)
+        self.waits, self._news = self._reader.waits and self._news, False
         super().share_out(work, items)
 
 
