@@ -39,16 +39,17 @@ class _ClipLoader(BundleLoader):
         self.reader, self.parallel = self.windows.reader, self.windows.parallel
         dtype = self.windows.dtype
         classes = len(spec.classes.names) if spec.classes else 0
-        self.row_bytes = math.prod(spec.input_shape) * dtype.itemsize + 4 * classes
-        exclusive = spec.classes is not None and spec.classes.exclusive
-        self._indices = (
-            exclusive and not soft and labels is not None and bool(np.all(labels.values == 1))
-        )
-        y = tf.TensorSpec([None], tf.int64) if self._indices else tf.TensorSpec([None, classes])
+        scaled = scaled or dtype != np.float32
+        hard = not soft and labels is not None and bool(np.all(labels.values == 1))
+        self._indices = hard and spec.classes is not None and spec.classes.exclusive
+        # With many classes the labels outweigh a small window, so they too travel as bytes.
+        self._label_type = np.dtype(np.uint8 if hard and scaled else np.float32)
+        y = tf.TensorSpec([None, classes], self._label_type)
+        self.row_bytes = math.prod(spec.input_shape) * dtype.itemsize + classes * y.dtype.size
         self.batch_spec = Batch(
             tf.TensorSpec([None, *spec.input_shape], dtype),
-            labels and y,
-            scale=tf.TensorSpec([None]) if scaled or dtype != np.float32 else None,
+            labels and (tf.TensorSpec([None], tf.int64) if self._indices else y),
+            scale=tf.TensorSpec([None]) if scaled else None,
         )
 
     def ids(self) -> list[str]:
@@ -58,7 +59,7 @@ class _ClipLoader(BundleLoader):
         """`x` has a window for each of `clips`, which are [batches, rows]."""
         y = scale = None
         if self._labels:
-            y = self._labels.dense(clips.ravel()).reshape(*clips.shape, -1)
+            y = self._labels.dense(clips.ravel(), self._label_type).reshape(*clips.shape, -1)
             y = y.argmax(2) if self._indices else y
         if self.batch_spec.scale is not None:
             scale = np.full(clips.shape, gains * self.windows.scale, np.float32)

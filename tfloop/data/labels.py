@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tfloop.data.records.notes import ranges
 
@@ -31,11 +32,11 @@ class Labels:
     def _edges(self) -> np.ndarray:
         return np.searchsorted(self.rows, np.arange(self.shape[0] + 1))
 
-    def dense(self, clips: np.ndarray) -> np.ndarray:
+    def dense(self, clips: np.ndarray, dtype: DTypeLike = np.float32) -> np.ndarray:
         starts = self._edges[clips]
         counts = self._edges[clips + 1] - starts
         entries = ranges(starts, counts)
-        matrix = np.zeros((len(clips), self.shape[1]), np.float32)
+        matrix = np.zeros((len(clips), self.shape[1]), dtype)
         rows = np.repeat(np.arange(len(clips)), counts)
         matrix[rows, self.columns[entries]] = self.values[entries]
         return matrix
