@@ -111,7 +111,11 @@ class BatchDistributor:
                 with tf.control_dependencies([asked]):
                     got = iterator.get_next_as_optional() if self._may_end else iterator.get_next()
                 with tf.control_dependencies(_tensors(got)[:1]):
-                    waited.assign_add(self._now() - asked, read_value=False)
+                    waited.assign_add((arrived := self._now()) - asked, read_value=False)
+                if not self._prefetches:
+                    # Or the clock may queue behind the step's ops, and count their time.
+                    with tf.control_dependencies([arrived]):
+                        got = tf.nest.map_structure(_again, got, expand_composites=True)
             if not self._may_end:
                 take(got)
                 return taken + 1, stop
@@ -211,6 +215,10 @@ def _rows(start: Any, stop: Any, tensor: Any) -> Any:
     part = tf.sparse.slice(tensor, begin, size)
     part.set_shape([None, *tensor.shape[1:]])
     return part
+
+
+def _again(value: Any) -> Any:
+    return tf.identity(value) if tf.is_tensor(value) else value
 
 
 def _tensors(structure: Any) -> list[tf.Tensor]:
