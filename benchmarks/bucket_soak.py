@@ -7,6 +7,7 @@ proxy that delays every request and spoils some. The synthetic data is too large
 import argparse
 import os
 import random
+import re
 import sys
 import tempfile
 import time
@@ -44,6 +45,11 @@ def as_on_a_new_machine(scratch):
         os.environ[name] = tempfile.mkdtemp(dir=scratch)
 
 
+def saved_step(run):
+    urls = [entry.url for entry in storage.entries(f"{run}/checkpoints/")]
+    return max(map(int, re.findall(r"/step-(\d+)\.npz", " ".join(urls))), default=0)
+
+
 def main(scratch, proxy):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=5)
@@ -77,15 +83,18 @@ def main(scratch, proxy):
     for fault in ("throttle", "cut", "drop"):
         proxy.fail(fault, share=0.01)
     flags.append(f"--model_dir={root}/broken")
-    lines = EPOCHS * args.shards * CLIPS_PER_SHARD // (64 * 2 * (args.kills + 2))
-    for _ in range(args.kills):
+    steps = EPOCHS * args.shards * CLIPS_PER_SHARD // 64
+    for kill in range(args.kills):
         as_on_a_new_machine(scratch)
+        # Past a new checkpoint each time, or every start might begin at the first step again.
+        wanted = max(saved_step(f"{root}/broken") + 1, steps * kill // (args.kills + 2))
         with soak.started(flags, 1) as (process,):
-            for _ in range(chance.randint(lines // 2, lines)):
-                said = next((line for line in process.stdout if " ms/step" in line), None)
-                assert said, "the run ended too soon"
-            time.sleep(chance.uniform(0, 0.3))
-        print(f"Killed after {said.strip()[:32]}", flush=True)
+            while saved_step(f"{root}/broken") < wanted:
+                assert process.poll() is None, process.stdout.read()
+                time.sleep(0.3)
+            time.sleep(chance.uniform(0, 0.5))
+            assert process.poll() is None, "the run ended too soon"
+        print(f"Killed with step {saved_step(f'{root}/broken')} in the bucket.", flush=True)
     as_on_a_new_machine(scratch)
     soak.finish(flags, 1)
     same = soak.identical(f"{root}/broken", f"{root}/whole")
