@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import platform
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -44,32 +45,38 @@ def race(variants, rounds):
     """For each variant, its rounds as (result, seconds), or the error that it failed with.
 
     A variant is `(make, *arguments)`. `make` sets up, warms up and returns a function for a round.
+    It is suspended between its turns, or its prefetching would go on in the others' time.
     """
-    context, pipes, processes, results = multiprocessing.get_context("spawn"), {}, [], {}
+    context, pipes, processes, results = multiprocessing.get_context("spawn"), {}, {}, {}
     for name, (make, *arguments) in variants.items():
         pipes[name], theirs = context.Pipe()
-        processes.append(
-            context.Process(target=_serve, args=(theirs, make, arguments), daemon=True)
+        processes[name] = context.Process(
+            target=_serve, args=(theirs, make, arguments), daemon=True
         )
-        processes[-1].start()
+        processes[name].start()
         theirs.close()
 
     def answer(name):
         try:
-            return pipes[name].recv()
+            result = pipes[name].recv()
         except EOFError:
             return "the process died"
+        os.kill(processes[name].pid, signal.SIGSTOP)
+        return result
 
-    for name in pipes:
-        results[name] = answer(name) or []
-    for _ in range(rounds):
-        for name in [name for name in pipes if isinstance(results[name], list)]:
-            pipes[name].send(True)
-            result = answer(name)
-            results[name] = result if isinstance(result, str) else [*results[name], result]
-    for process in processes:
-        process.kill()
-        process.join()
+    try:
+        for name in pipes:
+            results[name] = answer(name) or []
+        for _ in range(rounds):
+            for name in [name for name in pipes if isinstance(results[name], list)]:
+                os.kill(processes[name].pid, signal.SIGCONT)
+                pipes[name].send(True)
+                result = answer(name)
+                results[name] = result if isinstance(result, str) else [*results[name], result]
+    finally:
+        for process in processes.values():
+            process.kill()
+            process.join()
     return results
 
 
