@@ -352,6 +352,7 @@ def test_the_sbatch_example_is_signalled_requeues_itself_and_finishes(flags, tmp
             if "JobState=COMPLETED" in job:
                 break
             if "JobState=PENDING" in job:  # A requeued job would wait for two minutes.
+                time.sleep(2)  # Slurm fails a job that starts in the second of its requeue.
                 subprocess.run(["scontrol", "update", f"jobid={number}", "StartTime=now"])
         assert "JobState=COMPLETED" in job and "Restarts=1" in job, job
     finally:
