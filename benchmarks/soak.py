@@ -92,6 +92,7 @@ def identical(ours, theirs):
 def soak(scratch, workers, kills, chance):
     flags = [f"--flagfile={scratch}/data/data.cfg", f"--epochs={kills + 3}", "--batch_size=8"]
     flags += ["--log_interval=2", "--checkpoint_interval=3", "--ema_decay=0.9", "--nojit_compile"]
+    flags.append("--worker_timeout=60")  # A survivor does not always notice the kill itself.
     whole, broken = scratch / f"whole-{workers}", scratch / f"broken-{workers}"
     finish([*flags, f"--model_dir={whole}"], workers)
     flags.append(f"--model_dir={broken}")

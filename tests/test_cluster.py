@@ -144,6 +144,23 @@ def test_a_worker_that_never_arrives_ends_the_other(flags, tmp_path):
         assert "Not every worker arrived" in ended(workers, 1)[0]
 
 
+DESERTED = """
+import signal, sys, keras, tfloop
+strategy = tfloop.make_strategy()
+tfloop.make_strategy(worker_timeout=2)  # Only now, since the workers may start far apart.
+if strategy.cluster_resolver.task_id == int(sys.argv[1]):
+    signal.pause()
+with strategy.scope():
+    keras.layers.Dense(1).build([None, 2])
+"""
+
+
+@pytest.mark.parametrize("stuck", [0, 1])
+def test_a_worker_does_not_wait_for_ever_to_make_a_variable(stuck):
+    with started(["-c", DESERTED, str(stuck)], tf_configs(2)) as workers:
+        assert "A worker was lost or is stuck" in ended([workers[1 - stuck]], 1)[0]
+
+
 def test_workers_with_other_flags_all_exit_2_and_name_the_flag(flags, tmp_path):
     argv, configs = ["-m", "tfloop.train", *flags, f"--model_dir={tmp_path}"], tf_configs(2)
     with (

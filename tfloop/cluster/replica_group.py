@@ -48,6 +48,10 @@ class ReplicaGroup:
         self.workers = self.replicas // self.local_replicas
         self.index = self.first_replica // self.local_replicas
         self.is_chief = self.index == 0
+        extended = strategy.extended
+        if self.workers > 1 and "_create_variable" not in vars(extended):
+            # The chief broadcasts each new variable's value, so making one waits for all workers.
+            extended._create_variable = self.waiting()(extended._create_variable)
 
     @functools.cached_property
     def devices(self) -> list[str]:
