@@ -24,7 +24,11 @@ LAYERS = [
     *(set(FLAGS["COMMANDS"]), {"cli"}, {"experiment"}, {"callbacks", "schedules"}, {"report"}),
     *({"corpus"}, {"audio"}, {"loop"}, {"tasks"}, {"data"}, {"tracking"}, {"run"}, {"metrics"}),
     *({"cluster"}, {"flag_parser"}, {"flagfile", "options", "startup", "lazy"}),
-    *({"backend", "text", "cores", "progress", "fingerprints"}, {"storage"}, {"errors", "pools"}),
+    *(
+        {"backend", "text", "cores", "progress", "fingerprints", "model_names"},
+        {"storage"},
+        {"errors", "pools"},
+    ),
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(

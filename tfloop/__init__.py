@@ -15,6 +15,7 @@ __all__ = [
     "Interrupted",
     "MultiClass",
     "MultiLabel",
+    "ParameterGroup",
     "Run",
     "RunError",
     "Task",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from tfloop.experiment.model_loading import load_model
     from tfloop.experiment.preparation import prepare_data
     from tfloop.experiment.stored_run import Run
+    from tfloop.loop.parameter_groups import ParameterGroup
     from tfloop.loop.trainer import Trainer
     from tfloop.tasks import Binary, MultiClass, MultiLabel, Task, TokenPrediction
     from tfloop.tracking.callback import Callback
@@ -49,6 +51,7 @@ else:
                 "tfloop.tasks",
             ),
             "Callback": "tfloop.tracking.callback",
+            "ParameterGroup": "tfloop.loop.parameter_groups",
             "Run": "tfloop.experiment.stored_run",
             "prepare_data": "tfloop.experiment.preparation",
             "Trainer": "tfloop.loop.trainer",

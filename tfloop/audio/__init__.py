@@ -5,6 +5,7 @@ from tfloop.backend import require_keras_3_on_tensorflow
 require_keras_3_on_tensorflow()
 
 from tfloop.audio.augment import SpecAugment  # noqa: E402
+from tfloop.audio.backbones.loading import pretrained  # noqa: E402
 from tfloop.audio.frontend import LogMel  # noqa: E402
 from tfloop.audio.layers import AttentionPooling, FusedBatchNormalization  # noqa: E402
 from tfloop.audio.models import attention_model, large_cnn, small_cnn  # noqa: E402
@@ -16,5 +17,6 @@ __all__ = [
     "SpecAugment",
     "attention_model",
     "large_cnn",
+    "pretrained",
     "small_cnn",
 ]

@@ -14,8 +14,28 @@ _FLOOR = 1e-6
 _HALF = ("float16", "bfloat16")
 
 
+class FrontEnd(keras.layers.Layer, NeedsExactInputs):
+    """A layer that takes samples, for which half precision has too few digits."""
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**{**keywords, "autocast": False})
+        # Keras tells a layer nothing of its owners, and they cast inputs before their first call.
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_name == "__init__":
+                owner = frame.f_locals.get("self")
+                if isinstance(owner, keras.Layer) and hasattr(owner, "autocast"):
+                    owner.autocast = False
+
+    def symbolic_call(self, *arguments: Any, **keywords: Any) -> Any:
+        waveforms = keras.tree.flatten((arguments, keywords))[0]
+        if isinstance(waveforms, keras.KerasTensor) and waveforms.dtype in _HALF:
+            _compute_in_float32(waveforms, set())
+        return super().symbolic_call(*arguments, **keywords)
+
+
 @keras.saving.register_keras_serializable(package="tfloop")
-class LogMel(keras.layers.Layer, NeedsExactInputs):
+class LogMel(FrontEnd):
     """Waveforms (batch, samples) to log-mel spectrograms (batch, frames, mels), in float32.
 
     A frame is `log(power @ filters + 1e-6)`, with a periodic Hann window, an FFT whose length is
@@ -43,15 +63,7 @@ class LogMel(keras.layers.Layer, NeedsExactInputs):
         high_hz: float | None = None,
         **keywords: Any,
     ) -> None:
-        # Spectra overflow float16, and bfloat16 has too few digits for samples.
-        super().__init__(**{**keywords, "dtype": "float32", "autocast": False})
-        # Keras tells a layer nothing of its owners, and they cast inputs before their first call.
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            if frame.f_code.co_name == "__init__":
-                owner = frame.f_locals.get("self")
-                if isinstance(owner, keras.Layer) and hasattr(owner, "autocast"):
-                    owner.autocast = False
+        super().__init__(**{**keywords, "dtype": "float32"})  # Spectra overflow float16.
         self.sample_rate, self.mels = sample_rate, mels
         self.frame_seconds, self.hop_seconds = frame_seconds, hop_seconds
         self.low_hz, self.high_hz = low_hz, high_hz or sample_rate / 2
@@ -67,38 +79,12 @@ class LogMel(keras.layers.Layer, NeedsExactInputs):
             filters = tf.signal.linear_to_mel_weight_matrix(*shape, tf.float64)
             self._filters = filters.numpy().astype("float32")
 
-    def symbolic_call(self, *arguments: Any, **keywords: Any) -> Any:
-        waveforms = keras.tree.flatten((arguments, keywords))[0]
-        if isinstance(waveforms, keras.KerasTensor) and waveforms.dtype in _HALF:
-            _compute_in_float32(waveforms, set())
-        return super().symbolic_call(*arguments, **keywords)
-
     def call(self, waveforms: tf.Tensor) -> tf.Tensor:
-        if waveforms.dtype.name in _HALF:
-            raise InputError(
-                f"LogMel got samples rounded to {waveforms.dtype.name}, which spoils quiet bands. "
-                "Give dtype='float32' to the layers before it, and autocast=False to those that "
-                "hold it."
-            )
-        waveforms = tf.cast(waveforms, tf.float32)
+        waveforms = exact_samples(waveforms, self)
         shape = self.compute_output_shape(waveforms.shape)
-        if (waveforms.shape[1] or 0) < self._frame:
-            lacking = tf.maximum(self._frame - tf.shape(waveforms)[1], 0)
-            waveforms = tf.pad(waveforms, [[0, 0], [0, lacking]])
-        spectra = tf.signal.rfft(self._frames(waveforms) * self._window, [self._fft])
-        power = tf.square(tf.math.real(spectra)) + tf.square(tf.math.imag(spectra))
-        mel = power @ self._filters
+        frames = framed(at_least(waveforms, self._frame), self._frame, self._hop)
+        mel = power_spectra(frames * self._window, self._fft) @ self._filters
         return tf.ensure_shape(tf.math.log(mel + _FLOOR), shape)
-
-    def _frames(self, waveforms: tf.Tensor) -> tf.Tensor:
-        """As `tf.signal.frame`, which copies sample by sample unless the hop divides the frame."""
-        hops = -(-self._frame // self._hop)
-        samples = tf.shape(waveforms)[1] if waveforms.shape[1] is None else waveforms.shape[1]
-        count = (samples - self._frame) // self._hop + 1
-        padded = tf.pad(waveforms, [[0, 0], [0, self._hop]])[:, : (count + hops - 1) * self._hop]
-        rows = tf.reshape(padded, [-1, count + hops - 1, self._hop])
-        widths = [min(self._hop, self._frame - i * self._hop) for i in range(hops)]
-        return tf.concat([rows[:, i : i + count, :width] for i, width in enumerate(widths)], 2)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         if len(input_shape) != 2:
@@ -109,6 +95,45 @@ class LogMel(keras.layers.Layer, NeedsExactInputs):
     def get_config(self) -> dict[str, Any]:
         names = ("sample_rate", "mels", "frame_seconds", "hop_seconds", "low_hz", "high_hz")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+
+
+def exact_samples(waveforms: tf.Tensor, layer: keras.Layer) -> tf.Tensor:
+    """As float32, having checked that they were not rounded on their way to a front end."""
+    if waveforms.dtype.name in _HALF:
+        raise InputError(
+            f"{type(layer).__name__} got samples rounded to {waveforms.dtype.name}, which spoils "
+            "quiet bands. Give dtype='float32' to the layers before it, and autocast=False to "
+            "those that hold it."
+        )
+    return tf.cast(waveforms, tf.float32)
+
+
+def at_least(waveforms: tf.Tensor, samples: int) -> tf.Tensor:
+    """With zeros at the end, if they are shorter."""
+    if (waveforms.shape[1] or 0) >= samples:
+        return waveforms
+    lacking = samples - size_of(waveforms)
+    lacking = lacking if isinstance(lacking, int) else tf.maximum(lacking, 0)
+    return tf.pad(waveforms, [[0, 0], [0, lacking]])
+
+
+def size_of(tensor: tf.Tensor, axis: int = 1) -> Any:
+    """An int, if it is known while tracing."""
+    return tf.shape(tensor)[axis] if tensor.shape[axis] is None else tensor.shape[axis]
+
+
+def framed(waveforms: tf.Tensor, frame: int, hop: int) -> tf.Tensor:
+    """As `tf.signal.frame`, which copies sample by sample unless the hop divides the frame."""
+    hops, count = -(-frame // hop), (size_of(waveforms) - frame) // hop + 1
+    padded = tf.pad(waveforms, [[0, 0], [0, hop]])[:, : (count + hops - 1) * hop]
+    rows = tf.reshape(padded, [-1, count + hops - 1, hop])
+    widths = [min(hop, frame - i * hop) for i in range(hops)]
+    return tf.concat([rows[:, i : i + count, :width] for i, width in enumerate(widths)], 2)
+
+
+def power_spectra(frames: tf.Tensor, length: int) -> tf.Tensor:
+    spectra = tf.signal.rfft(frames, [length])
+    return tf.square(tf.math.real(spectra)) + tf.square(tf.math.imag(spectra))
 
 
 def _compute_in_float32(tensor: keras.KerasTensor, seen: set[int]) -> None:

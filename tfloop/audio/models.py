@@ -13,6 +13,7 @@ from tfloop.errors import InputError
 
 # Keras's 0.99 needs hundreds of steps before validation means anything.
 _MOMENTUM = 0.9
+_WORD_SECONDS = 2
 
 
 def small_cnn(
@@ -43,6 +44,11 @@ def small_cnn(
     return _classifier(
         inputs, _pooled(layers.Reshape((x.shape[1], 128))(x)), num_classes, 0.3, "small_cnn"
     )
+
+
+def is_long(input_shape: Sequence[int], rate: float | None) -> bool:
+    """Whether a window holds a scene rather than a word, at `rate` samples or frames a second."""
+    return bool(rate and input_shape[0] > _WORD_SECONDS * rate)
 
 
 def large_cnn(
@@ -84,6 +90,26 @@ def attention_model(input_shape: Sequence[int], num_classes: int) -> keras.Model
     x = layers.Concatenate()([AttentionPooling(heads=4)(x), layers.GlobalMaxPooling1D()(x)])
     x = layers.Dense(1024, activation="gelu")(layers.Dropout(0.5)(x))
     return _classifier(inputs, x, num_classes, 0.5, "attention")
+
+
+def linear_head(input_shape: Sequence[int], num_classes: int) -> keras.Model:
+    """A classifier for standardized embeddings (width,)."""
+    logits = layers.Dense(num_classes, kernel_initializer="zeros", dtype="float32", name="logits")
+    dropout = layers.Dropout(0.3, dtype="float32")
+    return keras.Sequential([keras.Input(input_shape), dropout, logits], name="linear")
+
+
+def head_of(width: int, classifier: keras.Model) -> keras.Model:
+    """The classifier, after a fixed layer "standardized" whose statistics are yet to be set."""
+    options = {"center": False, "scale": False, "epsilon": 1e-12, "trainable": False}
+    standardized = layers.BatchNormalization(name="standardized", dtype="float32", **options)
+    embeddings = keras.Input([width])
+    return keras.Model(embeddings, classifier(standardized(embeddings)), name="head")
+
+
+def joined(window: int, backbone: keras.Layer, head: keras.Model) -> keras.Model:
+    waveforms = keras.Input([window])
+    return keras.Model(waveforms, head(backbone(waveforms)), name="on_backbone")
 
 
 def _spectrogram(x: Any, rate: int | None, augment: bool, mels: int, most_frames: int) -> Any:

@@ -50,13 +50,11 @@ def evaluate(settings: Any) -> None:
 
 def predict(settings: Any) -> None:
     output = settings.output or "-"
-    result = Run(settings.model_dir).predict(
-        settings.files, **asdict(settings) | {"output": output}
-    )
+    run, flags = Run(settings.model_dir), asdict(settings) | {"output": output}
+    result = (run.embed if settings.embeddings else run.predict)(settings.files, **flags)
     if output != "-":
-        print(
-            f"Scored {len(result.ids):,} {'windows' if settings.per_window else 'clips'}: {output}"
-        )
+        done, rows = "Embedded" if settings.embeddings else "Scored", len(result.ids)
+        print(f"{done} {rows:,} {'windows' if settings.per_window else 'clips'}: {output}")
 
 
 def export(settings: Any) -> None:

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import io
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent import futures
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
 
 from tfloop.cluster import placement
 from tfloop.cluster.watchdog import watchdog
-from tfloop.errors import RunError
+from tfloop.errors import InputError, RunError
+from tfloop.pools import Pool
 
 # Far above the keys that tf.distribute hands out.
 _KEY = 1 << 29
@@ -169,6 +171,22 @@ class ReplicaGroup:
     def gather_json(self, value: Any) -> list[Any]:
         """Every worker's `value`, by way of JSON."""
         return [json.loads(data) for data in self.gather_bytes(json.dumps(value).encode())]
+
+    def from_chief(self, work: Callable[[], Any]) -> Any:
+        """The chief alone does `work`, however long. All get its JSON result or its InputError."""
+        if self.workers == 1:
+            return work()
+        with Pool(1) as pool:
+            begun = pool.submit(work if self.is_chief else lambda: None)
+            # A short wait at a time, or the other workers would take the chief for lost.
+            while not self.exchange([bool(futures.wait([begun], 1).done)]).all():
+                pass
+        fault = begun.exception()
+        bad_input = fault and isinstance(fault, InputError) and str(fault)
+        refusal, result = self.gather_json([bad_input, None if bad_input else begun.result()])[0]
+        if refusal:
+            raise InputError(refusal)
+        return result
 
     def gather_bytes(self, data: bytes) -> list[bytes]:
         if self.workers == 1:

@@ -1,4 +1,4 @@
-"""The cache of indexes and unpacked files. It is outside the data, which may be read-only."""
+"""The cache of indexes, unpacked files and embeddings. The data's folder may be read-only."""
 
 import collections
 import contextlib
@@ -22,7 +22,7 @@ VERSION = 4
 # A partial file that is younger may still be written to, from another node.
 _ABANDONED_SECONDS = 3600
 _DEFAULT_GB = 20
-_OURS = re.compile(rf"\.?([0-9a-f]{{32}})\.(npz|tfrecord|json|lock)(\.\w+\{files.PARTIAL})?")
+_OURS = re.compile(rf"\.?([0-9a-f]{{32}})\.(np[yz]|tfrecord|json|lock)(\.\w+\{files.PARTIAL})?")
 _in_use: set[str] = set()
 
 
@@ -57,7 +57,7 @@ def locking(place: Path, *, wait: bool = True) -> contextlib.AbstractContextMana
 
 def trim() -> None:
     """Drops the entries that were used longest ago until the rest fit, but none of this process."""
-    limit, now = _limit(), time.time()
+    most, now = limit(), time.time()
     entries: dict[str, list[tuple[str, os.stat_result]]] = collections.defaultdict(list)
     with os.scandir(directory()) as found:
         for file in found:
@@ -69,13 +69,14 @@ def trim() -> None:
                         os.unlink(file.path)
     total = sum(status.st_size for parts in entries.values() for _, status in parts)
     for key in sorted(entries, key=lambda key: max(status.st_mtime for _, status in entries[key])):
-        for path, status in entries[key] if total > limit and key not in _in_use else ():
+        for path, status in entries[key] if total > most and key not in _in_use else ():
             with contextlib.suppress(OSError):
                 os.unlink(path)
                 total -= status.st_size
 
 
-def _limit() -> float:
+def limit() -> float:
+    """In bytes."""
     text = os.environ.get("TFLOOP_CACHE_GB") or str(_DEFAULT_GB)
     with contextlib.suppress(ValueError):
         if not math.isnan(gigabytes := float(text)) and gigabytes >= 0:

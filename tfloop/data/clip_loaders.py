@@ -37,7 +37,7 @@ class _ClipLoader(BundleLoader):
         self.spec, self.fingerprint = spec, clips.fingerprint()
         self.windows = clips.window_reader(Visits(sampler, chosen))
         self.reader, self.parallel = self.windows.reader, self.windows.parallel
-        dtype = self.windows.dtype
+        shape, dtype, self.entry = self.windows.shape, self.windows.dtype, self.windows.entry
         classes = len(spec.classes.names) if spec.classes else 0
         scaled = scaled or dtype != np.float32
         hard = not soft and labels is not None and bool(np.all(labels.values == 1))
@@ -45,9 +45,9 @@ class _ClipLoader(BundleLoader):
         # With many classes the labels outweigh a small window, so they too travel as bytes.
         self._label_type = np.dtype(np.uint8 if hard and scaled else np.float32)
         y = tf.TensorSpec([None, classes], self._label_type)
-        self.row_bytes = math.prod(spec.input_shape) * dtype.itemsize + classes * y.dtype.size
+        self.row_bytes = math.prod(shape) * dtype.itemsize + classes * y.dtype.size
         self.batch_spec = Batch(
-            tf.TensorSpec([None, *spec.input_shape], dtype),
+            tf.TensorSpec([None, *shape], dtype),
             labels and (tf.TensorSpec([None], tf.int64) if self._indices else y),
             scale=tf.TensorSpec([None]) if scaled else None,
         )

@@ -57,6 +57,10 @@ class RecordClips(Clips):
     def window_reader(self, visits: Visits) -> WindowReader:
         return record_windows.window_reader(self.index, self._records, self.spec, visits)
 
+    def some(self, which: slice) -> "RecordClips":
+        """Without their labels."""
+        return RecordClips(self.index, self.spec, self._records[which], None)
+
     def not_finite(self) -> list[str]:
         """Where the clips are that hold NaN or infinity."""
         broken = self._records[~np.isfinite(self.index.notes["peak"][self._records])]

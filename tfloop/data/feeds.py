@@ -32,6 +32,7 @@ class Feed(abc.ABC):
     endless = False
     fingerprint: str | None = None
     spec: DataSpec | None = None
+    entry: Any = None  # The part of the model that takes batches which have been through the rest.
 
     def __init__(
         self,
@@ -147,7 +148,7 @@ class LoaderFeed(PythonFeed):
 
     def __init__(self, group: ReplicaGroup, loader: Loader, running: bool = False) -> None:
         self.loader, self.batches = loader, loader.sampler.batches
-        self.fingerprint, self.spec = loader.fingerprint, loader.spec
+        self.fingerprint, self.spec, self.entry = loader.fingerprint, loader.spec, loader.entry
         self._ahead = ReadAhead(loader)
         super().__init__(group, self._batches(0, endless=False), without_none_specs, running)
 

@@ -29,6 +29,7 @@ class Loader(abc.ABC):
     parallel = False  # Whether batches are worth making on several cores.
     row_bytes = 0
     spec: DataSpec | None = None  # Of clips.
+    entry: Any = None  # As for a feed.
 
     def ids(self) -> list[str] | None:
         """The names of the examples, if they have any."""

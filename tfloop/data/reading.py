@@ -12,7 +12,7 @@ from tfloop.data.records import bucket_reader, catalog, scan, schema_inference
 from tfloop.data.records.catalog import StoredLabels
 from tfloop.data.records.index import Index
 from tfloop.data.records.schema import Schema
-from tfloop.data.spec import DataSpec, choose_window
+from tfloop.data.spec import DataSpec, ModelInput, choose_window
 from tfloop.errors import InputError, log
 
 # Processing may overshoot 1, but not by this much.
@@ -48,19 +48,22 @@ def decide(
     quiet: bool = False,
     window: int | None = None,
     stored: DataSpec | None = None,
+    takes: ModelInput | None = None,
 ) -> RecordClips:
     """Clips, with the spec that they and the settings suggest. `window` is the model's.
 
     `stored` is that of the run that is being continued, whose batches must stay the same.
     """
     schema = infer_schema(paths, settings, labelled)
+    schema = takes.resampling(schema) if takes else schema
     index = _index(paths, settings, schema, quiet)
     training = dataclasses.replace(part, held_out=False).records(index)
     found = None
     if schema.label_key:
         found = classes.decide(StoredLabels.of(index.notes), settings, index.where, training)
     if settings.window_seconds or not window or not (schema.rate or schema.bins):
-        window = choose_window(schema, index.notes["length"][training], settings.window_seconds)
+        lengths = index.notes["length"][training]
+        window = choose_window(schema, lengths, settings.window_seconds, takes)
     shuffle = None if settings.balance else bucket_reader.shuffle_for(index, training)
     spec = DataSpec(schema, found, window, settings.pooling, shuffle=shuffle)
     if stored:

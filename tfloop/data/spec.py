@@ -37,9 +37,10 @@ class DataSpec:
     def as_flags(self) -> dict[str, Any]:
         """The flags that spell out what may have been inferred."""
         assert self.classes
-        keys = ("audio_key", "label_key", "id_key", "sample_rate")
+        keys = ("audio_key", "label_key", "id_key")
         return {
             **{key: getattr(self.schema, key) for key in keys},
+            "sample_rate": self.schema.stored_rate or self.schema.sample_rate,
             "label_format": self.classes.format,
             "task": self.classes.task,
             "num_classes": len(self.classes.stored),
@@ -60,7 +61,33 @@ class DataSpec:
         return cls(schema, classes, stored["window"], stored["pooling"], skips_nan, shuffle)
 
 
-def choose_window(schema: Schema, lengths: np.ndarray, seconds: float | None) -> int:
+@dataclasses.dataclass(frozen=True)
+class ModelInput:
+    """The waveforms that a pretrained model takes."""
+
+    sample_rate: int | None
+    usual_seconds: float  # The longest window, unless the user asks for more.
+    shortest: int
+    longest: int | None
+
+    def resampling(self, schema: Schema) -> Schema:
+        """The schema that reads the same records at the model's rate."""
+        if schema.kind != "waveform":
+            raise InputError(
+                f"A backbone takes waveforms, but {schema.audio_key!r} holds {schema.kind}."
+            )
+        if not schema.sample_rate:
+            raise unknown_rate(schema)
+        if self.sample_rate in (None, schema.sample_rate):
+            return schema
+        return dataclasses.replace(
+            schema, sample_rate=self.sample_rate, stored_rate=schema.sample_rate
+        )
+
+
+def choose_window(
+    schema: Schema, lengths: np.ndarray, seconds: float | None, takes: ModelInput | None = None
+) -> int:
     """`seconds` in samples or frames; without it, a window that nearly every clip fits in."""
     rate, usual = schema.rate, int(np.percentile(lengths, 98, method="higher"))
     if schema.kind == "waveform" and not rate and (seconds or lengths.min() < lengths.max()):
@@ -77,7 +104,11 @@ def choose_window(schema: Schema, lengths: np.ndarray, seconds: float | None) ->
         return max(1, round(seconds * rate))
     if schema.kind != "waveform":
         return min(usual, _MOST_FRAMES)
-    return int(np.clip(usual, _SHORTEST_SECONDS * rate, _LONGEST_SECONDS * rate)) if rate else usual
+    if not rate:
+        return usual
+    longest = takes.usual_seconds if takes else _LONGEST_SECONDS
+    window = int(np.clip(usual, _SHORTEST_SECONDS * rate, longest * rate))
+    return int(np.clip(window, takes.shortest, takes.longest)) if takes else window
 
 
 def unknown_rate(schema: Schema) -> InputError:

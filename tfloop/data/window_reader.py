@@ -16,18 +16,20 @@ class WindowReader:
     """Cuts windows from clips that `read` gives whole, or as objects that can be sliced.
 
     Attributes:
-        dtype: Of the windows.
+        shape, dtype: Of a window.
+        entry: The part of the model that takes them, if that is not all of it.
         scale: What turns their values into the model's inputs.
         parallel: Whether batches are worth making on several cores.
     """
 
     dtype, scale = np.dtype("float32"), 1.0
+    entry: Any = None
 
     def __init__(
         self, spec: DataSpec, read: Callable[[int], Any], reader: Reader | None, parallel: bool
     ) -> None:
         self.spec, self.reader, self.parallel, self._clip = spec, reader, parallel, read
-        self.buffers = Buffers()
+        self.shape, self.buffers = spec.input_shape, Buffers()
 
     def remember(self, count: int) -> None:
         """Keeps the last few clips, since a long one spans many batches."""

@@ -22,6 +22,7 @@ def begin(folder: RunFolder, model_source: str | None) -> None:
 def finish(folder: RunFolder, settings: TrainSettings, data: str, trained_epochs: int) -> None:
     finished = {
         "has_best": folder.best.exists(),
+        "has_frozen": folder.frozen.path.exists(),
         "data": data,
         "checkpoint": _newest(folder),
         "epochs": settings.epochs,
@@ -39,7 +40,8 @@ def already_done(folder: RunFolder, settings: TrainSettings, data: str) -> str |
     if (settings.epochs or 0) > done["epochs"] or settings.patience != done["patience"]:
         return None
     has_best = done.get("has_best", bool(settings.valid_files or settings.valid_fraction))
-    if not all(map(files.is_whole, folder.checkpoints.fetch_newest() + [folder.best] * has_best)):
+    needed = [folder.best] * has_best + [folder.frozen.path] * done.get("has_frozen", False)
+    if not all(map(files.is_whole, folder.checkpoints.fetch_newest() + needed)):
         return None
     epochs = done["trained_epochs"]
     how = f", with {epochs} epoch(s). A greater --epochs"

@@ -15,7 +15,7 @@ from tfloop.errors import InputError, one_line
 from tfloop.experiment.flags import ExportSettings
 from tfloop.experiment.model_loading import input_specs
 from tfloop.experiment.stored_model import StoredModel
-from tfloop.loop.replica_layers import layers_of
+from tfloop.loop.replica_layers import layers_of, with_attributes
 from tfloop.run import files
 
 _SUFFIXES = {"litert": ".tflite", "keras": ".keras"}
@@ -114,10 +114,10 @@ def _write(model: StoredModel, kind: str, path: Path) -> None:
             ) from error
         return
     with contextlib.ExitStack() as restoring:
-        for layer in layers_of(model.model):
-            if hasattr(layer, "use_cudnn"):  # Beside a GPU it would trace an op that no CPU loads.
-                restoring.callback(setattr, layer, "use_cudnn", layer.use_cudnn)
-                layer.use_cudnn = False
+        # Beside a GPU, cuDNN would trace an op that no CPU loads. LiteRT's FFT lacks most lengths.
+        for switch in ("use_cudnn", *["uses_fft"] * (kind == "litert")):
+            for layer in (layer for layer in layers_of(model.model) if hasattr(layer, switch)):
+                restoring.enter_context(with_attributes(layer, **{switch: False}))
         module = serving_module(model.model, model.task, model.spec or input_specs(model.described))
         if kind == "saved_model":
             signatures = {"serving_default": module.serve, "serve": module.serve}

@@ -8,7 +8,7 @@ from tfloop.data.data_flags import TASKS, DataSettings, ReadSettings, SchemaSett
 from tfloop.loop.config import TrainerConfig
 from tfloop.options import option
 
-BUILT_IN_MODELS = ("small", "large", "attention")
+BUILT_IN_MODELS = ("small", "large", "attention", "linear")
 _FILES = "TFRecord files, folders or globs, as paths or URLs."
 _WEIGHTS = "Those that were best in validation, or those of the newest checkpoint."
 _CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
@@ -32,7 +32,28 @@ class TrainSettings(TrainerConfig, DataSettings):
         None,
         "small, large or attention; or package.module:function or file.py:function, which is "
         "called as function(input_shape, num_classes). By default attention for embeddings, else "
-        "small.",
+        "small. On a backbone it is the head: linear, or your function.",
+    )
+    backbone: str | None = option(
+        None,
+        "A pretrained model to train on top of: a Hugging Face name such as openai/whisper-tiny, a "
+        "folder or a .keras file. It is frozen unless freeze_epochs is given.",
+        path=True,
+    )
+    backbone_revision: str | None = option(
+        None, "Its branch, tag or commit on Hugging Face. By default the newest."
+    )
+    backbone_output: str | None = option(
+        None, "Which output of a SavedModel or .keras file is the embedding. Inferred by name."
+    )
+    freeze_epochs: int | None = option(None, "Thaw the backbone after this many epochs.", least=0)
+    backbone_learning_rate_scale: float = option(
+        0.03, "The thawed backbone's multiple of the learning rate.", least=0
+    )
+    cache_embeddings: bool | None = option(
+        None,
+        "Whether a frozen backbone embeds each window just once. By default it does, if there is "
+        "no gain_db and the embeddings fit in TFLOOP_CACHE_GB.",
     )
     task: str | None = option(
         None,
@@ -131,7 +152,9 @@ class DescribeSettings(SchemaSettings):
 class ScoreSettings(ReadSettings):
     model_dir: str = option("", "The run's folder, as a path or a URL.", required=True, path=True)
     weights: str = option("best", _WEIGHTS, choices=("best", "last"))
-    batch_size: int = option(128, "Windows at a time, over all replicas.", least=1)
+    batch_size: int = option(
+        128, "Windows at a time, over all replicas. A backbone may take fewer.", least=1
+    )
     cpu_replicas: int | None = option(None, _CPU_REPLICAS, least=1)
 
 
@@ -158,6 +181,9 @@ class PredictSettings(ScoreSettings):
     )
     output: str | None = option(None, "The CSV file to write; by default stdout.", path=True)
     top_k: int | None = option(None, "Write only the K most probable classes, a row each.", least=1)
+    embeddings: bool = option(
+        False, "Write what the model's classifier takes: an .npz file with ids and embeddings."
+    )
     per_window: bool = option(False, "Score each window, with its start and end in seconds.")
 
 

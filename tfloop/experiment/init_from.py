@@ -16,13 +16,14 @@ from tfloop.run.folder import RunFolder
 def like_earlier_run(settings: TrainSettings, files: list[str]) -> tuple[TrainSettings, int]:
     """With the earlier run's model and rate where none is given; and its window at that rate."""
     earlier = RunFolder(settings.init_from or "")
-    earlier.require_run("--init_from")
     spec, flags = spec_of(earlier), stored_flags.read(earlier)
     settings = dataclasses.replace(
         settings,
         model=settings.model or (flags.model if flags else None),
-        sample_rate=settings.sample_rate or spec.schema.sample_rate,
+        sample_rate=settings.sample_rate or spec.schema.stored_rate or spec.schema.sample_rate,
     )
+    if settings.backbone:  # It sets the rate.
+        return settings, spec.window
     ours, theirs = reading.infer_schema(files, settings, True), spec.schema
     if ours.bins != theirs.bins:
         was, now = (f"frames of {s.bins} values" if s.bins else "waveforms" for s in (theirs, ours))

@@ -1,5 +1,6 @@
 """The model that `--model` names, and its first weights."""
 
+import functools
 from typing import Any
 
 import keras
@@ -7,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.audio import models
+from tfloop.audio.backbones.backbone import Backbone, backbone_of
 from tfloop.audio.frontend import LogMel
 from tfloop.data.labels import Labels
 from tfloop.data.spec import DataSpec, unknown_rate
@@ -19,9 +21,16 @@ from tfloop.run import files, resuming
 from tfloop.run.folder import RunFolder
 
 
-def build(settings: TrainSettings, spec: DataSpec, function: Any = None) -> keras.Model:
+def build(
+    settings: TrainSettings, spec: DataSpec, function: Any = None, backbone: Backbone | None = None
+) -> keras.Model:
     assert spec.classes and settings.model
     shape, classes, rate = spec.input_shape, len(spec.classes.names), spec.schema.sample_rate
+    if backbone:
+        own = functools.partial(_users_model, settings.model, function)
+        classifier = own if user_code.is_code(settings.model) else models.linear_head
+        head = models.head_of(backbone.width, classifier((backbone.width,), classes))
+        return models.joined(spec.window, backbone, head)
     if user_code.is_code(settings.model):
         return _users_model(settings.model, function, shape, classes)
     if len(shape) == 1 and not rate:
@@ -35,18 +44,19 @@ def build(settings: TrainSettings, spec: DataSpec, function: Any = None) -> kera
 def start_at_priors(model: keras.Model, labels: Labels) -> None:
     """Sets a built-in model's last bias to each label's odds, which it is slow to reach."""
     positives = labels.per_class()
-    model.get_layer("logits").bias.assign(
-        np.log((positives + 1) / (labels.shape[0] - positives + 1))
-    )
+    model.trainable_weights[-1].assign(np.log((positives + 1) / (labels.shape[0] - positives + 1)))
 
 
 def check_rate(model: keras.Model, spec: DataSpec) -> None:
     """A `--model` function is not told the rate, so its front end may assume another."""
-    rates = {layer.sample_rate for layer in layers_of(model) if isinstance(layer, LogMel)}
+    rates: Any = {layer.sample_rate for layer in layers_of(model) if isinstance(layer, LogMel)}
+    if backbone := backbone_of(model):
+        rates = {backbone.sample_rate} - {None}
     if rates and spec.schema.sample_rate not in (None, *rates):
         log.warning(
-            f"The model's LogMel is for {min(rates)} Hz, but the audio is at "
-            f"{spec.schema.sample_rate} Hz. Change the layer, or give --sample_rate={min(rates)}."
+            f"The model's {'backbone' if backbone else 'LogMel'} is for {min(rates)} Hz, but "
+            f"the audio is at {spec.schema.sample_rate} Hz. Change the layer, or give "
+            f"--sample_rate={min(rates)}."
         )
 
 

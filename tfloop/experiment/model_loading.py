@@ -79,6 +79,19 @@ def rebuild(folder: RunFolder, *, float32: bool = False) -> keras.Model:
     config = files.read_json(folder.model)["keras"]
     if float32:
         config = json.loads(re.sub(r'"mixed_b?float16"', '"float32"', json.dumps(config)))
+    return _from_config(folder, config)
+
+
+def rebuild_part(folder: RunFolder, name: str) -> Any:
+    """The "backbone", in the present precision, or the "head" of a run with `--backbone`."""
+    layers = (files.read_json(folder.model)["keras"] or {}).get("config", {}).get("layers", ())
+    config = next((layer for layer in layers if layer["name"] == name), None)
+    if config:
+        config["config"].pop("dtype", None)
+    return _from_config(folder, config)
+
+
+def _from_config(folder: RunFolder, config: Any) -> Any:
     try:
         if config is None:
             raise ValueError("it has none")

@@ -1,11 +1,13 @@
-"""A stored model's scores for TFRecords, audio files or data from Python."""
+"""A stored model's scores or embeddings for TFRecords, audio files or data from Python."""
 
 import contextlib
+import copy
+import dataclasses
 import io
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import keras
@@ -21,7 +23,7 @@ from tfloop.errors import InputError, log
 from tfloop.experiment import scoring
 from tfloop.experiment.flags import PredictSettings
 from tfloop.experiment.model_loading import spec_of
-from tfloop.experiment.results import Predictions
+from tfloop.experiment.results import Embeddings, Predictions
 from tfloop.experiment.stored_model import StoredModel
 from tfloop.loop.evaluator import joined
 from tfloop.progress import progress
@@ -29,16 +31,23 @@ from tfloop.report.disk_matrix import DiskMatrix
 from tfloop.run import files
 
 
+@dataclasses.dataclass
+class _Rows:
+    """The rows that some data makes, and the feeds that give them."""
+
+    feeds: Iterable[Feed]
+    ids: list[str] | None
+    spans: np.ndarray | None = None
+    span_names: tuple[str, ...] = ()
+
+    def named(self, count: int) -> list[str]:
+        return self.ids or list(map(str, range(count)))
+
+
 def predict(stored: StoredModel, data: Any, settings: PredictSettings) -> Predictions:
     """For `data`, or without it for the files that the settings name."""
     with _output(settings.output) as file, contextlib.redirect_stdout(sys.stderr):
-        if data is None:
-            result = _of_files(stored, settings)
-        elif settings.per_window:
-            raise InputError("per_window is for files. Give their paths.")
-        else:
-            feed = stored.feed("predict", data, settings.batch_size)
-            result = _of_feeds(stored, iter([feed]), scoring.ids_of(feed))
+        result = _scores(stored, _rows(stored, data, settings))
         if file and not result.class_names:
             raise InputError("The model's outputs are no rows of numbers, so they fit no CSV file.")
         if file and (unscored := result.write_csv(file, settings.top_k)):
@@ -46,7 +55,40 @@ def predict(stored: StoredModel, data: Any, settings: PredictSettings) -> Predic
     return result
 
 
-def _of_files(stored: StoredModel, settings: PredictSettings) -> Predictions:
+def embed(stored: StoredModel, data: Any, settings: PredictSettings) -> Embeddings:
+    """As `predict`. A clip of several windows gets the mean of their embeddings."""
+    if settings.top_k:
+        raise InputError("--top_k is for scores, not for --embeddings.")
+    if settings.output and not settings.output.endswith(".npz"):
+        raise InputError("--embeddings needs an --output that ends in .npz.")
+    with _binary_output(settings.output) as file:
+        stored, matrix = stored.embedder(), None
+        rows = _rows(stored, data, settings)
+        tell = progress(len(rows.ids) if rows.ids else None, "rows embedded")
+        for feed in map(copy.copy, rows.feeds):
+            feed.spec = feed.spec and dataclasses.replace(feed.spec, pooling="mean")
+            for part in stored.evaluator.predict(feed):
+                matrix = matrix or DiskMatrix(part.outputs.shape[1], np.float32)
+                matrix.append(part.outputs)
+                tell(len(matrix))
+        if not matrix:
+            raise InputError("The data set to embed holds no batch.")
+        result = Embeddings(rows.named(len(matrix)), rows.spans, matrix)
+        if file:
+            result.write_npz(file)
+    return result
+
+
+def _rows(stored: StoredModel, data: Any, settings: PredictSettings) -> _Rows:
+    if data is None:
+        return _of_files(stored, settings)
+    if settings.per_window:
+        raise InputError("per_window is for files. Give their paths.")
+    feed = stored.feed("predict", data, settings.batch_size)
+    return _Rows([feed], scoring.ids_of(feed))
+
+
+def _of_files(stored: StoredModel, settings: PredictSettings) -> _Rows:
     sources, spec = paths.expand(settings.files, "--files", _inputs_among), spec_of(stored.folder)
     if settings.output and storage.absolute(settings.output) in map(storage.absolute, sources):
         raise InputError(f"--output={settings.output} is one of the input files.")
@@ -59,36 +101,31 @@ def _of_files(stored: StoredModel, settings: PredictSettings) -> Predictions:
         stored.feed("predict", ClipSource(c, pooled=pooled), settings.batch_size) for c in groups
     )
     if pooled:
-        return _of_feeds(stored, feeds, ids)
+        return _Rows(feeds, ids)
     lengths, rate = np.concatenate([clips.lengths for clips in groups]), spec.schema.rate
     clips, starts = windows.cover(lengths, spec, every=True)
     spans = np.stack([np.maximum(starts, 0), np.minimum(starts + spec.window, lengths[clips])], 1)
     names = ("start", "end") if rate else ("start_frame", "end_frame")
-    return _of_feeds(
-        stored, feeds, [ids[c] for c in clips], np.round(spans / rate, 6) if rate else spans, names
+    return _Rows(
+        feeds, [ids[c] for c in clips], np.round(spans / rate, 6) if rate else spans, names
     )
 
 
-def _of_feeds(
-    stored: StoredModel,
-    feeds: Iterator[Feed],
-    ids: list[str] | None,
-    spans: np.ndarray | None = None,
-    span_names: tuple[str, ...] = (),
-) -> Predictions:
-    outputs = (rows.outputs for feed in feeds for rows in stored.evaluator.predict(feed))
+def _scores(stored: StoredModel, rows: _Rows) -> Predictions:
+    ids, places = rows.ids, (rows.spans, rows.span_names)
+    outputs = (part.outputs for feed in rows.feeds for part in stored.evaluator.predict(feed))
     first = next(outputs, None)
     if not isinstance(first, np.ndarray) or first.ndim > 2:
         whole = joined([] if first is None else [first, *outputs])
         count = len(keras.tree.flatten(whole)[0])
-        return Predictions(ids or list(map(str, range(count))), [], spans, span_names, whole)
+        return Predictions(rows.named(count), [], *places, whole)
     width, tell = first[0].size, progress(len(ids) if ids else None, "rows scored")
     scores = DiskMatrix(width, float)
     for part in itertools.chain([first], outputs):
         scores.append(scoring.scores_of(stored.task, part))
         tell(len(scores))
     names = stored.class_names if len(stored.class_names) == width else list(map(str, range(width)))
-    return Predictions(ids or list(map(str, range(len(scores)))), names, spans, span_names, scores)
+    return Predictions(rows.named(len(scores)), names, *places, scores)
 
 
 def _is_audio(path: str) -> bool:
@@ -110,15 +147,25 @@ def _output(path: str | None) -> Iterator[IO[str] | None]:
     if path in (None, "-"):
         yield sys.stdout if path else None
         return
-    if storage.names_folder(path or ""):
+    with _binary_output(path) as raw:
+        assert raw
+        text = io.TextIOWrapper(raw, encoding="utf-8", errors="surrogateescape", newline="")
+        yield text
+        text.detach()
+
+
+@contextlib.contextmanager
+def _binary_output(path: str | None) -> Iterator[Any]:
+    if path is None:
+        yield None
+        return
+    if storage.names_folder(path):
         raise InputError(f"--output={path} is a folder. Name a file.")
     # A pipe or a device is written to as it is; a file appears only when it is whole.
     with (
-        storage.output(path or "") as target,
+        storage.output(path) as target,
         open(target, "wb")
         if target.exists() and not target.is_file()
         else files.replacing(target.resolve()) as raw,
     ):
-        text = io.TextIOWrapper(raw, encoding="utf-8", errors="surrogateescape", newline="")
-        yield text
-        text.detach()
+        yield raw

@@ -1,6 +1,7 @@
 """All that can be settled about a run before TensorFlow is loaded."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Iterator
@@ -31,6 +32,7 @@ def run(given: TrainSettings, objects: Objects) -> None:
         if not chief:
             restoring.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
+        given = _with_earlier_backbone(given)
         _check(given)
         folder, settings = RunFolder(given.model_dir), stored_flags.anchored(given)
         if chief and folder.exists():
@@ -54,6 +56,19 @@ def run(given: TrainSettings, objects: Objects) -> None:
         from tfloop.experiment import training
 
         training.run(settings, stored, train, valid, data, objects)
+
+
+def _with_earlier_backbone(given: TrainSettings) -> TrainSettings:
+    """A new run takes the backbone of the run that it starts from."""
+    if not given.init_from or RunFolder(given.model_dir).checkpoints.paths():
+        return given
+    (folder := RunFolder(given.init_from)).require_run("--init_from")
+    earlier = stored_flags.read(folder)
+    theirs = earlier.backbone if earlier else None
+    if given.backbone and stored_flags.anchored(given).backbone != theirs:
+        has = f"the backbone {theirs}" if theirs else "no --backbone"
+        raise InputError(f"--init_from: {folder.place} has {has}. Leave out one of the two flags.")
+    return dataclasses.replace(given, backbone=theirs)
 
 
 def _stored(folder: RunFolder) -> TrainSettings | None:
@@ -81,10 +96,29 @@ def _check(settings: TrainSettings) -> None:
     if len(settings.profile_steps) > 2:
         raise InputError("--profile_steps takes FIRST,LAST.")
     model = settings.model or BUILT_IN_MODELS[0]
+    _check_backbone(settings)
     if ":" not in model and model not in BUILT_IN_MODELS:
         raise InputError(
             f"--model must be one of {', '.join(BUILT_IN_MODELS)}, or package.module:function or "
             f"file.py:function, not {model!r}.{nearest(model, BUILT_IN_MODELS)}"
+        )
+
+
+def _check_backbone(settings: TrainSettings) -> None:
+    own = ["backbone_revision", "backbone_output", "freeze_epochs", "cache_embeddings"]
+    given = [f"--{flag}" for flag in own if getattr(settings, flag) is not None]
+    given += ["--model=linear"] * (settings.model == "linear")
+    if given and not settings.backbone:
+        raise InputError(f"{given[0]} needs a --backbone.")
+    if settings.backbone and settings.model in {*BUILT_IN_MODELS} - {"linear"}:
+        raise InputError(
+            f"--model={settings.model} trains from scratch. With --backbone, leave it out, or name "
+            "a function that builds the head."
+        )
+    if settings.cache_embeddings and (settings.gain_db or settings.freeze_epochs is not None):
+        raise InputError(
+            "--cache_embeddings is for embeddings that never change, so without --freeze_epochs "
+            "and --gain_db."
         )
 
 
@@ -101,6 +135,11 @@ def _doubts(
         chosen = getattr(settings, other)
         if chosen not in uses and getattr(settings, flag) != getattr(TrainSettings, flag):
             yield f"--{flag} does nothing with --{other}={chosen}."
+    scale, thaw = settings.backbone_learning_rate_scale, settings.freeze_epochs
+    if thaw is None and scale != TrainSettings.backbone_learning_rate_scale:
+        yield "--backbone_learning_rate_scale does nothing without --freeze_epochs."
+    if thaw and settings.epochs and thaw >= settings.epochs:
+        yield f"The run ends before the backbone thaws: --epochs is only {settings.epochs}."
     if stored and stored.mlflow_uri and not settings.wants_mlflow:
         yield "This run logged to MLflow. Give --mlflow_uri again to go on with that."
 

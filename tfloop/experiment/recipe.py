@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from tfloop import schedules, tasks
+from tfloop.audio.models import is_long
 from tfloop.data.classes import Classes
 from tfloop.data.clips import Clips
 from tfloop.data.labels import Labels
@@ -18,28 +19,41 @@ from tfloop.tasks import Task
 
 # A small set needs this many steps, whatever that is in epochs.
 _LEAST_STEPS, _LEAST_EPOCHS = 1200, 20
+_THAWED_STEPS, _THAWED_EPOCHS = 300, 5
 
 
-def resolved(settings: TrainSettings, clips: Clips) -> TrainSettings:
-    """With a value for all that was left open. None depends on the number of devices."""
+def resolved(settings: TrainSettings, clips: Clips, most_rows: int | None = None) -> TrainSettings:
+    """With a value for all that was left open. None depends on the number of devices.
+
+    `most_rows` is how many windows a backbone takes at once.
+    """
     spec, size = clips.spec, len(clips)
     schema, classes = spec.schema, spec.classes
     assert classes
-    model = settings.model or ("attention" if schema.kind == "embeddings" else "small")
+    usual = "attention" if schema.kind == "embeddings" else "small"
+    model = settings.model or ("linear" if settings.backbone else usual)
     built_in, waveform = model in BUILT_IN_MODELS, schema.kind == "waveform"
-    batch = settings.batch_size or (32 if size < 5_000 else 64 if size < 15_000 else 128)
-    settings = dataclasses.replace(settings, batch_size=batch)
+    batch = 32 if size < 5_000 else 64 if size < 15_000 else 128
+    if most_rows and not settings.cache_embeddings:
+        batch = min(batch, max(most_rows, 8))
+    settings = dataclasses.replace(settings, batch_size=settings.batch_size or batch)
     steps = steps_per_epoch(settings, size)
-    epochs = settings.epochs or max(_LEAST_EPOCHS, math.ceil(_LEAST_STEPS / steps))
-    rate = {"small": 3e-3, "attention": 2e-3}.get(model, 1e-3)
+    least = _LEAST_STEPS * (3 if model == "small" and is_long(spec.input_shape, schema.rate) else 1)
+    epochs = max(_LEAST_EPOCHS, math.ceil(least / steps))
+    if settings.freeze_epochs is not None:
+        epochs = settings.freeze_epochs + max(_THAWED_EPOCHS, math.ceil(_THAWED_STEPS / steps))
+    epochs, rate = settings.epochs or epochs, {"small": 3e-3, "attention": 2e-3}.get(model, 1e-3)
+    mixup, gain_db = 0.4 if model == "attention" or size < 2_000 else 0.2, 6.0 * waveform
+    if settings.backbone:
+        mixup, gain_db = 0.0, gain_db * (settings.freeze_epochs is not None)
     defaults = {
         "model": model,
         "epochs": epochs,
         "learning_rate": 0.05 if settings.optimizer == "sgd" else rate,
         "weight_decay": 0.05 if settings.optimizer == "adamw" else 0.0,
         "warmup_steps": epochs * steps // 20 if settings.schedule == "cosine" else None,
-        "mixup": (0.4 if model == "attention" or size < 2_000 else 0.2) if built_in else 0.0,
-        "gain_db": 6.0 if built_in and waveform else 0.0,
+        "mixup": mixup * built_in,
+        "gain_db": gain_db * built_in,
         "monitor": "val_loss"
         if classes.exclusive or user_code.is_code(settings.task)
         else "val_auc_pr",

@@ -1,8 +1,9 @@
-"""What `Run.evaluate` and `Run.predict` return."""
+"""What `Run.evaluate`, `Run.predict` and `Run.embed` return."""
 
 import csv
 import dataclasses
 import functools
+import zipfile
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from tfloop.metrics.ranking import row_blocks
 from tfloop.report.assessment import Assessment
+from tfloop.run import files
 from tfloop.text import csv_text
 
 
@@ -85,3 +87,32 @@ class Predictions:
     def _each_row(self) -> Iterator[np.ndarray]:
         for block in row_blocks(self._rows):
             yield from self._rows[block]
+
+
+@dataclasses.dataclass(repr=False)
+class Embeddings:
+    """Its rows, `ids` and `spans` are those of `Predictions`."""
+
+    ids: list[str]
+    spans: np.ndarray | None
+    _rows: Any  # A `DiskMatrix`.
+
+    @functools.cached_property
+    def embeddings(self) -> np.ndarray:
+        """float32 [rows, width]."""
+        return np.ascontiguousarray(self._rows[:])
+
+    def __repr__(self) -> str:
+        return f"<Embeddings: {len(self.ids):,} rows of {self._rows.shape[1]:,} values>"
+
+    def write_npz(self, file: IO[bytes]) -> None:
+        """Writes what the predict command does, without holding all rows in memory."""
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in (("ids", self.ids), ("spans", self.spans)):
+                if array is not None:
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+            with archive.open("embeddings.npy", "w", force_zip64=True) as member:
+                files.begin_array(member, self._rows.shape, np.float32)
+                for block in row_blocks(self._rows):
+                    member.write(self._rows[block].tobytes("C"))

@@ -9,6 +9,7 @@ from tfloop import flag_parser, flagfile, storage
 from tfloop.errors import public_uri
 from tfloop.experiment import user_code
 from tfloop.experiment.flags import TrainSettings
+from tfloop.model_names import is_on_hub
 from tfloop.options import options_of
 from tfloop.run import files
 from tfloop.run.folder import RunFolder
@@ -47,6 +48,8 @@ def anchored(settings: TrainSettings) -> TrainSettings:
     }
     changes["model_dir"] = storage.absolute(settings.model_dir)
     changes["init_from"] = settings.init_from and storage.absolute(settings.init_from)
+    if settings.backbone and not is_on_hub(settings.backbone):
+        changes["backbone"] = storage.absolute(settings.backbone)
     if os.path.isfile(names := ",".join(settings.class_names)):
         changes["class_names"] = (os.path.abspath(names),)
     changes["model"] = settings.model and user_code.anchored(settings.model)

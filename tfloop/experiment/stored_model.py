@@ -1,16 +1,19 @@
 """A run's model and task, put together again for scoring or export."""
 
+import copy
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tfloop import storage, tasks
+from tfloop.audio.backbones.backbone import backbone_of
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.feeds import Feed
 from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError, log
 from tfloop.experiment import model_building, model_loading, recipe, stored_flags, user_code
+from tfloop.experiment.embedding import ClassifierInputs
 from tfloop.experiment.run_report import Thresholds
 from tfloop.loop.evaluator import Evaluator
 from tfloop.loop.sources import Sources
@@ -56,7 +59,17 @@ class StoredModel:
         return Thresholds.stored(self.folder, self.best["step"]) if self.which == "best" else None
 
     def feed(self, use: str, data: Any, batch_size: int) -> Feed:
+        if self.spec and (backbone := backbone_of(self.model)):
+            most = backbone.rows_at_once(self.spec.window) * self.evaluator.group.replicas
+            batch_size = min(batch_size, most)
         return self._sources.feed(use, data, batch_size)
+
+    def embedder(self) -> "StoredModel":
+        """The same, with what its classifier takes as the outputs."""
+        twin, group = copy.copy(self), self.evaluator.group
+        twin.task = ClassifierInputs(self.task)
+        twin.evaluator = Evaluator(group, self.model, twin.task)
+        return twin
 
     def _model(self, given: Any) -> keras.Model:
         settings, spec = self.settings, self.spec
@@ -65,11 +78,13 @@ class StoredModel:
         if given is not None:
             if not (spec and spec.classes):
                 raise InputError("For a run on data of your own, model= must be a Keras model.")
+            if settings and settings.backbone:
+                return model_building.build(settings, spec, given, self._backbone())
             return given(spec.input_shape, len(spec.classes.names))
         if not (settings and spec and user_code.is_code(settings.model)):
             return model_loading.rebuild(self.folder, float32=True)
         try:
-            model = model_building.build(settings, spec)
+            model = model_building.build(settings, spec, None, self._backbone())
             model_building.warn_if_edited(settings, self.folder, model)
             return model
         except InputError as error:
@@ -82,6 +97,10 @@ class StoredModel:
             if not unnamed:
                 log.warning(f"{error} Using the model's stored config instead.")
             return model
+
+    def _backbone(self) -> Any:
+        has_one = self.settings and self.settings.backbone
+        return model_loading.rebuild_part(self.folder, "backbone") if has_one else None
 
     def _task(self) -> tasks.Task:
         name, classes = (

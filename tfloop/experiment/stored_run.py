@@ -16,7 +16,7 @@ from tfloop.run import files, history
 from tfloop.run.folder import RunFolder
 
 if TYPE_CHECKING:
-    from tfloop.experiment.results import Evaluation, Predictions
+    from tfloop.experiment.results import Embeddings, Evaluation, Predictions
     from tfloop.experiment.stored_model import StoredModel
 
 
@@ -134,7 +134,23 @@ class Run:
         from tfloop.experiment import prediction
 
         settings, data = self._settings(PredictSettings, data, flags)
+        if settings.embeddings:
+            raise InputError("From Python, Run.embed gives the embeddings.")
         return prediction.predict(
+            self._model(settings.weights, settings.cpu_replicas), data, settings
+        )
+
+    def embed(self, data: Any, **flags: Any) -> "Embeddings":
+        """An object with `ids` and `embeddings`: what the classifier takes, a row a clip.
+
+        Args:
+            data: As for `predict`.
+            **flags: Those of `predict`. An .npz file is written only if `output` names one.
+        """
+        from tfloop.experiment import prediction
+
+        settings, data = self._settings(PredictSettings, data, flags)
+        return prediction.embed(
             self._model(settings.weights, settings.cpu_replicas), data, settings
         )
 

@@ -1,5 +1,7 @@
 """The lines that say what a command found and will do."""
 
+from typing import Any
+
 import keras
 import numpy as np
 
@@ -43,6 +45,8 @@ def audio(spec: DataSpec) -> str:
     if schema.kind == "waveform":
         bits = f" of {schema.pcm_bits}-bit samples" * (schema.audio_format == "int64_list")
         what = f"waveforms at {schema.sample_rate} Hz" if schema.sample_rate else "vectors"
+        if schema.stored_rate:
+            what = f"waveforms resampled from {schema.stored_rate} to {schema.sample_rate} Hz"
         return f"{schema.audio_key!r}, {what}, stored as {stored}{bits}"
     order = ", bins first" * schema.bins_first
     what = f"{schema.kind} of {schema.bins} values a frame"
@@ -76,6 +80,18 @@ def labels(spec: DataSpec) -> str:
 
 def model(name: str, built: keras.Model) -> str:
     return f"{name}, {built.count_params():,} parameters"
+
+
+def backbone(settings: TrainSettings, layer: Any) -> str:
+    if not layer:
+        return ""
+    source = f" at {layer.revision[:10]}" if layer.revision else ""
+    output = f" from {layer.output_name!r}" if hasattr(layer, "output_name") else ""
+    use = "frozen" + ", with cached embeddings" * bool(settings.cache_embeddings)
+    if settings.freeze_epochs is not None:
+        scale = settings.backbone_learning_rate_scale
+        use = f"trained from epoch {settings.freeze_epochs + 1}, at {scale:g} times the rate"
+    return f"{settings.backbone}{source}, {layer.width:,} values{output}; {use}"
 
 
 def plan(settings: TrainSettings, steps: int) -> str:

@@ -13,16 +13,19 @@ from keras.src.backend.common import global_state
 from tensorflow.python.eager import context
 
 from tfloop import callbacks, options
+from tfloop.audio import models
+from tfloop.audio.backbones.backbone import Backbone
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.cluster.strategy import make_strategy
 from tfloop.data import reading
-from tfloop.data.clips import Clips
+from tfloop.data.clips import Clips, RecordClips
 from tfloop.data.data_flags import DataSettings
-from tfloop.data.spec import DataSpec
+from tfloop.data.spec import DataSpec, ModelInput
 from tfloop.data.tfrecords import ClipSource
-from tfloop.errors import InputError
+from tfloop.errors import InputError, log
 from tfloop.experiment import (
+    fine_tuning,
     init_from,
     model_building,
     model_loading,
@@ -40,6 +43,8 @@ from tfloop.run.folder import RunFolder
 from tfloop.tasks import Task
 from tfloop.tracking.callback import Callback
 
+_LEAST_VALIDATION = 100
+
 
 def run(
     settings: TrainSettings,
@@ -54,11 +59,13 @@ def run(
     part, window = reading.Part(settings.valid_fraction or 0), None
     if settings.init_from and not stored:
         settings, window = init_from.like_earlier_run(settings, train_files)
-    if user_code.is_code(settings.task):  # That code may start TensorFlow.
+    resumed, backbone = folder if stored else None, None
+    if settings.backbone:  # It decides how the data is read.
+        backbone = _backbone(settings, resumed)
+    elif user_code.is_code(settings.task):  # That code may start TensorFlow.
         _strategy(settings)
-    train, task = _training_data(
-        settings, train_files, folder if stored else None, window, objects.task
-    )
+    takes = backbone and fine_tuning.input_of(backbone)
+    train, task = _training_data(settings, train_files, resumed, window, takes, objects.task)
     valid = None
     if valid_files or settings.valid_fraction:
         part = dataclasses.replace(part, held_out=not valid_files)
@@ -68,10 +75,14 @@ def run(
                 f"{len(broken):,} validation clip(s) hold NaN or infinity, so no validation could "
                 f"pick the best weights. The first is {broken[0]}. --skip_damaged leaves them out."
             )
-    settings = recipe.resolved(settings, train)
+    if backbone:
+        settings = fine_tuning.resolved(settings, backbone, train, valid)
+    settings = recipe.resolved(
+        settings, train, backbone and backbone.rows_at_once(train.spec.window)
+    )
     steps = recipe.steps_per_epoch(settings, len(train))
     strategy = _strategy(settings)
-    extensions = [RunFiles(settings, valid, data_stamp), *_callbacks(settings), *objects.callbacks]
+    group, extensions = ReplicaGroup(strategy), [*_callbacks(settings), *objects.callbacks]
     # From here on the other workers count on this one, so a signal waits for the loop.
     with signals.deferred(), _process_settings(settings):
         # Before any variable is made, for which workers with other models would wait in vain.
@@ -80,19 +91,11 @@ def run(
             "the data": train.spec.to_json(),
             "the file of --model": user_code.digest(settings.model),
         }
-        run_description.require_agreement(ReplicaGroup(strategy), facts)
+        run_description.require_agreement(group, facts)
         with strategy.scope():
-            model, origin = _model(settings, train, folder if stored else None, objects.model)
-            trainer = Trainer(
-                model,
-                recipe.make_optimizer(settings, steps),
-                task or recipe.make_task(settings, train),
-                callbacks=extensions,
-                model_dir=settings.model_dir,
-                **options.pick(settings, TrainerConfig),
-            )
+            model, origin = _model(settings, train, resumed, objects.model, backbone)
         rows = {
-            "Devices": f"{summary.devices(ReplicaGroup(strategy))}, {settings.precision}",
+            "Devices": f"{summary.devices(group)}, {settings.precision}",
             "Train": summary.size(train, len(train_files)),
             "Valid": summary.size(valid, len(valid_files or train_files)) if valid else "none",
             "Audio": summary.audio(train.spec),
@@ -100,14 +103,32 @@ def run(
             "Window": summary.window(train.spec),
             "Labels": summary.labels(train.spec),
             "Model": summary.model(settings.model or "", model) + origin,
+            "Backbone": summary.backbone(settings, backbone),
             "Plan": summary.plan(settings, steps),
             "Note": summary.schedule_note(settings, stored),
         }
-        if trainer.is_chief:
+        if group.is_chief:
             print(summary.table(rows))
+        if valid and not stored:
+            _warn_of_small_validation(valid)
+        taught: Clips = train
+        held: Clips | None = valid
+        if backbone:
+            fresh = not (resumed or settings.init_from)
+            taught, held = fine_tuning.embedded(group, model, settings, train, valid, fresh)
+        with strategy.scope():
+            trainer = Trainer(
+                model,
+                recipe.make_optimizer(settings, steps),
+                task or recipe.make_task(settings, train),
+                parameter_groups=fine_tuning.parameter_groups(settings, backbone, steps),
+                callbacks=[RunFiles(settings, held, data_stamp), *extensions],
+                model_dir=settings.model_dir,
+                **options.pick(settings, TrainerConfig),
+            )
         trainer.fit(
-            ClipSource(train, DataSettings(**options.pick(settings, DataSettings))),
-            valid and ClipSource(valid),
+            ClipSource(taught, DataSettings(**options.pick(settings, DataSettings))),
+            held and ClipSource(held),
             epochs=settings.epochs,
             steps_per_epoch=settings.steps_per_epoch,
             batch_size=settings.batch_size,
@@ -119,21 +140,42 @@ def _strategy(settings: TrainSettings) -> Any:
     return make_strategy(cpu_replicas=settings.cpu_replicas, worker_timeout=timeout, nccl=nccl)
 
 
+def _backbone(settings: TrainSettings, resumed: RunFolder | None) -> Backbone:
+    strategy = _strategy(settings)
+    facts = {
+        **stored_flags.common(settings),
+        "--backbone": os.path.basename(settings.backbone or ""),
+    }
+    run_description.require_agreement(ReplicaGroup(strategy), facts)
+    with strategy.scope(), _process_settings(settings):
+        return fine_tuning.backbone_for(settings, resumed)
+
+
+def _warn_of_small_validation(valid: Clips) -> None:
+    if len(valid) < _LEAST_VALIDATION:
+        log.warning(
+            f"The validation set has only {len(valid)} clips, too few to pick the best weights by: "
+            f"one clip moves a figure by {100 / len(valid):.1f} points. Hold out at least "
+            f"{_LEAST_VALIDATION}, or evaluate --weights=last as well."
+        )
+
+
 def _training_data(
     settings: TrainSettings,
     files: list[str],
     resumed: RunFolder | None,
     window: int | None,
+    takes: ModelInput | None,
     task: Task | None,
-) -> tuple[Clips, Task | None]:
+) -> tuple[RecordClips, Task | None]:
     """The clips, and the user's own task if there is one, for which they are then read."""
     part, own = reading.Part(settings.valid_fraction or 0), user_code.is_code(settings.task)
 
-    def read(kind: str | None) -> Clips:
+    def read(kind: str | None) -> RecordClips:
         if resumed and (spec := DataSpec.of_run(resumed)):
             return reading.follow(files, settings, spec, part, True)
         return reading.decide(
-            files, dataclasses.replace(settings, task=kind), part, True, window=window
+            files, dataclasses.replace(settings, task=kind), part, True, window=window, takes=takes
         )
 
     def width(clips: Clips) -> int:
@@ -173,14 +215,21 @@ def _process_settings(settings: TrainSettings) -> Iterator[None]:
 
 
 def _model(
-    settings: TrainSettings, train: Clips, resumed: RunFolder | None, function: Any
+    settings: TrainSettings,
+    train: Clips,
+    resumed: RunFolder | None,
+    function: Any,
+    backbone: Backbone | None,
 ) -> tuple[keras.Model, str]:
     """The model, and a few words on where its weights are from."""
     built_in, classes = settings.model in BUILT_IN_MODELS, train.spec.classes
     assert classes and train.labels
     if resumed and built_in:  # The function may have changed since; the run's config has not.
-        return model_loading.rebuild(resumed), ""
-    model = model_building.build(settings, train.spec, function)
+        if not backbone:
+            return model_loading.rebuild(resumed), ""
+        head = model_loading.rebuild_part(resumed, "head")
+        return models.joined(train.spec.window, backbone, head), ""
+    model = model_building.build(settings, train.spec, function, backbone)
     model_building.check_rate(model, train.spec)
     if resumed:
         model_building.warn_if_edited(settings, resumed, model)

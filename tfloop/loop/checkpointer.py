@@ -11,6 +11,7 @@ from tfloop.loop import layer_state
 from tfloop.loop.train_state import TrainState
 from tfloop.run import files, history, resuming
 from tfloop.run.folder import LostBest, RunFolder, Weights
+from tfloop.run.frozen import LostFrozen
 from tfloop.tracking.callback import Callback
 
 
@@ -51,6 +52,7 @@ class Checkpointer:
                     files.write_json(folder.model, self._described["model"])
                     if self._described["data"]:
                         files.write_json(folder.data_spec, self._described["data"])
+                folder.frozen.keep(self._state.frozen_arrays())
                 self._rows = history.Writer(folder.metrics, progress.rows, progress.step)
                 stack.callback(self._rows.close)
             yield restored
@@ -68,15 +70,18 @@ class Checkpointer:
         model = self._state.model
         own = layer_state.capture(model) if self._folder else {}
         if self._writes:
-            self._writes.save_best(Weights(best, self._state.variables.first(model.weights), own))
+            weights = Weights(best, self._state.variables.first(model.weights), own)
+            self._writes.save_best(weights, self._state.frozen())
 
     def has_best(self) -> bool:
         """For a run that had best weights: whether it still does, from a checkpoint if need be."""
         whole = True
-        if self._writes and not files.is_whole(self._writes.best):
+        if self._writes:
             try:
-                self._writes.save_best(self._writes.weights("best"))
-            except LostBest:
+                weights = self._writes.weights("best")
+                if not files.is_whole(self._writes.best):
+                    self._writes.save_best(weights, self._state.frozen())
+            except (LostBest, LostFrozen):
                 self._writes.remove(self._writes.best)
                 whole = False
         return self._group.gather_json(whole)[0]
@@ -91,7 +96,8 @@ class Checkpointer:
             every, step = config.keep_every_epochs, self._state.progress.step
             lasting = ended_epoch if every and ended_epoch and not ended_epoch % every else None
             self._rows.sync()
-            self._writes.checkpoints.save(step, header, arrays, config.keep_checkpoints, lasting)
+            archive = self._writes.without_frozen(header, arrays, self._state.frozen())
+            self._writes.checkpoints.save(step, *archive, config.keep_checkpoints, lasting)
             self._writes.upload()
         self._group.meet()  # Nobody goes on, or reports success, before the files are there.
         self._saved_at = time.monotonic()
@@ -123,6 +129,8 @@ class Checkpointer:
             raise RunError(f"The workers see different checkpoints. All must share {folder.place}.")
         if not checkpoint:
             return False
+        spare = self._state.frozen_arrays() if "frozen" in checkpoint.header else {}
+        folder.frozen.fill(checkpoint.header, checkpoint.arrays, spare)
         resuming.require_same(folder, checkpoint, self._described, self._state.model.weights)
         for doubt in resuming.doubts(folder, self._described["model"]) if self._writes else ():
             log.warning(doubt)

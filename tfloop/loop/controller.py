@@ -4,7 +4,7 @@ import dataclasses
 import math
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from tfloop.loop.checkpointer import Checkpointer
 from tfloop.loop.evaluator import Evaluator
 from tfloop.loop.monitor import Monitor
 from tfloop.loop.timing import Speed
-from tfloop.loop.train_state import MOST_SKIPS, Status
+from tfloop.loop.train_state import MOST_SKIPS, Status, TrainState
 from tfloop.loop.train_step import TrainBlock
 from tfloop.run.history import TIMINGS
 from tfloop.tracking.callback import Callback, TrainerView
@@ -44,7 +44,8 @@ class Controller:
     _stop_wanted: threading.Event
     _display: Display
     _checkpointer: Checkpointer
-    _block: TrainBlock
+    _block_at: Callable[[int], TrainBlock]  # For the stage that holds a step.
+    _state: TrainState
     _train: Feed
     _evaluator: Evaluator
     _valid: Feed | None
@@ -52,9 +53,10 @@ class Controller:
     _steps_per_epoch: int | None
 
     def __post_init__(self) -> None:
-        self._state = state = self._block.state
+        state = self._state
         self._group, self._config, self._progress = state.group, state.config, state.progress
-        self._monitor, self._pace = Monitor.parse(state.config.monitor), self._block.steps_per_loop
+        self._monitor = Monitor.parse(state.config.monitor)
+        self._block = self._block_at(state.progress.step)
         steps, accum = self._steps_per_epoch, state.config.accum_steps
         self._epoch_batches = steps * accum if steps else self._train.batches
         self._epoch_steps = self._epoch_batches and math.ceil(self._epoch_batches / accum)
@@ -143,10 +145,14 @@ class Controller:
         intervals = (config.log_interval, config.valid_interval, config.checkpoint_interval)
         ahead = [interval - progress.step % interval for interval in intervals if interval]
         asked = [callback.before_steps(self._trainer) for callback in self._callbacks]
-        steps = min([self._block_steps, *ahead, *filter(None, asked)])
+        left_in_stage, pace = (
+            self._state.stages.steps_left(progress.step),
+            self._block.steps_per_loop,
+        )
+        steps = min([self._block_steps, *ahead, *filter(None, [*asked, left_in_stage])])
         self._state.require_unchanged()
         to_end = feed.batches - progress.batches % feed.batches if feed.batches else math.inf
-        if feed.batches and not self._pace.saw_last_batch:  # It gets a block of its own.
+        if feed.batches and not pace.saw_last_batch:  # It gets a block of its own.
             steps = min(steps, max(int(to_end - 1) // config.accum_steps, 1))
         left = (self._epoch_batches or math.inf) - progress.epoch_batches
         limit = min(steps * config.accum_steps, left)
@@ -158,9 +164,10 @@ class Controller:
         steps, self._status = math.ceil(taken / config.accum_steps), Status(*report[3:])
         progress.advance(steps, taken)
         feed.reached(progress.position)
-        warm = self._pace.note(steps, seconds, last_batch=taken >= to_end or taken < limit)
+        warm = pace.note(steps, seconds, last_batch=taken >= to_end or taken < limit)
         for speed in (self._interval, self._whole):
             speed.note(steps, seconds, waited, warm)
+        self._block = self._block_at(progress.step)
         self._agree(checksum)
         if steps and self._due(config.checkpoint_interval, -1):
             self._save_due = True
@@ -176,7 +183,7 @@ class Controller:
         """Settles with all workers on the next block's length, a save and a stop."""
         self._checkpointer.check_uploads()
         wishes = [
-            -self._pace.block,
+            -self._block.steps_per_loop.block,
             self._checkpointer.overdue(),
             self._stop_wanted.is_set(),
             signals.received(),

@@ -24,8 +24,8 @@ from tfloop.loop.window_pooling import WindowPooling
 from tfloop.tasks import Task
 from tfloop.tracking.display import Display
 
-# Predictions stay on the devices until there are this many.
-_BLOCK_BYTES, _MOST_BATCHES = 32 << 20, 32
+# Predictions stay on the devices until there are this many, or they have taken this long.
+_BLOCK_BYTES, _MOST_BATCHES, _BLOCK_SECONDS = 32 << 20, 32, 2
 
 
 class Evaluator:
@@ -52,9 +52,10 @@ class Evaluator:
     def block(self, feed: Feed, counts: bool = True) -> InferenceBlock:
         """The block for feeds like this one. Unless it `counts` metrics, it only predicts."""
         mode, labelled = feed.spec and feed.spec.pooling, feed.batch_spec.y is not None
-        key = (feed.distributor.signature, mode, labelled, counts := counts and labelled)
+        model, counts = feed.entry or self.model, counts and labelled
+        key = (feed.distributor.signature, id(model), mode, labelled, counts)
         if key not in self.blocks:
-            group, model, task, pool = self.group, self.model, self.task, None
+            group, task, pool = self.group, self.task, None
             dry_run = DryRun(group, task, model, feed)
             if mode and feed.batch_spec.last is not None:
                 pool = WindowPooling(group, task, dry_run.outputs, mode)
@@ -98,16 +99,19 @@ class Evaluator:
         display.validated(done, pace.seconds_per_step, figures)
         return figures
 
-    def predict(self, feed: Feed) -> Iterator[Rows]:
-        """One pass, some examples at a time, in input order."""
+    def predict(self, feed: Feed, between: Callable[[], None] = lambda: None) -> Iterator[Rows]:
+        """One pass, some examples at a time, in input order. `between` is as for `evaluate`."""
         (block, iterator), next_clip, limit, more = self._start(feed, False), 0, 1, True
         waiting: dict[int, Rows] = {}  # Clips that finished before an earlier one did.
         with self.variables.for_inference():
             while more:
+                start = time.perf_counter()
                 parts = blocks.call(self.group, feed, block.predict, iterator, limit)
+                quick = _BLOCK_SECONDS * limit // (time.perf_counter() - start)
+                between()
                 more = len(parts) == limit * self.group.local_replicas
                 size = sum(getattr(a, "nbytes", 0) for a in tf.nest.flatten(parts)) / limit
-                fitting = np.clip(_BLOCK_BYTES // max(size, 1), 1, _MOST_BATCHES)
+                fitting = np.clip(min(_BLOCK_BYTES // max(size, 1), quick), 1, _MOST_BATCHES)
                 limit = int(self.group.exchange([fitting]).min())
                 for rows, real, invalid, clips in self._from_all_workers(parts):
                     if invalid:

@@ -6,7 +6,7 @@ synchronized BatchNormalization know of stand-in rows. The layers themselves sta
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -67,17 +67,24 @@ def dependent_on_replicas(model: keras.Layer) -> list[str]:
 
 
 @contextlib.contextmanager
-def adapted(model: keras.Layer, group: ReplicaGroup, invariant: bool) -> Iterator[None]:
-    """While this is open, the model's layers trace the versions below."""
+def adapted(
+    model: keras.Layer, group: ReplicaGroup, invariant: bool, frozen: Sequence[keras.Layer]
+) -> Iterator[None]:
+    """While this is open, the layers trace the versions below, and `frozen` are not trainable."""
     with contextlib.ExitStack() as stack:
+        for part in (
+            *frozen,
+            *(weight for layer in frozen for weight in layer._trainable_variables),
+        ):
+            stack.enter_context(with_attributes(part, _trainable=False))
         for layer in layers_of(model):
             if _is_dropout(layer):
-                stack.enter_context(_with(layer, call=functools.partial(_dropout, layer)))
+                stack.enter_context(with_attributes(layer, call=functools.partial(_dropout, layer)))
             elif isinstance(layer, keras.layers.BatchNormalization) and is_synchronized(
                 layer, invariant
             ):
                 moments = functools.partial(_global_moments, group, layer)
-                stack.enter_context(_with(layer, _moments=moments, synchronized=True))
+                stack.enter_context(with_attributes(layer, _moments=moments, synchronized=True))
         yield
 
 
@@ -173,9 +180,9 @@ def _global_moments(
 
 
 @contextlib.contextmanager
-def _with(layer: keras.Layer, **attributes: Any) -> Iterator[None]:
+def with_attributes(part: Any, **attributes: Any) -> Iterator[None]:
     """Sets attributes for a while, past Keras's tracking."""
-    own = vars(layer)
+    own = vars(part)
     before = {name: own[name] for name in attributes if name in own}
     own.update(attributes)
     try:

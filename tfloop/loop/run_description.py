@@ -14,6 +14,7 @@ import tensorflow as tf
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError
+from tfloop.loop.parameter_groups import NO_GROUPS
 from tfloop.loop.replica_layers import layers_of
 from tfloop.loop.train_state import TrainState
 from tfloop.options import options_of
@@ -29,11 +30,15 @@ def describe(
     fixed = [
         n for n, rule in options_of(config).items() if not rule.free and n not in ONLY_WARNED_OF
     ]
+    arguments = {**arguments, "parameter_groups": state.stages.described()}
+    inputs = feed.batch_spec.x
+    if feed.entry and feed.spec:
+        inputs = tf.TensorSpec([None, *feed.spec.input_shape])
     model = {
         "keras": config_of(state.model),
         "keras_version": keras.__version__,
         "inputs": tf.nest.map_structure(
-            lambda s: json.dumps([s.dtype.name, s.shape.as_list()]), feed.batch_spec.x
+            lambda s: json.dumps([s.dtype.name, s.shape.as_list()]), inputs
         ),
         "task": task.stored_config(),
         "task_class": built_in_base(task),
@@ -49,7 +54,7 @@ def describe(
     }
     return {
         "fixed": _plain({**{name: getattr(config, name) for name in fixed}, **arguments}),
-        "defaults": {name: getattr(type(config), name) for name in fixed},
+        "defaults": {"parameter_groups": NO_GROUPS, **{n: getattr(type(config), n) for n in fixed}},
         "model": model,
         "data": feed.spec and feed.spec.to_json(),
         "trained": state.trained,

@@ -1,16 +1,20 @@
 """All that changes in training, and so all that a checkpoint holds of the loop."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfloop.errors import InputError, listing, log
+from tfloop.loop import layer_state
 from tfloop.loop.config import TrainerConfig
 from tfloop.loop.metric_set import MetricSet
 from tfloop.loop.model_variables import ModelVariables, require_in_scope
+from tfloop.loop.parameter_groups import ParameterGroup, Stages
 from tfloop.loop.replica_layers import dependent_on_replicas, layers_of
 from tfloop.run.checkpoints import Checkpoint
+from tfloop.run.folder import numbered
 from tfloop.run.position import Progress
 
 # So many skipped steps in a row end the run. float16 needs a few to find its scale.
@@ -40,6 +44,7 @@ class TrainState:
         optimizer: Any,
         metrics: MetricSet,
         config: TrainerConfig,
+        groups: Sequence[ParameterGroup],
     ) -> None:
         self.progress, self.variables, self.optimizer = progress, variables, optimizer
         self.group, self.model, self.metrics = variables.group, variables.model, metrics
@@ -57,6 +62,7 @@ class TrainState:
         if not optimizer.built:
             with self.group.strategy.scope():
                 optimizer.build(self.weights)
+        self.stages = Stages(groups, self.model, optimizer, self.group)
         places = {id(weight): place for place, weight in enumerate(self.model.weights)}
         self.trained = [places[id(weight)] for weight in self.weights]
         self.scales_loss = any(layer.compute_dtype == "float16" for layer in layers)
@@ -68,6 +74,7 @@ class TrainState:
             "optimizer": optimizer.variables,
             "averages": self.averages,
             "status": [self.status],
+            "groups": [counter for own in self.stages.counters.values() for counter in own],
         }
         variables.averages = list(zip(self.weights, self.averages))
         variables.spread_seeds(config.seed)
@@ -92,6 +99,25 @@ class TrainState:
         """A checkpoint's header and arrays. Every worker calls it; the chief gets the arrays."""
         header = {"progress": dataclasses.asdict(self.progress), "averaged": self.trained}
         return header, self.variables.capture(self._shared, self.metrics.variables)
+
+    def frozen(self) -> dict[str, Any]:
+        """The variables that no step changes at present, by their names in a checkpoint."""
+        moving = {*map(id, [*self.stages.trained(self.progress.step), *self.variables.per_replica])}
+        still = {id(weight): weight for weight in self.model.weights if id(weight) not in moving}
+        # Keras names a slot after its weight. A wrong guess only costs room.
+        slots = tuple(f"{weight.path.replace('/', '_')}_" for weight in still.values())
+        ours = {*still, *(id(v) for v in self.optimizer.variables if v.name.startswith(slots))}
+        ours |= {id(average) for weight, average in self.variables.averages if id(weight) in still}
+        kinds = {"weights": self.model.weights, **self._shared}
+        return {
+            n: v for kind in kinds for n, v in numbered(kind, kinds[kind]).items() if id(v) in ours
+        }
+
+    def frozen_arrays(self) -> dict[str, np.ndarray]:
+        """Their values, and what layers keep besides their weights."""
+        frozen = self.frozen()
+        values = self.variables.first(list(frozen.values()))
+        return {**dict(zip(frozen, values)), **layer_state.capture(self.model)}
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.variables.restore(checkpoint.arrays, self._shared, self.metrics.variables)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tfloop.data.batch import Batch
@@ -20,24 +21,32 @@ from tfloop.tasks import Task
 class TrainBlock:
     """`run(iterator, limit)` trains on up to `limit` batches, and is traced once.
 
-    It returns the distributor's report, followed by the update rule's `Status`.
+    It returns the distributor's report, followed by the update rule's `Status`. It serves the
+    stage that holds `step`. `model` is the part of the run's model that takes the batches.
     """
 
     def __init__(
-        self, task: Task, state: TrainState, distributor: BatchDistributor, xla: Compilation
+        self,
+        task: Task,
+        state: TrainState,
+        model: keras.Layer,
+        distributor: BatchDistributor,
+        xla: Compilation,
+        step: int,
     ) -> None:
-        self._task, self.state, self._distributor = task, state, distributor
+        self._task, self.state, self._model, self._distributor = task, state, model, distributor
+        self._weights, self._frozen = state.stages.trained(step), state.stages.waiting(step)
         self._group, self._variables, self._metrics = state.group, state.variables, state.metrics
         self._accum_steps = accum_steps = state.config.accum_steps
         self.steps_per_loop = StepsPerLoop()
-        self._reached: list[bool] = []
+        self._reached: list[keras.Variable] = []  # The weights that have a gradient.
         # What a bad step must not change, besides the weights and the optimizer.
         self._guarded = [
             *state.variables.per_replica,
             *(state.metrics.variables if accum_steps > 1 else ()),
         ]
         if accum_steps > 1:
-            size = sum(weight.value.shape.num_elements() for weight in state.weights) + 2
+            size = sum(weight.value.shape.num_elements() for weight in self._weights) + 2
             self._accumulated = self._group.local_variable(tf.zeros([size]))
 
         # XLA cannot hold the reduction, so with several replicas it gets the parts around it.
@@ -56,7 +65,7 @@ class TrainBlock:
 
     def backward(self, r: int, batch: Batch) -> tuple[Any, tuple[Any, ...]]:
         """What a batch adds to the step, and what the metrics need of it."""
-        model, weights, real = self.state.model, self.state.weights, batch.real
+        model, weights, real = self._model, self._weights, batch.real
         statistics = Snapshot(self._group.own(self._variables.unsynchronized, r))
         with tf.GradientTape() as tape:
             y, outputs = self._task.align_labels(batch.y, forward(self._task, model, batch, True))
@@ -70,7 +79,7 @@ class TrainBlock:
             if real is not None:  # Synchronized layers pass gradients on to other replicas.
                 scaled *= tf.cast(real, tf.float32)
         gradients = tape.gradient(scaled, [weight.value for weight in weights])
-        self._reached = [gradient is not None for gradient in gradients]
+        self._reached = [weight for weight, g in zip(weights, gradients) if g is not None]
         gradients = [
             tf.ensure_shape(tf.cast(tf.convert_to_tensor(g), tf.float32), weight.shape)
             for g, weight in zip(gradients, weights)
@@ -95,8 +104,7 @@ class TrainBlock:
 
     def apply(self, r: int, total: Any) -> tf.Tensor:
         if not isinstance(total, GradientSums):
-            shapes = [w.shape for w, has in zip(self.state.weights, self._reached) if has]
-            total = update.unpack(total, shapes)
+            total = update.unpack(total, [weight.shape for weight in self._reached])
         return update.apply(self.state, r, total, self._reached)
 
     def _sum_over_replicas(self, sums: Any) -> Any:
@@ -111,7 +119,9 @@ class TrainBlock:
         return tf.cast(~tf.reduce_all(tf.math.is_finite(flat)), tf.float32)
 
     def _block(self, iterator: Any, limit: tf.Tensor) -> tf.Tensor:
-        with replica_layers.adapted(self.state.model, self._group, self._variables.invariant):
+        with replica_layers.adapted(
+            self._model, self._group, self._variables.invariant, self._frozen
+        ):
             if self._accum_steps == 1:
                 taken = self._each_batch(iterator, limit, self._train_step)
             else:

@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from tfloop.loop.dry_run import DryRun
 from tfloop.loop.evaluator import Evaluator, joined
 from tfloop.loop.metric_set import MetricSet
 from tfloop.loop.monitor import Monitor
+from tfloop.loop.parameter_groups import ParameterGroup
 from tfloop.loop.replica_layers import keep_inputs_exact
 from tfloop.loop.sources import Sources
 from tfloop.loop.train_state import TrainState
@@ -53,6 +55,7 @@ class Trainer:
         strategy: By default the one in scope, or else the one that the optimizer was made in.
         model_dir: The run's folder, as a path or an s3:// or gs:// URL; `fit` resumes what it
             finds there. None writes nothing.
+        parameter_groups: `ParameterGroup` objects, for layers with a rate or a start of their own.
         callbacks: `tfloop.Callback` or `keras.callbacks.Callback` objects.
         verbose: 0 shows no progress.
         {options}
@@ -79,6 +82,7 @@ class Trainer:
         *,
         strategy: tf.distribute.Strategy | None = None,
         model_dir: str | os.PathLike[str] | None = None,
+        parameter_groups: Sequence[ParameterGroup] = (),
         callbacks: Sequence[Callback | keras.callbacks.Callback] = (),
         seed: int | None = None,
         verbose: int = 1,
@@ -88,6 +92,11 @@ class Trainer:
             raise InputError(f"The model must be a Keras 3 model, not {model!r}.")
         if not isinstance(task, Task):
             raise InputError(f"task must be a Task object, such as MultiLabel(50), not {task!r}.")
+        self._groups: list[Any] = (
+            list(parameter_groups) if isinstance(parameter_groups, Iterable) else [None]
+        )
+        if not all(isinstance(group, ParameterGroup) for group in self._groups):
+            raise InputError("parameter_groups must be a list of tfloop.ParameterGroup objects.")
         local_optimizer.check(optimizer)
         keep_inputs_exact(model)
         self.model, self.optimizer, self.task = model, optimizer, task
@@ -166,7 +175,7 @@ class Trainer:
             if self._folder:
                 self._folder.refresh()
             feed = self._sources.feed("train", train, batch_size, running=bool(steps_per_epoch))
-            block, evaluator = self._train_block(feed), self._evaluator
+            (state, block_at), evaluator = self._train_blocks(feed), self._evaluator
             held = None if valid is None else self._validation_feed(valid, batch_size)
             if batch_size and feed.shared and (not held or held.shared):
                 log.warning("batch_size is ignored: a Dataset brings its own batches.")
@@ -177,9 +186,9 @@ class Trainer:
                 "valid_data": held and held.fingerprint,
                 "monitor": self._monitor.name,
             }
-            described = run_description.describe(block.state, self.task, feed, arguments)
-            run_description.require_same_on_all_workers(block.state, described, epochs)
-            checkpointer = Checkpointer(self._folder, block.state, self._callbacks, described)
+            described = run_description.describe(state, self.task, feed, arguments)
+            run_description.require_same_on_all_workers(state, described, epochs)
+            checkpointer = Checkpointer(self._folder, state, self._callbacks, described)
             with checkpointer.opened() as restored:
                 if restored and self._folder:
                     feed.catch_up(self.progress.position)
@@ -187,7 +196,8 @@ class Trainer:
                     self._display.say(f"Resumed {self._folder.place} at step {self.step}.")
                 with self._running():
                     host = self, self._callbacks, self._stop_wanted, self._display, checkpointer
-                    Controller(*host, block, feed, evaluator, held, epochs, steps_per_epoch).run()
+                    work = block_at, state, feed, evaluator, held
+                    Controller(*host, *work, epochs, steps_per_epoch).run()
         if late:  # A script must not go on to its next run while it is being preempted.
             raise signals.interruption(late[0], "after the run had finished.")
         return copy.deepcopy(self.progress.history)
@@ -215,21 +225,30 @@ class Trainer:
         feed = self._feed_to_score("predict", data, batch_size)
         return joined([rows.outputs for rows in self._evaluator.predict(feed)])
 
-    def _train_block(self, feed: Feed) -> TrainBlock:
-        """The block that trains on feeds like this one."""
-        group, task, key = self._group, self.task, feed.distributor.signature
-        if key not in self._blocks:
-            dry_run, variables = DryRun(group, task, self.model, feed), self._evaluator.variables
-            if not self._state:
-                metrics = MetricSet(group, task, True, dry_run.sample())
-                self._state = TrainState(
-                    self.progress, variables, self.optimizer, metrics, self.config
-                )
-            wanted, own_metrics = self.config.jit_compile, self._state.metrics.compilable
-            xla = dry_run.compilation(wanted, variables.synchronized, own_metrics)
-            self._blocks[key] = TrainBlock(task, self._state, feed.distributor, xla)
-        self._blocks[key].state.require_unchanged()
-        return self._blocks[key]
+    def _train_blocks(self, feed: Feed) -> tuple[TrainState, Callable[[int], TrainBlock]]:
+        """The run's state, and for any step the block that trains on feeds like this one."""
+        group, task, model = self._group, self.task, feed.entry or self.model
+        dry_run = functools.cache(lambda: DryRun(group, task, model, feed))
+        if not self._state:
+            metrics, variables = (
+                MetricSet(group, task, True, dry_run().sample()),
+                self._evaluator.variables,
+            )
+            self._state = TrainState(
+                self.progress, variables, self.optimizer, metrics, self.config, self._groups
+            )
+        (state := self._state).require_unchanged()
+
+        def block_at(step: int) -> TrainBlock:
+            key = feed.distributor.signature, id(model), state.stages.start(step)
+            if key not in self._blocks:
+                wanted, synchronized = self.config.jit_compile, state.variables.synchronized
+                xla = dry_run().compilation(wanted, synchronized, state.metrics.compilable)
+                self._blocks[key] = TrainBlock(task, state, model, feed.distributor, xla, step)
+            return self._blocks[key]
+
+        block_at(self.step)  # Finds any misfit before the folder is touched.
+        return state, block_at
 
     def _feed_to_score(self, use: str, data: Any, batch_size: int | None) -> Feed:
         if (folder := self._folder) and self.status == "idle":

@@ -1,5 +1,6 @@
 """The update rule: from each replica's gradients to the same new weights on all."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -28,12 +29,12 @@ def loss_scale(state: TrainState, replica: int) -> tf.Tensor | float:
 
 
 def apply(
-    state: TrainState, replica: int, total: GradientSums, reached: Sequence[bool]
+    state: TrainState, replica: int, total: GradientSums, weights: Sequence[keras.Variable]
 ) -> tf.Tensor:
     """Takes a step with the sums of all replicas, if they are finite; returns whether it did.
 
     Every replica computes the same from the same sums. A bad step is undone by selection, not by
-    a branch, which on a GPU would wait for the host. `reached` says which weights have a gradient.
+    a branch, which on a GPU would wait for the host. `weights` are those that have a gradient.
     """
     group, config, status = state.group, state.config, _status(state, replica)
     factor = tf.math.divide_no_nan(1.0, total.units * loss_scale(state, replica))
@@ -43,19 +44,13 @@ def apply(
     if config.clip_norm:
         factor *= config.clip_norm / tf.maximum(norm, config.clip_norm)
 
-    weights = [weight for weight, has in zip(state.weights, reached) if has]
     gradients = [tf.cast(g * factor, w.dtype) for g, w in zip(total.gradients, weights)]
-    copies = group.own([*weights, *state.optimizer.variables], replica)
-    old = [copy.read_value() for copy in copies]
-    new, rate = local_optimizer.next_values(state.optimizer, weights, gradients, old, step_ok)
-    for copy, before, after in zip(copies, old, new):
-        if after is not before:
-            copy.assign(after)
+    own = functools.partial(group.own, replica=replica)
+    parts = state.stages.parts(weights)
+    rate = local_optimizer.step(state.optimizer, weights, gradients, parts, own, step_ok)
 
     if config.ema_decay:
-        for average, weight in zip(
-            *(group.own(v, replica) for v in (state.averages, state.weights))
-        ):
+        for average, weight in zip(own(state.averages), own(state.weights)):
             moved = average + (1 - config.ema_decay) * (weight - average)
             average.assign(tf.where(step_ok, moved, average))
     skipped = ~step_ok & (total.units > 0)

@@ -16,7 +16,7 @@ import numpy as np
 from tfloop.errors import InputError, RunError
 from tfloop.storage import shown
 
-FORMAT = 2
+FORMAT = 3
 PARTIAL = ".partial"
 _HEADER = "header.json"
 
@@ -96,6 +96,12 @@ def write_archive(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def begin_array(file: IO[bytes], shape: tuple[int, ...], dtype: Any) -> None:
+    """Writes the header of an .npy file, whose rows can then follow a few at a time."""
+    header = {"descr": np.dtype(dtype).str, "fortran_order": False, "shape": (*map(int, shape),)}
+    np.lib.format.write_array_header_1_0(file, header)
 
 
 def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from tfloop import storage
 from tfloop.errors import InputError, log
 from tfloop.run import files, history
 from tfloop.run.checkpoints import Checkpoint, Checkpoints
+from tfloop.run.frozen import FrozenArrays
 from tfloop.run.lock import locked
 from tfloop.run.mirror import mirror_of
 
@@ -28,7 +29,7 @@ class LostBest(InputError):
     """A run had best weights, and has them no more."""
 
 
-def numbered(group: str, arrays: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+def numbered(group: str, arrays: Sequence[Any]) -> dict[str, Any]:
     """Names for storing a list of arrays in an archive."""
     return {f"{group}/{i:05}": array for i, array in enumerate(arrays)}
 
@@ -58,6 +59,7 @@ class RunFolder:
         self.identity = self.path / "tracking.json"
         self.best = self.path / "best" / "weights.npz"
         self.thresholds = self.path / "best" / "thresholds.json"
+        self.frozen = FrozenArrays(self.path / "frozen.npz")
         self.checkpoints = Checkpoints(self.path / "checkpoints", mirror)
         self.refresh()
 
@@ -123,15 +125,22 @@ class RunFolder:
                 "new run would overwrite it. Use another model_dir."
             )
         self.remove(self.best)
+        self.remove(self.frozen.path)
 
     def require_run(self, flag: str) -> None:
         if not self.best.exists() and not self.checkpoints.paths():
             cause = "holds no checkpoint" if self.path.is_dir() else "is not a folder"
             raise InputError(f"{flag}: {self.place} {cause}. It must be the model_dir of a run.")
 
-    def save_best(self, weights: Weights) -> None:
+    def save_best(self, weights: Weights, frozen: Iterable[str]) -> None:
         arrays = {**numbered("weights", weights.values), **weights.layer_state}
-        files.write_archive(self.best, weights.header, arrays)
+        files.write_archive(self.best, *self.without_frozen(weights.header, arrays, frozen))
+
+    def without_frozen(
+        self, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray], frozen: Iterable[str]
+    ) -> tuple[dict[str, Any], Mapping[str, np.ndarray]]:
+        """`frozen` names the variables that have not changed; layers' own state seldom does."""
+        return self.frozen.without(header, arrays, [*frozen, *_layer_state(arrays)])
 
     def weights(self, which: str) -> Weights:
         """The model's "best" or "last" weights."""
@@ -141,12 +150,15 @@ class RunFolder:
         loss = f"{storage.shown(self.best)} is missing"
         if which == "best" and self.best.exists():
             try:
-                return _weights(*files.read_archive(self.best))
+                header, arrays = files.read_archive(self.best)
+                self.frozen.fill(header, arrays, {})
+                return _weights(header, arrays)
             except files.Damaged as damage:
                 loss = str(damage)
         checkpoint = self.checkpoints.newest()
         if checkpoint is None:
             raise InputError(f"{loss}." if which == "best" else f"{self.place} has no checkpoint.")
+        self.frozen.fill(checkpoint.header, checkpoint.arrays, {})
         progress = checkpoint.header["progress"]
         if which == "last":
             return _weights({"step": progress["step"]}, checkpoint.arrays)
@@ -160,12 +172,16 @@ class RunFolder:
                 "load_model(which='last'), gives the newest."
             )
         log.warning(f"{loss}. Taking the same best weights from {storage.shown(checkpoint.path)}.")
+        self.frozen.fill(checkpoint.header, checkpoint.arrays, {})
         return _as_validated(progress["best"], checkpoint)
 
 
 def _weights(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Weights:
-    own = {name: array for name, array in arrays.items() if name.startswith(f"{LAYER_STATE}/")}
-    return Weights(header, members("weights", arrays), own)
+    return Weights(header, members("weights", arrays), _layer_state(arrays))
+
+
+def _layer_state(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: array for name, array in arrays.items() if name.startswith(f"{LAYER_STATE}/")}
 
 
 def _as_validated(header: dict[str, Any], checkpoint: Checkpoint) -> Weights:

@@ -113,7 +113,12 @@ def reordered(stored: list[str], names: list[str]) -> Iterator[str]:
 
 def require_shapes(kind: str, stored: Sequence[tuple[int, ...]], variables: Sequence[Any]) -> None:
     """Refuses stored arrays that are not those of `variables`."""
-    what = {"weights": "model", "layers": "model", "averages": "ema_decay"}.get(kind, kind)
+    what = {
+        "weights": "model",
+        "layers": "model",
+        "averages": "ema_decay",
+        "groups": "optimizer",
+    }.get(kind, kind)
     live = [tuple(variable.shape) for variable in variables]
     if list(stored) != live:
         misfits = (f"shape {was} is now {now}" for was, now in zip(stored, live) if was != now)
@@ -149,7 +154,9 @@ def brief(value: Any) -> str:
 
 
 def _moved(now: Any, was: Any) -> bool:
-    """Whether a file of class names is the same one in another folder."""
+    """Whether a file of class names is the same one in another folder, or a path is now gone."""
+    if isinstance(now, str):
+        return os.path.abspath(now) == was
     both = isinstance(now, tuple) and len(now) == len(was) == 1
     file = both and (os.path.isabs(was[0]) or storage.is_url(was[0]))
     return file and os.path.basename(now[0]) == os.path.basename(was[0])

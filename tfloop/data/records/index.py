@@ -38,6 +38,9 @@ class Index:
         self.damage = [Damage(paths[file], at, problem) for file, at, problem in found.damage]
         if schema and self.notes:
             self._drop(catalog.misfits(schema, self.notes), settings.skip_damaged)
+            if schema.stored_rate:
+                rates = self.notes["rate"]
+                self.notes["rate"] = np.where(rates, rates, schema.stored_rate)
             self.notes["length"] = schema.lengths(self.notes["frames"], self.notes["rate"])
         if self.damage and not quiet:
             count, lines = len(self.damage), scan.lines(self.damage)

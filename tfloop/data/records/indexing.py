@@ -88,7 +88,9 @@ def _cached_scan(
     wait: bool,
 ) -> Scanned:
     # The notes hold each record's own rate, so they serve any other.
-    asked = schema and dataclasses.asdict(dataclasses.replace(schema, sample_rate=None))
+    asked = schema and dataclasses.asdict(
+        dataclasses.replace(schema, sample_rate=None, stored_rate=None)
+    )
     recipe = [settings.max_record_mb, settings.skip_damaged, asked]
     with cache.locking(place := cache.entry(stamps[group], recipe, ".npz"), wait=wait):
         with contextlib.suppress(files.Damaged):  # Or not there yet.

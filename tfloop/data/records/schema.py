@@ -46,6 +46,7 @@ class Schema:
     frame_rate: float | None = None
     label_key: str | None = None
     id_key: str | None = None
+    stored_rate: int | None = None  # Of records that state none, if it is not `sample_rate`.
 
     @property
     def rate(self) -> float | None:
@@ -67,7 +68,8 @@ class Schema:
         """Samples from -1 to 1, or [frames, bins] as stored."""
         if self.audio_format == "encoded":
             return sound.decode(self.stored_bytes(example), self.sample_rate)[0]
-        return self.resampled(self.shaped(self._numbers(example)), self._own_rate(example))
+        rate = self._own_rate(example) or self.stored_rate or 0
+        return self.resampled(self.shaped(self._numbers(example)), rate)
 
     def shaped(self, values: np.ndarray) -> np.ndarray:
         """Stored numbers as samples from -1 to 1, or as [frames, bins]."""

@@ -1,0 +1,1 @@
+"""Pretrained encoders, as Keras layers from waveforms to embeddings."""

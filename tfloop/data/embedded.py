@@ -1,0 +1,69 @@
+"""Clips whose windows have been through a frozen backbone, so that batches hold embeddings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfloop.data import windows
+from tfloop.data.clips import Clips
+from tfloop.data.records.bucket_reader import Visits
+from tfloop.data.window_reader import WindowReader
+
+
+class EmbeddedClips(Clips):
+    """They are `clips` in all else, so a run is the same data with or without the cache.
+
+    Args:
+        owners: The clip of each window, as `windows.cover` gives them.
+        parts: Together, a row for each window: its embedding, and then its loudest sample.
+        entry: The part of the model that takes embeddings.
+    """
+
+    def __init__(
+        self, clips: Clips, owners: np.ndarray, parts: Sequence[np.ndarray], entry: Any
+    ) -> None:
+        self.spec, self.lengths, self.labels = clips.spec, clips.lengths, clips.labels
+        self.checksums, self._clips = clips.checksums, clips
+        self._reader = _Rows(clips, owners, parts, entry)
+
+    def window_reader(self, visits: Visits) -> WindowReader:
+        return self._reader
+
+    def ids(self) -> list[str]:
+        return self._clips.ids()
+
+    def sample(self, most: int) -> np.ndarray:
+        """The embeddings of some clips, spread evenly, each of a window that is not silent."""
+        clips = np.arange(0, len(self), -(-len(self) // most))
+        return self._reader.at_random(clips, np.random.default_rng(0).random((len(clips), 4)))
+
+
+class _Rows(WindowReader):
+    def __init__(
+        self, clips: Clips, owners: np.ndarray, parts: Sequence[np.ndarray], entry: Any
+    ) -> None:
+        super().__init__(clips.spec, int, None, False)
+        self.shape, self.entry, self._parts = (parts[0].shape[1] - 1,), entry, parts
+        self._edges, self._counts = np.cumsum([0, *map(len, parts)]), np.bincount(owners)
+        self._firsts = self._counts.cumsum() - self._counts
+        peaks = np.concatenate([part[:, -1] for part in parts])
+        self._heard = peaks >= windows.QUIET * np.maximum.reduceat(peaks, self._firsts)[owners]
+
+    def at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        places = np.clip(-(-starts // self.spec.hop), 0, self._counts[clips] - 1)
+        x = self._rows(self._firsts[clips] + places)
+        x[clips < 0] = 0
+        return x
+
+    def at_random(self, clips: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """As for audio, later draws replace a silent window."""
+        tried = self._firsts[clips, None] + (draws * self._counts[clips, None]).astype(int)
+        return self._rows(tried[np.arange(len(clips)), self._heard[tried].argmax(1)])
+
+    def _rows(self, numbers: np.ndarray) -> np.ndarray:
+        x = np.empty((len(numbers), *self.shape), self.dtype)
+        homes = np.searchsorted(self._edges, numbers, "right") - 1
+        for home in np.unique(homes).tolist():
+            x[homes == home] = self._parts[home][numbers[homes == home] - self._edges[home], :-1]
+        return x

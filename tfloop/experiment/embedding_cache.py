@@ -1,0 +1,105 @@
+"""A frozen backbone's embeddings of every window: computed once, and kept in the cache."""
+
+import dataclasses
+import itertools
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfloop.audio.backbones.backbone import Backbone
+from tfloop.cluster import signals
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data import cache, windows
+from tfloop.data.clips import RecordClips
+from tfloop.data.embedded import EmbeddedClips
+from tfloop.data.tfrecords import ClipSource
+from tfloop.fingerprints import checksum
+from tfloop.loop import layer_state
+from tfloop.loop.evaluator import Evaluator
+from tfloop.loop.run_description import config_of
+from tfloop.loop.sources import Sources
+from tfloop.progress import progress
+from tfloop.run import files
+from tfloop.tasks import Task
+
+# A set is stored in parts, so that a job that is stopped loses one at most. Each stays open.
+_LEAST_WINDOWS, _MOST_PARTS = 4096, 128
+
+
+def size(backbone: Backbone, *sets: RecordClips | None) -> int:
+    """At most how many bytes their embeddings take."""
+    count = sum(len(windows.cover(c.lengths, c.spec, True)[0]) for c in sets if c)
+    return 4 * count * (backbone.width + 1)
+
+
+class _WithPeaks(Task):
+    def forward(self, model: keras.Model, x: Any, training: bool) -> Any:
+        return tf.concat([model(x, training=False), tf.reduce_max(tf.abs(x), 1, keepdims=True)], 1)
+
+
+class EmbeddingCache:
+    """Every worker makes the same calls. They share the work, and each keeps all of the result."""
+
+    def __init__(self, group: ReplicaGroup, backbone: Backbone, head: keras.Layer) -> None:
+        self._group, self._backbone, self._head = group, backbone, head
+        self._evaluator = Evaluator(group, backbone, _WithPeaks())
+        self._sources = Sources(group, backbone, self._evaluator.task, None, None)
+        state = [
+            *self._evaluator.variables.first(backbone.weights),
+            *layer_state.capture(backbone).values(),
+        ]
+        # Keras's ids of shared objects differ from process to process.
+        config = re.sub(r', "shared_object_id": \d+', "", json.dumps(config_of(backbone)))
+        self._recipe = [config, checksum(state)]
+
+    def of(self, clips: RecordClips, use: str) -> EmbeddedClips:
+        """For "training", every window that covers a clip; else those that validation takes."""
+        every = use == "training" or clips.spec.pooling != "center"
+        owners = windows.cover(clips.lengths, clips.spec, every)[0]
+        each = max(_LEAST_WINDOWS, math.ceil(len(owners) / _MOST_PARTS))
+        edges = [*np.unique(owners[::each]).tolist(), len(clips)]
+        tell, parts = progress(len(owners), f"{use} windows embedded"), list[np.ndarray]()
+        for start, stop in itertools.pairwise(edges):
+            some, done = clips.some(slice(start, stop)), np.searchsorted(owners, [start, stop])
+            how = [
+                *self._recipe,
+                some.fingerprint(),
+                dataclasses.asdict(clips.spec.schema),
+                clips.spec.window,
+                every,
+            ]
+            place, shape = (
+                cache.entry([], how, ".npy"),
+                (done[1] - done[0], self._backbone.width + 1),
+            )
+            if not self._group.exchange([_is_whole(place, shape)]).all():
+                self._compute(some, every, place, shape, lambda n, before=done[0]: tell(before + n))
+            parts.append(np.load(place, "r"))
+        cache.trim()
+        return EmbeddedClips(clips, owners, parts, self._head)
+
+    def _compute(self, clips: RecordClips, every: bool, place: Path, shape: Any, tell: Any) -> None:
+        rows = self._backbone.rows_at_once(clips.spec.window) * self._group.replicas
+        feed, done = self._sources.feed("predict", ClipSource(clips, pooled=not every), rows), 0
+        with files.replacing(place) as file:
+            files.begin_array(file, shape, np.float32)
+            for part in self._evaluator.predict(feed, self._look_for_signal):
+                file.write(part.outputs.tobytes())
+                tell(done := done + len(part.outputs))
+
+    def _look_for_signal(self) -> None:
+        if number := int(self._group.exchange([signals.received()]).max()):
+            raise signals.interruption(number, "while embedding. The same command goes on.")
+
+
+def _is_whole(place: Path, shape: tuple[int, int]) -> bool:
+    try:
+        return np.load(place, "r").shape == shape
+    except (OSError, ValueError, EOFError):
+        return False
