@@ -5,7 +5,7 @@ OLD_PYTHON ?= python3.10
 BIN = $(VENV)/bin
 PYTEST = -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint test-gpu test-old bench soak soak-s3 docs
+.PHONY: demo test lint test-gpu test-old test-oracle bench soak soak-s3 docs
 
 $(VENV)/.audio: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -31,6 +31,11 @@ $(VENV)/.gpu: $(VENV)/.dev
 		soundfile==0.13.1 soxr==0.5.0.post1 matplotlib==3.8.4
 	touch $@
 
+.venv-oracle/.installed:
+	$(PYTHON) -m venv .venv-oracle
+	.venv-oracle/bin/python -m pip install --quiet torch torchaudio transformers
+	touch $@
+
 demo: $(VENV)/.audio
 	rm -rf runs/demo
 	$(BIN)/python examples/synthesize_recordings.py runs/demo/recordings
@@ -39,7 +44,7 @@ demo: $(VENV)/.audio
 		--epochs=15 --cpu_replicas=2
 
 test: $(VENV)/.dev
-	$(BIN)/python $(PYTEST) -m 'not gpu'
+	$(BIN)/python $(PYTEST) -m 'not gpu and not oracle'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -50,7 +55,10 @@ test-gpu: $(VENV)/.gpu
 	TFLOOP_TEST_GPU=1 $(BIN)/python -m pytest -m 'gpu or placement'
 
 test-old: .venv-old/.dev
-	.venv-old/bin/python $(PYTEST) -m 'not gpu'
+	.venv-old/bin/python $(PYTEST) -m 'not gpu and not oracle'
+
+test-oracle: $(VENV)/.dev .venv-oracle/.installed
+	TFLOOP_ORACLE=.venv-oracle/bin/python $(BIN)/python -m pytest -m oracle -s
 
 bench: export TFLOOP_BENCH_RESULTS = $(VENV)/bench.jsonl
 bench: $(VENV)/.bench $(if $(shell command -v nvidia-smi),$(VENV)/.gpu)

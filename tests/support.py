@@ -31,6 +31,7 @@ from tfloop.run.history import TIMINGS
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny_model.py"
+PRETRAINED = ROOT / "tests" / "fixtures" / "pretrained"
 RATE = 4000
 
 
@@ -132,6 +133,13 @@ def write_records(path, records, compression=None):
         for record in records:
             writer.write(record)
     return str(path)
+
+
+def gaps_to_transformers(layer, folder):
+    """For each waveform that tests/oracle/reference.py stored, the largest difference."""
+    stored = np.load(Path(folder) / "expected.npz")
+    pairs = ((stored[f"waveform{i}"], stored[f"embedding{i}"]) for i in range(len(stored) // 2))
+    return [float(np.abs(layer(samples[None])[0] - theirs).max()) for samples, theirs in pairs]
 
 
 def wav_bytes(samples, rate=RATE):
@@ -267,3 +275,21 @@ def ended(workers, *statuses):
     outputs = [worker.communicate(timeout=300)[0] for worker in workers]
     assert tuple(worker.returncode for worker in workers) == statuses, outputs
     return outputs
+
+
+def save_framed_model(path, shape, form):
+    """A SavedModel with an embedding for each 100 samples. Returns its mean over them, in NumPy."""
+    kernel, module = np.random.default_rng(0).normal(size=(100, 6)).astype("float32"), tf.Module()
+    module.kernel = tf.Variable(kernel)
+
+    def run(samples):
+        frames = tf.reshape(
+            samples, [-1, 100] if len(shape) == 1 else [tf.shape(samples)[0], -1, 100]
+        )
+        values = tf.abs(frames @ module.kernel)
+        named = {"label": values[..., :2], "embedding": values, "frontend": frames}
+        return {tuple: tuple(named.values()), dict: named, None: values}[form]
+
+    module.run = tf.function(run, input_signature=[tf.TensorSpec(shape)], autograph=False)
+    tf.saved_model.save(module, str(path), signatures=module.run)
+    return lambda waves: np.abs(np.reshape(waves, (len(waves), -1, 100)) @ kernel).mean(1)

@@ -54,6 +54,12 @@ def tokens():
     return keras.Sequential([keras.Input([4], dtype="int64"), L.Embedding(5, 5)])
 
 
+def on_whisper():
+    backbone = tfloop.audio.pretrained(support.PRETRAINED / "whisper")
+    backbone.ignores_silence = True
+    return keras.Sequential([keras.Input([1000]), backbone, L.Dense(3)])
+
+
 NO_XLA = {"jit_compile": False}
 SCENARIOS = {
     "defaults": {"model": lambda: support.dense(3)},
@@ -82,6 +88,13 @@ SCENARIOS = {
         "replica_invariant": True,
         **NO_XLA,
     },
+    "a backbone that thaws": {
+        "model": on_whisper,
+        "data": lambda: (np.ones((8, 1000)), np.ones((8, 3))),
+        "groups": lambda model: [tfloop.ParameterGroup(model.layers[0], start_step=1)],
+        "optimizer": keras.optimizers.Adam,
+        **NO_XLA,
+    },
     "maximum of windows": {
         "model": waveforms,
         "data": lambda: windows("max"),
@@ -97,6 +110,7 @@ def run(
     data=None,
     gpus=2,
     policy="float32",
+    groups=lambda model: [],
     **options,
 ):
     keras.mixed_precision.set_global_policy(policy)
@@ -105,7 +119,9 @@ def run(
     size = None if isinstance(data, tf.data.Dataset) else 4
     with strategy.scope():
         task = task() if task else tfloop.MultiLabel(3)
-        trainer = tfloop.Trainer(model(), optimizer(), task, verbose=0, **options)
+        model = model()
+        options |= {"parameter_groups": groups(model), "verbose": 0}
+        trainer = tfloop.Trainer(model, optimizer(), task, **options)
     trainer.fit(data, data, batch_size=size)
     trainer.predict(data, batch_size=size)
 

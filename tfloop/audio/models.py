@@ -13,7 +13,6 @@ from tfloop.errors import InputError
 
 # Keras's 0.99 needs hundreds of steps before validation means anything.
 _MOMENTUM = 0.9
-_WORD_SECONDS = 2
 
 
 def small_cnn(
@@ -46,9 +45,17 @@ def small_cnn(
     )
 
 
-def is_long(input_shape: Sequence[int], rate: float | None) -> bool:
-    """Whether a window holds a scene rather than a word, at `rate` samples or frames a second."""
-    return bool(rate and input_shape[0] > _WORD_SECONDS * rate)
+def scene_cnn(
+    input_shape: Sequence[int], num_classes: int, *, sample_rate: int | None, spec_augment: bool
+) -> keras.Model:
+    """For windows of some seconds. Unlike a word, such a sound is much the same at any pitch."""
+    inputs = keras.Input(input_shape)
+    x = _image(_spectrogram(inputs, sample_rate, spec_augment, 64, most_frames=128))
+    x = _convolution(x, 16, size=5, strides=2)
+    x = _halved(_convolution(x, 32))
+    x = _halved(_convolution(x, 64))
+    x = _over_bins(_convolution(x, 128))
+    return _classifier(inputs, _pooled(x), num_classes, 0.3, "scene_cnn")
 
 
 def large_cnn(
@@ -70,7 +77,7 @@ def large_cnn(
     x = _image(_spectrogram(inputs, sample_rate, spec_augment, 64, most_frames=1024))
     for channels in (64, 128, 256, 512):
         x = layers.Dropout(0.2)(_halved(_convolution(_convolution(x, channels), channels)))
-    x = layers.Reshape((x.shape[1], 512))(layers.AveragePooling2D((1, x.shape[2]))(x))
+    x = _over_bins(x)
     x = layers.Dense(512, activation="relu")(layers.Dropout(0.3)(_pooled(x)))
     return _classifier(inputs, x, num_classes, 0.3, "large_cnn")
 
@@ -142,6 +149,10 @@ def _convolution(x: Any, channels: int, size: Any = 3, strides: int = 1) -> Any:
 
 def _halved(x: Any) -> Any:
     return layers.MaxPooling2D(2, padding="same")(x)
+
+
+def _over_bins(x: Any) -> Any:
+    return layers.Reshape((x.shape[1], x.shape[3]))(layers.AveragePooling2D((1, x.shape[2]))(x))
 
 
 def _pooled(x: Any) -> Any:

@@ -66,13 +66,15 @@ def input_of(backbone: Backbone) -> ModelInput:
 def resolved(
     settings: TrainSettings, backbone: Backbone, train: RecordClips, valid: RecordClips | None
 ) -> TrainSettings:
-    """With the settings that follow from the backbone, before `recipe` fills in the rest."""
+    """Fits backbone and settings to each other and the data, before `recipe` fills in the rest."""
     if not backbone.sample_rate:
         backbone.sample_rate = rate = train.spec.schema.sample_rate
         log.warning(
             f"{settings.backbone} does not state its rate, so it gets audio at {rate} Hz. "
             "--sample_rate sets another."
         )
+    if not settings.init_from:
+        backbone.ignores_silence = bool(np.median(train.lengths) < 0.9 * train.spec.window)
     cached, frozen = settings.cache_embeddings, settings.freeze_epochs is None
     if cached is None and (cached := frozen and not settings.gain_db):
         needed = embedding_cache.size(backbone, train, valid)

@@ -8,7 +8,7 @@ from tfloop.data.data_flags import TASKS, DataSettings, ReadSettings, SchemaSett
 from tfloop.loop.config import TrainerConfig
 from tfloop.options import option
 
-BUILT_IN_MODELS = ("small", "large", "attention", "linear")
+BUILT_IN_MODELS = ("small", "scene", "large", "attention", "linear")
 _FILES = "TFRecord files, folders or globs, as paths or URLs."
 _WEIGHTS = "Those that were best in validation, or those of the newest checkpoint."
 _CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
@@ -30,9 +30,9 @@ class TrainSettings(TrainerConfig, DataSettings):
     )
     model: str | None = option(
         None,
-        "small, large or attention; or package.module:function or file.py:function, which is "
-        "called as function(input_shape, num_classes). By default attention for embeddings, else "
-        "small. On a backbone it is the head: linear, or your function.",
+        "small, scene, large or attention; or package.module:function or file.py:function, which "
+        "is called as function(input_shape, num_classes). By default attention for embeddings, "
+        "scene for windows over 2 s, else small. On a backbone it is the head: linear, or yours.",
     )
     backbone: str | None = option(
         None,
@@ -68,7 +68,9 @@ class TrainSettings(TrainerConfig, DataSettings):
         free=True,
     )
     from_logits: bool = option(True, "False if your model ends in a sigmoid or softmax.")
-    spec_augment: bool = option(True, "Whether the small and large models mask spectrograms.")
+    spec_augment: bool = option(
+        True, "Whether the built-in convolutional models mask spectrograms."
+    )
     init_from: str | None = option(
         None,
         "Start from the best weights of this run, with its model, rate and window. The last layer "
@@ -76,7 +78,10 @@ class TrainSettings(TrainerConfig, DataSettings):
         path=True,
     )
     epochs: int | None = option(
-        None, "The run's total. By default 20, or enough for 1,200 steps.", least=1, free=True
+        None,
+        "The run's total. By default at least 20, and more for small sets.",
+        least=1,
+        free=True,
     )
     steps_per_epoch: int | None = option(None, "By default one pass over the data.", least=1)
     batch_size: int | None = option(

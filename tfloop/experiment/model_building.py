@@ -37,8 +37,10 @@ def build(
         raise unknown_rate(spec.schema)
     if settings.model == "attention":
         return models.attention_model(shape, classes)
-    cnn = models.small_cnn if settings.model == "small" else models.large_cnn
-    return cnn(shape, classes, sample_rate=rate, spec_augment=settings.spec_augment)
+    cnns: Any = {"small": models.small_cnn, "scene": models.scene_cnn, "large": models.large_cnn}
+    return cnns[settings.model](
+        shape, classes, sample_rate=rate, spec_augment=settings.spec_augment
+    )
 
 
 def start_at_priors(model: keras.Model, labels: Labels) -> None:

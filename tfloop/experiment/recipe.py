@@ -8,7 +8,6 @@ import keras
 import numpy as np
 
 from tfloop import schedules, tasks
-from tfloop.audio.models import is_long
 from tfloop.data.classes import Classes
 from tfloop.data.clips import Clips
 from tfloop.data.labels import Labels
@@ -19,6 +18,7 @@ from tfloop.tasks import Task
 
 # A small set needs this many steps, whatever that is in epochs.
 _LEAST_STEPS, _LEAST_EPOCHS = 1200, 20
+_WORD_SECONDS = 2
 _THAWED_STEPS, _THAWED_EPOCHS = 300, 5
 
 
@@ -30,7 +30,8 @@ def resolved(settings: TrainSettings, clips: Clips, most_rows: int | None = None
     spec, size = clips.spec, len(clips)
     schema, classes = spec.schema, spec.classes
     assert classes
-    usual = "attention" if schema.kind == "embeddings" else "small"
+    long = bool(schema.rate and spec.window > _WORD_SECONDS * schema.rate)
+    usual = "attention" if schema.kind == "embeddings" else "scene" if long else "small"
     model = settings.model or ("linear" if settings.backbone else usual)
     built_in, waveform = model in BUILT_IN_MODELS, schema.kind == "waveform"
     batch = 32 if size < 5_000 else 64 if size < 15_000 else 128
@@ -38,11 +39,14 @@ def resolved(settings: TrainSettings, clips: Clips, most_rows: int | None = None
         batch = min(batch, max(most_rows, 8))
     settings = dataclasses.replace(settings, batch_size=settings.batch_size or batch)
     steps = steps_per_epoch(settings, size)
-    least = _LEAST_STEPS * (3 if model == "small" and is_long(spec.input_shape, schema.rate) else 1)
+    least = _LEAST_STEPS * (3 if long and model in ("small", "scene") else 1)
     epochs = max(_LEAST_EPOCHS, math.ceil(least / steps))
     if settings.freeze_epochs is not None:
         epochs = settings.freeze_epochs + max(_THAWED_EPOCHS, math.ceil(_THAWED_STEPS / steps))
-    epochs, rate = settings.epochs or epochs, {"small": 3e-3, "attention": 2e-3}.get(model, 1e-3)
+    epochs, rate = (
+        settings.epochs or epochs,
+        {"small": 3e-3, "scene": 3e-3, "attention": 2e-3}.get(model, 1e-3),
+    )
     mixup, gain_db = 0.4 if model == "attention" or size < 2_000 else 0.2, 6.0 * waveform
     if settings.backbone:
         mixup, gain_db = 0.0, gain_db * (settings.freeze_epochs is not None)

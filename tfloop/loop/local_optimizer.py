@@ -75,7 +75,7 @@ def check(optimizer: Any) -> None:
 
 def counters(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
     """Its variables that may serve all weights at once, such as the number of steps."""
-    return [v for v in optimizer.variables if not v.shape and v is not optimizer._learning_rate]
+    return [v for v in optimizer.variables if v.ndim == 0 and v is not optimizer._learning_rate]
 
 
 class Part(NamedTuple):

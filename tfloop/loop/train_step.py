@@ -67,7 +67,8 @@ class TrainBlock:
         """What a batch adds to the step, and what the metrics need of it."""
         model, weights, real = self._model, self._weights, batch.real
         statistics = Snapshot(self._group.own(self._variables.unsynchronized, r))
-        with tf.GradientTape() as tape:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(sources := [weight.value for weight in weights])
             y, outputs = self._task.align_labels(batch.y, forward(self._task, model, batch, True))
             losses, units = self._task.weighted_losses(y, outputs, batch.weight)
             count = tf.reduce_sum(units)
@@ -78,7 +79,7 @@ class TrainBlock:
             scaled = total * update.loss_scale(self.state, r)
             if real is not None:  # Synchronized layers pass gradients on to other replicas.
                 scaled *= tf.cast(real, tf.float32)
-        gradients = tape.gradient(scaled, [weight.value for weight in weights])
+        gradients = tape.gradient(scaled, sources)
         self._reached = [weight for weight, g in zip(weights, gradients) if g is not None]
         gradients = [
             tf.ensure_shape(tf.cast(tf.convert_to_tensor(g), tf.float32), weight.shape)

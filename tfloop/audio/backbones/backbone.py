@@ -19,6 +19,8 @@ class Backbone(FrontEnd):
         sample_rate: In Hz; None if the model does not say.
         shortest, longest: The samples that it takes at once. `longest` may be None.
         revision: The commit on Hugging Face that the weights are from, if they are.
+        ignores_silence: Whether frames of digital silence are taken for padding, and left out of
+            the means over time. Only Whisper can.
     """
 
     sample_rate: int | None
@@ -27,9 +29,16 @@ class Backbone(FrontEnd):
     shortest: int = 1
     longest: int | None = None
 
-    def __init__(self, revision: str | None = None, **keywords: Any) -> None:
+    def __init__(
+        self, revision: str | None = None, ignores_silence: bool = False, **keywords: Any
+    ) -> None:
         super().__init__(**keywords)
-        self.revision = revision
+        self.revision, self.ignores_silence = revision, ignores_silence
+
+    @property
+    def compute_dtype(self) -> str:
+        """What Keras gives it its inputs in. The layers inside follow the precision policy."""
+        return "float32"
 
     def embed(self, waveforms: tf.Tensor, training: bool) -> tf.Tensor:
         raise NotImplementedError
@@ -75,7 +84,8 @@ class Backbone(FrontEnd):
         self.trainable = self.trainable  # Keras does not pass the keyword on to inner layers.
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "revision": self.revision}
+        own = {"revision": self.revision, "ignores_silence": self.ignores_silence}
+        return {**super().get_config(), **own}
 
 
 def backbone_of(model: keras.Layer) -> Backbone | None:

@@ -13,9 +13,10 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 from tfloop.audio.backbones.backbone import Backbone
 from tfloop.errors import InputError, listing, nearest, one_line
 from tfloop.loop.replica_layers import layers_of
+from tfloop.pools import Pool
 
 _GRAPH = "graph.pb"
-# Models that do not state their rate, by their input's length and their embedding's width.
+# YAMNet and Perch do not state their rate. They are known by the sizes of input and outputs.
 _KNOWN_RATES = {(None, 1024, 521): 16_000, (160_000, 1280): 32_000, (160_000, 1536): 32_000}
 
 
@@ -143,8 +144,17 @@ def from_keras_file(path: str, output: str | None) -> Backbone:
 
 
 def from_saved_model(path: str, output: str | None) -> Backbone:
+    with Pool(1) as pool:  # Another thread is outside the strategy's scope, so nothing is mirrored.
+        interface, ends, graph = pool.submit(_frozen, path, output).result()
+    layer = GraphBackbone(ends, interface=vars(interface), name="backbone")
+    layer.hold(graph)
+    return layer
+
+
+def _frozen(path: str, output: str | None) -> tuple[_Interface, list[str], bytes]:
     try:
-        loaded = tf.saved_model.load(path)
+        with tf.device("CPU:0"):
+            loaded = tf.saved_model.load(path)
     except Exception as error:  # Damage and unknown ops show as errors of many kinds.
         raise InputError(f"TensorFlow cannot load {path}: {one_line(error)[:300]}") from error
     function = _entry(path, loaded)
@@ -157,9 +167,7 @@ def from_saved_model(path: str, output: str | None) -> Backbone:
     graph = frozen.prune(*ends).graph.as_graph_def()
     for node in [*graph.node, *(n for f in graph.library.function for n in f.node_def)]:
         node.device = ""
-    layer = GraphBackbone([end.name for end in ends], interface=vars(interface), name="backbone")
-    layer.hold(graph.SerializeToString(deterministic=True))
-    return layer
+    return interface, [end.name for end in ends], graph.SerializeToString(deterministic=True)
 
 
 def _entry(path: str, loaded: Any) -> Any:
@@ -196,8 +204,8 @@ def _interface(
     wanted: str | None,
     rate: int | None,
 ) -> _Interface:
-    shape = [] if len(inputs) != 1 or inputs[0].shape is None else tf.TensorShape(inputs[0].shape)
-    shape = list(shape) if shape or shape == [] else [None]
+    stated = tf.TensorShape(inputs[0].shape if len(inputs) == 1 else [])
+    shape = [None] if stated.rank is None else stated.as_list()
     batched = len(shape) in (2, 3) and shape[0] in (None, 1) and shape[2:] in ([], [1])
     if not (len(shape) == 1 or batched) or inputs[0].dtype != "float32":
         takes = listing([f"{tf.as_dtype(i.dtype).name} {i.shape}" for i in inputs])
@@ -206,7 +214,8 @@ def _interface(
             "(samples,) for one clip."
         )
     outputs = outputs_of()
-    widths = {name: output.shape[-1] if output.shape else None for name, output in outputs.items()}
+    shapes = {name: tf.TensorShape(output.shape) for name, output in outputs.items()}
+    widths = {name: each[-1] if each.rank else None for name, each in shapes.items()}
     name = wanted or _embedding_among(list(outputs))
     if name not in outputs:
         found = listing([f"{name} {output.shape}" for name, output in outputs.items()])
@@ -216,10 +225,10 @@ def _interface(
         )
     if not (width := widths[name]):
         raise InputError(f"The output {name} of {path} has no fixed width, so it is no embedding.")
-    found_rate = _Interface(shape, name, width, rate)
-    marks = {found_rate.samples, *widths.values()}
-    known = next((r for wanted_marks, r in _KNOWN_RATES.items() if marks >= {*wanted_marks}), None)
-    return dataclasses.replace(found_rate, sample_rate=rate or known)
+    interface = _Interface(shape, name, width, rate)
+    sizes = {interface.samples, *widths.values()}
+    known = next((hertz for marks, hertz in _KNOWN_RATES.items() if sizes >= {*marks}), None)
+    return dataclasses.replace(interface, sample_rate=rate or known)
 
 
 def _embedding_among(names: list[str]) -> str:

@@ -37,8 +37,7 @@ _SIZES = {
 class WhisperEncoder(Backbone):
     """The embedding is each hidden state's mean over time, side by side, from the first on.
 
-    It runs on the waveform's own length, not padded to 30 s. Frames of digital silence, which is
-    what pads a short clip, are left out of the means.
+    It runs on the waveform's own length, not padded to 30 s.
     """
 
     prefixes = ("model.encoder.", "encoder.", "")
@@ -96,8 +95,9 @@ class WhisperEncoder(Backbone):
         for block in self.blocks:
             states.append(block(states[-1]))
         states[-1] = self.norm(states[-1])
-        # The small term makes a window of nothing but silence a plain mean.
-        heard = tf.cast(tf.reduce_max(tf.abs(frames[:, ::2]), 2) > 0, tf.float32) + 1e-12
+        heard = tf.ones_like(frames[:, ::2, 0])
+        if self.ignores_silence:  # The small term gives a window of nothing else a plain mean.
+            heard = tf.cast(tf.reduce_max(tf.abs(frames[:, ::2]), 2) > 0, tf.float32) + 1e-12
         shares = (heard / tf.reduce_sum(heard, 1, keepdims=True))[..., None]
         return tf.concat([tf.reduce_sum(tf.cast(s, tf.float32) * shares, 1) for s in states], 1)
 

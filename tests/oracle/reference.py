@@ -1,0 +1,100 @@
+"""Writes what the `transformers` library makes of some waveforms. It runs in its own environment.
+
+python reference.py tiny FOLDER    small random checkpoints, each with its expected.npz
+python reference.py real FOLDER    the same for full sizes, and for Whisper on its real weights
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as hf
+
+RATE = 16000
+
+
+def waveforms(*lengths):
+    """Synthetic: a rising tone that swells and fades, in noise."""
+    random = np.random.default_rng(0)
+    for samples in lengths:
+        time = np.arange(samples) / RATE
+        tone = np.sin(2 * np.pi * (200 + 900 * (time % 1.5)) * time) * np.sin(7 * time) ** 2
+        yield (0.3 * tone + 0.01 * random.normal(size=samples) + 0.02).astype("float32")
+
+
+def whisper(model, front_end, samples):
+    """The library insists on 30 s, so a shorter clip gets a model with fewer positions."""
+    encoder = model.get_encoder()
+    features = front_end(samples, sampling_rate=RATE, padding="longest", return_tensors="pt")
+    features = features.input_features
+    config = type(model.config).from_dict(model.config.to_dict())
+    config.max_source_positions = features.shape[-1] // 2
+    state = dict(encoder.state_dict())
+    state["embed_positions.weight"] = state["embed_positions.weight"][: features.shape[-1] // 2]
+    shorter = type(encoder)(config).eval()
+    shorter.load_state_dict(state)
+    states = shorter(features, output_hidden_states=True).hidden_states
+    return torch.cat([state[0].mean(0) for state in states])
+
+
+def ast(model, front_end, samples):
+    features = front_end(samples, sampling_rate=RATE, return_tensors="pt")
+    return model.base_model(**features).pooler_output[0]
+
+
+def randomized(model, spread):
+    """The library starts biases at zero and scales at one, which would hide a mix-up."""
+    for parameter in model.parameters():
+        parameter += spread * torch.randn_like(parameter)
+    return model.eval()
+
+
+def write(folder, embed, model, front_end, lengths, **saving):
+    model.save_pretrained(folder, **saving)
+    front_end.save_pretrained(folder)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    expected = {}
+    for number, samples in enumerate(waveforms(*lengths)):
+        expected[f"waveform{number}"] = samples
+        expected[f"embedding{number}"] = embed(model.float(), front_end, samples).numpy()
+    np.savez(folder / "expected.npz", **expected)
+
+
+def tiny(folder):
+    sizes = {"d_model": 8, "num_mel_bins": 20, "max_source_positions": 50, "vocab_size": 4}
+    for part in ("encoder", "decoder"):
+        sizes |= {f"{part}_layers": 2, f"{part}_attention_heads": 2, f"{part}_ffn_dim": 12}
+    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = hf.WhisperConfig(**sizes, **tokens, max_target_positions=2, begin_suppress_tokens=None)
+    model = randomized(hf.WhisperForConditionalGeneration(config), 0.2)
+    write(folder / "whisper", whisper, model, hf.WhisperFeatureExtractor(20), [1600, 4500])
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 6}
+    frames = {"max_length": 24, "num_mel_bins": 20}
+    config = hf.ASTConfig(
+        **sizes, **frames, intermediate_size=12, frequency_stride=5, time_stride=4
+    )
+    model = randomized(hf.ASTForAudioClassification(config), 0.2)
+    front_end = hf.ASTFeatureExtractor(**frames, mean=-3.0, std=3.5)
+    write(folder / "ast", ast, model, front_end, [1600, 4200])
+
+
+def real(folder):
+    for name in ("whisper-tiny", "whisper-base"):
+        model = hf.WhisperForConditionalGeneration.from_pretrained(f"openai/{name}").eval()
+        front_end = hf.WhisperFeatureExtractor.from_pretrained(f"openai/{name}")
+        write(folder / name, whisper, model, front_end, [8000, 80000, 30 * RATE])
+    # As the largest Whispers are stored: 128 bands, half precision, several files.
+    config = hf.WhisperConfig(num_mel_bins=128, encoder_layers=2, decoder_layers=1)
+    model = randomized(hf.WhisperModel(config), 0.02).bfloat16()
+    front_end = hf.WhisperFeatureExtractor(128)
+    write(folder / "whisper-shards", whisper, model, front_end, [16000], max_shard_size="5MB")
+    model = randomized(hf.ASTModel(hf.ASTConfig()), 0.01)
+    write(folder / "ast-base", ast, model, hf.ASTFeatureExtractor(), [16000, 10 * RATE])
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    with torch.no_grad():
+        {"tiny": tiny, "real": real}[sys.argv[1]](Path(sys.argv[2]))
