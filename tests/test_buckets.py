@@ -430,3 +430,20 @@ def test_what_cannot_be_a_url_says_so(bucket):
         tfloop.Run.train(model_dir=bucket, train_files="a", model=f"{bucket}/m.py:build")
     with pytest.raises(InputError, match=f"{bucket} holds no checkpoint"):
         tfloop.Run(bucket)
+
+
+def test_frozen_weights_go_up_once_and_first(bucket, proxy):
+    def fit(url, epochs):
+        def model():
+            wide = support.keras.layers.Dense(9000, kernel_initializer="ones", trainable=False)
+            return support.dense(3, wide)
+
+        trainer = support.trainer(model, tfloop.MultiLabel(3), model_dir=url)
+        trainer.fit((X, Y), (X, Y), epochs=epochs, batch_size=8)
+        return trainer.model.get_weights()
+
+    fit(bucket, 2)
+    sent = [name for method, name in writes(proxy) if method == "PUT"]
+    assert sent.count("frozen.npz") == 1 and sent[0] == "frozen.npz"
+    trained = fit(moved := elsewhere(bucket), 3)
+    support.assert_same_weights(tfloop.load_model(elsewhere(moved), "last").get_weights(), trained)

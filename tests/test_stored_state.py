@@ -178,11 +178,12 @@ def test_the_last_weights_leave_the_best_ones_thresholds_alone(worsening, tmp_pa
     assert_same_weights(exported, tfloop.load_model(run, "last").get_weights())
 
 
-def test_the_stored_run_of_format_2_opens_and_continues(tmp_path):
+@pytest.mark.parametrize("stored", ["format-2", "format-3"])
+def test_a_stored_run_opens_and_continues(stored, tmp_path):
     home = shutil.copytree(support.ROOT / "tests" / "fixtures", tmp_path / "stored")
-    run, data = tfloop.Run(home / "format-2" / "run"), home / "format-1" / "data"
+    run, data = tfloop.Run(home / stored / "run"), home / "format-1" / "data"
     expected = np.loadtxt(
-        home / "format-2" / "predictions.csv", delimiter=",", skiprows=1, usecols=(1, 2)
+        home / stored / "predictions.csv", delimiter=",", skiprows=1, usecols=(1, 2)
     )
     np.testing.assert_allclose(run.predict(f"{data}/valid-*").scores, expected, atol=1e-5)
     before = run.history

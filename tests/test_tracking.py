@@ -99,7 +99,7 @@ def test_mlflow_gets_one_run_and_training_outlives_the_server(tmp_path, monkeypa
         "--batch_size=4",
         "--log_interval=3",
     ]
-    flags += [f"--model={support.ROOT}/tests/tiny_model.py:stateless", "--nojit_compile"]
+    flags += [f"--model={support.ROOT}/tests/tiny_model.py:mostly_frozen", "--nojit_compile"]
     with server(tmp_path) as (uri, stop):
         flags.append("--mlflow_experiment=owls")
         support.job("train", *flags, f"--mlflow_uri={uri}", "--epochs=1")
@@ -116,7 +116,7 @@ def test_mlflow_gets_one_run_and_training_outlives_the_server(tmp_path, monkeypa
             assert {point.step: point.value for point in history} == logged(run, name)
             assert len(history) == len(logged(run, name))
         download = client.download_artifacts(found.info.run_id, "", str(tmp_path / "download"))
-        assert os.path.exists(f"{download}/report.html")
+        assert {"report.html", "frozen.npz"} <= set(os.listdir(download))
         support.assert_same_weights(*(tfloop.load_model(f).get_weights() for f in (download, run)))
 
         halfway = Records(lambda trainer, record: record["step"] == 4 and stop())

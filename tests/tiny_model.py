@@ -59,3 +59,8 @@ def recurrent(input_shape, num_classes):
 def linear(input_shape, num_classes):
     layers = [keras.layers.Flatten(), keras.layers.Dense(num_classes, kernel_initializer="zeros")]
     return keras.Sequential([keras.Input(input_shape), *layers])
+
+
+def mostly_frozen(input_shape, num_classes):
+    layers = [stateless(input_shape, 8), keras.layers.Dense(9000, trainable=False)]
+    return keras.Sequential([*layers, keras.layers.Dense(num_classes)])

@@ -176,13 +176,12 @@ class ReplicaGroup:
         """The chief alone does `work`, however long. All get its JSON result or its InputError."""
         if self.workers == 1:
             return work()
-        with Pool(1) as pool:
-            begun = pool.submit(work if self.is_chief else lambda: None)
-            # A short wait at a time, or the other workers would take the chief for lost.
-            while not self.exchange([bool(futures.wait([begun], 1).done)]).all():
-                pass
-        fault = begun.exception()
-        bad_input = fault and isinstance(fault, InputError) and str(fault)
+        begun = (pool := Pool(1)).submit(work if self.is_chief else lambda: None)
+        pool.shutdown(wait=False)
+        # A short wait at a time, or the other workers would take the chief for lost.
+        while not self.exchange([bool(futures.wait([begun], 1).done)]).all():
+            pass
+        bad_input = isinstance(fault := begun.exception(), InputError) and str(fault)
         refusal, result = self.gather_json([bad_input, None if bad_input else begun.result()])[0]
         if refusal:
             raise InputError(refusal)

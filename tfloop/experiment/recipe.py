@@ -31,7 +31,9 @@ def resolved(settings: TrainSettings, clips: Clips, most_rows: int | None = None
     schema, classes = spec.schema, spec.classes
     assert classes
     long = bool(schema.rate and spec.window > _WORD_SECONDS * schema.rate)
-    usual = "attention" if schema.kind == "embeddings" else "scene" if long else "small"
+    # A Trainer's run does not name its model, and cannot have had scene.
+    cnn = "scene" if long and not settings.init_from else "small"
+    usual = "attention" if schema.kind == "embeddings" else cnn
     model = settings.model or ("linear" if settings.backbone else usual)
     built_in, waveform = model in BUILT_IN_MODELS, schema.kind == "waveform"
     batch = 32 if size < 5_000 else 64 if size < 15_000 else 128

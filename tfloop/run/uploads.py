@@ -132,7 +132,7 @@ class Uploads:
         steps = [name for name in reversed(names) if name.startswith(_STEP)]
         epochs = [name for name in names if name.startswith("checkpoints/epoch-")]
         last = [name for name in names if name == "command.json"]
-        others = sorted(set(names) - {*steps, *epochs, *last})
+        others = sorted(set(names) - {*steps, *epochs, *last}, key=lambda n: (n != "frozen.npz", n))
         self._delete([name for name in snapshot.removed if not name.startswith(_STEP)])
         for name in others + epochs + steps[:1]:
             self._send(snapshot, name)

@@ -129,6 +129,7 @@ class MLflow(Callback):
                 folder.model,
                 folder.data_spec,
                 folder.thresholds,
+                folder.frozen.path,
                 *weights,
             ):
                 if path.exists():
