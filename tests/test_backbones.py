@@ -140,3 +140,16 @@ def test_a_keras_file_states_its_rate_and_can_be_trained(tmp_path):
     layer = pretrained(tmp_path / "a.keras")
     assert (layer.sample_rate, len(layer.trainable_weights)) == (4000, 2)
     np.testing.assert_allclose(layer(WAVES), np.mean(model(WAVES), 1), atol=1e-5)
+
+
+def test_a_table_that_only_another_output_needs_is_left_behind(tmp_path):
+    module = tf.Module()
+    names = tf.lookup.KeyValueTensorInitializer(tf.range(2, dtype=tf.int64), ["owl", "frog"])
+    module.table = tf.lookup.StaticHashTable(names, "?")
+
+    @tf.function(input_signature=[tf.TensorSpec([None, 1600])], autograph=False)
+    def run(x):
+        return {"embedding": 2 * x[:, :2], "name": module.table.lookup(tf.argmax(x[:, :2], 1))}
+
+    tf.saved_model.save(module, str(tmp_path), signatures=run)
+    np.testing.assert_array_equal(pretrained(tmp_path)(WAVES), 2 * WAVES[:, :2])

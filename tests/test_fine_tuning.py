@@ -196,6 +196,36 @@ def test_a_run_holds_its_saved_model_under_a_head_of_the_users(data, tmp_path, c
     )
 
 
+def test_lost_frozen_weights_are_loaded_anew(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("tfloop.run.frozen._LEAST_BYTES", 0)
+    job("train", *flags(data, tmp_path))
+    before = tfloop.load_model(tmp_path).get_weights()
+    (tmp_path / "frozen.npz").unlink()
+    assert "Resumed" in job("train", f"--model_dir={tmp_path}")
+    support.assert_same_weights(tfloop.load_model(tmp_path).get_weights(), before)
+
+
+def test_a_keras_file_thaws_only_what_it_left_trainable(data, tmp_path):
+    frames = [keras.Input([None]), keras.layers.Reshape((-1, 100))]
+    layers = [keras.layers.Dense(4, trainable=False), keras.layers.Dense(4)]
+    (model := keras.Sequential(frames + layers)).save(tmp_path / "a.keras")
+    given = [f"--backbone={tmp_path}/a.keras", "--backbone_sample_rate=8000", "--epochs=1"]
+    assert "from 4000 to 8000 Hz" in job("train", *flags(data, tmp_path / "a", *given))
+    thaw = flags(data, tmp_path / "b", *given, f"--init_from={tmp_path}/a", "--freeze_epochs=0")
+    with pytest.raises(InputError, match="has no --backbone_output"):
+        job("train", *thaw, "--backbone_output=other")
+    job("train", *thaw)
+    pairs = zip(tfloop.load_model(tmp_path / "b").get_weights(), model.get_weights())
+    assert [np.array_equal(*pair) for pair in pairs] == [True, True, False, False]
+
+
+def test_a_backbone_that_cannot_take_silence_is_blamed(data, tmp_path):
+    waveforms = keras.Input([600])
+    keras.Model(waveforms, keras.ops.log(keras.ops.abs(waveforms))).save(tmp_path / "a.keras")
+    with pytest.raises(InputError, match="backbone gives NaN or infinity for 'clip0'"):
+        job("train", *flags(data, tmp_path / "run", f"--backbone={tmp_path}/a.keras"))
+
+
 @contextlib.contextmanager
 def hub(requests):
     """Serves the tiny Whisper on loopback, as Hugging Face serves any model."""
@@ -257,10 +287,11 @@ def test_two_workers_download_once_and_then_need_no_network(frozen, data, tmp_pa
     [
         (["--backbone=", "--freeze_epochs=0"], "--freeze_epochs needs a --backbone"),
         (["--model=small"], "trains from scratch"),
-        (["--cache_embeddings", "--gain_db=3"], "never change"),
+        (["--cache_embeddings", "--gain_db=3"], "Add --nocache_embeddings"),
         (["--window_seconds=2"], "at most 16,000 samples"),
         (["--feature_shape=50", "--window_seconds="], "takes waveforms, but 'audio' holds"),
         (["--sample_rate="], "give its --sample_rate"),
+        (["--backbone_sample_rate=8000"], "states 16000 Hz"),
         (["--backbone_revision=main"], "is a local path"),
     ],
 )

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import cache, windows
 from tfloop.data.clips import RecordClips
 from tfloop.data.embedded import EmbeddedClips
+from tfloop.data.feeds import Feed
 from tfloop.data.tfrecords import ClipSource
+from tfloop.errors import InputError
 from tfloop.fingerprints import checksum
 from tfloop.loop import layer_state
 from tfloop.loop.evaluator import Evaluator
@@ -65,19 +68,12 @@ class EmbeddingCache:
         each = max(_LEAST_WINDOWS, math.ceil(len(owners) / _MOST_PARTS))
         edges = [*np.unique(owners[::each]).tolist(), len(clips)]
         tell, parts = progress(len(owners), f"{use} windows embedded"), list[np.ndarray]()
+        schema = dataclasses.asdict(clips.spec.schema)
         for start, stop in itertools.pairwise(edges):
             some, done = clips.some(slice(start, stop)), np.searchsorted(owners, [start, stop])
-            how = [
-                *self._recipe,
-                some.fingerprint(),
-                dataclasses.asdict(clips.spec.schema),
-                clips.spec.window,
-                every,
-            ]
-            place, shape = (
-                cache.entry([], how, ".npy"),
-                (done[1] - done[0], self._backbone.width + 1),
-            )
+            how = [self._recipe, some.fingerprint(), schema, clips.spec.window, every]
+            place = cache.entry([], how, ".npy")
+            shape = (done[1] - done[0], self._backbone.width + 1)
             if not self._group.exchange([_is_whole(place, shape)]).all():
                 self._compute(some, every, place, shape, lambda n, before=done[0]: tell(before + n))
             parts.append(np.load(place, "r"))
@@ -89,9 +85,28 @@ class EmbeddingCache:
         feed, done = self._sources.feed("predict", ClipSource(clips, pooled=not every), rows), 0
         with files.replacing(place) as file:
             files.begin_array(file, shape, np.float32)
-            for part in self._evaluator.predict(feed, self._look_for_signal):
-                file.write(part.outputs.tobytes())
-                tell(done := done + len(part.outputs))
+            for part in self._embeddings(feed):
+                broken = np.isfinite(part[:, -1]) & ~np.isfinite(part).all(1)
+                if broken.any():
+                    clip = windows.cover(clips.lengths, clips.spec, every)[0][
+                        done + broken.argmax()
+                    ]
+                    raise InputError(
+                        f"The backbone gives NaN or infinity for {clips.ids()[clip]!r}. It may not "
+                        "take the silence that pads a clip, so short a window (--window_seconds), "
+                        "or half precision."
+                    )
+                file.write(part.tobytes())
+                tell(done := done + len(part))
+
+    def _embeddings(self, feed: Feed) -> Iterator[np.ndarray]:
+        try:
+            yield from (
+                part.outputs for part in self._evaluator.predict(feed, self._look_for_signal)
+            )
+        except tf.errors.InvalidArgumentError as error:
+            cause = error.message.split("[[")[0].strip().splitlines()[-1]
+            raise InputError(f"The backbone fails on a batch of windows: {cause}") from error
 
     def _look_for_signal(self) -> None:
         if number := int(self._group.exchange([signals.received()]).max()):

@@ -38,6 +38,12 @@ def backbone_for(settings: TrainSettings, resumed: RunFolder | None) -> Backbone
         revision=settings.backbone_revision,
         output=settings.backbone_output,
     )
+    if rate := settings.backbone_sample_rate:
+        if backbone.sample_rate not in (None, rate):
+            raise InputError(
+                f"--backbone_sample_rate: the backbone states {backbone.sample_rate} Hz."
+            )
+        backbone.sample_rate = rate
     if settings.freeze_epochs is None:
         backbone.trainable = False
     elif not backbone.trainable_weights:
@@ -52,7 +58,7 @@ def _stored(folder: RunFolder, which: str) -> Backbone:
     weights = folder.weights(which)
     backbone = model_loading.rebuild_part(folder, "backbone")
     if not backbone.trainable:  # That run kept it frozen, which this one need not.
-        backbone.trainable = True
+        backbone.thaw()
     layer_state.restore(backbone, weights.layer_state)  # It comes first in the model.
     backbone.set_weights(weights.values[: len(backbone.weights)])
     layer_state.refresh(backbone)
@@ -71,7 +77,7 @@ def resolved(
         backbone.sample_rate = rate = train.spec.schema.sample_rate
         log.warning(
             f"{settings.backbone} does not state its rate, so it gets audio at {rate} Hz. "
-            "--sample_rate sets another."
+            "--backbone_sample_rate sets another."
         )
     if not settings.init_from:
         backbone.ignores_silence = bool(np.median(train.lengths) < 0.9 * train.spec.window)
@@ -117,10 +123,7 @@ def embedded(
 def _standardize(head: keras.Model, embeddings: np.ndarray) -> None:
     finite = embeddings[np.isfinite(embeddings).all(1)]
     if not len(finite):
-        raise InputError(
-            "The backbone gives NaN or infinity. Look for NaN in the audio, or use "
-            "--precision=float32."
-        )
+        raise InputError("The training clips hold NaN or infinity.")
     variance = finite.var(0, dtype=float)
     # A value that hardly varies in these clips must not be blown up in others.
     floor = 0.01 * np.median(variance[variance > 0]) if variance.any() else 1

@@ -46,6 +46,9 @@ class TrainSettings(TrainerConfig, DataSettings):
     backbone_output: str | None = option(
         None, "Which output of a SavedModel or .keras file is the embedding. Inferred by name."
     )
+    backbone_sample_rate: int | None = option(
+        None, "The rate in Hz of a backbone that does not state it. By default the data's.", least=1
+    )
     freeze_epochs: int | None = option(None, "Thaw the backbone after this many epochs.", least=0)
     backbone_learning_rate_scale: float = option(
         0.03, "The thawed backbone's multiple of the learning rate.", least=0

@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from tfloop import startup, storage
 from tfloop.cluster import signals
@@ -17,6 +18,7 @@ from tfloop.experiment.user_code import Objects, is_code
 from tfloop.run import resuming
 from tfloop.run.folder import RunFolder
 
+_NAME_THE_BACKBONE = ("backbone", "backbone_revision", "backbone_output", "backbone_sample_rate")
 _USED_WITH = {
     "momentum": ("optimizer", ("sgd",)),
     "warmup_steps": ("schedule", ("cosine",)),
@@ -64,11 +66,13 @@ def _with_earlier_backbone(given: TrainSettings) -> TrainSettings:
         return given
     (folder := RunFolder(given.init_from)).require_run("--init_from")
     earlier = stored_flags.read(folder)
-    theirs = earlier.backbone if earlier else None
-    if given.backbone and stored_flags.anchored(given).backbone != theirs:
-        has = f"the backbone {theirs}" if theirs else "no --backbone"
-        raise InputError(f"--init_from: {folder.place} has {has}. Leave out one of the two flags.")
-    return dataclasses.replace(given, backbone=theirs)
+    taken, ours = dict[str, Any](), stored_flags.anchored(given)
+    for flag in _NAME_THE_BACKBONE:
+        taken[flag] = theirs = getattr(earlier, flag, None)
+        if getattr(ours, flag) not in (None, theirs):
+            has = f"--{flag}={theirs}" if theirs else f"no --{flag}"
+            raise InputError(f"--init_from: {folder.place} has {has}. Leave out one of the two.")
+    return dataclasses.replace(given, **taken)
 
 
 def _stored(folder: RunFolder) -> TrainSettings | None:
@@ -105,7 +109,7 @@ def _check(settings: TrainSettings) -> None:
 
 
 def _check_backbone(settings: TrainSettings) -> None:
-    own = ["backbone_revision", "backbone_output", "freeze_epochs", "cache_embeddings"]
+    own = [*_NAME_THE_BACKBONE, "freeze_epochs", "cache_embeddings"]
     given = [f"--{flag}" for flag in own if getattr(settings, flag) is not None]
     given += ["--model=linear"] * (settings.model == "linear")
     if given and not settings.backbone:
@@ -117,8 +121,9 @@ def _check_backbone(settings: TrainSettings) -> None:
         )
     if settings.cache_embeddings and (settings.gain_db or settings.freeze_epochs is not None):
         raise InputError(
-            "--cache_embeddings is for embeddings that never change, so without --freeze_epochs "
-            "and --gain_db."
+            "With --freeze_epochs or --gain_db embeddings change, but --cache_embeddings is set, "
+            "as it is in a frozen run's flags.cfg. Add --nocache_embeddings. To go on from that "
+            "run's weights, give it as --init_from, with a new --model_dir."
         )
 
 

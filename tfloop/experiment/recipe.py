@@ -45,10 +45,8 @@ def resolved(settings: TrainSettings, clips: Clips, most_rows: int | None = None
     epochs = max(_LEAST_EPOCHS, math.ceil(least / steps))
     if settings.freeze_epochs is not None:
         epochs = settings.freeze_epochs + max(_THAWED_EPOCHS, math.ceil(_THAWED_STEPS / steps))
-    epochs, rate = (
-        settings.epochs or epochs,
-        {"small": 3e-3, "scene": 3e-3, "attention": 2e-3}.get(model, 1e-3),
-    )
+    epochs = settings.epochs or epochs
+    rate = {"small": 3e-3, "scene": 3e-3, "attention": 2e-3}.get(model, 1e-3)
     mixup, gain_db = 0.4 if model == "attention" or size < 2_000 else 0.2, 6.0 * waveform
     if settings.backbone:
         mixup, gain_db = 0.0, gain_db * (settings.freeze_epochs is not None)

@@ -42,8 +42,10 @@ class ParameterGroup:
         if not self.layers or not all(isinstance(layer, keras.Layer) for layer in self.layers):
             raise InputError(f"A ParameterGroup takes Keras layers, not {layers!r}.")
         require_count("start_step", start_step, least=0)
-        if not 0 <= learning_rate_scale < math.inf:
-            raise InputError(f"learning_rate_scale must be at least 0, not {learning_rate_scale}.")
+        if isinstance(learning_rate_scale, str) or not 0 <= learning_rate_scale < math.inf:
+            raise InputError(
+                f"learning_rate_scale must be at least 0, not {learning_rate_scale!r}."
+            )
         self.learning_rate_scale, self.start_step = float(learning_rate_scale), int(start_step)
 
 
@@ -65,7 +67,7 @@ class Stages:
             if strays := [layer.name for layer in group.layers if id(layer) not in inside]:
                 raise InputError(f"The layer {strays[0]} of a ParameterGroup is not in the model.")
             weights = [weight for layer in group.layers for weight in layer.trainable_weights]
-            if not weights:
+            if not weights and not all(layer.trainable for layer in group.layers):
                 raise InputError(
                     f"The ParameterGroup of {group.layers[0].name} has no trainable weights. Leave "
                     "its layers trainable: start_step holds them still."

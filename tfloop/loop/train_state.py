@@ -101,9 +101,13 @@ class TrainState:
         return header, self.variables.capture(self._shared, self.metrics.variables)
 
     def frozen(self) -> dict[str, Any]:
-        """The variables that no step changes at present, by their names in a checkpoint."""
-        moving = {*map(id, [*self.stages.trained(self.progress.step), *self.variables.per_replica])}
-        still = {id(weight): weight for weight in self.model.weights if id(weight) not in moving}
+        """The variables that no step has changed, by their names in a checkpoint.
+
+        Vectors are left out. They cost little, and may come from data that cannot be had again.
+        """
+        trained = self.stages.trained(max(self.progress.step - 1, 0))
+        moving = {*map(id, [*trained, *self.variables.per_replica])}
+        still = {id(w): w for w in self.model.weights if id(w) not in moving and w.ndim > 1}
         # Keras names a slot after its weight. A wrong guess only costs room.
         slots = tuple(f"{weight.path.replace('/', '_')}_" for weight in still.values())
         ours = {*still, *(id(v) for v in self.optimizer.variables if v.name.startswith(slots))}

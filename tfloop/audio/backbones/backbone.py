@@ -78,6 +78,10 @@ class Backbone(FrontEnd):
     def compute_output_spec(self, waveforms: Any, training: bool = False) -> keras.KerasTensor:
         return keras.KerasTensor(self.compute_output_shape(waveforms.shape), "float32")
 
+    def thaw(self) -> None:
+        """Makes trainable again all that was so at first."""
+        self.trainable = True
+
     def finish_building(self) -> None:
         """Called last in `__init__`: the weights do not depend on the input."""
         self.built = True

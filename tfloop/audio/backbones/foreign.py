@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,8 +72,10 @@ class _Foreign(Backbone):
 
 @keras.saving.register_keras_serializable(package="tfloop")
 class KerasBackbone(_Foreign):
-    def __init__(self, model: Any, **keywords: Any) -> None:
+    def __init__(self, model: Any, fixed: Sequence[int] = (), **keywords: Any) -> None:
+        """`fixed` numbers the layers that the file had frozen."""
         super().__init__(**keywords)
+        self._fixed = list(fixed)
         self.model = (
             keras.saving.deserialize_keras_object(model) if isinstance(model, dict) else model
         )
@@ -81,13 +83,18 @@ class KerasBackbone(_Foreign):
             self.model.trainable = False
         self.built = True
 
+    def thaw(self) -> None:
+        super().thaw()
+        for number, layer in enumerate(layers_of(self.model)):
+            layer.trainable = number not in self._fixed
+
     def run(self, inputs: tf.Tensor, training: bool) -> tf.Tensor:
         return _by_name(self.model(inputs, training=training))[self.output_name]
 
     def get_config(self) -> dict[str, Any]:
         model = keras.saving.serialize_keras_object(self.model)
         model.pop("compile_config", None)
-        return {**super().get_config(), "model": model}
+        return {**super().get_config(), "model": model, "fixed": list(self._fixed)}
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -140,7 +147,8 @@ def from_keras_file(path: str, output: str | None) -> Backbone:
         filter(None, (getattr(part, "sample_rate", None) for part in layers_of(model))), None
     )
     interface = _interface(path, inputs, lambda: _by_name(model(inputs[0])), output, rate)
-    return KerasBackbone(model, interface=vars(interface), name="backbone")
+    fixed = [number for number, layer in enumerate(layers_of(model)) if not layer.trainable]
+    return KerasBackbone(model, fixed, interface=vars(interface), name="backbone")
 
 
 def from_saved_model(path: str, output: str | None) -> Backbone:
@@ -162,12 +170,27 @@ def _frozen(path: str, output: str | None) -> tuple[_Interface, list[str], bytes
     inputs = [spec for spec in inputs if isinstance(spec, tf.TensorSpec)]
     outputs, rate = _by_name(function.structured_outputs), _stated_rate(path, loaded)
     interface = _interface(path, inputs, lambda: outputs, output, rate)
-    frozen = convert_variables_to_constants_v2(function, lower_control_flow=False)
-    ends = frozen.inputs[0], frozen.outputs[list(outputs).index(interface.output)]
-    graph = frozen.prune(*ends).graph.as_graph_def()
+    try:
+        frozen = convert_variables_to_constants_v2(function, lower_control_flow=False)
+    except Exception as error:  # As above.
+        raise InputError(f"Cannot take the graph out of {path}: {one_line(error)[:300]}") from error
+    ends = [frozen.inputs[0].name, frozen.outputs[list(outputs).index(interface.output)].name]
+    graph = _leading_to(ends[1], frozen.graph.as_graph_def())
+    if sum(node.op == "Placeholder" for node in graph.node) != 1:
+        raise InputError(f"The embedding of {path} needs a table or an asset, which is not kept.")
+    return interface, ends, graph.SerializeToString(deterministic=True)
+
+
+def _leading_to(output: str, graph: Any) -> Any:
+    """The part of a graph that an output needs, on no particular device."""
+    # Edges that carry no data tie in the other outputs' tables. Only old-style loops need them.
+    if not any(node.op in ("Enter", "Switch") for node in graph.node):
+        for node in graph.node:
+            node.input[:] = [name for name in node.input if not name.startswith("^")]
+    graph = tf.compat.v1.graph_util.extract_sub_graph(graph, [output.partition(":")[0]])
     for node in [*graph.node, *(n for f in graph.library.function for n in f.node_def)]:
         node.device = ""
-    return interface, [end.name for end in ends], graph.SerializeToString(deterministic=True)
+    return graph
 
 
 def _entry(path: str, loaded: Any) -> Any:
