@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tfloop.cli import manual
 
-COMMANDS = ("train", "prepare", "describe", "evaluate", "predict", "export")
+COMMANDS = ("train", "prepare", "describe", "evaluate", "predict", "export", "compare", "find_lr")
 INTRODUCTION = """\
 # Flags
 
@@ -17,17 +17,22 @@ Flags of `train` that are marked ↻ may change when a run is resumed. The other
 
 
 def settings_of(command: str) -> type:
-    return getattr(importlib.import_module(f"tfloop.{command}"), f"{command.title()}Settings")
+    return getattr(
+        importlib.import_module(f"tfloop.{command}"), f"{command.title().replace('_', '')}Settings"
+    )
 
 
 def page() -> str:
     lines = [INTRODUCTION]
     for command in COMMANDS:
         kind = settings_of(command)
-        lines += [f"## {command}\n", "| flag | meaning |", "| --- | --- |"]
+        shared = manual.options_of(settings_of("train")) if command == "find_lr" else {}
+        remark = ["It takes the flags of `train`, and these.\n"] * bool(shared)
+        lines += [f"## {command}\n", *remark, "| flag | meaning |", "| --- | --- |"]
         for name, usage, text in manual.entries(kind):
             free = command == "train" and manual.options_of(kind)[name].free
-            lines.append(f"| `{usage}`{' ↻' * free} | {text} |")
+            if name not in shared:
+                lines.append(f"| `{usage}`{' ↻' * free} | {text} |")
         lines.append("")
     return "\n".join(lines)
 

@@ -20,6 +20,7 @@ import tensorflow as tf
 import tfloop
 from tfloop import flag_parser
 from tfloop.cli import commands
+from tfloop.corpus import prepare_flags
 from tfloop.data import transforms
 from tfloop.data.batch import map_present
 from tfloop.data.loader import Request
@@ -192,7 +193,9 @@ def loader(source, use="evaluate", batch=1000, seed=None, placement=None, like=N
 
 def job(name, *argv):
     """Runs a command's job in this process, and returns what it printed."""
-    kind = getattr(flags, f"{name.capitalize()}Settings")
+    kind = getattr(
+        prepare_flags if name == "prepare" else flags, f"{name.title().replace('_', '')}Settings"
+    )
     earlier = stored_flags.inherited if name == "train" else None
     parsed = flag_parser.parse(kind, list(map(str, argv)), earlier)
     with contextlib.redirect_stdout(io.StringIO()) as output:

@@ -50,3 +50,23 @@ def test_transliteration(tmp_path):
     assert support.rows_of(tmp_path)[-1]["val_bleu"] > 0.95
     assert len(list(tmp_path.glob("checkpoints/epoch-*"))) == 2
     assert (tmp_path / "vocabularies.json").exists()
+
+
+def test_distillation():
+    alone, taught = map(float, re.findall(r"accuracy ([\d.]+)", run("distillation"))[-2:])
+    assert taught > alone + 0.05
+
+
+def test_search_with_pruning(tmp_path):
+    path = support.tone_records(tmp_path / "a.tfrecord", 24)
+    flags = [f"--train_files={path}", "--valid_fraction=0.25", "--nojit_compile"]
+    (tmp_path / "a.cfg").write_text("\n".join([*flags, f"--model={support.TINY}:stateless"]))
+    given = (
+        f"--flagfile={tmp_path}/a.cfg",
+        f"--model_dir={tmp_path}/runs",
+        "--trials=4",
+        "--epochs=4",
+    )
+    assert "--learning_rate=" in run("search", *given).splitlines()[-1]
+    lengths = [len(support.rows_of(folder)) for folder in sorted(tmp_path.glob("runs/trial-*"))]
+    assert len(lengths) == 4 and min(lengths) < max(lengths) == 4

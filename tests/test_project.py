@@ -190,7 +190,7 @@ def test_a_pages_code_runs_and_its_links_and_commands_exist(page, tmp_path, monk
         exec(code, {})
     for link in re.findall(r"\]\(([^)#:=]+)[)#]", text):
         assert (page.parent / link).exists(), link
-    for command, rest in re.findall(r"python -m tfloop\.([a-z]+)(.*)", text.replace("\\\n", "")):
+    for command, rest in re.findall(r"python -m tfloop\.([a-z_]+)(.*)", text.replace("\\\n", "")):
         importlib.import_module(f"tfloop.{command}")
         known = {field.name for field in dataclasses.fields(FLAGS["settings_of"](command))}
         assert set(re.findall(r"--(\w+)", rest)) <= {*known, "flagfile", "help"}

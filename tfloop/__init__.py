@@ -15,7 +15,9 @@ __all__ = [
     "Interrupted",
     "MultiClass",
     "MultiLabel",
+    "MultiTask",
     "ParameterGroup",
+    "Regression",
     "Run",
     "RunError",
     "Task",
@@ -39,7 +41,15 @@ if TYPE_CHECKING:
     from tfloop.experiment.stored_run import Run
     from tfloop.loop.parameter_groups import ParameterGroup
     from tfloop.loop.trainer import Trainer
-    from tfloop.tasks import Binary, MultiClass, MultiLabel, Task, TokenPrediction
+    from tfloop.tasks import (
+        Binary,
+        MultiClass,
+        MultiLabel,
+        MultiTask,
+        Regression,
+        Task,
+        TokenPrediction,
+    )
     from tfloop.tracking.callback import Callback
 else:
     __getattr__ = lazy.exports(
@@ -47,7 +57,15 @@ else:
         {
             **{n: f"tfloop.{n}" for n in ("audio", "callbacks", "data", "metrics", "schedules")},
             **dict.fromkeys(
-                ("Binary", "MultiClass", "MultiLabel", "Task", "TokenPrediction"),
+                (
+                    "Binary",
+                    "MultiClass",
+                    "MultiLabel",
+                    "MultiTask",
+                    "Regression",
+                    "Task",
+                    "TokenPrediction",
+                ),
                 "tfloop.tasks",
             ),
             "Callback": "tfloop.tracking.callback",

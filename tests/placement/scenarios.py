@@ -14,6 +14,7 @@ import tensorflow as tf
 import tfloop
 
 sys.path.append(str(Path(__file__).parents[1]))
+import real_labels
 import support
 
 L = keras.layers
@@ -95,6 +96,13 @@ SCENARIOS = {
         "optimizer": keras.optimizers.Adam,
         **NO_XLA,
     },
+    "three heads, with unknown labels": {
+        "model": real_labels.model,
+        "task": real_labels.task,
+        "data": lambda: real_labels.data(8),
+        **NO_XLA,
+    },
+    "a weight per label": {"data": lambda: (*support.tagged(8), np.ones((8, 3))), **NO_XLA},
     "maximum of windows": {
         "model": waveforms,
         "data": lambda: windows("max"),

@@ -22,7 +22,7 @@ def serving_module(model: keras.Model, task: Task, spec: Any) -> tf.Module:
     def scores(inputs: Any) -> Any:
         outputs = forward(task, model, Batch(inputs), False)
         if not tf.is_tensor(outputs):
-            return outputs
+            return task.to_scores(outputs)
         return task.to_scores(outputs[:, None] if outputs.shape.rank == 1 else outputs)
 
     def of_clips(audio: tf.Tensor) -> tf.Tensor:

@@ -1,18 +1,41 @@
 """Each command: a call of the Python API with the parsed flags, and what it prints."""
 
 import contextlib
+import json
 import sys
 from dataclasses import asdict
 from typing import Any
 
+from tfloop import storage
 from tfloop.errors import RunError, log
+from tfloop.experiment import preflight
 from tfloop.experiment.stored_run import Run
-from tfloop.run.files import strict_json
+from tfloop.run.files import strict_json, write_text
 
 
 def train(settings: Any) -> None:
     # An empty value also takes back the callbacks that the run had.
     Run.train(**{**asdict(settings), "callbacks": settings.callbacks or ""})
+
+
+def find_lr(settings: Any) -> None:
+    preflight.find_rate(settings)
+
+
+def compare(settings: Any) -> None:
+    from tfloop.experiment import comparing
+    from tfloop.report import comparison_page
+
+    with contextlib.redirect_stdout(sys.stderr):  # As for `evaluate`.
+        a, b, found = comparing.compare(settings)
+    if settings.json:
+        figures = {name: json.loads(strict_json(d._asdict())) for name, d in found.figures.items()}
+        print(json.dumps(figures))
+    else:
+        print(comparison_page.text(a, b, found))
+    with storage.output(settings.report) as path:
+        write_text(path, comparison_page.render(a, b, found))
+    print(f"Page: {settings.report}", file=sys.stderr if settings.json else sys.stdout)
 
 
 def prepare(settings: Any) -> None:

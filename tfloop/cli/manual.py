@@ -28,7 +28,12 @@ def entries(kind: Any) -> Iterator[tuple[str, str, str]]:
         if rule.required:
             text += " Required."
         elif field.default not in (None, (), "") and field.default is not False:
-            text += f" Default: {str(field.default).lower()}."
+            usual = (
+                ",".join(map(str, field.default))
+                if isinstance(field.default, tuple)
+                else field.default
+            )
+            text += f" Default: {str(usual).lower()}."
         yield field.name, usage, text
 
 

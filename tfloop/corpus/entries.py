@@ -30,6 +30,8 @@ class Clip:
     group: str = ""
     span: tuple[float, float] | None = None  # Start and end in seconds.
     line: int = 0  # In the manifest, if there is one.
+    fold: str = ""
+    values: tuple[tuple[str, float | None], ...] = ()  # Of a regression, by name; None if unknown.
 
     @property
     def id(self) -> str:

@@ -13,6 +13,9 @@ _TICKS = {"1": True, "true": True, "yes": True, "x": True}
 _TICKS |= {"0": False, "false": False, "no": False, "": False}
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "-", "?", "#ref!", "#value!", "#name?"}
 
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
+_MOST_GRADES = 20
+
 
 def whole(text: str) -> str:
     """'3.0' as '3': a column of whole numbers turns to floats once it has a gap."""
@@ -40,6 +43,30 @@ def read(
         log.warning(f"Taken as classes: {listing(missing)}. For no label, leave the cell empty.")
     notes = [f"Labels: separated at {separator!r}."] if separator else []
     return [tuple({name for cell in row for name in labels[cell]}) for row in rows], notes
+
+
+def numbers(table: Table, columns: Sequence[int], wanted: bool | None) -> list[tuple] | None:
+    """The values of each row, as `Clip` holds them, if the labels are those of a regression."""
+    if wanted is False:
+        return None
+    rows = []
+    for line, cells in table.rows:
+        row = []
+        for i in columns:
+            cell = cells[i].strip()
+            if not (absent := not cell or cell.casefold() in _MISSING) and not _NUMBER.fullmatch(
+                cell
+            ):
+                if wanted:
+                    raise table.error(line, f"{cell!r} is no number, which --regression needs.")
+                return None
+            row.append((tidy(table.header[i]), None if absent else float(cell.replace(",", "."))))
+        rows.append(tuple(row))
+    distinct = {value for row in rows for _, value in row if value is not None}
+    # A comma may as well part two classes.
+    commas = any("," in cells[i] for _, cells in table.rows for i in columns)
+    likely = len(distinct) > _MOST_GRADES and any(value % 1 for value in distinct) and not commas
+    return rows if wanted or likely else None
 
 
 def warn_of_lookalikes(classes: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import statistics
 from collections import defaultdict
 
 from tfloop.corpus import label_cells, table, times
@@ -18,7 +19,7 @@ _OTHER_NAMES = {
 }
 # Columns that would change the records, but are too uncertain to be used unasked.
 _LOOKALIKES = {
-    "--split_column": "splits|set|subset|partition|fold",
+    "--split_column": "splits|set|subset|partition",
     "--start_column and --end_column": "(start|begin|onset)(time)?(ms)?",
     "--label_column, which takes several": r"(label|tag)\d+",
 }
@@ -34,7 +35,12 @@ def read(path: str, source: Source) -> tuple[list[Clip], list[str]]:
     label = [_needed(sheet, "label", name) for name in source.label_column or (None,)]
     split = _optional(sheet, "split", source.split_column)
     span = _time_columns(sheet, source)
-    row_labels, notes = label_cells.read(sheet, label, source.label_separator)
+    fold = _optional(sheet, "fold", source.fold_column)
+    if row_values := label_cells.numbers(sheet, label, source.regression):
+        row_labels: list[tuple[str, ...]] = [()] * len(sheet.rows)
+        notes = ["Labels: numbers, for a regression. --noregression takes them for classes."]
+    else:
+        row_labels, notes = label_cells.read(sheet, label, source.label_separator)
     row_splits, split_notes = _splits(sheet, split, source)
     group, group_notes = _group_column(sheet, source, label, row_splits)
     row_spans = times.read(sheet, *span) if span else [None] * len(sheet.rows)
@@ -48,9 +54,13 @@ def read(path: str, source: Source) -> tuple[list[Clip], list[str]]:
         found = finder.find(cells[file])
         name = printable(os.path.relpath(found, root).replace(os.sep, "/"))
         member = "" if group is None else _plain(cells[group])
-        clips.append(Clip(found, name, row_labels[i], row_splits[i], member, row_spans[i], line))
+        more = "" if fold is None else _plain(cells[fold]), row_values[i] if row_values else ()
+        clips.append(
+            Clip(found, name, row_labels[i], row_splits[i], member, row_spans[i], line, *more)
+        )
     _keep_recordings_whole(sheet, clips)
     roles = {"path": [file], "label": label, "split": [split], "group": [group], "times": span}
+    roles["fold"] = [] if fold == split else [fold]
     return _merge(clips), [_report_columns(sheet, roles), *notes, *split_notes, *group_notes]
 
 
@@ -167,7 +177,7 @@ def _keep_recordings_whole(sheet: Table, clips: list[Clip]) -> None:
 
 
 def _merge(clips: list[Clip]) -> list[Clip]:
-    """One clip for all the rows on the same audio, with all their labels."""
+    """One clip for all the rows on the same audio, with all their labels, or their mean values."""
     rows = defaultdict(list)
     for clip in clips:
         rows[clip.name, clip.span, clip.split].append(clip)
@@ -176,6 +186,12 @@ def _merge(clips: list[Clip]) -> list[Clip]:
             same[0],
             labels=tuple(natural(label for clip in same for label in clip.labels)),
             group=max(clip.group for clip in same),
+            values=tuple(_mean(column) for column in zip(*(clip.values for clip in same))),
         )
         for same in rows.values()
     ]
+
+
+def _mean(ratings: tuple[tuple[str, float | None], ...]) -> tuple[str, float | None]:
+    given = [value for _, value in ratings if value is not None]
+    return ratings[0][0], statistics.fmean(given) if given else None

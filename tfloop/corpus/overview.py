@@ -13,6 +13,8 @@ def task_of(clips: Sequence[Clip]) -> tuple[str, list[str]]:
     classes = natural({label for clip in clips for label in clip.labels})
     if not any(clip.split == "train" for clip in clips):
         raise InputError("No clip is in the training split. Put some there.")
+    if clips[0].values:
+        return "regression", [name for name, _ in clips[0].values]
     if not classes:
         raise InputError("No clip has a label. Fill in the labels, or give --label_column.")
     if any(len(clip.labels) != 1 for clip in clips):
@@ -51,7 +53,7 @@ def table(written: Sequence[Written], classes: Sequence[str]) -> str:
         clips[each.clip.split] += 1
         seconds[each.clip.split] += each.seconds
     splits = [split for split in SPLITS if clips[split]]
-    names = [*classes, ""] if any(counts["", split] for split in splits) else classes
+    names = [*classes, ""] if classes and any(counts["", split] for split in splits) else classes
     rows = [
         ["class", *splits],
         *([name or "(no label)", *(f"{counts[name, s]:,}" for s in splits)] for name in names),

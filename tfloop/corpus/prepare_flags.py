@@ -32,6 +32,15 @@ class Source:
         "What stands between the labels in one cell: a character, 'space' or 'none'. By default "
         "; or |, or else a comma where that is beyond doubt.",
     )
+    regression: bool | None = option(
+        None,
+        "Whether the label columns hold numbers to predict, such as a tempo. By default they do if "
+        "all are numbers, over 20 differ and some are not whole.",
+    )
+    fold_column: str | None = option(
+        None,
+        "The column of the data's own folds for cross-validation, if it is not 'fold'; or 'none'.",
+    )
     split_column: str | None = option(
         None, "The column that assigns rows to splits, if it is not 'split'; or 'none'."
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tfloop import startup
-from tfloop.corpus import parallel, wav
+from tfloop.corpus import parallel, splits, wav
 from tfloop.corpus.entries import SPLITS, Clip, lot
 from tfloop.corpus.inspection import Recording
 from tfloop.errors import InputError, RunError, listing
@@ -54,14 +54,24 @@ def write(
 
     from tfloop.data.records.indexing import index_shards
 
+    groups, has_folds = splits.group_names(clips, recordings), any(clip.fold for clip in clips)
+
     def convert(clip: Clip) -> tuple[bytes, Written]:
         audio = wav.encode(clip, rate)
         example = tf.train.Example()
         feature = example.features.feature
         feature["audio"].bytes_list.value.append(audio)
         feature["id"].bytes_list.value.append(clip.id.encode())
-        feature["label"].bytes_list.SetInParent()
-        feature["label"].bytes_list.value.extend(label.encode() for label in clip.labels)
+        feature["group"].bytes_list.value.append(groups[clip].encode())
+        if has_folds:
+            feature["fold"].bytes_list.value.append(clip.fold.encode())
+        if clip.values:
+            feature["label"].float_list.value.extend(
+                np.nan if v is None else v for _, v in clip.values
+            )
+        else:
+            feature["label"].bytes_list.SetInParent()
+            feature["label"].bytes_list.value.extend(label.encode() for label in clip.labels)
         pcm = np.frombuffer(audio, "<i2", offset=wav.HEADER.size)
         digest = hashlib.sha256(audio).digest()[:12] if pcm.any() else None
         return example.SerializeToString(deterministic=True), Written(clip, len(pcm) / rate, digest)

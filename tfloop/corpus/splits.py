@@ -20,6 +20,13 @@ def carve(
     return [dataclasses.replace(c, split="valid") if c in chosen else c for c in clips]
 
 
+def group_names(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> dict[Clip, str]:
+    """A name that clips share if they must stay together."""
+    units = _units(clips, recordings)
+    names = (max(clip.group for clip in unit) or min(clip.name for clip in unit) for unit in units)
+    return {clip: name for unit, name in zip(units, names) for clip in unit}
+
+
 def _units(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> list[list[Clip]]:
     """Sets of clips that must stay together: of one group, one recording or copies of it."""
     parents: dict[Hashable, Hashable] = {}

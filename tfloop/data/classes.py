@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tfloop.data import class_names
+from tfloop.data import class_names, unknown_labels
 from tfloop.data.data_flags import DataSettings
 from tfloop.data.labels import Labels
 from tfloop.data.paths import natural_key
@@ -13,6 +13,7 @@ from tfloop.data.records.catalog import StoredLabels
 from tfloop.errors import InputError, listing, nearest
 from tfloop.text import rejoined
 
+_ROWS = ("multi_hot", "values")  # The formats with a value for every class.
 Where = Callable[[int], str]
 
 
@@ -21,11 +22,13 @@ class Classes:
     """How a run reads labels. It is decided on the training data and stored with the run."""
 
     task: str
-    format: str  # "index", "multi_hot" or "text".
+    format: str  # "index", "multi_hot", "text" or "values".
     stored: list[str]  # The names of the classes in the records.
     targets: list[int]  # For each of those, the class that it counts as, or -1.
     names: list[str]
     drop_unlabeled: bool
+    ignore_label: str | None = None
+    mask_key: str | None = None
 
     @property
     def exclusive(self) -> bool:
@@ -35,41 +38,81 @@ class Classes:
     def binary(self) -> bool:
         return self.task == "binary"
 
-    def apply(self, labels: StoredLabels, where: Where) -> tuple[Labels, np.ndarray]:
+    @property
+    def regression(self) -> bool:
+        return self.task == "regression"
+
+    def apply(
+        self, labels: StoredLabels, mask: StoredLabels | None, where: Where
+    ) -> tuple[Labels, np.ndarray]:
         """The labels of all records, and the numbers of the records that are kept."""
         chosen = -1 in self.targets and not self.binary
-        result = _mapped(
-            _decode(labels, self.format, self.stored, where, chosen), self.targets, len(self.names)
+        labels, *marks = unknown_labels.without_marks(
+            labels, self.format in _ROWS, self.ignore_label
         )
+        found = _decode(labels, self.format, self.stored, where, chosen, marks, mask)
+        result = _mapped(found, self.targets, len(self.names))
+        hidden = result.unknown.per_clip() if result.unknown else np.zeros(result.shape[0])
         totals = result.per_clip()
+        useless = (hidden > 0) & (totals == 0) if self.exclusive else hidden == len(self.names)
         if self.exclusive:
+            result = result.with_unknown(None)
             wrong = (np.abs(totals - 1) > 1e-3) & ((totals > 0) | (not self.drop_unlabeled))
+            wrong &= ~useless
             if wrong.any():
                 first = int(wrong.argmax())
                 raise InputError(
                     f"{where(first)} has {totals[first]:g} labels, but a multiclass task needs "
                     "exactly one. Use --task=multilabel."
                 )
-        kept = np.flatnonzero(totals > 0) if self.drop_unlabeled else np.arange(len(totals))
+        kept = np.flatnonzero(~useless & ((totals > 0) | (not self.drop_unlabeled)))
         if not len(kept):
             raise InputError(f"No clip has any of the classes {listing(self.names)}.")
         return result, kept
 
 
 def decide(
-    labels: StoredLabels, settings: DataSettings, where: Where, training: np.ndarray
+    labels: StoredLabels,
+    mask: StoredLabels | None,
+    settings: DataSettings,
+    where: Where,
+    training: np.ndarray,
 ) -> Classes:
     """The classes for some settings. `training` are the records whose labels may be counted."""
     form = settings.label_format or _format(labels, settings)
     if (form == "text") != (labels.type == "bytes_list"):
         raise InputError(f"--label_format={form} does not fit labels stored as a {labels.type}.")
-    stored = _stored_names(labels, form, settings, where)
-    found = _decode(labels, form, stored, where, False)
+    if (
+        settings.task not in (None, "regression")
+        if form == "values"
+        else settings.task == "regression"
+    ):
+        raise InputError(f"--task={settings.task} does not fit labels that are {form}.")
+    marking = settings.ignore_label, settings.mask_key
+    stored_counts = labels.counts
+    labels, *marks = unknown_labels.without_marks(labels, form in _ROWS, settings.ignore_label)
+    stored = _stored_names(labels, form, settings, where, bool(np.all(stored_counts == 1)))
+    found = _decode(labels, form, stored, where, False, marks, mask)
+    if form == "values":
+        if (
+            settings.top_labels
+            or settings.merge_labels
+            or settings.balance
+            or settings.drop_unlabeled
+        ):
+            raise InputError(
+                "--top_labels, --merge_labels, --balance and --drop_unlabeled are for classes, "
+                "not for a regression."
+            )
+        names, targets = _selected(stored, found, settings)
+        return Classes("regression", form, stored, targets, names, False, *marking)
     names, targets = _selected(stored, found.of_clips(training), settings)
     chosen = -1 in targets
-    totals = _mapped(found, targets, len(names)).per_clip()
-    single = _one_each(totals[totals > 0] if settings.drop_unlabeled else totals)
-    exclusive = _one_each(found.per_clip())
+    hidden = found.unknown.per_clip() if found.unknown else np.zeros(found.shape[0])
+    told, partly = hidden < len(stored), bool(np.any((hidden > 0) & (hidden < len(stored))))
+    totals = _mapped(found, targets, len(names)).per_clip()[told]
+    single = not partly and _one_each(totals[totals > 0] if settings.drop_unlabeled else totals)
+    exclusive = not partly and _one_each(found.per_clip()[told])
     yes_or_no = form == "index" and len(stored) == 2 and settings.num_classes != 2 and exclusive
     task = settings.task
     if task is None:
@@ -82,7 +125,7 @@ def decide(
     if task != "multilabel" and (len(names) == 1) != (task == "binary"):
         raise InputError(f"--task={task} does not fit {len(names)} class(es): {listing(names)}.")
     drop = settings.drop_unlabeled or (task == "multiclass" and chosen)
-    return Classes(task, form, stored, targets, names, drop and task != "binary")
+    return Classes(task, form, stored, targets, names, drop and task != "binary", *marking)
 
 
 def _one_each(totals: np.ndarray) -> bool:
@@ -95,6 +138,9 @@ def _format(labels: StoredLabels, settings: DataSettings) -> str:
     if labels.type == "bytes_list":
         return "text"
     width, values = labels.counts[0], labels.values
+    values = values[~unknown_labels.marked(labels, values, settings.ignore_label)]
+    if settings.task == "regression" or (not settings.task and _are_measures(labels, values)):
+        return "values"
     rows = np.all(labels.counts == width) and (width > 1 or settings.num_classes == 1)
     # Equally long lists of indices would hold more than zeros and ones.
     if rows and (labels.type == "float_list" or np.all(values == 1)):
@@ -102,14 +148,30 @@ def _format(labels: StoredLabels, settings: DataSettings) -> str:
     return "index" if np.all(values == np.floor(values)) else "multi_hot"
 
 
+def _are_measures(labels: StoredLabels, values: np.ndarray) -> bool:
+    """Whether labels, whose known `values` other than zero are given, can hardly be classes."""
+    if labels.type != "float_list" or np.any(labels.counts != labels.counts[0]) or not len(values):
+        return False
+    broken, outside = values != np.floor(values), (values < 0) | (values > 1.001)
+    no_zeros = len(labels.values) == labels.counts.sum()
+    # Soft labels for one class are mostly 0 or 1, and those for several are common.
+    lone = labels.counts[0] == 1 and broken.sum() > len(labels.counts) / 2
+    return bool(
+        lone or (broken & outside & np.isfinite(values)).any() or (no_zeros and values.min() >= 10)
+    )
+
+
 def _stored_names(
-    labels: StoredLabels, form: str, settings: DataSettings, where: Where
+    labels: StoredLabels, form: str, settings: DataSettings, where: Where, lone: bool
 ) -> list[str]:
+    """`lone` says whether every record has just one label."""
     names = class_names.read(settings.class_names) if settings.class_names else []
     count = settings.num_classes
-    yes_or_no = form == "index" and np.all(labels.counts == 1) and not settings.chooses_classes
+    yes_or_no = form == "index" and lone and not settings.chooses_classes
     if yes_or_no and (count == 1 or (settings.task == "binary" and len(names) < 2)):
         return ["0", *(names[-1:] or ["1"])]
+    if not names and form == "values" and labels.counts[0] == 1:
+        names = [settings.label_key or "value"]
     if not names and form == "text":
         names = sorted(labels.words, key=natural_key)
     if names and count and len(names) != count and not (count == 1 and len(names) == 2):
@@ -130,9 +192,31 @@ def _stored_names(
 
 
 def _decode(
+    labels: StoredLabels,
+    form: str,
+    names: Sequence[str],
+    where: Where,
+    lenient: bool,
+    marks: Sequence[np.ndarray],
+    mask: StoredLabels | None,
+) -> Labels:
+    """Labels over the stored classes. With `lenient`, text of other classes is passed over."""
+    if form in _ROWS and mask and len(mask.counts) and np.all(labels.counts == len(names)):
+        # What a mask hides may be anything.
+        raw = Labels((len(labels.counts), len(names)), labels.rows, labels.places, labels.values)
+        shown = ~raw.shares_cell_with(unknown_labels.cells(raw, marks[0], marks[1], mask, where))
+        entries = {key: getattr(labels, key)[shown] for key in ("rows", "places", "values")}
+        labels = dataclasses.replace(labels, **entries)
+    found = _checked(labels, form, names, where, lenient)
+    if not len(marks[0]) and not mask:
+        return found
+    unknown = unknown_labels.cells(found, marks[0], marks[1], mask, where)
+    return found.where(~found.shares_cell_with(unknown)).with_unknown(unknown)
+
+
+def _checked(
     labels: StoredLabels, form: str, names: Sequence[str], where: Where, lenient: bool
 ) -> Labels:
-    """Labels over the stored classes. With `lenient`, unknown text is passed over."""
     shape = (len(labels.counts), len(names))
 
     def refuse(wrong: np.ndarray, rows: np.ndarray, problem: Callable[[int], str]) -> None:
@@ -142,7 +226,7 @@ def _decode(
 
     if labels.type and (form == "text") != (labels.type == "bytes_list"):
         raise InputError(f"{where(0)}: the labels are a {labels.type}, unlike the training data's.")
-    if form == "multi_hot":
+    if form in _ROWS:
         counts, values = labels.counts, labels.values
         refuse(
             counts != len(names),
@@ -150,9 +234,13 @@ def _decode(
             lambda i: f"the label row has {counts[i]} values, not {len(names)} (--num_classes).",
         )
         refuse(
-            ~((values >= 0) & (values <= 1)),
+            ~np.isfinite(values) if form == "values" else ~((values >= 0) & (values <= 1)),
             labels.rows,
-            lambda i: f"the label {values[i]:g} is out of range: a row holds values from 0 to 1.",
+            lambda i: (
+                f"the label {values[i]:g} is out of range: a row holds "
+                f"{'finite values' if form == 'values' else 'values from 0 to 1'}. "
+                f"If it stands for unknown, give --ignore_label={values[i]:g}."
+            ),
         )
         return Labels(shape, labels.rows, labels.places, values)
     rows, values = labels.listed()
@@ -182,9 +270,14 @@ def _decode(
 def _mapped(labels: Labels, targets: Sequence[int], classes: int) -> Labels:
     columns = np.asarray(targets)[labels.columns]
     kept = columns >= 0
-    return Labels.of(
+    mapped = Labels.of(
         (labels.shape[0], classes), labels.rows[kept], columns[kept], labels.values[kept]
     )
+    if not labels.unknown:
+        return mapped
+    # Of classes that are merged, one that is present settles it.
+    unknown = _mapped(labels.unknown, targets, classes)
+    return mapped.with_unknown(unknown.where(~unknown.shares_cell_with(mapped)))
 
 
 def _selected(

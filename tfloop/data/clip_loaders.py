@@ -41,6 +41,8 @@ class _ClipLoader(BundleLoader):
         classes = len(spec.classes.names) if spec.classes else 0
         scaled = scaled or dtype != np.float32
         hard = not soft and labels is not None and bool(np.all(labels.values == 1))
+        self.has_unknown, self._unknown = bool(labels and labels.unknown), request.ignore_label
+        hard &= not self.has_unknown
         self._indices = hard and spec.classes is not None and spec.classes.exclusive
         # With many classes the labels outweigh a small window, so they too travel as bytes.
         self._label_type = np.dtype(np.uint8 if hard and scaled else np.float32)
@@ -54,6 +56,12 @@ class _ClipLoader(BundleLoader):
 
     def ids(self) -> list[str]:
         return self._clips.ids()
+
+    def _marked(self, batch: Batch) -> Batch:
+        """With the task's value for unknown labels, in place of NaN, which mixup spreads."""
+        if not self.has_unknown or self._unknown is None:
+            return batch
+        return batch._replace(y=np.where(np.isnan(batch.y), np.float32(self._unknown), batch.y))
 
     def _labelled(self, x: np.ndarray, clips: np.ndarray, gains: Any = 1) -> Batch:
         """`x` has a window for each of `clips`, which are [batches, rows]."""
@@ -114,7 +122,7 @@ class TrainingLoader(_ClipLoader):
         if mix is not None:
             y = transforms.mixed(batch.y.swapaxes(0, 1), mix.T[..., None]).swapaxes(0, 1)
             batch = batch._replace(y=y, mix=mix)
-        return batch._replace(draws=draws)
+        return self._marked(batch)._replace(draws=draws)
 
 
 def _rows_read(size: int, rows: slice, mixed: bool) -> Any:
@@ -160,7 +168,7 @@ class CoveringLoader(_ClipLoader):
         chosen = np.array([self._windows_in(number, rows) for number in numbers])
         clips, real = self._owners[chosen], chosen >= 0
         x = self.windows.at(np.where(real, clips, -1).ravel(), self._starts[chosen].ravel())
-        batch = self._labelled(x, clips)
+        batch = self._marked(self._labelled(x, clips))
         if self._last is None:
             return batch
         return batch._replace(clip=clips, last=self._last[chosen] & real)

@@ -34,7 +34,10 @@ class Clips(abc.ABC):
         """Tells other data from this, wherever its files have moved."""
         labels = (self.labels.rows, self.labels.columns) if self.labels else ()
         outline = checksum([np.concatenate([self.lengths, *labels]).astype("<i8")])
-        content = checksum([self.checksums, *([self.labels.values] if self.labels else [])])
+        values = [self.labels.values] if self.labels else []
+        if unknown := self.labels and self.labels.unknown:
+            values += [unknown.rows, unknown.columns]
+        content = checksum([self.checksums, *values])
         return f"{len(self)} clips, checksum {outline}-{content}"
 
     @abc.abstractmethod
@@ -50,25 +53,27 @@ class RecordClips(Clips):
     def __init__(
         self, index: Index, spec: DataSpec, records: np.ndarray, labels: Labels | None
     ) -> None:
-        self.index, self.spec, self._records = index, spec, records
+        self.index, self.spec, self.records = index, spec, records
         self.lengths, self.checksums = (index.notes[key][records] for key in ("length", "content"))
         self.labels = labels and labels.of_clips(records)
 
     def window_reader(self, visits: Visits) -> WindowReader:
-        return record_windows.window_reader(self.index, self._records, self.spec, visits)
+        return record_windows.window_reader(self.index, self.records, self.spec, visits)
 
-    def some(self, which: slice) -> "RecordClips":
-        """Without their labels."""
-        return RecordClips(self.index, self.spec, self._records[which], None)
+    def subset(self, places: np.ndarray) -> "RecordClips":
+        """The clips at these places, which rise."""
+        part = RecordClips(self.index, self.spec, self.records[places], None)
+        part.labels = self.labels and self.labels.of_clips(places)
+        return part
 
     def not_finite(self) -> list[str]:
         """Where the clips are that hold NaN or infinity."""
-        broken = self._records[~np.isfinite(self.index.notes["peak"][self._records])]
+        broken = self.records[~np.isfinite(self.index.notes["peak"][self.records])]
         return [self.index.where(record) for record in broken]
 
     def ids(self) -> list[str]:
         ids = catalog.ids_in(self.index.notes)
-        return [ids[record] or self._by_place(record) for record in self._records]
+        return [ids[record] or self._by_place(record) for record in self.records]
 
     def _by_place(self, record: int) -> str:
         path, number = self.index.place(record)

@@ -4,7 +4,7 @@ import dataclasses
 
 from tfloop.options import option
 
-TASKS = ("binary", "multiclass", "multilabel")
+TASKS = ("binary", "multiclass", "multilabel", "regression")
 RAW_FORMATS = ("uint8", "int8", "int16", "int32", "float16", "float32", "float64")
 
 
@@ -48,8 +48,16 @@ class SchemaSettings(ReadSettings):
     label_key: str | None = option(None, "The feature with the labels. Inferred if unambiguous.")
     label_format: str | None = option(
         None,
-        "Whether numeric labels are class indices, or a multi-hot or soft row. Inferred.",
-        choices=("index", "multi_hot", "text"),
+        "Whether numeric labels are class indices, a multi-hot or soft row, or the values of a "
+        "regression. Inferred.",
+        choices=("index", "multi_hot", "text", "values"),
+    )
+    ignore_label: str | None = option(
+        None,
+        "A label of this value, such as -1 or nan, is unknown: it counts in no loss or metric.",
+    )
+    mask_key: str | None = option(
+        None, "A feature with a number for each label: 1 if it is known, and 0 if not."
     )
     id_key: str | None = option(None, "The feature that names a clip. Inferred if there is one.")
     task: str | None = option(

@@ -15,17 +15,23 @@ class EmbeddedClips(Clips):
     """They are `clips` in all else, so a run is the same data with or without the cache.
 
     Args:
+        places: Of `clips` among all that were embedded.
         owners: The clip of each window, as `windows.cover` gives them.
         parts: Together, a row for each window: its embedding, and then its loudest sample.
         entry: The part of the model that takes embeddings.
     """
 
     def __init__(
-        self, clips: Clips, owners: np.ndarray, parts: Sequence[np.ndarray], entry: Any
+        self,
+        clips: Clips,
+        places: np.ndarray,
+        owners: np.ndarray,
+        parts: Sequence[np.ndarray],
+        entry: Any,
     ) -> None:
         self.spec, self.lengths, self.labels = clips.spec, clips.lengths, clips.labels
         self.checksums, self._clips = clips.checksums, clips
-        self._reader = _Rows(clips, owners, parts, entry)
+        self._reader = _Rows(clips, places, owners, parts, entry)
 
     def window_reader(self, visits: Visits) -> WindowReader:
         return self._reader
@@ -41,7 +47,12 @@ class EmbeddedClips(Clips):
 
 class _Rows(WindowReader):
     def __init__(
-        self, clips: Clips, owners: np.ndarray, parts: Sequence[np.ndarray], entry: Any
+        self,
+        clips: Clips,
+        places: np.ndarray,
+        owners: np.ndarray,
+        parts: Sequence[np.ndarray],
+        entry: Any,
     ) -> None:
         super().__init__(clips.spec, int, None, False)
         self.shape, self.entry, self._parts = (parts[0].shape[1] - 1,), entry, parts
@@ -49,6 +60,7 @@ class _Rows(WindowReader):
         self._firsts = self._counts.cumsum() - self._counts
         peaks = np.concatenate([part[:, -1] for part in parts])
         self._heard = peaks >= windows.QUIET * np.maximum.reduceat(peaks, self._firsts)[owners]
+        self._firsts, self._counts = self._firsts[places], self._counts[places]
 
     def at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
         places = np.clip(-(-starts // self.spec.hop), 0, self._counts[clips] - 1)

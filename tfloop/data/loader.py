@@ -28,6 +28,7 @@ class Loader(abc.ABC):
     reader: Reader | None = None  # Of records.
     parallel = False  # Whether batches are worth making on several cores.
     row_bytes = 0
+    has_unknown = False  # Whether some labels are.
     spec: DataSpec | None = None  # Of clips.
     entry: Any = None  # As for a feed.
 
@@ -83,6 +84,7 @@ class Request:
     num_classes: int | None
     window: int | None  # The length of the model's input, if that is fixed.
     stored: DataSpec | None  # That of the run in the trainer's folder.
+    ignore_label: float | None = None  # For unknown labels; else they are NaN.
 
 
 class ArrayLoader(Loader):

@@ -25,6 +25,7 @@ class Part:
 
     valid_fraction: float = 0.0
     held_out: bool = False
+    unlabelled_too: bool = False  # With the clips that the choice of classes leaves out.
 
     def records(self, index: Index) -> np.ndarray:
         if not self.valid_fraction:
@@ -60,7 +61,9 @@ def decide(
     training = dataclasses.replace(part, held_out=False).records(index)
     found = None
     if schema.label_key:
-        found = classes.decide(StoredLabels.of(index.notes), settings, index.where, training)
+        labels, mask = StoredLabels.of(index.notes), _mask(index, settings.mask_key)
+        named = dataclasses.replace(settings, label_key=schema.label_key)
+        found = classes.decide(labels, mask, named, index.where, training)
     if settings.window_seconds or not window or not (schema.rate or schema.bins):
         lengths = index.notes["length"][training]
         window = choose_window(schema, lengths, settings.window_seconds, takes)
@@ -96,6 +99,10 @@ def _index(paths: Sequence[str], settings: ReadSettings, schema: Schema, quiet: 
     return index
 
 
+def _mask(index: Index, key: str | None) -> StoredLabels | None:
+    return index.feature(key, "mask_key") if key else None
+
+
 def _clips(
     index: Index, settings: ReadSettings, spec: DataSpec, part: Part, labelled: bool, quiet: bool
 ) -> RecordClips:
@@ -107,8 +114,9 @@ def _clips(
         if not quiet:
             log.warning(f"Skipped the {np.sum(~finite):,} record(s) with NaN or infinity.")
     if labelled and spec.classes:
-        labels, kept = spec.classes.apply(StoredLabels.of(index.notes), index.where)
-        records = np.intersect1d(records, kept)
+        mask = _mask(index, spec.classes.mask_key)
+        labels, kept = spec.classes.apply(StoredLabels.of(index.notes), mask, index.where)
+        records = records if part.unlabelled_too else np.intersect1d(records, kept)
     return RecordClips(index, spec, records, labels)
 
 

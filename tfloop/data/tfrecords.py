@@ -66,6 +66,8 @@ class TFRecords:
             if name not in known:
                 reason = " together with parse" if parse else ""
                 raise TypeError(f"TFRecords takes no {name!r}{reason}.{nearest(name, known)}")
+            if name == "ignore_label" and value is not None:
+                settings[name] = str(value)
             if getattr(DataSettings, name) == ():
                 values = [value] if isinstance(value, str | int | os.PathLike) else value or ()
                 settings[name] = tuple(v if name == "feature_shape" else str(v) for v in values)
@@ -166,11 +168,14 @@ class TFRecords:
     def _for_task(self, request: Request) -> DataSettings:
         """The settings, with what the trainer's task tells where they are silent."""
         settings = self._settings
+        unmarked = request.ignore_label is None or settings.mask_key
+        marks = None if unmarked else f"{request.ignore_label:g}"
         classes = None if settings.chooses_classes else request.num_classes
         return dataclasses.replace(
             settings,
             task=settings.task or request.task,
             num_classes=settings.num_classes or classes,
+            ignore_label=settings.ignore_label or marks,
         )
 
     def _like(self, spec: DataSpec, known: dict[str, Any], labelled: bool) -> RecordClips:

@@ -41,6 +41,7 @@ def run(given: DescribeSettings) -> None:
         "Audio": summary.audio(clips.spec),
         "Lengths": summary.lengths(clips),
         "Labels": summary.labels(clips.spec),
+        "Unknown": summary.unknown(clips),
         "Ids": repr(id_key)
         if (id_key := clips.spec.schema.id_key)
         else "none; file and record number serve",
@@ -66,6 +67,14 @@ def _balance(clips: RecordClips) -> str:
     assert clips.labels and clips.spec.classes
     counts = clips.labels.per_class()
     names = clips.spec.classes.names
+    if clips.spec.classes.regression:
+        columns = (c[~np.isnan(c)] for c in clips.labels.dense(np.arange(len(clips))).T)
+        ranges = [
+            f"  {name!r}: {c.min():.6g} to {c.max():.6g}, mean {c.mean(dtype=float):.6g}"
+            for name, c in zip(names[:_MOST_CLASSES], columns)
+            if len(c)
+        ]
+        return "\n".join(["Values:", *ranges])
     per_clip = clips.labels.per_clip()
     lines = [
         f"  {counts[c]:>9,.0f} {counts[c] / len(clips):>7.2%}  {names[c]!r}"

@@ -61,8 +61,12 @@ class EmbeddingCache:
         config = re.sub(r', "shared_object_id": \d+', "", json.dumps(config_of(backbone)))
         self._recipe = [config, checksum(state)]
 
-    def of(self, clips: RecordClips, use: str) -> EmbeddedClips:
-        """For "training", every window that covers a clip; else those that validation takes."""
+    def of(self, clips: RecordClips, use: str, among: RecordClips | None = None) -> EmbeddedClips:
+        """For "training", every window that covers a clip; else those that validation takes.
+
+        If they are `among` others, all of those are embedded, so that every fold finds them.
+        """
+        wanted, clips = clips, among if among and among.index is clips.index else clips
         every = use == "training" or clips.spec.pooling != "center"
         owners = windows.cover(clips.lengths, clips.spec, every)[0]
         each = max(_LEAST_WINDOWS, math.ceil(len(owners) / _MOST_PARTS))
@@ -70,7 +74,10 @@ class EmbeddingCache:
         tell, parts = progress(len(owners), f"{use} windows embedded"), list[np.ndarray]()
         schema = dataclasses.asdict(clips.spec.schema)
         for start, stop in itertools.pairwise(edges):
-            some, done = clips.some(slice(start, stop)), np.searchsorted(owners, [start, stop])
+            some, done = (
+                RecordClips(clips.index, clips.spec, clips.records[start:stop], None),
+                np.searchsorted(owners, [start, stop]),
+            )
             how = [self._recipe, some.fingerprint(), schema, clips.spec.window, every]
             place = cache.entry([], how, ".npy")
             shape = (done[1] - done[0], self._backbone.width + 1)
@@ -78,7 +85,9 @@ class EmbeddingCache:
                 self._compute(some, every, place, shape, lambda n, before=done[0]: tell(before + n))
             parts.append(np.load(place, "r"))
         cache.trim()
-        return EmbeddedClips(clips, owners, parts, self._head)
+        return EmbeddedClips(
+            wanted, np.searchsorted(clips.records, wanted.records), owners, parts, self._head
+        )
 
     def _compute(self, clips: RecordClips, every: bool, place: Path, shape: Any, tell: Any) -> None:
         rows = self._backbone.rows_at_once(clips.spec.window) * self._group.replicas

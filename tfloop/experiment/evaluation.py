@@ -1,10 +1,12 @@
 """A stored model judged on labelled data: figures, thresholds, intervals and the page."""
 
+import dataclasses
 from typing import Any
 
 from tfloop import storage
 from tfloop.data import paths, reading
 from tfloop.data.feeds import Feed
+from tfloop.data.spec import DataSpec
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, log
 from tfloop.experiment import run_report, scoring
@@ -27,8 +29,10 @@ def evaluate(stored: StoredModel, data: Any, settings: EvaluateSettings) -> Eval
     if data is None:
         sources = paths.expand(settings.files, "--files")
         data = ClipSource(
-            reading.follow(sources, settings, spec_of(stored.folder), reading.Part(), True)
+            reading.follow(sources, settings, _spec(stored, settings), reading.Part(), True)
         )
+    elif settings.label_key or settings.mask_key:
+        raise InputError("label_key and mask_key are for files. Give their paths.")
     if type(stored.task) is Task:
         raise InputError(f"{stored.folder.place} does not store its task. Give it to Run as task=.")
     feed = stored.feed("evaluate", data, settings.batch_size)
@@ -49,12 +53,30 @@ def evaluate(stored: StoredModel, data: Any, settings: EvaluateSettings) -> Eval
     return result
 
 
+def _spec(stored: StoredModel, settings: EvaluateSettings) -> DataSpec:
+    """The run's, but for the features that the settings name."""
+    spec = spec_of(stored.folder)
+    assert spec.classes
+    mask_key = None if settings.mask_key == "none" else settings.mask_key or spec.classes.mask_key
+    return dataclasses.replace(
+        spec,
+        schema=dataclasses.replace(
+            spec.schema, label_key=settings.label_key or spec.schema.label_key
+        ),
+        classes=dataclasses.replace(spec.classes, mask_key=mask_key),
+    )
+
+
 def _assess(
     stored: StoredModel, feed: Feed, kind: str, settings: EvaluateSettings, scored_on: str
 ) -> Evaluation:
     scored, loss = scoring.score(stored.evaluator, feed, kind, stored.class_names)
-    if settings.tune_thresholds:
-        tuned: Thresholds | None = _tune(stored, feed, scored)
+    tuned: Thresholds | None = None
+    if scored.regression:
+        if settings.tune_thresholds:
+            raise InputError("A regression has no thresholds to tune.")
+    elif settings.tune_thresholds:
+        tuned = _tune(stored, feed, scored)
     else:
         tuned = stored.thresholds or _tune_on_validation(stored, kind, settings.batch_size)
     judged = assessment.assess(
@@ -76,7 +98,7 @@ def _assess(
 def _tune_on_validation(stored: StoredModel, kind: str, batch_size: int) -> Thresholds | None:
     """For a run that did not get to store its thresholds."""
     run = stored.settings
-    if not run or not (run.valid_files or run.valid_fraction):
+    if not run or run.folds or not (run.valid_files or run.valid_fraction):
         return None
     try:
         sources = paths.expand(run.valid_files or run.train_files, "the run's validation files")

@@ -154,6 +154,8 @@ def _litert(module: tf.Module) -> bytes:
 def _metadata(model: StoredModel, kind: str) -> dict[str, Any]:
     spec, thresholds, names = model.spec, model.thresholds, model.class_names
     logits = kind == "keras" and getattr(model.task, "from_logits", False)
+    output = "logits" if logits else "probabilities"
+    classifies = model.task.label_kind not in (None, "regression")
     notes = {
         "format": 1,  # That of this file, which does not follow the run's.
         "task": model.task.label_kind or type(model.task).__name__,
@@ -161,12 +163,10 @@ def _metadata(model: StoredModel, kind: str) -> dict[str, Any]:
         "thresholds": [0.5] * len(names) if thresholds is None else thresholds.values.tolist(),
         "thresholds_tuned": thresholds is not None,
         "input": "examples" if not spec else "windows" if kind == "keras" else "clips",
-        "output": "outputs"
-        if not model.task.label_kind
-        else "logits"
-        if logits
-        else "probabilities",
+        "output": output if classifies else "outputs",
     }
+    if model.task.label_kind == "regression":
+        notes.update(output="values", thresholds=[])
     if spec:
         notes.update(sample_rate=spec.schema.sample_rate, frame_rate=spec.schema.frame_rate)
         notes.update(window_shape=spec.input_shape, pooling=spec.pooling)

@@ -102,6 +102,7 @@ def embedded(
     settings: TrainSettings,
     train: RecordClips,
     valid: RecordClips | None,
+    among: RecordClips | None,
     fresh: bool,
 ) -> tuple[Clips, Clips | None]:
     """The clips to train and validate on. A `fresh` head is first set to the embeddings' scale."""
@@ -110,14 +111,14 @@ def embedded(
         return train, valid
     store = embedding_cache.EmbeddingCache(group, backbone, head)
     if not settings.cache_embeddings:
-        few = train.some(slice(None, None, -(-len(train) // _SAMPLE)))
+        few = train.subset(np.arange(0, len(train), -(-len(train) // _SAMPLE)))
         few.spec = dataclasses.replace(few.spec, pooling="center")
         _standardize(head, store.of(few, "sample").sample(_SAMPLE))
         return train, valid
-    cached = store.of(train, "training")
+    cached = store.of(train, "training", among)
     if fresh:
         _standardize(head, cached.sample(_CACHED_SAMPLE))
-    return cached, valid and store.of(valid, "validation")
+    return cached, valid and store.of(valid, "validation", among)
 
 
 def _standardize(head: keras.Model, embeddings: np.ndarray) -> None:

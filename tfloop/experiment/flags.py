@@ -9,6 +9,10 @@ from tfloop.loop.config import TrainerConfig
 from tfloop.options import option
 
 BUILT_IN_MODELS = ("small", "scene", "large", "attention", "linear")
+_OPTIMIZERS = (
+    *("adamw", "adam", "sgd", "adadelta", "adafactor", "adagrad", "adamax", "ftrl", "lamb", "lion"),
+    *("muon", "nadam", "rmsprop", "schedule_free_adamw"),
+)
 _FILES = "TFRecord files, folders or globs, as paths or URLs."
 _WEIGHTS = "Those that were best in validation, or those of the newest checkpoint."
 _CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
@@ -27,6 +31,16 @@ class TrainSettings(TrainerConfig, DataSettings):
     valid_files: tuple[str, ...] = option((), "The same, for validation.", path=True, free=True)
     valid_fraction: float | None = option(
         None, "Hold out this share of train_files for validation, repeatably.", above=0, below=1
+    )
+    folds: int | None = option(
+        None, "Cross-validate over this many folds, each a run in model_dir/fold-N.", least=2
+    )
+    fold: int | None = option(None, "Train just this one of them, counted from 1.", least=1)
+    group_key: str | None = option(
+        None, "The feature whose groups stay whole in folds, if it is not 'group'; or 'none'."
+    )
+    fold_key: str | None = option(
+        None, "The feature with the data's own folds, if it is not 'fold'; or 'none'."
     )
     model: str | None = option(
         None,
@@ -90,17 +104,21 @@ class TrainSettings(TrainerConfig, DataSettings):
     batch_size: int | None = option(
         None, "Over all replicas. By default from 32 to 128, with the size of the data.", least=1
     )
-    optimizer: str = option("adamw", "The optimizer.", choices=("adamw", "adam", "sgd"))
+    optimizer: str = option("adamw", "Any of Keras's.", choices=_OPTIMIZERS)
     learning_rate: float | None = option(
-        None, "The peak rate. By default 0.05 for sgd, else from 0.001 to 0.003, by model.", above=0
+        None, "The peak rate. By default it follows from the optimizer and the model.", above=0
     )
     momentum: float = option(0.9, "For sgd.", least=0, below=1)
     weight_decay: float | None = option(None, "Decoupled. 0.05 for adamw, else 0.", least=0)
     schedule: str = option(
         "cosine",
         "How the learning rate changes.",
-        choices=("cosine", "constant", "step", "one_cycle", "plateau"),
+        choices=("cosine", "constant", "step", "one_cycle", "plateau", "cyclic"),
     )
+    min_learning_rate: float | None = option(
+        None, "No schedule goes below it. For cyclic, by default a tenth of the peak.", least=0
+    )
+    cycle_epochs: int = option(4, "For cyclic: the epochs from one low to the next.", least=1)
     warmup_steps: int | None = option(None, "For cosine. By default 5% of the run.", least=0)
     decay_epochs: int = option(
         10, "For step: epochs between cuts. For plateau: validations without a new best.", least=1
@@ -118,7 +136,8 @@ class TrainSettings(TrainerConfig, DataSettings):
     )
     seed: int = option(0, "Seeds weights, order and augmentation.", least=0, below=2**32)
     monitor: str | None = option(
-        None, "The figure that picks the best weights: val_loss for multiclass, else val_auc_pr."
+        None,
+        "What picks the best weights: val_loss for multiclass or regression, else val_auc_pr.",
     )
     patience: int | None = option(
         None, "Stop after this many validations without a new best.", least=1, free=True
@@ -152,13 +171,20 @@ class TrainSettings(TrainerConfig, DataSettings):
 
 
 @dataclasses.dataclass(frozen=True)
+class FindLrSettings(TrainSettings):
+    model_dir: str = option("", "Not used: nothing is written there.", path=True)
+    rate_range: tuple[float, ...] = option((1e-6, 10.0), "LOW,HIGH: the rates to try.", above=0)
+    range_steps: int = option(200, "The steps from the one to the other.", least=30)
+    report: str = option("find_lr.html", "Where the plot goes.", path=True)
+
+
+@dataclasses.dataclass(frozen=True)
 class DescribeSettings(SchemaSettings):
     files: tuple[str, ...] = option((), _FILES, required=True, path=True)
 
 
 @dataclasses.dataclass(frozen=True)
-class ScoreSettings(ReadSettings):
-    model_dir: str = option("", "The run's folder, as a path or a URL.", required=True, path=True)
+class _Scoring(ReadSettings):
     weights: str = option("best", _WEIGHTS, choices=("best", "last"))
     batch_size: int = option(
         128, "Windows at a time, over all replicas. A backbone may take fewer.", least=1
@@ -167,8 +193,26 @@ class ScoreSettings(ReadSettings):
 
 
 @dataclasses.dataclass(frozen=True)
+class ScoreSettings(_Scoring):
+    model_dir: str = option("", "The run's folder, as a path or a URL.", required=True, path=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class CompareSettings(_Scoring):
+    model_dirs: tuple[str, ...] = option(
+        (), "A,B: each a run, or a glob of runs that differ in seed.", required=True, path=True
+    )
+    files: tuple[str, ...] = option((), _FILES, required=True, path=True)
+    json: bool = option(False, "Print one JSON object of differences, and nothing else, to stdout.")
+    resamples: int = option(1000, "Bootstrap resamples for the intervals.", least=20)
+    report: str = option("comparison.html", "Where the page goes.", path=True)
+
+
+@dataclasses.dataclass(frozen=True)
 class EvaluateSettings(ScoreSettings):
     files: tuple[str, ...] = option((), _FILES, required=True, path=True)
+    label_key: str | None = option(None, "The feature with the labels, if it is not the run's.")
+    mask_key: str | None = option(None, "The same for the mask of known labels; or 'none'.")
     json: bool = option(False, "Print one JSON object of metrics, and nothing else, to stdout.")
     resamples: int = option(200, "Bootstrap resamples for the intervals; 0 for none.", least=0)
     tune_thresholds: bool = option(
@@ -189,6 +233,10 @@ class PredictSettings(ScoreSettings):
     )
     output: str | None = option(None, "The CSV file to write; by default stdout.", path=True)
     top_k: int | None = option(None, "Write only the K most probable classes, a row each.", least=1)
+    thresholded: bool = option(
+        False, "Write only the classes that pass their thresholds, a row each."
+    )
+    with_labels: bool = option(False, "Add the true labels of TFRecords, in the column 'truth'.")
     embeddings: bool = option(
         False, "Write what the model's classifier takes: an .npz file with ids and embeddings."
     )

@@ -46,7 +46,20 @@ def build(
 def start_at_priors(model: keras.Model, labels: Labels) -> None:
     """Sets a built-in model's last bias to each label's odds, which it is slow to reach."""
     positives = labels.per_class()
-    model.trainable_weights[-1].assign(np.log((positives + 1) / (labels.shape[0] - positives + 1)))
+    model.trainable_weights[-1].assign(
+        np.log((positives + 1) / (labels.known_per_class() - positives + 1))
+    )
+
+
+def at_scale_of(model: keras.Model, labels: Labels) -> keras.Model:
+    """A built-in model for a regression: it learns values near zero, and gives the labels' own."""
+    values = labels.dense(np.arange(labels.shape[0])).astype(float)
+    values[:, np.isnan(values).all(0)] = 0
+    spread, mean = np.nanstd(values, 0), np.nanmean(values, 0)
+    scaled = keras.layers.Rescaling(
+        np.where(spread, spread, 1).tolist(), mean.tolist(), dtype="float32"
+    )
+    return keras.Model(model.inputs[0], scaled(model.outputs[0]), name=model.name)
 
 
 def check_rate(model: keras.Model, spec: DataSpec) -> None:

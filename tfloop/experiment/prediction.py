@@ -7,11 +7,12 @@ import io
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfloop import storage
 from tfloop.data import paths, reading, sound, windows
@@ -29,6 +30,7 @@ from tfloop.loop.evaluator import joined
 from tfloop.progress import progress
 from tfloop.report.disk_matrix import DiskMatrix
 from tfloop.run import files
+from tfloop.tasks import MultiTask
 
 
 @dataclasses.dataclass
@@ -39,6 +41,7 @@ class _Rows:
     ids: list[str] | None
     spans: np.ndarray | None = None
     span_names: tuple[str, ...] = ()
+    truth: Callable[[int], np.ndarray] | None = None
 
     def named(self, count: int) -> list[str]:
         return self.ids or list(map(str, range(count)))
@@ -46,19 +49,31 @@ class _Rows:
 
 def predict(stored: StoredModel, data: Any, settings: PredictSettings) -> Predictions:
     """For `data`, or without it for the files that the settings name."""
+    if (settings.top_k or settings.thresholded) and stored.task.label_kind == "regression":
+        raise InputError("--top_k and --thresholded are for classes, not for a regression.")
     with _output(settings.output) as file, contextlib.redirect_stdout(sys.stderr):
         result = _scores(stored, _rows(stored, data, settings))
         if file and not result.class_names:
             raise InputError("The model's outputs are no rows of numbers, so they fit no CSV file.")
-        if file and (unscored := result.write_csv(file, settings.top_k)):
+        thresholds = _thresholds(stored) if settings.thresholded else None
+        if file and (unscored := result.write_csv(file, settings.top_k, thresholds)):
             log.warning(f"{unscored:,} row(s) hold NaN.")
     return result
 
 
+def _thresholds(stored: StoredModel) -> np.ndarray:
+    if tuned := stored.thresholds:
+        return tuned.values
+    log.warning("These weights have no tuned thresholds, so 0.5 serves. `evaluate` tunes them.")
+    return np.full(len(stored.class_names), 0.5)
+
+
 def embed(stored: StoredModel, data: Any, settings: PredictSettings) -> Embeddings:
     """As `predict`. A clip of several windows gets the mean of their embeddings."""
-    if settings.top_k:
-        raise InputError("--top_k is for scores, not for --embeddings.")
+    if settings.top_k or settings.thresholded or settings.with_labels:
+        raise InputError(
+            "--top_k, --thresholded and --with_labels are for scores, not for --embeddings."
+        )
     if settings.output and not settings.output.endswith(".npz"):
         raise InputError("--embeddings needs an --output that ends in .npz.")
     with _binary_output(settings.output) as file:
@@ -82,8 +97,8 @@ def embed(stored: StoredModel, data: Any, settings: PredictSettings) -> Embeddin
 def _rows(stored: StoredModel, data: Any, settings: PredictSettings) -> _Rows:
     if data is None:
         return _of_files(stored, settings)
-    if settings.per_window:
-        raise InputError("per_window is for files. Give their paths.")
+    if settings.per_window or settings.with_labels:
+        raise InputError("per_window and with_labels are for files. Give their paths.")
     feed = stored.feed("predict", data, settings.batch_size)
     return _Rows([feed], scoring.ids_of(feed))
 
@@ -100,15 +115,23 @@ def _of_files(stored: StoredModel, settings: PredictSettings) -> _Rows:
     feeds = (
         stored.feed("predict", ClipSource(c, pooled=pooled), settings.batch_size) for c in groups
     )
+    truth = _truth(groups) if settings.with_labels else None
     if pooled:
-        return _Rows(feeds, ids)
+        return _Rows(feeds, ids, truth=truth)
     lengths, rate = np.concatenate([clips.lengths for clips in groups]), spec.schema.rate
     clips, starts = windows.cover(lengths, spec, every=True)
     spans = np.stack([np.maximum(starts, 0), np.minimum(starts + spec.window, lengths[clips])], 1)
     names = ("start", "end") if rate else ("start_frame", "end_frame")
+    spans = np.round(spans / rate, 6) if rate else spans
     return _Rows(
-        feeds, [ids[c] for c in clips], np.round(spans / rate, 6) if rate else spans, names
+        feeds, [ids[c] for c in clips], spans, names, truth and (lambda row: truth(clips[row]))
     )
+
+
+def _truth(groups: Sequence[Clips]) -> Callable[[int], np.ndarray]:
+    if len(groups) > 1 or not (labels := groups[0].labels):
+        raise InputError("--with_labels is for TFRecords. Audio files hold no labels.")
+    return lambda clip: labels.dense(np.array([clip]))[0]
 
 
 def _scores(stored: StoredModel, rows: _Rows) -> Predictions:
@@ -117,6 +140,13 @@ def _scores(stored: StoredModel, rows: _Rows) -> Predictions:
     first = next(outputs, None)
     if not isinstance(first, np.ndarray) or first.ndim > 2:
         whole = joined([] if first is None else [first, *outputs])
+        if isinstance(stored.task, MultiTask):
+            whole = {
+                name: np.asarray(own)
+                for name, own in stored.task.to_scores(
+                    tf.nest.map_structure(tf.constant, whole)
+                ).items()
+            }
         count = len(keras.tree.flatten(whole)[0])
         return Predictions(rows.named(count), [], *places, whole)
     width, tell = first[0].size, progress(len(ids) if ids else None, "rows scored")
@@ -125,7 +155,14 @@ def _scores(stored: StoredModel, rows: _Rows) -> Predictions:
         scores.append(scoring.scores_of(stored.task, part))
         tell(len(scores))
     names = stored.class_names if len(stored.class_names) == width else list(map(str, range(width)))
-    return Predictions(rows.named(len(scores)), names, *places, scores)
+    return Predictions(
+        rows.named(len(scores)),
+        names,
+        *places,
+        scores,
+        rows.truth,
+        stored.task.label_kind == "regression",
+    )
 
 
 def _is_audio(path: str) -> bool:
@@ -139,7 +176,9 @@ def _inputs_among(names: Sequence[str]) -> list[str]:
 def _open(sources: list[str], audio: bool, spec: DataSpec, settings: PredictSettings) -> Clips:
     if audio:
         return FileClips(sources, spec, skip=settings.skip_damaged)
-    return reading.follow(sources, settings, spec, reading.Part(), False)
+    return reading.follow(
+        sources, settings, spec, reading.Part(unlabelled_too=True), settings.with_labels
+    )
 
 
 @contextlib.contextmanager

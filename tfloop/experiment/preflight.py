@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +13,8 @@ from tfloop.cluster import signals
 from tfloop.cluster.environment import described_cluster
 from tfloop.data import paths
 from tfloop.errors import InputError, listing, log, nearest
-from tfloop.experiment import completion, stored_flags
-from tfloop.experiment.flags import BUILT_IN_MODELS, TrainSettings
+from tfloop.experiment import completion, cross_validation, stored_flags
+from tfloop.experiment.flags import BUILT_IN_MODELS, FindLrSettings, TrainSettings
 from tfloop.experiment.user_code import Objects, is_code
 from tfloop.run import resuming
 from tfloop.run.folder import RunFolder
@@ -22,47 +23,82 @@ _NAME_THE_BACKBONE = ("backbone", "backbone_revision", "backbone_output", "backb
 _USED_WITH = {
     "momentum": ("optimizer", ("sgd",)),
     "warmup_steps": ("schedule", ("cosine",)),
+    "cycle_epochs": ("schedule", ("cyclic",)),
     "decay_epochs": ("schedule", ("step", "plateau")),
     "decay_factor": ("schedule", ("step", "plateau")),
 }
 
 
-def run(given: TrainSettings, objects: Objects) -> None:
+def run(given: TrainSettings, objects: Objects) -> str:
+    """Returns the run's folder; with several folds, that of the last."""
+    with _as_one_worker() as chief:
+        if not given.folds:
+            _train(given, objects, chief)
+            return given.model_dir
+        _check(_with_earlier_backbone(given))
+        return cross_validation.run(given, lambda fold: _train(fold, objects, chief), chief)
+
+
+def find_rate(given: FindLrSettings) -> None:
+    if len(given.rate_range) != 2 or given.rate_range[0] >= given.rate_range[1]:
+        raise InputError("--rate_range takes LOW,HIGH.")
+    with _as_one_worker():
+        settings: Any = stored_flags.anchored(_with_earlier_backbone(given, new=True))
+        _check(settings)
+        sources = _sources(settings)
+        startup.load_tensorflow()
+        from tfloop.experiment import rate_finder
+
+        rate_finder.run(settings, *sources)
+
+
+@contextlib.contextmanager
+def _as_one_worker() -> Iterator[bool]:
+    """Tells whether this is the chief, who alone warns."""
     with signals.immediate(), contextlib.ExitStack() as restoring:
         cluster = described_cluster()
         chief = cluster is None or cluster.is_chief
         if not chief:
             restoring.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
-        given = _with_earlier_backbone(given)
-        _check(given)
-        folder, settings = RunFolder(given.model_dir), stored_flags.anchored(given)
-        if chief and folder.exists():
-            with folder.claimed():  # Refuse a second job now, not after loading the data.
-                pass
-        stored = _stored(folder)
-        if stored:
-            settings = resuming.continued_flags(settings, stored)
-        train = _files(given.train_files, "--train_files")
-        valid = _files(given.valid_files, "--valid_files") if given.valid_files else []
-        data = completion.stamp(train, valid)
-        # Only the loop can tell whether objects are those that the run had.
-        named = stored and objects.model is None and objects.task is None
-        if done := named and completion.already_done(folder, settings, data):
-            if chief:
-                print(done)
-            return
-        for doubt in _doubts(settings, stored, train, valid):
-            log.warning(doubt)
-        startup.load_tensorflow()
-        from tfloop.experiment import training
-
-        training.run(settings, stored, train, valid, data, objects)
+        yield chief
 
 
-def _with_earlier_backbone(given: TrainSettings) -> TrainSettings:
+def _train(given: TrainSettings, objects: Objects, chief: bool) -> None:
+    given = _with_earlier_backbone(given)
+    _check(given)
+    folder, settings = RunFolder(given.model_dir), stored_flags.anchored(given)
+    if chief and folder.exists():
+        with folder.claimed():  # Refuse a second job now, not after loading the data.
+            pass
+    stored = _stored(folder)
+    if stored:
+        settings = resuming.continued_flags(settings, stored)
+    train, valid = _sources(given)
+    data = completion.stamp(train, valid)
+    # Only the loop can tell whether objects are those that the run had.
+    named = stored and objects.model is None and objects.task is None
+    if done := named and completion.already_done(folder, settings, data):
+        if chief:
+            print(done)
+        return
+    for doubt in _doubts(settings, stored, train, valid):
+        log.warning(doubt)
+    startup.load_tensorflow()
+    from tfloop.experiment import training
+
+    training.run(settings, stored, train, valid, data, objects)
+
+
+def _sources(settings: TrainSettings) -> tuple[list[str], list[str]]:
+    train = _files(settings.train_files, "--train_files")
+    valid = _files(settings.valid_files, "--valid_files") if settings.valid_files else []
+    return cross_validation.pooled(settings, train, valid)
+
+
+def _with_earlier_backbone(given: TrainSettings, new: bool = False) -> TrainSettings:
     """A new run takes the backbone of the run that it starts from."""
-    if not given.init_from or RunFolder(given.model_dir).checkpoints.paths():
+    if not given.init_from or (not new and RunFolder(given.model_dir).checkpoints.paths()):
         return given
     (folder := RunFolder(given.init_from)).require_run("--init_from")
     earlier = stored_flags.read(folder)
@@ -92,11 +128,16 @@ def _check(settings: TrainSettings) -> None:
     wants = {"patience": settings.patience, "valid_interval": settings.valid_interval}
     wants["schedule=plateau"] = settings.schedule == "plateau"
     for flag, wanted in wants.items():
-        if wanted and not (settings.valid_files or settings.valid_fraction):
+        if wanted and not (settings.valid_files or settings.valid_fraction or settings.folds):
             raise InputError(f"--{flag} needs --valid_files or --valid_fraction.")
     for flag in ("from_logits", "label_smoothing", "class_weights", "auc_capacity"):
         if is_code(settings.task) and getattr(settings, flag) != getattr(TrainSettings, flag):
             raise InputError(f"--{flag} is for the built-in tasks. Give it to your own task.")
+    for flag in ("fold", "group_key", "fold_key"):
+        if getattr(settings, flag) and not settings.folds:
+            raise InputError(f"--{flag} needs --folds.")
+    if (settings.min_learning_rate or 0) > (settings.learning_rate or math.inf):
+        raise InputError("--min_learning_rate must not be above --learning_rate.")
     if len(settings.profile_steps) > 2:
         raise InputError("--profile_steps takes FIRST,LAST.")
     model = settings.model or BUILT_IN_MODELS[0]
@@ -134,7 +175,11 @@ def _doubts(
     if both := set(map(storage.absolute, train)) & set(map(storage.absolute, valid)):
         yield f"{len(both):,} file(s) are used for both training and validation."
     splits = paths.splits_among(train)
-    if "train" in splits and (others := [*splits.get("valid", ()), *splits.get("test", ())]):
+    if (
+        not settings.folds
+        and "train" in splits
+        and (others := [*splits.get("valid", ()), *splits.get("test", ())])
+    ):
         yield f"--train_files holds files named as of another split: {listing(others, 3)}."
     for flag, (other, uses) in _USED_WITH.items():
         chosen = getattr(settings, other)

@@ -57,8 +57,10 @@ def run(settings: PrepareSettings) -> None:
         )
         report_unreadable(faults, f"{len(clips):,} clips", skip=skip)
         task, classes = overview.task_of([each.clip for each in written])
-        output.write_config(stage, classes, task, rate, {each.clip.split for each in written})
+        gaps = any(value is None for each in written for _, value in each.clip.values)
+        output.write_config(stage, classes, task, rate, {w.clip.split for w in written}, gaps)
 
+    classes = [] if task == "regression" else classes
     print(f"\n{overview.table(written, classes)}\n")
     overview.warn(written, classes, wants_valid=settings.valid_fraction > 0)
     config = shlex.quote(str(_config(settings)))
@@ -93,6 +95,8 @@ def _gather(settings: PrepareSettings, workers: int) -> tuple[list[Clip], Mappin
     else:
         clips, notes = folders.read(settings.audio_dir or "")
     _say(notes)
+    if clips and clips[0].values and (settings.negatives or settings.negative_label):
+        raise InputError("--negatives and --negative_label are for classes, not for a regression.")
     recordings = survey(clips, workers, skip=settings.skip_damaged)
     clips = [clip for clip in clips if clip.path in recordings]
     if not settings.negatives and not settings.negative_label:

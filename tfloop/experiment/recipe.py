@@ -19,6 +19,8 @@ from tfloop.tasks import Task
 # A small set needs this many steps, whatever that is in epochs.
 _LEAST_STEPS, _LEAST_EPOCHS = 1200, 20
 _WORD_SECONDS = 2
+# For optimizers whose steps are of another size than Adam's.
+_RATES = {"sgd": 0.05, "adagrad": 0.05, "ftrl": 0.05, "adadelta": 1.0, "lion": 3e-4}
 _THAWED_STEPS, _THAWED_EPOCHS = 300, 5
 
 
@@ -48,18 +50,20 @@ def resolved(settings: TrainSettings, clips: Clips, most_rows: int | None = None
     epochs = settings.epochs or epochs
     rate = {"small": 3e-3, "scene": 3e-3, "attention": 2e-3}.get(model, 1e-3)
     mixup, gain_db = 0.4 if model == "attention" or size < 2_000 else 0.2, 6.0 * waveform
+    if classes.regression:  # Either may change what is measured.
+        mixup = gain_db = 0.0
     if settings.backbone:
         mixup, gain_db = 0.0, gain_db * (settings.freeze_epochs is not None)
     defaults = {
         "model": model,
         "epochs": epochs,
-        "learning_rate": 0.05 if settings.optimizer == "sgd" else rate,
+        "learning_rate": _RATES.get(settings.optimizer, rate),
         "weight_decay": 0.05 if settings.optimizer == "adamw" else 0.0,
         "warmup_steps": epochs * steps // 20 if settings.schedule == "cosine" else None,
         "mixup": mixup * built_in,
         "gain_db": gain_db * built_in,
         "monitor": "val_loss"
-        if classes.exclusive or user_code.is_code(settings.task)
+        if classes.exclusive or classes.regression or user_code.is_code(settings.task)
         else "val_auc_pr",
         "window_seconds": spec.window / schema.rate if schema.rate else None,
         **spec.as_flags(),
@@ -78,6 +82,13 @@ def make_task(settings: TrainSettings, train: Clips) -> Task:
     """The built-in task for the data."""
     classes = train.spec.classes
     assert classes and train.labels
+    unknown = math.nan if classes.ignore_label or classes.mask_key else None
+    if classes.regression:
+        if settings.class_weights or settings.label_smoothing or not settings.from_logits:
+            raise InputError(
+                "--class_weights, --label_smoothing and --from_logits are not for a regression."
+            )
+        return tasks.Regression(len(classes.names), ignore_label=unknown)
     return tasks.for_labels(
         classes.task,
         len(classes.names),
@@ -85,6 +96,7 @@ def make_task(settings: TrainSettings, train: Clips) -> Task:
         label_smoothing=settings.label_smoothing,
         class_weights=class_weights(settings.class_weights, classes, train.labels),
         auc_capacity=settings.auc_capacity,
+        ignore_label=unknown,
     )
 
 
@@ -101,7 +113,8 @@ def class_weights(given: tuple[str, ...], kind: Classes, labels: Labels) -> list
         return None
     (clips, classes), positives = labels.shape, np.maximum(labels.per_class(), 1)
     if given == ("balanced",):
-        weights = clips / classes / positives if kind.exclusive else (clips - positives) / positives
+        negatives = np.maximum(labels.known_per_class() - positives, 0)
+        weights = clips / classes / positives if kind.exclusive else negatives / positives
     else:
         try:
             weights = np.array([float(text) for text in given])
@@ -121,10 +134,22 @@ def make_optimizer(settings: Any, steps: int) -> keras.optimizers.Optimizer:
         rate = schedules.one_cycle(rate, total)
     elif settings.schedule == "step":
         rate = schedules.step_decay(rate, settings.decay_epochs * steps, settings.decay_factor)
-    decay = settings.weight_decay or None
-    if settings.optimizer == "sgd":
+    if settings.schedule == "cyclic":
+        low = rate / 10 if settings.min_learning_rate is None else settings.min_learning_rate
+        rate = schedules.cyclic(low, rate, max(settings.cycle_epochs * steps, 2))
+    elif settings.min_learning_rate and callable(rate):
+        rate = schedules.AtLeast(rate, settings.min_learning_rate)
+    return optimizer_at(settings, rate)
+
+
+def optimizer_at(settings: Any, rate: Any) -> keras.optimizers.Optimizer:
+    """The optimizer that resolved settings describe, with a rate or a schedule."""
+    name, decay = settings.optimizer.replace("_", ""), settings.weight_decay or None
+    if name == "sgd":
         return keras.optimizers.SGD(rate, momentum=settings.momentum, weight_decay=decay)
-    kind = "AdamW" if settings.optimizer == "adamw" and decay else "Adam"
-    optimizer = getattr(keras.optimizers, kind)(rate, weight_decay=decay)
+    kinds = {k.lower(): v for k, v in vars(keras.optimizers).items() if isinstance(v, type)}
+    if name not in kinds:
+        raise InputError(f"Keras {keras.__version__} has no optimizer {name}. Upgrade Keras.")
+    optimizer = kinds["adam" if name == "adamw" and not decay else name](rate, weight_decay=decay)
     optimizer.exclude_from_weight_decay(var_names=["bias", "beta", "gamma"])
     return optimizer

@@ -4,13 +4,14 @@ import csv
 import dataclasses
 import functools
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
 
 from tfloop.metrics.ranking import row_blocks
 from tfloop.report.assessment import Assessment
+from tfloop.report.scored import Scored
 from tfloop.run import files
 from tfloop.text import csv_text
 
@@ -44,6 +45,7 @@ class Predictions:
     Attributes:
         ids: A record's id, a file's path, or else the row's number.
         class_names: The columns of `scores`.
+        labels: With `with_labels`, the truth, in the shape of `scores`; NaN where unknown.
         spans: With `per_window`, each row's start and end: in seconds if the rate is known.
     """
 
@@ -52,6 +54,13 @@ class Predictions:
     spans: np.ndarray | None
     _span_names: tuple[str, ...]
     _rows: Any  # A `DiskMatrix`, or the outputs as they are if they are no matrix.
+    _truth: Callable[[int], np.ndarray] | None = None  # A row's labels.
+    _regression: bool = False
+    _more: Mapping[str, Sequence[Any]] = dataclasses.field(default_factory=dict)  # Columns.
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray | None:
+        return np.array(list(map(self._truth, range(len(self.ids))))) if self._truth else None
 
     @functools.cached_property
     def scores(self) -> Any:
@@ -61,32 +70,53 @@ class Predictions:
     def __repr__(self) -> str:
         return f"<Predictions: {len(self.ids):,} rows of {len(self.class_names):,} scores>"
 
-    def write_csv(self, file: IO[str], top_k: int | None = None) -> int:
+    def write_csv(
+        self, file: IO[str], top_k: int | None = None, thresholds: np.ndarray | None = None
+    ) -> int:
         """Writes what the predict command does. Returns how many rows hold NaN."""
         names, unscored = [csv_text(name) for name in self.class_names], 0
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(
-            ["id", *self._span_names, *(["rank", "label", "probability"] if top_k else names)]
-        )
+        ranked, writer = top_k or thresholds is not None, csv.writer(file, lineterminator="\n")
+        truth = [f"{name}_truth" for name in names] if self._regression else ["truth"]
+        before = ["id", *self._span_names, *self._more, *(truth if self._truth else ())]
+        writer.writerow([*before, *(["rank", "label", "probability"] if ranked else names)])
         for number, row in enumerate(self._each_row()):
             key = [
                 csv_text(self.ids[number]),
                 *(() if self.spans is None else self.spans[number].tolist()),
+                *(column[number] for column in self._more.values()),
+                *(self._cells(self._truth(number)) if self._truth else ()),
             ]
             unscored += bool(np.isnan(row).any())
             # Python writes a float with just the digits that tell it from every other.
-            if top_k:
-                top = np.argsort(-row, kind="stable")[:top_k]
-                writer.writerows(
-                    [*key, rank, names[c], float(row[c])] for rank, c in enumerate(top, 1)
-                )
-            else:
+            if not ranked:
                 writer.writerow([*key, *row.tolist()])
+                continue
+            top = np.argsort(-row, kind="stable")
+            top = (top if thresholds is None else top[row[top] >= thresholds[top]])[:top_k]
+            lines = [[*key, rank, names[c], float(row[c])] for rank, c in enumerate(top, 1)]
+            writer.writerows(lines or [[*key, "", "", ""]])
         return unscored
+
+    def _cells(self, labels: np.ndarray) -> list[str]:
+        if self._regression:
+            return ["" if np.isnan(value) else str(np.float32(value)) for value in labels]
+        return [csv_text(";".join(self.class_names[c] for c in np.flatnonzero(labels >= 0.5)))]
 
     def _each_row(self) -> Iterator[np.ndarray]:
         for block in row_blocks(self._rows):
             yield from self._rows[block]
+
+
+def predictions_of(scored: Scored, more: Mapping[str, Sequence[Any]]) -> Predictions:
+    """With the true labels, and `more` columns."""
+    labels = scored.labels[:]
+    known = np.broadcast_to(True, labels.shape) if scored.known is None else scored.known[:]
+
+    def truth(row: int) -> np.ndarray:
+        return np.where(known[row], labels[row], np.nan)
+
+    rows = list(scored.ids), list(scored.classes), None, (), scored.probabilities
+    return Predictions(*rows, truth, scored.regression, more)
 
 
 @dataclasses.dataclass(repr=False)

@@ -12,7 +12,7 @@ from tfloop.metrics.shapes import positives
 from tfloop.progress import progress
 from tfloop.report.disk_matrix import DiskMatrix
 from tfloop.report.scored import Scored
-from tfloop.tasks import Task
+from tfloop.tasks import Task, unknown
 
 
 def scores_of(task: Task, outputs: np.ndarray) -> np.ndarray:
@@ -29,15 +29,26 @@ def score(
     evaluator: Evaluator, feed: Feed, kind: str, names: Sequence[str]
 ) -> tuple[Scored, float]:
     """`kind` is that of the labels. The second result is the mean loss."""
-    labels, scores, ids = DiskMatrix(len(names), bool), DiskMatrix(len(names), float), ids_of(feed)
+    task, width, ids = evaluator.task, len(names), ids_of(feed)
+    labels, scores = (
+        DiskMatrix(width, float if kind == "regression" else bool),
+        DiskMatrix(width, float),
+    )
+    known = None if task.ignore_label is None else DiskMatrix(width, bool)
     total, units, tell = 0.0, 0.0, progress(len(ids) if ids else None, "clips scored")
-    exclusive = Scored(kind, names, [], labels, scores).exclusive
+    told = []  # Whether anything is known of each clip.
     for rows in evaluator.predict(feed):
-        labels.append(positives(rows.y, len(names), exclusive).numpy())
-        scores.append(scores_of(evaluator.task, rows.outputs))
+        mask = task.known_labels(y := tf.constant(rows.y))
+        y = unknown.zeroed(y, mask)
+        told.append(np.ones(len(y), bool) if mask is None else np.any(mask, 1))
+        truth = y if kind == "regression" else positives(y, width, kind == "multiclass")
+        labels.append(truth.numpy().reshape(-1, width)[told[-1]])
+        scores.append(scores_of(task, rows.outputs)[told[-1]])
+        if known is not None and mask is not None:
+            known.append(np.broadcast_to(mask, (len(y), width))[told[-1]])
         total, units = total + rows.losses.sum(dtype=float), units + rows.units.sum(dtype=float)
         tell(len(scores))
     if not len(scores):
-        raise InputError("The data to evaluate on holds no batch.")
-    ids = ids or [str(number) for number in range(len(scores))]
-    return Scored(kind, names, ids, labels, scores), total / units
+        raise InputError(f"The data to evaluate on holds no {'known label' if told else 'batch'}.")
+    kept = [ids[i] if ids else str(i) for i in np.flatnonzero(np.concatenate(told))]
+    return Scored(kind, names, kept, labels, scores, known), total / units

@@ -16,6 +16,7 @@ from tfloop.run.folder import RunFolder
 
 # These belong to one job, not to the run. A host is contacted only if this command names it.
 _OF_ONE_JOB = ("cpu_replicas", "nccl", "profile_steps", "mlflow_uri")
+OF_FOLDS = "folds.cfg"
 
 
 def read(folder: RunFolder) -> TrainSettings | None:
@@ -25,12 +26,19 @@ def read(folder: RunFolder) -> TrainSettings | None:
     return anchored(flag_parser.parse(TrainSettings, [f"--flagfile={folder.flags}"]))
 
 
+def of_folds(parent: str) -> TrainSettings | None:
+    """The flags that were given for all folds of a cross-validation, if that is in this folder."""
+    if not storage.is_file(path := f"{parent.rstrip('/')}/{OF_FOLDS}"):
+        return None
+    return anchored(flag_parser.parse(TrainSettings, [f"--flagfile={path}"]))
+
+
 def inherited(given: Mapping[str, Any]) -> dict[str, Any]:
     """The flags of the run that the `given` ones would continue."""
     if not given.get("model_dir"):
         return {}
     folder = RunFolder(given["model_dir"])
-    stored = read(folder) if folder.checkpoints.paths() else None
+    stored = read(folder) if folder.checkpoints.paths() else of_folds(str(folder.place))
     values = dataclasses.asdict(stored) if stored else {}
     return {name: value for name, value in values.items() if name not in _OF_ONE_JOB}
 

@@ -50,6 +50,8 @@ class Run:
     ) -> "Run":
         """Trains or continues a run. The process's seeds and precision policy stay as they were.
 
+        With `folds`, it returns the run of the last fold that it trained.
+
         Args:
             flagfile: A file of flags, such as the data.cfg that `prepare_data` writes.
             callbacks: `tfloop.Callback` or Keras callback objects, or names as for the flag.
@@ -67,8 +69,7 @@ class Run:
         own = [callback for callback in callbacks if not isinstance(callback, str)]
         flags["flagfile"] = flagfile
         settings = flag_parser.from_keywords(TrainSettings, flags, stored_flags.inherited)
-        preflight.run(settings, user_code.Objects(**objects, callbacks=own))
-        return cls(settings.model_dir, **objects)
+        return cls(preflight.run(settings, user_code.Objects(**objects, callbacks=own)), **objects)
 
     @property
     def model_dir(self) -> Path | str:

@@ -18,7 +18,12 @@ _FORMATS = {
     "encoded": "audio files",
     "tensor": "tensors",
 }
-_LABELS = {"index": "class indices", "multi_hot": "multi-hot or soft rows", "text": "text"}
+_LABELS = {
+    "index": "class indices",
+    "multi_hot": "multi-hot or soft rows",
+    "text": "text",
+    "values": "values",
+}
 _POOLING = {"mean": "the mean over", "max": "the maximum over", "center": "the middle one of"}
 
 
@@ -71,11 +76,19 @@ def window(spec: DataSpec) -> str:
 def labels(spec: DataSpec) -> str:
     classes = spec.classes
     assert classes
+    count = len(classes.names)
+    what = f"output{'s' * (count > 1)}" if classes.regression else f"class{'es' * (count > 1)}"
     return (
-        f"{spec.schema.label_key!r}, {_LABELS[classes.format]}; {classes.task}, "
-        f"{len(classes.names)} class{'es' * (len(classes.names) > 1)}: "
+        f"{spec.schema.label_key!r}, {_LABELS[classes.format]}; {classes.task}, {count} {what}: "
         + listing(classes.names, 5, "; ")
     )
+
+
+def unknown(clips: Clips) -> str:
+    if not (clips.labels and clips.labels.unknown):
+        return ""
+    count = len(clips.labels.unknown.rows)
+    return f"{count:,} labels, {count / np.prod(clips.labels.shape):.1%} of all"
 
 
 def model(name: str, built: keras.Model) -> str:

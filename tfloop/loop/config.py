@@ -42,6 +42,9 @@ class TrainerConfig:
     patience: int | None = option(
         None, "Stop after this many validations without a new best.", least=0, free=True
     )
+    min_delta: float = option(
+        0.0, "A smaller gain does not count for patience or a plateau.", least=0, free=True
+    )
     replica_invariant: bool = option(
         False,
         "Draw dropout by example and synchronize BatchNormalization, for the same results on any "

@@ -216,11 +216,17 @@ class Controller:
 
     def _log(self) -> None:
         self._progress.logged_step = self._progress.step
-        self._record("train", self._training_record(self._interval))
+        record, since = self._training_record(self._interval), self._sums_since_log()
+        self._progress.logged_sums = self._state.metrics.sums.tolist()
+        recent = {"loss": record["loss"], "recent_loss": self._state.metrics.mean_loss(since)}
+        self._record("train", {**recent, **record})
         self._interval = Speed(self._running_figures())
         # A lone worker can act at once; several hear of a stop after their next block.
         if self._group.workers == 1:
             self._stopping = self._stop_wanted.is_set()
+
+    def _sums_since_log(self) -> np.ndarray:
+        return self._state.metrics.sums - (self._progress.logged_sums or 0)
 
     def _record(self, event: str, figures: Mapping[str, float], note: str = "") -> None:
         progress = self._progress
@@ -252,13 +258,19 @@ class Controller:
                 progress.stale += 1
                 if not math.isfinite(value) and progress.stale == 1 and self._trainer.is_chief:
                     log.warning(f"{monitor.name} is {value}, so these weights cannot be the best.")
-                if monitor.improves(value, progress.best["value"] if progress.best else None):
+                best = progress.best["value"] if progress.best else None
+                mark = best if progress.mark is None or best is None else progress.mark
+                if monitor.improves(value, mark, self._config.min_delta):
+                    progress.mark, progress.stale = value, 0
+                else:
+                    progress.mark = mark
+                if monitor.improves(value, best):
                     place = {"step": progress.step, "epoch": progress.epoch}
                     progress.best = {"monitor": monitor.name, "value": value, **place}
-                    progress.stale = 0
                     self._checkpointer.save_best(progress.best)
                     self._save_due = True
-        return progress.validation, "" if progress.stale else "  (best)"
+        is_best = progress.best is not None and progress.best["step"] == progress.step
+        return progress.validation, "  (best)" * is_best
 
     def _callback_figures(self) -> dict[str, float]:
         figures = {
@@ -288,6 +300,7 @@ class Controller:
         progress.history.append({"step": progress.step, "epoch": progress.epoch, **steady})
         self._record("epoch", figures, note)
         self._epoch_steps = progress.epoch_steps  # The best guess where the length is unknown.
+        progress.logged_sums = (-self._sums_since_log()).tolist()
         self._state.metrics.reset()
         progress.next_epoch()
         self._agree()

@@ -17,6 +17,7 @@ from tfloop.errors import InputError
 from tfloop.loop import blocks
 from tfloop.loop.config import TrainerConfig
 from tfloop.loop.dry_run import DryRun
+from tfloop.loop.head_metrics import metrics_for
 from tfloop.loop.inference_step import InferenceBlock, Rows
 from tfloop.loop.metric_set import MetricSet
 from tfloop.loop.model_variables import ModelVariables
@@ -60,7 +61,7 @@ class Evaluator:
             if mode and feed.batch_spec.last is not None:
                 pool = WindowPooling(group, task, dry_run.outputs, mode)
             if counts and not hasattr(self, "metrics"):
-                self.metrics = MetricSet(group, task, False, dry_run.sample())
+                self.metrics = metrics_for(group, task, False, dry_run.sample())
             metrics = self.metrics if counts else None
             self.blocks[key] = InferenceBlock(group, task, model, feed.distributor, pool, metrics)
         return self.blocks[key]

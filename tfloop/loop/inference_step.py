@@ -58,7 +58,9 @@ class InferenceBlock:
     def valid_step(self, r: int, batch: Batch) -> None:
         assert self._metrics
         outputs, y, losses, units = self._rows(r, batch)
-        self._metrics.update(r, y, outputs, losses, units, rows=batch.last, counted=batch.real)
+        self._metrics.update(
+            r, y, outputs, losses, units, batch.weight, rows=batch.last, counted=batch.real
+        )
 
     def predict_step(self, r: int, batch: Batch) -> tuple[Rows, Any, Any, Any]:
         """A replica's rows; if they are real; if a label is invalid; and, of windows, the clips."""
@@ -79,7 +81,7 @@ class InferenceBlock:
         losses, units = task.weighted_losses(y, outputs, batch.weight)
         if self.pool:
             outputs, losses = self.pool.add(r, outputs, losses, batch.last)
-            losses, units = tf.where(batch.last, losses, 0.0), tf.cast(batch.last, tf.float32)
+            losses, units = (tf.where(batch.last, part, 0.0) for part in (losses, units))
         return Rows(outputs, y, losses, units)
 
     def _validate(self, iterator: Any, limit: tf.Tensor) -> tf.Tensor:

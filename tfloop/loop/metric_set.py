@@ -1,6 +1,7 @@
 """The metrics of training or of validation: updated on the replicas, read from the host."""
 
 import math
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,29 +10,36 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.errors import InputError
+from tfloop.errors import InputError, log
 from tfloop.loop.blocks import Snapshot, traced
 from tfloop.metrics.auc import AUC, figure_names, name_classes
-from tfloop.metrics.counts import MeanLoss, Sums
+from tfloop.metrics.counts import LossByStep, MeanLoss, Sums, ZeroWeights
 from tfloop.metrics.variables import summed_on_read
-from tfloop.tasks import Task
+from tfloop.tasks import Task, unknown
 
 _COUNTS = ("examples", "tokens")
+_INTERNAL = ("bad_labels", "zero_weights", "loss_total", "loss_units")
+
+_warned: weakref.WeakSet[Task] = weakref.WeakSet()  # Of zero weights.
 
 
 class MetricSet:
+    """Attributes:
+    sums: At the last reading, the summed loss and what it is divided by.
+    """
+
     def __init__(
         self, group: ReplicaGroup, task: Task, training: bool, sample: tuple[Any, Any]
     ) -> None:
         """`sample` is labels and outputs, for metrics that make their state on first use."""
         self._group, self._task, self._training = group, task, training
         with group.strategy.scope(), summed_on_read():
-            self._loss = MeanLoss()
+            self._loss, self._zeros = MeanLoss(), ZeroWeights()
             self.metrics = list(task.make_metrics(training))
             foreign = [m for m in self.metrics if not isinstance(m, AUC | Sums)]
             for metric in foreign:
                 with keras.StatelessScope():
-                    metric.update_state(*sample)
+                    metric.update_state(*task.metric_inputs(*sample))
         self.variables = [v for metric in (self._loss, *self.metrics) for v in metric.variables]
         self.compilable = not foreign
         # The AUCs' state is too large to copy at every step; they leave rows out themselves.
@@ -41,7 +49,7 @@ class MetricSet:
         self._exact = [m for m in self.metrics if isinstance(m, AUC) and m.capacity]
         self._names: list[str] = []
         self._read = traced(self._results)
-        self.reset = traced(self._reset)
+        self._traced_reset, self.sums = traced(self._reset), np.zeros(2)
         self.reset()
 
     def update(
@@ -51,23 +59,33 @@ class MetricSet:
         outputs: Any,
         losses: tf.Tensor,
         units: tf.Tensor,
+        weight: Any,
         *,
         rows: tf.Tensor | None = None,
         counted: tf.Tensor | None = None,
     ) -> None:
         """Counts a replica's batch. `rows` masks examples; a false `counted`, all of it."""
         before = Snapshot([] if counted is None else self._group.own(self._small, replica))
+        bad, known = (
+            tf.reduce_any(self._task.invalid_labels(y, outputs)),
+            self._task.known_labels(y),
+        )
+        if weight is not None and self._task.label_kind and self._task.ignore_label is None:
+            self._zeros.update_state(weight)
+        y, outputs = self._task.metric_inputs(unknown.zeroed(y, known), outputs)
+        if known is not None:
+            known = known if rows is None else known & rows[:, None]
+            rows = tf.reduce_any(known, 1)
         examples = tf.ones_like(units) if rows is None else tf.cast(rows, units.dtype)
-        bad = tf.reduce_any(self._task.invalid_labels(y, outputs))
         self._loss.update_state(losses, units, examples, bad)
         for metric in self.metrics:
-            mask = rows
+            mask = rows if known is None or known.shape[1] == 1 else known
             if isinstance(metric, AUC) and counted is not None:
-                mask = counted if rows is None else counted & rows
-            if mask is None:
-                metric.update_state(y, outputs)
+                mask = counted if mask is None else counted & mask
+            if isinstance(metric, LossByStep):
+                metric.update_state(losses, units)
             else:
-                metric.update_state(y, outputs, sample_weight=tf.cast(mask, tf.float32))
+                _update(metric, y, outputs, mask)
         before.restore_unless(counted)
 
     def name_classes(self, names: Sequence[str]) -> None:
@@ -78,13 +96,20 @@ class MetricSet:
         """The names of the figures, without reading any."""
         self._read.get_concrete_function()
         exact = [name for metric in self._exact for name in figure_names(metric)]
-        return [name for name in (*self._names, *exact) if name != "bad_labels"]
+        return [name for name in (*self._names, *exact) if name not in _INTERNAL]
 
     def read(self) -> dict[str, float]:
         """The figures since the last reset, over all workers, each of which must call this."""
         with self._group.waiting():
             values = self._read().numpy().tolist()
         figures = dict(zip(self._names, values))
+        self.sums = np.array([figures.pop("loss_total"), figures.pop("loss_units")])
+        if figures.pop("zero_weights") and self._group.is_chief and self._task not in _warned:
+            _warned.add(self._task)
+            log.warning(
+                "Some weights are zero. As in Keras's `metrics`, that keeps a label out of the "
+                "loss alone. If it is unknown, mark it with the task's ignore_label instead."
+            )
         if figures.pop("bad_labels"):
             data = "training" if self._training else "evaluated"
             raise InputError(f"A label in the {data} data is out of range. {self._task.label_rule}")
@@ -92,9 +117,16 @@ class MetricSet:
         counts = {name: round(figures.pop(name)) for name in _COUNTS if name in figures}
         return {"loss": figures.pop("loss"), **exact, **figures, **counts}
 
+    def mean_loss(self, sums: np.ndarray) -> float:
+        """From such `sums`, or from a difference of two."""
+        return float(sums[0] / sums[1]) if sums[1] else math.nan
+
+    def reset(self) -> None:
+        self._traced_reset()
+
     def _results(self) -> tf.Tensor:
         results: dict[str, Any] = {}
-        for metric in (self._loss, *self.metrics):
+        for metric in (self._loss, self._zeros, *self.metrics):
             if not any(metric is exact for exact in self._exact):
                 named = _named(metric, metric.result())
                 if twice := sorted(named.keys() & results.keys()):
@@ -105,10 +137,24 @@ class MetricSet:
 
     def _reset(self) -> None:
         def reset_own(replica: int) -> None:
-            for metric in (self._loss, *self.metrics):
+            for metric in (self._loss, self._zeros, *self.metrics):
                 metric.reset_state()
 
         self._group.run(reset_own)
+
+
+def _update(metric: keras.metrics.Metric, y: Any, outputs: Any, mask: tf.Tensor | None) -> None:
+    if mask is None:
+        metric.update_state(y, outputs)
+        return
+    if mask.shape.rank == 2 and isinstance(metric, keras.metrics.MeanMetricWrapper):
+        y, outputs = y[..., None], outputs[..., None]  # It averages a last axis before it weighs.
+    try:
+        metric.update_state(y, outputs, sample_weight=tf.cast(mask, tf.float32))
+    except ValueError as error:
+        if mask.shape.rank < 2:
+            raise
+        raise InputError(f"The metric {metric.name} cannot leave out single labels.") from error
 
 
 def _named(metric: keras.metrics.Metric, result: Any) -> dict[str, Any]:

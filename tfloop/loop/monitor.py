@@ -16,6 +16,8 @@ _HIGHER = re.compile(
     r"|lrap|true_|(^|_)(f1|f2|fbeta|r2|map|mcc|kappa|dice)(_|$)"
 )
 
+_BUILT_IN = re.compile(r"_(auc_(roc|pr)(_micro)?|f1|accuracy|r2)$")
+
 
 @dataclasses.dataclass(frozen=True)
 class Monitor:
@@ -27,7 +29,9 @@ class Monitor:
         """From `val_f1`, `f1`, or, where the name does not tell the direction, `val_mine:max`."""
         name, _, mode = (text or "loss").partition(":")
         name = name if name.startswith("val_") else f"val_{name}"
-        lower, higher = _LOWER.search(name.lower()), _HIGHER.search(name.lower())
+        # The name of a head may hold any word, so a built-in figure at the end decides.
+        figure = last[0] if (last := _BUILT_IN.search(name)) else name.lower()
+        lower, higher = _LOWER.search(figure), _HIGHER.search(figure)
         if mode not in ("min", "max") and (mode or not (lower or higher)):
             raise InputError(
                 f"Is a higher or a lower {name} better? Write monitor as {name}:max or {name}:min."
@@ -42,7 +46,7 @@ class Monitor:
             )
         return figures[self.name]
 
-    def improves(self, value: float, best: float | None) -> bool:
+    def improves(self, value: float, best: float | None, by: float = 0) -> bool:
         if not math.isfinite(value):
             return False
-        return best is None or (value > best if self.higher_is_better else value < best)
+        return best is None or (value > best + by if self.higher_is_better else value < best - by)

@@ -19,7 +19,7 @@ from tfloop.loop.replica_layers import layers_of
 from tfloop.loop.train_state import TrainState
 from tfloop.options import options_of
 from tfloop.run.resuming import ONLY_WARNED_OF, brief, unequal
-from tfloop.tasks import Task, built_in_base
+from tfloop.tasks.base import Task, built_in_base
 
 
 def describe(

@@ -1,5 +1,7 @@
 """From what users pass as data to a feed."""
 
+import dataclasses
+import math
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -81,7 +83,10 @@ class Sources:
         request = Request(
             use, batch_size, seed, self._placement, self._task.label_kind, classes, window, stored
         )
+        request = dataclasses.replace(request, ignore_label=self._task.ignore_label)
         loader = loader_of(data, request, None if use == "train" else self._training)
+        if loader.has_unknown and self._task.ignore_label is None:
+            self._task.ignore_label = math.nan
         if use == "train":
             self._training, was = data, self._classes
             self._classes = (

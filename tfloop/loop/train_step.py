@@ -15,7 +15,7 @@ from tfloop.loop.dry_run import Compilation
 from tfloop.loop.timing import StepsPerLoop
 from tfloop.loop.train_state import TrainState
 from tfloop.loop.update import GradientSums
-from tfloop.tasks import Task
+from tfloop.tasks import MultiTask, Task
 
 
 class TrainBlock:
@@ -60,17 +60,17 @@ class TrainBlock:
     def train_step(self, r: int, batch: Batch) -> None:
         """One step on local replica `r`."""
         before = Snapshot(self._group.own(self._guarded, r)).values
-        sums, seen = self._backward(r, batch)
+        sums, seen = self._backward(r, batch, self._loss_weight(batch))
         self._conclude(r, self._sum_over_replicas(sums), before, seen, batch.real)
 
-    def backward(self, r: int, batch: Batch) -> tuple[Any, tuple[Any, ...]]:
+    def backward(self, r: int, batch: Batch, weight: Any) -> tuple[Any, tuple[Any, ...]]:
         """What a batch adds to the step, and what the metrics need of it."""
         model, weights, real = self._model, self._weights, batch.real
         statistics = Snapshot(self._group.own(self._variables.unsynchronized, r))
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(sources := [weight.value for weight in weights])
+            tape.watch(sources := [w.value for w in weights])
             y, outputs = self._task.align_labels(batch.y, forward(self._task, model, batch, True))
-            losses, units = self._task.weighted_losses(y, outputs, batch.weight)
+            losses, units = self._task.weighted_losses(y, outputs, weight)
             count = tf.reduce_sum(units)
             # A sum, to be divided by the global count; so penalties are counted once in all.
             total = tf.reduce_sum(losses) + count * sum(
@@ -94,7 +94,7 @@ class TrainBlock:
         if real is not None:
             statistics.restore_unless(real)
             sums = [tf.where(real, bucket, 0.0) for bucket in sums]
-        return sums, (y, outputs, losses, units)
+        return sums, (y, outputs, losses, units, batch.weight)
 
     def conclude(self, r: int, total: Any, before: list[tf.Tensor], seen: Any, real: Any) -> None:
         """Updates weights and metrics, or, if the step was bad, leaves no trace of it."""
@@ -107,6 +107,17 @@ class TrainBlock:
         if not isinstance(total, GradientSums):
             total = update.unpack(total, [weight.shape for weight in self._reached])
         return update.apply(self.state, r, total, self._reached)
+
+    def _loss_weight(self, batch: Batch) -> Any:
+        """Outside `backward`, since XLA cannot hold the sum over replicas that heads may need."""
+
+        def total(counts: tf.Tensor) -> tf.Tensor:
+            real = batch.real
+            return counts if real is None else self._group.all_sum(tf.where(real, counts, 0.0))
+
+        if isinstance(self._task, MultiTask):
+            return self._task.balanced(batch.y, batch.weight, total)
+        return batch.weight
 
     def _sum_over_replicas(self, sums: Any) -> Any:
         if self._group.replicas == 1:
@@ -142,7 +153,7 @@ class TrainBlock:
         group, totals = self._group, self._group.copies(self._accumulated)
 
         def accumulate(r: int, batch: Batch) -> None:
-            (sums,), seen = self._backward(r, batch)
+            (sums,), seen = self._backward(r, batch, self._loss_weight(batch))
             totals[r].assign_add(tf.pad(sums, [[0, totals[r].shape[0] - sums.shape[0]]]))
             self._metrics.update(r, *seen, counted=batch.real)
 

@@ -23,7 +23,7 @@ from tfloop.loop.config import TrainerConfig, require_count
 from tfloop.loop.controller import Controller
 from tfloop.loop.dry_run import DryRun
 from tfloop.loop.evaluator import Evaluator, joined
-from tfloop.loop.metric_set import MetricSet
+from tfloop.loop.head_metrics import metrics_for
 from tfloop.loop.monitor import Monitor
 from tfloop.loop.parameter_groups import ParameterGroup
 from tfloop.loop.replica_layers import keep_inputs_exact
@@ -231,7 +231,7 @@ class Trainer:
         dry_run = functools.cache(lambda: DryRun(group, task, model, feed))
         if not self._state:
             metrics, variables = (
-                MetricSet(group, task, True, dry_run().sample()),
+                metrics_for(group, task, True, dry_run().sample()),
                 self._evaluator.variables,
             )
             self._state = TrainState(

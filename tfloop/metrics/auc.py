@@ -24,8 +24,8 @@ class AUC(keras.metrics.Metric):
 
     The scores stay on the device, up to `capacity` examples; past that the result comes from a
     histogram, with a warning. A class without positives or negatives is left out of the mean. A
-    NaN score makes the result NaN. An example with a `sample_weight` of zero is left out; other
-    weights make no difference.
+    NaN score makes the result NaN. An example or a label with a `sample_weight` of zero is left
+    out; other weights make no difference.
 
     Args:
         num_classes: The width of the scores. Labels are rows of that width, or class indices.
@@ -73,13 +73,16 @@ class AUC(keras.metrics.Metric):
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         scores = shapes.score_rows(y_pred, self.num_classes)
         positive = shapes.positives(y_true, self.num_classes, self.softmax)
-        mask = shapes.row_mask(sample_weight, scores)
+        mask = shapes.label_mask(sample_weight, scores)
         tf.raw_ops.ResourceScatterAdd(
             resource=self._counts.value.handle,
             indices=histogram.cells(positive, self._log_odds(scores), mask, self._bins),
             updates=tf.constant(1, tf.float64),
         )
         if self._store:
+            if mask.shape[1] > 1:  # The histogram tells these from scores that really are NaN.
+                scores = tf.where(mask, scores, np.nan)
+            mask = tf.reduce_any(mask, 1)
             self._store.append(tf.convert_to_tensor(self._used.value), positive, scores, mask)
             self._used.value.assign_add(tf.reduce_sum(tf.cast(mask, tf.int64)))
 
@@ -122,10 +125,11 @@ class AUC(keras.metrics.Metric):
             for block in ranking.row_blocks(scores):
                 scores[block] -= scores[block].max(axis=1, keepdims=True)
                 scores[block] -= np.log(np.exp(scores[block]).sum(axis=1, keepdims=True))
-        if np.isnan(scores).any():
-            return np.full(len(self._names), np.nan)
-        values = [ranking.macro(area) for area in ranking.areas(labels, scores)]
-        return np.array([*values, *(ranking.micro_areas(labels, scores) if self.micro else ())])
+        known = ~np.isnan(scores) if np.isnan(scores).any() else None
+        values = [ranking.macro(area) for area in ranking.areas(labels, scores, known)]
+        return np.array(
+            [*values, *(ranking.micro_areas(labels, scores, known) if self.micro else ())]
+        )
 
     def _on_host(self) -> Any:
         assert self._store
@@ -134,7 +138,8 @@ class AUC(keras.metrics.Metric):
             total = int(tf.convert_to_tensor(self._used.value))
         if nans := int(histogram.nan_count(counts)):
             self._say("nan", f"{nans:,} scores are NaN, so the AUCs are NaN.")
-        elif total:
+            return np.full(len(self._names), np.nan)
+        if total:
             self._name_missing_classes(
                 tf.reduce_sum(histogram.table(counts, self.num_classes), 1).numpy()
             )
@@ -160,9 +165,10 @@ class AUC(keras.metrics.Metric):
             )
 
         # A graph can reach only its own replica's scores.
-        return (
-            binned() if self._group.replicas > 1 else tf.cond(used > self.capacity, binned, exact)
-        )
+        if self._group.replicas > 1:
+            return binned()
+        spoiled = histogram.nan_count(tf.convert_to_tensor(self._counts.value)) > 0
+        return tf.cond((used > self.capacity) | spoiled, binned, exact)
 
     def _name_missing_classes(self, totals: np.ndarray) -> None:
         for label, kind in ((1, "positive"), (0, "negative")):

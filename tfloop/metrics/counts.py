@@ -1,5 +1,6 @@
 """Metrics that are sums: mean loss, F1 and accuracy, perplexity. Counts are exact past 2^24."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -38,7 +39,49 @@ class MeanLoss(Sums):
 
     def result(self) -> dict[str, tf.Tensor]:
         total, units, examples, bad_labels = tf.unstack(self._read())
-        return {"loss": total / units, "examples": examples, "bad_labels": bad_labels}
+        return {
+            "loss": total / units,
+            "examples": examples,
+            "bad_labels": bad_labels,
+            "loss_total": total,
+            "loss_units": units,
+        }
+
+
+class LossByStep(Sums):
+    """Each step's own mean loss, for the first `steps`. It is updated as `MeanLoss` is.
+
+    `number` gives the step under way, from 0.
+    """
+
+    def __init__(self, steps: int, number: Callable[[], tf.Tensor]) -> None:
+        super().__init__(2 * steps, "steps_noted")
+        self._steps, self._number = steps, number
+
+    def update_state(self, losses: Any, units: Any) -> None:
+        place = tf.one_hot(self._number(), self._steps)
+        self._add(*(place * tf.reduce_sum(part) for part in (losses, units)))
+
+    def result(self) -> tf.Tensor:
+        return tf.reduce_sum(tf.cast(self._read()[self._steps :] > 0, tf.float64))
+
+    def means(self) -> np.ndarray:
+        """Of the steps so far. Every worker must call it."""
+        totals, units = self._read().numpy().reshape(2, -1)
+        return totals[units > 0] / units[units > 0]
+
+
+class ZeroWeights(Sums):
+    """How many weights in the data are zero."""
+
+    def __init__(self) -> None:
+        super().__init__(1, "zero_weights")
+
+    def update_state(self, weight: Any) -> None:
+        self._add(tf.reduce_sum(tf.cast(tf.cast(weight, tf.float32) == 0, tf.float32)))
+
+    def result(self) -> tf.Tensor:
+        return self._read()[0]
 
 
 class Decisions(Sums):
@@ -50,14 +93,14 @@ class Decisions(Sums):
 
     def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
         scores = shapes.score_rows(y_pred, self._classes)
-        mask = shapes.row_mask(sample_weight, scores)[:, None]
+        mask = shapes.label_mask(sample_weight, scores)
         exclusive = self._threshold is None
         actual = shapes.positives(y_true, self._classes, exclusive) & mask
         chosen = (shapes.winners(scores) if exclusive else scores > self._threshold) & mask
         hits, actual, chosen = (tf.cast(f, tf.float32) for f in (actual & chosen, actual, chosen))
         # A NaN score decides nothing, and spoils the sums so that it is noticed.
         chosen = tf.where(tf.math.is_nan(scores) & mask, scores, chosen)
-        parts = (hits, actual, chosen, tf.cast(mask, tf.float32))
+        parts = (hits, actual, chosen, tf.reduce_mean(tf.cast(mask, tf.float64), 1))
         self._add(*(tf.reduce_sum(part, 0) for part in parts))
 
     def result(self) -> dict[str, tf.Tensor]:

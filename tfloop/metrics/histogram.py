@@ -1,7 +1,7 @@
 """AUCs in bounded memory, from per-class counts of positives and negatives by score.
 
 The counts are one flat float64 vector: [label, bin, class], then a cell for NaN scores and one for
-masked rows. So an update is a single scatter-add, whatever it holds. Classes come last because
+masked labels. So an update is a single scatter-add, whatever it holds. Classes come last because
 otherwise their busiest cells lie a power of two apart, and evict each other from a CPU's cache.
 A GPU would scatter into integers by way of the host, and float64 counts exactly up to 2^53.
 """
@@ -29,7 +29,7 @@ def cells(positive: tf.Tensor, logits: tf.Tensor, mask: tf.Tensor, bins: int) ->
     cell = tf.maximum(place, 0.0) + tf.cast(positive, tf.float32) * bins
     cell = tf.cast(cell, exact) * classes + tf.range(classes, dtype=exact)
     cell = tf.where(tf.math.is_nan(logits), tf.constant(last - 1, exact), cell)
-    cell = tf.where(mask[:, None], cell, tf.constant(last, exact))
+    cell = tf.where(mask, cell, tf.constant(last, exact))
     return tf.cast(tf.reshape(cell, [-1]), tf.int32)
 
 

@@ -32,11 +32,15 @@ class Ranks(NamedTuple):
         return cls._among(scores[truth], [scores])
 
     @classmethod
-    def pooled(cls, labels: Matrix, scores: Matrix) -> "Ranks":
-        """Of all (example, class) pairs."""
+    def pooled(cls, labels: Matrix, scores: Matrix, known: Matrix = None) -> "Ranks":
+        """Of all (example, class) pairs, or of those that are `known`."""
+
+        def part(matrix: Matrix, rows: slice) -> np.ndarray:
+            return matrix[rows] if known is None else matrix[rows][known[rows]]
+
         blocks = row_blocks(scores)
-        positives = [scores[rows][np.asarray(labels[rows], bool)] for rows in blocks]
-        return cls._among(np.concatenate(positives or [[]]), (scores[rows] for rows in blocks))
+        positives = [part(scores, rows)[np.asarray(part(labels, rows), bool)] for rows in blocks]
+        return cls._among(np.concatenate(positives or [[]]), (part(scores, b) for b in blocks))
 
     @classmethod
     def _among(cls, positives: np.ndarray, parts: Iterable[np.ndarray]) -> "Ranks":
@@ -61,18 +65,18 @@ class Ranks(NamedTuple):
         return wins / (2 * count * (total - count)), float(np.mean(found / (total - self.below)))
 
 
-def areas(labels: Matrix, scores: Matrix) -> tuple[np.ndarray, np.ndarray]:
+def areas(labels: Matrix, scores: Matrix, known: Matrix = None) -> tuple[np.ndarray, np.ndarray]:
     """AUC-ROC and average precision of each class.
 
     Both are NaN for a class that lacks positives or negatives, or that has a NaN score.
     """
-    result = np.array([Ranks.of(*pair).areas() for pair in columns(labels, scores)])
+    result = np.array([Ranks.of(*pair).areas() for pair in columns(labels, scores, known)])
     return result[:, 0], result[:, 1]
 
 
-def micro_areas(labels: Matrix, scores: Matrix) -> tuple[float, float]:
+def micro_areas(labels: Matrix, scores: Matrix, known: Matrix = None) -> tuple[float, float]:
     """AUC-ROC and average precision over all (example, class) pairs."""
-    return Ranks.pooled(labels, scores).areas()
+    return Ranks.pooled(labels, scores, known).areas()
 
 
 def macro(values: np.ndarray) -> float:
@@ -82,8 +86,14 @@ def macro(values: np.ndarray) -> float:
     return float(defined.mean()) if defined.size else math.nan
 
 
-def columns(labels: Matrix, scores: Matrix) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each class's labels and scores, contiguous in memory. They may be views: do not write."""
+def columns(
+    labels: Matrix, scores: Matrix, known: Matrix = None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each class's labels and scores, as far as `known`. They may be views: do not write."""
+    if known is not None:
+        for (truth, own), (mask, _) in zip(columns(labels, scores), columns(known, known)):
+            yield truth[mask], own[mask]
+        return
     (rows, classes), tell = scores.shape, progress(scores.shape[1], "classes")
     width = min(max(_BLOCK_VALUES // max(rows, 1), 1), _BLOCK_CLASSES)
     for start in range(0, classes, width):

@@ -38,9 +38,11 @@ def winners(rows: tf.Tensor) -> tf.Tensor:
     return tf.argmax(rows, axis=1)[:, None] == tf.range(rows.shape[1], dtype=tf.int64)
 
 
-def row_mask(sample_weight: Any, rows: tf.Tensor) -> tf.Tensor:
-    """bool [examples]: false where the weight is zero."""
+def label_mask(sample_weight: Any, rows: tf.Tensor) -> tf.Tensor:
+    """bool [examples, 1], or like `rows` for a weight per label: false where the weight is zero."""
     if sample_weight is None:
-        return tf.ones(tf.shape(rows)[:1], tf.bool)
-    mask = tf.cast(tf.reshape(sample_weight, [-1]), tf.bool)
-    return tf.broadcast_to(mask, tf.shape(rows)[:1])
+        return tf.ones(tf.shape(rows)[:1], tf.bool)[:, None]
+    mask = tf.cast(sample_weight, tf.bool)
+    if mask.shape.rank == 2 and mask.shape[1] == rows.shape[1]:
+        return mask
+    return tf.broadcast_to(tf.reshape(mask, [-1]), tf.shape(rows)[:1])[:, None]

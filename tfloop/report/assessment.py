@@ -7,7 +7,7 @@ import numpy as np
 
 from tfloop.errors import InputError
 from tfloop.metrics import ranking
-from tfloop.report import bootstrap
+from tfloop.report import bootstrap, regression
 from tfloop.report.scored import Scored
 
 
@@ -23,6 +23,8 @@ class Assessment:
 
     def weakest(self, count: int) -> list[dict[str, Any]]:
         """The rows with the lowest average precision, among the classes that have one."""
+        if self.scored.regression:
+            return sorted(self.per_class, key=lambda row: row["r2"])[:count]
         rows = [row for row in self.per_class if not np.isnan(row["auc_pr"])]
         return sorted(rows, key=lambda row: row["auc_pr"])[:count]
 
@@ -40,6 +42,8 @@ def assess(
     figure, since resampling inflates the average precision of rare classes.
     """
     scored.check()
+    if scored.regression:
+        return _of_regression(scored, resamples, seed)
     if thresholds is not None:
         thresholds = np.asarray(thresholds, np.float64)
         if thresholds.shape != (len(scored.classes),):
@@ -58,7 +62,7 @@ def assess(
     table = {"support": support, "auc_roc": roc, "auc_pr": ap, **_rates(support, hits, said)}
 
     figures = {"auc_roc": ranking.macro(roc), "auc_pr": ranking.macro(ap)}
-    pooled = ranking.Ranks.pooled(scored.labels, scored.probabilities)
+    pooled = ranking.Ranks.pooled(scored.labels, scored.probabilities, scored.known)
     figures["auc_roc_micro"], figures["auc_pr_micro"] = pooled.areas()
     figures["f1"] = ranking.macro(table["f1"])
     figures["f1_micro"] = float(_rates(support.sum(), hits.sum(), said.sum())["f1"])
@@ -76,6 +80,20 @@ def assess(
     ]
     intervals = bootstrap.intervals(scored, figures, resamples, seed)
     return Assessment(scored, thresholds, figures, intervals, per_class)
+
+
+def _of_regression(scored: Scored, resamples: int, seed: int) -> Assessment:
+    table = regression.by_output(scored, np.ones((len(scored.ids), 1), np.uint8))[..., 0]
+    figures = {name: ranking.macro(values) for name, values in zip(regression.FIGURES, table.T)}
+    figures["examples"] = len(scored.ids)
+    counts = (np.arange(len(scored.ids))[clips].size for clips in scored.known_clips())
+    rows = [
+        {"class": name, "support": count, **dict(zip(regression.FIGURES, values))}
+        for name, count, values in zip(scored.classes, counts, table.tolist())
+    ]
+    return Assessment(
+        scored, None, figures, bootstrap.intervals(scored, figures, resamples, seed), rows
+    )
 
 
 def _rates(support: np.ndarray, hits: np.ndarray, said: np.ndarray) -> dict[str, np.ndarray]:

@@ -9,11 +9,14 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tfloop.metrics.ranking import macro
+from tfloop.report import regression
 from tfloop.report.scored import Scored
 
 _MOST_WEIGHTS = 40 << 20  # Held at once.
 # Resamples are summed in groups that stay in the processor's cache.
 _WEIGHTS_IN_GROUP, _MOST_IN_GROUP = 1 << 21, 64
+
+_BOUNDS = {"mae": (0, np.inf), "rmse": (0, np.inf), "r2": (-np.inf, 1)}
 
 
 def intervals(
@@ -33,9 +36,9 @@ def intervals(
     if resamples <= 0 or not len(scored.ids):
         return {}
     resampler = Resampler(scored)
-    groups = [resampler.figures(group) for group in _draw(len(scored.ids), resamples, seed)]
+    groups = [resampler.figures(group) for group in draw(len(scored.ids), resamples, seed)]
     return {
-        name: _centred(np.concatenate([group[name] for group in groups]), figures[name])
+        name: _centred(np.concatenate([group[name] for group in groups]), figures[name], name)
         for name in groups[0]
         if name in figures
     }
@@ -46,27 +49,44 @@ class Resampler:
 
     def __init__(self, scored: Scored) -> None:
         self._scored = scored
+        self.names = (
+            regression.FIGURES if scored.regression else ("auc_roc", "auc_pr", "f1", "accuracy")
+        )
 
     def figures(self, counts: np.ndarray) -> dict[str, np.ndarray]:
         """Each figure for R resamples. `counts` is [N, R], and each column sums to N."""
+        return self.with_classes(counts)[0]
+
+    def with_classes(self, counts: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The same; and [class, figure, R], of the first three `names`."""
+        if self._scored.regression:
+            by_class, others = regression.by_output(self._scored, counts), list[np.ndarray]()
+        else:
+            by_class, *others = self._of_classes(counts)
+        return dict(zip(self.names, [*np.apply_along_axis(macro, 0, by_class), *others])), by_class
+
+    def _of_classes(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         size = min(max(_WEIGHTS_IN_GROUP // len(counts), 4), _MOST_IN_GROUP) // 4 * 4
         groups = [_Weights(counts[:, at : at + size]) for at in range(0, counts.shape[1], size)]
+        scored, every = self._scored, np.arange(len(counts))
 
         def totals(clips: np.ndarray) -> np.ndarray:
-            chosen = np.flatnonzero(clips)
-            return np.concatenate([weights.total(chosen) for weights in groups])
+            return np.concatenate([weights.total(clips) for weights in groups])
 
-        by_class = [np.full((3, counts.shape[1]), np.nan)]
+        by_class = np.full((len(scored.classes), 3, counts.shape[1]), np.nan)
         with np.errstate(invalid="ignore", divide="ignore"):
-            for truth, scores, said in self._scored.per_class():
+            for row, known, (truth, scores, said) in zip(
+                by_class, scored.known_clips(), scored.per_class()
+            ):
                 if truth.any():
-                    ranking, support = _Ranking(truth, scores), totals(truth)
-                    areas = np.concatenate([ranking.areas(weights) for weights in groups], axis=1)
-                    f1 = 2 * totals(truth & said) / (support + totals(said))
-                    by_class.append(np.array([*areas, np.where(support > 0, f1, np.nan)]))
-        means = np.apply_along_axis(macro, 0, np.array(by_class))
-        accuracy = totals(self._scored.correct) / len(counts)
-        return {**dict(zip(("auc_roc", "auc_pr", "f1"), means)), "accuracy": accuracy}
+                    ranking, support = (
+                        _Ranking(clips := every[known], truth, scores),
+                        totals(clips[truth]),
+                    )
+                    row[:2] = np.concatenate([ranking.areas(weights) for weights in groups], axis=1)
+                    f1 = 2 * totals(clips[truth & said]) / (support + totals(clips[said]))
+                    row[2] = np.where(support > 0, f1, np.nan)
+        return by_class, totals(every[scored.correct]) / len(counts)
 
 
 class _Weights:
@@ -101,7 +121,8 @@ class _Weights:
 class _Ranking:
     """One class's clips from the highest score down, cut at each score that a positive has."""
 
-    def __init__(self, truth: np.ndarray, scores: np.ndarray) -> None:
+    def __init__(self, clips: np.ndarray, truth: np.ndarray, scores: np.ndarray) -> None:
+        """`clips` are those that have a label, which `truth` and `scores` are of."""
         # Clips below the last positive enter only through the total, which is known.
         order = np.flatnonzero(scores >= scores[truth].min())
         order = order[np.argsort(-scores[order])].astype(np.int32)
@@ -114,6 +135,11 @@ class _Ranking:
         self._negative_cuts = np.unique(np.concatenate([[0], above, through]))
         self._above = np.searchsorted(self._negative_cuts, above)
         self._through = np.searchsorted(self._negative_cuts, through)
+        self._clips, self._positives, self._negatives = (
+            clips,
+            clips[self._positives],
+            clips[self._negatives],
+        )
 
     def areas(self, weights: _Weights) -> np.ndarray:
         """[2, R]: AUC-ROC and average precision; NaN without positives or negatives."""
@@ -121,13 +147,14 @@ class _Ranking:
         rivals = weights.running(self._negatives, self._negative_cuts)
         gained, found = np.diff(found, axis=0), found[1:]
         above, through = rivals[self._above], rivals[self._through]
-        positives, negatives = found[-1], weights.clips - found[-1]
+        total = weights.clips if len(self._clips) == weights.clips else weights.total(self._clips)
+        positives, negatives = found[-1], total - found[-1]
         roc = 1 - (gained * (above + through)).sum(axis=0) / (2 * positives * negatives)
         ap = (gained * found / np.maximum(found + through, 1)).sum(axis=0) / positives
         return np.where(negatives > 0, [roc, ap], np.nan)
 
 
-def _draw(clips: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
+def draw(clips: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
     rng = np.random.default_rng(seed)
     at_once = max(_MOST_WEIGHTS // clips, 4)
     for start in range(0, resamples, at_once):
@@ -137,10 +164,10 @@ def _draw(clips: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
         yield counts.T
 
 
-def _centred(values: np.ndarray, figure: float) -> tuple[float, float]:
+def _centred(values: np.ndarray, figure: float, name: str) -> tuple[float, float]:
     values = values[~np.isnan(values)]
     if not values.size:
         return np.nan, np.nan
     spread = np.percentile(values, [2.5, 97.5]) - np.median(values)
-    low, high = np.clip(figure + spread, 0, 1)
+    low, high = np.clip(figure + spread, *_BOUNDS.get(name, (0, 1)))
     return float(low), float(high)

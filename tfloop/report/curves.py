@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tfloop.metrics.ranking import Ranks, columns
+from tfloop.metrics.ranking import Ranks
 from tfloop.report.scored import Scored
 
 RECALLS = np.linspace(0, 1, 401)
@@ -23,13 +23,13 @@ def trace(scored: Scored) -> tuple[Curves, Curves] | None:
 
     The area under the mean of `by_class` is the macro figure, and under `micro` the micro one.
     """
-    pairs = columns(scored.labels, scored.probabilities)
+    pairs = scored.columns()
     by_class = np.array(
         [_sample(Ranks.of(*pair)) for pair in pairs if pair[0].any() and not pair[0].all()]
     )
     if not by_class.size:
         return None
-    micro = _sample(Ranks.pooled(scored.labels, scored.probabilities))
+    micro = _sample(Ranks.pooled(scored.labels, scored.probabilities, scored.known))
     return Curves(by_class[:, 0], micro[0]), Curves(by_class[:, 1], micro[1])
 
 

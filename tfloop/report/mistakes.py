@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfloop.metrics.ranking import row_blocks
 from tfloop.report.scored import Scored
 
 
@@ -51,11 +52,14 @@ def _class_numbers(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
 def _worst(scored: Scored, present: bool, most: int) -> list[Mistake]:
     sign = -1 if present else 1
 
-    def worst_of_each(truth: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        wrong = (truth == present) & (scored.decisions(rows) != present)
+    def worst_of_each(block: slice) -> np.ndarray:
+        rows = scored.probabilities[block]
+        wrong = (scored.labels[block] == present) & (scored.decisions(rows) != present)
+        wrong &= True if scored.known is None else scored.known[block]
         badness = np.where(wrong, sign * rows, -np.inf)
         return np.stack([badness.argmax(axis=1), badness.max(axis=1)], axis=1)
 
-    columns, badness = scored.per_clip(worst_of_each).T
+    blocks = row_blocks(scored.labels) or [slice(0)]
+    columns, badness = np.concatenate([worst_of_each(block) for block in blocks]).T
     top = [i for i in np.argsort(-badness, kind="stable")[:most] if badness[i] > -np.inf]
     return [Mistake(int(i), int(columns[i]), float(sign * badness[i])) for i in top]

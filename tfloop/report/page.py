@@ -1,6 +1,5 @@
 """report.html: a run and its model on one self-contained page."""
 
-import contextlib
 import importlib
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 
 from tfloop.errors import InputError, listing
 from tfloop.lazy import require
-from tfloop.report import curves, findings, markup
+from tfloop.report import curves, findings, markup, regression
 from tfloop.report.assessment import Assessment
 from tfloop.report.formats import duration, number
 from tfloop.report.markup import Html, tag
@@ -25,7 +24,11 @@ _LABELS = {
     "accuracy": "Accuracy",
     "f1": "F1",
     "f1_tuned": "F1, tuned",
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R²",
     "loss": "Loss",
+    "recent_loss": "Loss by log interval",
     "perplexity": "Perplexity",
     "examples": "Examples",
 }
@@ -33,7 +36,7 @@ _VITALS = {
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "examples_per_second": "Examples a second",
-    "input_wait": "GradientSums of time waiting for input",
+    "input_wait": "Share of time waiting for input",
 }
 _SPEEDS = {
     "examples_per_second": "Examples a second",
@@ -60,34 +63,36 @@ def render(
     matplotlib the page has its tables but no plots.
     """
     history, best = History(records), best or {}
-    parts = [tag("h1", title), tag("p", _progress(history, best))]
-    try:
-        require("matplotlib.figure", extra="report", purpose="Drawing this page's plots")
-    except InputError as error:
-        plots = None
-        parts.append(tag("p", error))
-    else:
-        plots = importlib.import_module("tfloop.report.plots")
-
+    plots, remarks = plotting()
+    parts = [tag("h1", title), tag("p", _progress(history, best)), *remarks]
     if assessment is None:
         parts += [_logged_headline(history, best), _training(history, best, plots)]
     else:
-        parts += [
-            _headline(assessment, scored_on),
-            _training(history, best, plots),
-            _ranking(assessment, plots),
-            findings.errors(assessment),
-            findings.classes(assessment),
-        ]
+        parts += [_headline(assessment, scored_on), _training(history, best, plots)]
+        if assessment.scored.regression:
+            parts += regression.sections(assessment.scored, assessment.per_class, plots)
+        else:
+            parts += [
+                _ranking(assessment, plots),
+                findings.errors(assessment),
+                findings.classes(assessment),
+            ]
     return markup.document(title, [*parts, _speed(history), _settings(settings)])
+
+
+def plotting() -> tuple[ModuleType | None, list[Html]]:
+    """The module `plots`; or without matplotlib, a remark for the page."""
+    try:
+        require("matplotlib.figure", extra="report", purpose="Drawing this page's plots")
+    except InputError as error:
+        return None, [tag("p", error)]
+    return importlib.import_module("tfloop.report.plots"), []
 
 
 def fragment(title: str, records: Sequence[dict[str, Any]]) -> str:
     """The learning curves alone, with no style sheet, for a notebook."""
     history, figures = History(records), []
-    with contextlib.suppress(InputError):
-        require("matplotlib.figure", extra="report", purpose="Drawing plots")
-        plots = importlib.import_module("tfloop.report.plots")
+    if plots := plotting()[0]:
         for name in history.figures()[:_MOST_CURVES]:
             lines = history.series(name, "train"), history.series(name, "epoch")
             card = markup.plot(
@@ -124,9 +129,14 @@ def _headline(assessment: Assessment, scored_on: str) -> Html:
         if many and f"{name}_micro" in figures:
             notes.append(f"micro {number(figures[f'{name}_micro'])}")
         tiles.append(markup.tile(_LABELS.get(name, name), number(figures[name]), *notes))
+    means, parts = (
+        ("Means over", "outputs")
+        if assessment.scored.regression
+        else ("Macro means over", "classes")
+    )
     sentences = [
         f"Scored on {scored_on.rstrip('.')}." if scored_on else "",
-        f"Macro means over {len(assessment.scored.classes):,} classes." if many else "",
+        f"{means} {len(assessment.scored.classes):,} {parts}." if many else "",
         "Ranges are 95% bootstrap intervals over clips." if assessment.intervals else "",
     ]
     return tag("section", tag("p", " ".join(sentences).strip()), markup.grid("tiles", tiles))

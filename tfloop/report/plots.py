@@ -5,6 +5,7 @@ script and a dollar sign is only that.
 """
 
 import io
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -91,6 +92,58 @@ def histogram(values: np.ndarray, x_label: str, y_label: str) -> bytes:
     axes.bar(edges[:-1] + 0.025, counts, width=0.044, color=_BLUE, alpha=0.8)
     axes.set_xlim(-0.02, 1.02)
     axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    return _svg(figure)
+
+
+def scatter(truth: np.ndarray, said: np.ndarray) -> bytes:
+    """A regression's predictions against the labels."""
+    figure, axes = _frame(3.1, "true", "predicted")
+    ends, stride = [truth.min(), truth.max()], -(-len(truth) // (2 * _MOST_POINTS))
+    axes.plot(ends, ends, color=_GREY, linewidth=0.6, linestyle=":")
+    said = np.clip(said, -_LARGEST, _LARGEST)
+    axes.plot(
+        truth[::stride],
+        said[::stride],
+        "o",
+        color=_BLUE,
+        alpha=0.4,
+        markersize=3,
+        markeredgewidth=0,
+    )
+    return _svg(figure)
+
+
+def together(sides: Sequence[Sequence[tuple]], x_label: str, y_label: str = "") -> bytes:
+    """The curves of the runs of side A and of side B."""
+    figure, axes = _frame(3.1 if y_label else 2.3, x_label, y_label)
+    for side, colour, label in zip(sides, (_BLUE, _ORANGE), "AB"):
+        for number, curve in enumerate(side):
+            _line(
+                axes,
+                Series(*curve),
+                colour,
+                None if number else label,
+                1 if len(side) == 1 else 0.7,
+            )
+    _legend(axes)
+    return _svg(figure)
+
+
+def range_test(
+    rates: np.ndarray, losses: np.ndarray, smooth: np.ndarray, best: float | None
+) -> bytes:
+    """Each step's loss by its learning rate."""
+    figure, axes = _frame(2.6, "learning rate", "loss")
+    _line(axes, Series(rates, losses), _BLUE, "each step", alpha=0.25)
+    _line(axes, Series(rates, smooth), _BLUE, "smoothed")
+    if best:
+        axes.axvline(best, color=_ORANGE, linewidth=1, label="suggested")
+    axes.set_xscale("log")
+    axes.minorticks_off()
+    # Where it runs away, it leaves the plot.
+    low, room = losses.min(), 0.6 * (smooth[0] - losses.min()) or 1
+    axes.set_ylim(low - 0.1 * room, smooth[0] + room)
+    _legend(axes)
     return _svg(figure)
 
 

@@ -14,7 +14,8 @@ from tfloop.metrics.ranking import Matrix, columns, row_blocks
 class Scored:
     """`labels` (bool) and `probabilities` (float64) have a row per id and a column per class.
 
-    `task` is "binary", with one column; "multilabel"; or "multiclass", with one-hot labels.
+    `task` is "binary", with one column; "multilabel"; or "multiclass", with one-hot labels. For
+    "regression", both hold numbers. A label that is not `known` counts nowhere.
     """
 
     task: str
@@ -22,6 +23,7 @@ class Scored:
     ids: Sequence[str]
     labels: Matrix
     probabilities: Matrix
+    known: Matrix = None
 
     def __post_init__(self) -> None:
         shape = (len(self.ids), len(self.classes))
@@ -38,6 +40,10 @@ class Scored:
     @property
     def binary(self) -> bool:
         return self.task == "binary"
+
+    @property
+    def regression(self) -> bool:
+        return self.task == "regression"
 
     def check(self) -> None:
         """Refuses NaN probabilities, which would otherwise pass for negative decisions."""
@@ -61,10 +67,20 @@ class Scored:
         blocks = row_blocks(self.labels) or [slice(0)]
         return np.concatenate([function(self.labels[b], self.probabilities[b]) for b in blocks])
 
+    def columns(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each class's known labels, and the probabilities for them."""
+        return columns(self.labels, self.probabilities, self.known)
+
     def per_class(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """Each class's labels, probabilities and decisions."""
-        for number, (truth, scores) in enumerate(columns(self.labels, self.probabilities)):
+        """The same, and the decisions."""
+        for number, (truth, scores) in enumerate(self.columns()):
             yield (truth, scores, self.winners == number if self.exclusive else scores > 0.5)
+
+    def known_clips(self) -> Iterator[np.ndarray | slice]:
+        """For each class, the clips that `per_class` is of."""
+        if self.known is None:
+            return iter([slice(None)] * len(self.classes))
+        return (mask for mask, _ in columns(self.known, self.known))
 
     @cached_property
     def winners(self) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_LEADING = ("loss", "auc_pr", "auc_roc", "accuracy", "f1", "perplexity")
+_LEADING = ("loss", "recent_loss", "auc_pr", "auc_roc", "accuracy", "f1", "perplexity")
 _NOT_LEARNING = frozenset(
     {"event", "step", "epoch", "time", "examples", "tokens", "seconds", "skipped_steps"}
     | {"ms_per_step", "steps_per_second", "examples_per_second", "tokens_per_second"}
@@ -46,6 +46,7 @@ class History:
     def figures(self) -> list[str]:
         """The names, without `val_`, of the figures that show learning; the user's come last."""
         names = {key.removeprefix("val_") for key in self._keys} - _NOT_LEARNING
+        names = {name for name in names if not name.endswith(("_examples", "_tokens", "_micro"))}
         ordered = [name for name in _LEADING if name in names] + sorted(names - set(_LEADING))
         return [name for name in ordered if self.has(name) or self.has(f"val_{name}")]
 

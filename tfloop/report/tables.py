@@ -22,19 +22,24 @@ def summary_text(assessment: Assessment, most_classes: int = 30) -> str:
         low, high = assessment.intervals.get(name, (math.nan, math.nan))
         interval = "" if math.isnan(low) else f"95% interval {low:.4f} to {high:.4f}"
         headline.append([printable(name), number(value, 4), interval])
-    lines = _aligned(headline)
+    lines = aligned(headline)
 
     rows = assessment.per_class
     heading = []
     if len(rows) > most_classes:
         rows = assessment.weakest(most_classes)
-        heading = [f"The {len(rows)} weakest of {len(assessment.per_class):,} classes, by auc_pr:"]
+        what = "outputs, by r2" if assessment.scored.regression else "classes, by auc_pr"
+        heading = [f"The {len(rows)} weakest of {len(assessment.per_class):,} {what}:"]
     if rows:
         keys = [key for key in rows[0] if key not in _CSV_ONLY]
         body = [[_name(row["class"]), *(number(row[key]) for key in keys)] for row in rows]
-        lines += ["", *heading, *_aligned([["class", *keys], *body])]
+        lines += [
+            "",
+            *heading,
+            *aligned([["output" if assessment.scored.regression else "class", *keys], *body]),
+        ]
 
-    undefined = sum(math.isnan(row["auc_roc"]) for row in assessment.per_class)
+    undefined = sum(math.isnan(row.get("auc_roc", 0)) for row in assessment.per_class)
     if undefined:
         lines += [
             "",
@@ -46,7 +51,7 @@ def summary_text(assessment: Assessment, most_classes: int = 30) -> str:
 
 def plain(figures: Mapping[str, float]) -> str:
     """The figures of a task without classes."""
-    return "\n".join(_aligned([[printable(k), number(v, 4)] for k, v in figures.items()]))
+    return "\n".join(aligned([[printable(k), number(v, 4)] for k, v in figures.items()]))
 
 
 def per_class_csv(assessment: Assessment) -> str:
@@ -66,7 +71,7 @@ def _name(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
 
 
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     """Lines with the first column flush left and the others flush right."""
     widths = [max(map(_width, column)) for column in zip(*rows)]
     lines = []

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from tfloop.metrics.ranking import columns
 from tfloop.report.scored import Scored
 
 
@@ -13,7 +12,7 @@ def tune(scored: Scored) -> np.ndarray:
     in an exported model flips no decision needlessly. A class without positives gets 0.5.
     """
     scored.check()
-    return np.array([_best(*pair) for pair in columns(scored.labels, scored.probabilities)])
+    return np.array([_best(*pair) for pair in scored.columns()])
 
 
 def _best(truth: np.ndarray, scores: np.ndarray) -> float:

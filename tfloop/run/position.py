@@ -24,7 +24,10 @@ class Progress:
     validated_step: int = 0
     validation: dict[str, float] = dataclasses.field(default_factory=dict)  # The newest figures.
     best: dict[str, Any] | None = None
-    stale: int = 0  # Validations since the best.
+    stale: int = 0  # Validations since the mark.
+    mark: float | None = None  # The last monitored value that was better by `min_delta`.
+    # The loss's sums at the last log, less those of the epochs that have ended since.
+    logged_sums: list[float] = dataclasses.field(default_factory=list)
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
     @property

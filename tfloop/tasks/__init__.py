@@ -7,20 +7,27 @@ import keras
 
 from tfloop.tasks.base import Task
 from tfloop.tasks.classification import Binary, MultiClass, MultiLabel
+from tfloop.tasks.multi import MultiTask
+from tfloop.tasks.regression import Regression
 from tfloop.tasks.tokens import TokenPrediction
 
-__all__ = ["Binary", "MultiClass", "MultiLabel", "Task", "TokenPrediction"]
+__all__ = [
+    "Binary",
+    "MultiClass",
+    "MultiLabel",
+    "MultiTask",
+    "Regression",
+    "Task",
+    "TokenPrediction",
+]
 
 
 def for_labels(kind: str, num_classes: int, **keywords: Any) -> Task:
     """The built-in task whose `label_kind` is `kind`."""
-    task: Any = next(t for t in (Binary, MultiClass, MultiLabel) if t.label_kind == kind)
+    task: Any = next(
+        t for t in (Binary, MultiClass, MultiLabel, Regression) if t.label_kind == kind
+    )
     return task(**keywords) if task is Binary else task(num_classes, **keywords)
-
-
-def built_in_base(task: Task) -> str:
-    """The name of the nearest class of tfloop's that a task derives from."""
-    return next(base.__name__ for base in type(task).__mro__ if base in map(globals().get, __all__))
 
 
 def from_stored(name: str, config: dict[str, Any]) -> Task:
@@ -30,5 +37,8 @@ def from_stored(name: str, config: dict[str, Any]) -> Task:
         config["loss"] = keras.losses.deserialize(loss)
     if task is Task:
         return Task()
+    if task is MultiTask:
+        heads = {head: from_stored(kind, own) for head, kind, own, _ in config["heads"]}
+        return MultiTask(heads, loss_weights={head[0]: head[3] for head in config["heads"]})
     taken = inspect.signature(task).parameters
     return task(**{key: value for key, value in config.items() if key in taken})

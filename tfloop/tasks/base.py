@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tfloop.errors import InputError
-from tfloop.tasks import alignment
+from tfloop.tasks import alignment, unknown
 
 
 class Task:
@@ -14,6 +14,7 @@ class Task:
 
     label_kind: str | None = None  # How `TFRecords` are read for it; see the flag `task`.
     label_rule = ""  # Which labels it takes, for error messages.
+    ignore_label: float | None = None  # A label of this value is unknown.
 
     def forward(self, model: keras.Model, x: Any, training: bool) -> Any:
         """The model's outputs for a batch."""
@@ -39,11 +40,29 @@ class Task:
 
     def weighted_losses(self, y: Any, outputs: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """For each example, its weighted loss and what it adds to the divisor."""
-        losses = tf.cast(self.loss(y, outputs), tf.float32)
+        mask = self.known_labels(y)
+        losses = tf.cast(self.loss(unknown.zeroed(y, mask), outputs), tf.float32)
         if not losses.shape.rank:
             raise InputError("The loss must give one value per example, not their mean or sum.")
         losses = tf.reduce_mean(weighed(losses, weight), list(range(1, losses.shape.rank)))
-        return losses, tf.ones_like(losses)
+        if mask is None:
+            return losses, tf.ones_like(losses)
+        return tf.where(tf.reduce_all(mask, 1), losses, 0.0), tf.cast(
+            tf.reduce_all(mask, 1), tf.float32
+        )
+
+    def units(self, y: Any) -> tf.Tensor | None:
+        """What each example adds to the loss's divisor, if that is not one."""
+        mask = self.known_labels(y)
+        return None if mask is None else unknown.share(mask)
+
+    def known_labels(self, y: Any) -> tf.Tensor | None:
+        """bool (batch, labels), or (batch, 1) for whole examples; None if all are known."""
+        return None if self.ignore_label is None else unknown.known(y, self.ignore_label)
+
+    def metric_inputs(self, y: Any, outputs: Any) -> tuple[Any, Any]:
+        """What the metrics are updated with, if it is not all that the loss gets."""
+        return y, outputs
 
     def invalid_labels(self, y: Any, outputs: Any) -> tf.Tensor:
         """True where a label breaks `label_rule`. That ends the run at the next log interval."""
@@ -67,6 +86,33 @@ class Task:
         A `loss` that is text only names code of the user's, which cannot be stored.
         """
         return {"loss": type(self).__qualname__}
+
+
+class Labelwise(Task):
+    """A task whose loss is a mean over labels, each of which may be weighted or unknown."""
+
+    def label_losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """The loss of each label, shape (batch, labels)."""
+        raise NotImplementedError
+
+    def weighted_losses(self, y: Any, outputs: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
+        mask, by_label = (
+            self.known_labels(y),
+            weight is not None and weight.shape[1:] == y.shape[1:],
+        )
+        if y.shape[1] == 1 or (mask is None and not by_label):
+            return super().weighted_losses(y, outputs, weight)
+        losses = weighed(
+            tf.cast(self.label_losses(unknown.zeroed(y, mask), outputs), tf.float32), weight
+        )
+        losses = tf.reduce_mean(losses if mask is None else tf.where(mask, losses, 0.0), 1)
+        return losses, tf.ones_like(losses) if mask is None else unknown.share(mask)
+
+
+def built_in_base(task: Task) -> str:
+    """The name of the nearest public class of tfloop's that a task derives from."""
+    ours = (base for base in type(task).__mro__ if base.__module__.startswith("tfloop.tasks."))
+    return next(b.__name__ for b in ours if b is not Labelwise and b.__name__[0] != "_")
 
 
 def weighed(losses: tf.Tensor, weight: Any) -> tf.Tensor:

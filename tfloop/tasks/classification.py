@@ -11,7 +11,8 @@ import tensorflow as tf
 from tfloop.errors import InputError
 from tfloop.metrics import counts, shapes
 from tfloop.metrics.auc import AUC, RunningFigures
-from tfloop.tasks.base import Task
+from tfloop.tasks import unknown
+from tfloop.tasks.base import Labelwise, Task
 from tfloop.tasks.overrides import Overrides
 
 
@@ -30,6 +31,7 @@ class _Classes(Task):
         class_weights: Sequence[float] | Mapping[int, float] | None = None,
         label_smoothing: float = 0.0,
         auc_capacity: int | None = None,
+        ignore_label: float | None = None,
     ) -> None:
         self._own = Overrides(from_logits, loss, metrics, label_smoothing)
         self.from_logits, self._smoothing = from_logits, label_smoothing
@@ -41,6 +43,9 @@ class _Classes(Task):
         indices = f"class indices from 0 to {num_classes - 1}, or " * self._exclusive
         self.label_rule = f"{type(self).__name__} takes {indices}{rows}."
         self.num_classes, self._auc_capacity = num_classes, auc_capacity
+        self.ignore_label = unknown.checked(ignore_label)
+        if self.ignore_label is None:
+            self.label_rule += " If a value stands for unknown, give it as ignore_label."
         self._class_weights = _weights(class_weights, 2 if self._weighs_negatives else num_classes)
 
     def make_metrics(self, training: bool) -> list[keras.metrics.Metric]:
@@ -78,7 +83,7 @@ class _Classes(Task):
         return y, outputs
 
     def invalid_labels(self, y: Any, outputs: Any) -> tf.Tensor:
-        values = tf.cast(y, tf.float32)
+        values = tf.cast(unknown.zeroed(y, self.known_labels(y)), tf.float32)
         if shapes.is_index(y, self.num_classes):
             return (values < 0) | (values >= self.num_classes) | (values > tf.floor(values))
         # A user's own loss may take other targets, as hinge loss does.
@@ -104,6 +109,7 @@ class _Classes(Task):
             "num_classes": int(self.num_classes),
             "loss": self._own.stored_loss(self),
             "from_logits": self.from_logits,
+            "ignore_label": unknown.stored(self.ignore_label),
             "label_smoothing": self._smoothing,
             "class_weights": None if self._class_weights is None else self._class_weights.tolist(),
         }
@@ -121,8 +127,10 @@ def _weights(weights: Any, count: int) -> np.ndarray | None:
     return np.asarray(weights, np.float32)
 
 
-class MultiLabel(_Classes):
+class MultiLabel(_Classes, Labelwise):
     """Any number of classes per example: sigmoid cross-entropy, averaged over the labels.
+
+    A weight in the data is per example, or of the labels' shape.
 
     Args:
         num_classes: The width of the outputs and of the multi-hot or soft labels.
@@ -132,6 +140,7 @@ class MultiLabel(_Classes):
         class_weights: For each class, a factor on the loss of its positives.
         label_smoothing: Moves the labels this far towards one half.
         auc_capacity: How many validation examples get exact AUCs; see `metrics.AUC`.
+        ignore_label: A label of this value, which may be NaN, counts in no loss and no metric.
     """
 
     label_kind = "multilabel"
@@ -140,18 +149,26 @@ class MultiLabel(_Classes):
         y, outputs = self.align_labels(tf.convert_to_tensor(y), tf.convert_to_tensor(outputs))
         if self._own.loss:
             return self._own.loss(y, outputs)
+        return tf.reduce_mean(self._cross_entropies(y, outputs), 1)
+
+    def label_losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        if self._own.loss or type(self).loss is not MultiLabel.loss:
+            return self._own.by_label(self, y, outputs)
+        return self._cross_entropies(y, outputs)
+
+    def _cross_entropies(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         y = tf.cast(y, tf.float32)
         if not self.from_logits:
             p = tf.clip_by_value(outputs, keras.config.epsilon(), 1 - keras.config.epsilon())
             outputs = tf.math.log(p) - tf.math.log1p(-p)
         targets = y * (1 - self._smoothing) + self._smoothing / 2 if self._smoothing else y
         if self._class_weights is None:
-            return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(targets, outputs), 1)
+            return tf.nn.sigmoid_cross_entropy_with_logits(targets, outputs)
         negative, positive = (
             self._class_weights if self._weighs_negatives else (1, self._class_weights)
         )
         losses = positive * targets * tf.nn.softplus(-outputs)
-        return tf.reduce_mean(losses + negative * (1 - targets) * tf.nn.softplus(outputs), 1)
+        return losses + negative * (1 - targets) * tf.nn.softplus(outputs)
 
 
 class Binary(MultiLabel):
@@ -159,6 +176,7 @@ class Binary(MultiLabel):
 
     Args:
         from_logits, loss, metrics, label_smoothing, auc_capacity: As for `MultiLabel`.
+        ignore_label: An example with this label counts in no loss and no metric.
         class_weights: Factors on the loss of (negative, positive) examples.
     """
 
@@ -173,6 +191,7 @@ class Binary(MultiLabel):
         class_weights: Sequence[float] | Mapping[int, float] | None = None,
         label_smoothing: float = 0.0,
         auc_capacity: int | None = None,
+        ignore_label: float | None = None,
     ) -> None:
         super().__init__(
             1,
@@ -182,6 +201,7 @@ class Binary(MultiLabel):
             class_weights=class_weights,
             label_smoothing=label_smoothing,
             auc_capacity=auc_capacity,
+            ignore_label=ignore_label,
         )
 
 
@@ -189,7 +209,7 @@ class MultiClass(_Classes):
     """One class per example: softmax cross-entropy, on class indices or one-hot or soft rows.
 
     Args:
-        num_classes, from_logits, loss, metrics, auc_capacity: As for `MultiLabel`.
+        num_classes, from_logits, loss, metrics, auc_capacity, ignore_label: As for `MultiLabel`.
         class_weights: For each class, a factor on the loss of its examples.
         label_smoothing: Moves the labels this far towards the uniform distribution.
     """
@@ -206,6 +226,10 @@ class MultiClass(_Classes):
         if self._class_weights is None:
             return losses
         return losses * tf.reduce_sum(y * self._class_weights, 1)
+
+    def known_labels(self, y: Any) -> tf.Tensor | None:
+        mask = super().known_labels(y)
+        return None if mask is None else tf.reduce_all(mask, 1, keepdims=True)
 
     def finish_pooling(self, scores: tf.Tensor) -> tf.Tensor:
         return scores / tf.reduce_sum(scores, -1, keepdims=True)  # Maxima need not add up to one.

@@ -32,6 +32,19 @@ class Overrides:
             for metric in self._metrics
         ]
 
+    def by_label(self, task: Task, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """The user's loss for each label. Keras's losses average a last axis, so they get one."""
+        losses = self.loss(y[..., None], outputs[..., None]) if self.loss else None
+        if losses is None or not type(task).loss.__module__.startswith("tfloop."):
+            losses = task.loss(y, outputs)
+        losses = losses[..., 0] if losses.shape.rank == 3 else losses
+        if losses.shape[1:] != y.shape[1:]:
+            raise InputError(
+                "With unknown labels or a weight per label, the loss must give a value for each "
+                f"label, of shape {y.shape}, not {losses.shape}."
+            )
+        return losses
+
     def stored_loss(self, task: Task) -> Any:
         """None for the built-in loss, the config of one of Keras's, or else a name."""
         if not type(task).loss.__module__.startswith("tfloop."):

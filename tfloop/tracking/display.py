@@ -109,7 +109,9 @@ def _out_of(number: int, total: int | None) -> str:
 
 def _figures(record: Mapping[str, Any]) -> dict[str, float]:
     hidden = {*TIMINGS, *_PLACE, *_DETAILS}
-    return {k: v for k, v in record.items() if k.removeprefix("val_") not in hidden}
+    counts = ("_examples", "_tokens")  # Of a head.
+    shown = (k for k in record if k.removeprefix("val_") not in hidden and not k.endswith(counts))
+    return {k: record[k] for k in shown}
 
 
 def _line(record: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """A set of TFRecords by number: where each record is, and what is noted of it."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from tfloop import storage
 from tfloop.data import cache
 from tfloop.data.data_flags import ReadSettings
-from tfloop.data.records import catalog, indexing, notes, scan
+from tfloop.data.records import catalog, indexing, notes, scan, schema_inference
 from tfloop.data.records.container import Damage, RecordFile, unpacked_place
 from tfloop.data.records.schema import Schema
 from tfloop.errors import InputError, RunError, listing, log
@@ -30,6 +31,7 @@ class Index:
         quiet: bool = False,
     ) -> None:
         self.paths, self.stamps = list(paths), storage.stamps(paths)
+        self._settings, self._schema = settings, schema
         self._limit = settings.max_record_mb << 20
         found, untested = indexing.gather(self.paths, self.stamps, settings, schema)
         self.notes = found.notes
@@ -56,6 +58,25 @@ class Index:
 
     def __len__(self) -> int:
         return len(self.notes["file"])
+
+    def has_feature(self, key: str) -> bool:
+        """Going by the first records."""
+        return key in schema_inference.survey(scan.sample(self.paths, self._settings))[0]
+
+    def feature(self, key: str, flag: str) -> catalog.StoredLabels:
+        """Another small feature of each record. It is indexed as labels are, in another pass."""
+        assert self._schema
+        if not self.has_feature(key):
+            raise InputError(f"--{flag}: the records have no feature {key!r}.")
+        other = Index(
+            self.paths, self._settings, dataclasses.replace(self._schema, label_key=key), quiet=True
+        )
+        ours, theirs = (
+            n["file"].astype(np.int64) << 44 | n["offset"] for n in (self.notes, other.notes)
+        )
+        if (lacking := ~np.isin(ours, theirs)).any():
+            raise InputError(f"{self.where(int(lacking.argmax()))}: it lacks {key!r} (--{flag}).")
+        return catalog.StoredLabels.of(notes.taken(other.notes, np.searchsorted(theirs, ours)))
 
     def plain_path(self, file: int) -> str:
         """Where a file's records can be read by offset. It is unpacked again if need be."""

@@ -57,13 +57,17 @@ def survey(sample: Iterable[tuple[str, bytes]]) -> tuple[dict[str, Feature], lis
 
 def infer(sample: Iterable[tuple[str, bytes]], settings: SchemaSettings, labelled: bool) -> Schema:
     features, examples = survey(sample)
-    for flag in ("audio_key", "label_key", "id_key"):
+    for flag in ("audio_key", "label_key", "id_key", "mask_key"):
         if (key := getattr(settings, flag)) and key not in features:
             raise InputError(f"In the records, {schema.missing(examples[0], key, flag)}")
     id_key = settings.id_key or next((key for key in _IDS if key in features), None)
     rates = [k for k, f in features.items() if _RATE.fullmatch(k) and f.type != "bytes_list"]
     rate_key = rates[0] if rates else None
-    rest = {k: f for k, f in features.items() if k not in (id_key, rate_key, settings.label_key)}
+    rest = {
+        k: f
+        for k, f in features.items()
+        if k not in (id_key, rate_key, settings.label_key, settings.mask_key)
+    }
     audio_key = settings.audio_key or _audio_key(rest, features)
     rest.pop(audio_key, None)
     label_key = settings.label_key or (_label_key(rest, features) if labelled else None)
