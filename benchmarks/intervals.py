@@ -2,9 +2,9 @@
 
 python benchmarks/intervals.py
 
-A clip has three tags. A run's score is its skill times the label, plus noise that all runs share for
-that clip, plus noise of its own. The skill varies from seed to seed by `luck`. The truth is the mean
-difference over many such test sets and seeds.
+A clip has three tags. A run's score is its skill times the label, plus noise that all runs share
+for that clip, plus noise of its own. The skill varies from seed to seed by `luck`. The truth is the
+mean difference over many such test sets and seeds.
 """
 
 import numpy as np

@@ -43,7 +43,7 @@ def home(tmp_path_factory):
     done = support.python(
         "-m", "tfloop.train", "--flagfile=data.cfg", "--model_dir=run", "--epochs=8", cwd=home
     )
-    (home / "log").write_text(done.stderr + done.stdout)
+    (home / "log").write_text(done.stdout + done.stderr)
     (home / "audio").mkdir()
     random = np.random.default_rng(9)
     for label, samples in enumerate((301, 1000, 2750)):

@@ -114,7 +114,7 @@ def test_large_gradients_go_in_buckets_that_need_not_wait_for_each_other(strateg
     assert_same_weights(trainer.model.get_weights(), expected, 1e-5)
 
     feed = trainer._sources.feed("train", batched(data, 8), None)
-    block = trainer._train_block(feed).run
+    block = trainer._train_blocks(feed)[1](0).run
     graph = block.get_concrete_function(feed.one_pass(), np.int32(1)).graph
     (loop,) = (op for op in graph.get_operations() if op.type == "While")
     ops = loop._body_graph.get_operations()

@@ -123,7 +123,7 @@ def test_one_reduction_a_step_and_two_read_backs_a_log_interval(accum):
             jit_compile=False,
         )
     data = batched(tagged(16), 4).repeat()
-    trainer._train_block(trainer._sources.feed("train", data, None, running=True))
+    trainer._train_blocks(trainer._sources.feed("train", data, None, running=True))
     before = across.reductions
     found = nodes(block_of(trainer).run, iter(data), np.int32(1))
     assert across.reductions - before == 1

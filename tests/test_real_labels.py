@@ -243,7 +243,7 @@ def test_marks_and_masks_in_records_give_the_same_right_run(partial, tmp_path):
 
 
 def test_mixup_gives_no_label_where_either_clips_is_unknown(partial):
-    path, x, y, known = partial
+    path, *_, known = partial
     source = tfloop.data.TFRecords(path, ignore_label=-1, mixup=1.0)
     loader = support.loader(source, "train", 16, seed=0)
     clips = np.flatnonzero(known.any(1))[loader.inner.plan(0, slice(0, 16)).clips]

@@ -139,7 +139,7 @@ def assembled(
             "Note": summary.schedule_note(settings, stored),
         }
         if group.is_chief:
-            print(summary.table(rows))
+            print(summary.table(rows), flush=True)
         if valid and not stored:
             _warn_of_small_validation(valid)
         taught: Clips = train

@@ -132,7 +132,7 @@ class RunFolder:
             cause = "holds no checkpoint" if self.path.is_dir() else "is not a folder"
             raise InputError(f"{flag}: {self.place} {cause}. It must be the model_dir of a run.")
 
-    def save_best(self, weights: Weights, frozen: Iterable[str]) -> None:
+    def save_best(self, weights: Weights, frozen: Iterable[str] = ()) -> None:
         arrays = {**numbered("weights", weights.values), **weights.layer_state}
         files.write_archive(self.best, *self.without_frozen(weights.header, arrays, frozen))
 

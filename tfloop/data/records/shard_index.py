@@ -35,7 +35,7 @@ def write(folder: Path, stamps: Sequence[tuple], noted: Notes) -> None:
 
 def read(stamps: Sequence[tuple], settings: ReadSettings, schema: Schema | None) -> Notes | None:
     """The notes of some shards of one folder, if its index has them as they are wanted."""
-    wanted = dataclasses.replace(schema or SCHEMA, sample_rate=None)
+    wanted = dataclasses.replace(schema or SCHEMA, sample_rate=None, stored_rate=None)
     if wanted not in (SCHEMA, dataclasses.replace(SCHEMA, label_key=None)):
         return None
     if settings.skip_damaged:  # Only a scan finds damage beforehand.
