@@ -43,7 +43,7 @@ class TrainerConfig:
         None, "Stop after this many validations without a new best.", least=0, free=True
     )
     min_delta: float = option(
-        0.0, "A smaller gain does not count for patience or a plateau.", least=0, free=True
+        0.0, "A smaller gain does not count for patience or a plateau.", least=0.0, free=True
     )
     replica_invariant: bool = option(
         False,
