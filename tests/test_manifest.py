@@ -69,10 +69,10 @@ def test_a_column_for_each_class(read):
     assert [clip.labels for clip in clips] == [("dog",), ("cat", "dog"), ()]
 
 
-def test_folds_become_splits_by_flag(read, caplog):
+def test_folds_become_splits_by_flag(read):
     content = "filename,fold,target,category\na,1,0,dog\nb,4,0,dog\nc,5,1,train\n"
     assert {clip.split for clip in read(content)} == {"train"}
-    assert "'fold' is not used" in caplog.text
+    assert [clip.fold for clip in read(content)] == ["1", "4", "5"]
     clips = read(content, split_column="fold", valid_values=("4",), test_values=("5",))
     assert [(clip.labels[0], clip.split) for clip in clips] == [
         ("dog", "train"),
@@ -119,7 +119,11 @@ def test_paths_in_another_case_or_without_folder_or_suffix(read, tmp_path):
         ("", "is empty"),
         ("path,label\n", "no rows"),
         ("path,lable\na,x", "--label_column.*Did you mean 'lable'"),
-        ("a.wav,dog\nb.wav,cat", "no column 'path'"),
+        ("a.wav,dog,x\nb.wav,cat,y", r"no header.*--label_column: 1 \(a.wav\), 2 \(dog\)"),
+        ('path,text,label\na.wav,"So,x\nb.wav,no",y', "line 2: a quote opens"),
+        ("path,title,tags\na,Go, now,pop", "line 2: the row has 4 cells"),
+        ("path,loud,checked,bird\na,1,0,owl\nb,0,1,jay", "no column 'label'"),
+        ('{"path": "a", "label": "x"}\n{"path": "b",', "line 2: this is not JSON"),
         ("path,label,label\na,x,y", "2 columns named 'label'"),
         ("path,label\na,dog,cat", "line 2: the row has 3 cells"),
         ("path,label\n\n,dog", "line 3: the row has no path"),

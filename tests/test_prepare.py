@@ -58,7 +58,7 @@ def load(split="*", folder="out"):
         features = tf.train.Example.FromString(raw).features.feature
         assert {
             name: value.WhichOneof("kind") for name, value in features.items()
-        } == dict.fromkeys(("audio", "label", "id"), "bytes_list")
+        } == dict.fromkeys(("audio", "label", "id", "group"), "bytes_list")
         (audio,), labels, (name,) = (features[k].bytes_list.value for k in ("audio", "label", "id"))
         with wave.open(io.BytesIO(audio)) as file:
             assert file.getparams()[:2] == (1, 2) and len(audio) == 44 + 2 * file.getnframes()

@@ -77,7 +77,7 @@ def predict(settings: Any) -> None:
     result = (run.embed if settings.embeddings else run.predict)(settings.files, **flags)
     if output != "-":
         done, rows = "Embedded" if settings.embeddings else "Scored", len(result.ids)
-        print(f"{done} {rows:,} {'windows' if settings.per_window else 'clips'}: {output}")
+        print(f"{done} {rows:,} {'clips' if result.spans is None else 'windows'}: {output}")
 
 
 def export(settings: Any) -> None:

@@ -5,6 +5,7 @@ import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from tfloop.data.paths import natural_key
 
@@ -19,6 +20,17 @@ _SPELLINGS = {
 }
 
 
+class Line(NamedTuple):
+    """A place in a manifest. It is `named` if there are several."""
+
+    file: str
+    number: int
+    named: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.number} of {self.file}" if self.named else str(self.number)
+
+
 @dataclasses.dataclass(frozen=True, slots=True)
 class Clip:
     """A recording, or a stretch of one, that becomes one record."""
@@ -29,9 +41,10 @@ class Clip:
     split: str = "train"
     group: str = ""
     span: tuple[float, float] | None = None  # Start and end in seconds.
-    line: int = 0  # In the manifest, if there is one.
+    line: Line | None = None  # In the manifest, if there is one.
     fold: str = ""
     values: tuple[tuple[str, float | None], ...] = ()  # Of a regression, by name; None if unknown.
+    maybe_whole: bool = False  # A recording that is no longer than `span` is the clip itself.
 
     @property
     def id(self) -> str:

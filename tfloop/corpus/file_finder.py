@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from tfloop.corpus import folders
 from tfloop.corpus.entries import printable
-from tfloop.data.sound import AUDIO_SUFFIXES
+from tfloop.data.sound_formats import SUFFIXES, is_recording
 
 
 class Finder:
@@ -30,6 +30,15 @@ class Finder:
         # A '..' after a link does not lead where its spelling suggests.
         plain = os.path.normpath(path)
         return path if os.path.exists(path) and not os.path.exists(plain) else plain
+
+    def recording(self, written: str) -> str | None:
+        """As `find`, but None unless that is a recording."""
+        path = self.find(written)
+        return path if os.path.isfile(path) and is_recording(path) else None
+
+    def lists(self, name: str) -> bool:
+        """Whether a bare name is found, without asking the file system each time."""
+        return bool(self._entry(self._root, name) or self._anywhere(name))
 
     def _walk(self, name: str) -> str | None:
         path = "/" if name.startswith("/") else self._root
@@ -72,6 +81,6 @@ def _index(paths: Iterable[str]) -> dict[str, list[str]]:
         name = _loose(os.path.basename(path))
         index[name].append(path)
         stem, suffix = os.path.splitext(name)
-        if suffix in AUDIO_SUFFIXES:
+        if suffix in SUFFIXES:
             index[stem].append(path)
     return index

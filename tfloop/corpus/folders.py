@@ -2,22 +2,22 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from tfloop.corpus.entries import Clip, describe_splits, printable, splits_named, tidy
-from tfloop.data.sound import AUDIO_SUFFIXES
+from tfloop.data import sound_formats
 from tfloop.errors import InputError, listing, log
 
-# Recordings in formats that cannot be read are listed too, to be reported and not overlooked.
-_RECORDINGS = AUDIO_SUFFIXES | {".m4a", ".mp4", ".aac", ".wma", ".webm", ".amr", ".au", ".caf"}
 _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
 def read(folder: str) -> tuple[list[Clip], list[str]]:
     """The clips under `folder`, and lines that say how it was understood."""
-    names = list(recordings(folder))
+    others: list[str] = []
+    names = list(recordings(folder, others))
+    others = [printable(os.path.relpath(path, folder)) for path in others]
+    sound_formats.warn_of_others(others)
     if not names:
-        raise InputError(f"--audio_dir={folder} holds no WAV, FLAC, Ogg, AIFF or MP3 file.")
+        raise InputError(f"--audio_dir={folder} holds no audio or video file in a known format.")
     splits = _split_folders(folder, names)
     depth = 1 if splits else 0
     clips, loose = [], []
@@ -31,15 +31,24 @@ def read(folder: str) -> tuple[list[Clip], list[str]]:
     if not clips:
         raise InputError(
             f"The recordings in --audio_dir={folder} are not in class folders. Put them in one "
-            "subfolder per class, or give their labels with --manifest."
+            "subfolder per class, or give a table of labels, or a folder of them, as --manifest."
         )
     if loose:
         log.warning(f"Left out, as no class folder holds them: {listing(loose, 5)}.")
-    return clips, describe_splits(splits)
+    folders = {tidy(parts[depth]) for name in others if len(parts := name.split("/")) > depth + 1}
+    if empty := sorted(folders - {clip.labels[0] for clip in clips}):
+        log.warning(f"These folders hold no recording, so they are no classes: {listing(empty)}.")
+    passed = [f"Passed over {len(others):,} other file(s): {listing(others, 3)}."] * bool(others)
+    return clips, [*describe_splits(splits), *passed]
 
 
-def recordings(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The paths from `folder` of the recordings at any depth, without hidden ones."""
+def recordings(
+    folder: str, others: list[str] | None = None, above: tuple[str, ...] = ()
+) -> Iterator[str]:
+    """The paths from `folder` of the recordings at any depth, without hidden ones.
+
+    `others` receives the files that were passed over.
+    """
     real = os.path.realpath(folder)
     if real in above:  # A link that leads back up.
         return
@@ -48,12 +57,16 @@ def recordings(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     except OSError as error:
         raise InputError(f"Cannot list {folder} for --audio_dir: {error.strerror}.") from error
     for entry in entries:
-        if entry.name.startswith(".") or entry.name in _CLUTTER:
+        hidden = entry.name.startswith(".")
+        if entry.name in _CLUTTER or entry.name.startswith("._"):
             continue
         if entry.is_dir():
-            yield from (f"{entry.name}/{name}" for name in recordings(entry.path, (*above, real)))
-        elif Path(entry.name).suffix.lower() in _RECORDINGS:
+            inside = () if hidden else recordings(entry.path, others, (*above, real))
+            yield from (f"{entry.name}/{name}" for name in inside)
+        elif not hidden and sound_formats.is_recording(entry.path):
             yield entry.name
+        elif others is not None and (not hidden or sound_formats.named_as_audio(entry.name)):
+            others.append(entry.path)
 
 
 def _split_folders(folder: str, names: list[str]) -> dict[str, str]:

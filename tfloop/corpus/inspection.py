@@ -19,16 +19,8 @@ _SAMPLED_BYTES = 16384
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Recording:
-    """What a file's header tells."""
-
-    frames: int
-    rate: int
+    facts: sound.Facts
     fingerprint: bytes  # The same for copies of a file.
-    cut_short: bool
-
-    @property
-    def seconds(self) -> float:
-        return self.frames / self.rate
 
 
 def survey(clips: Sequence[Clip], workers: int, *, skip: bool) -> dict[str, Recording]:
@@ -50,8 +42,7 @@ def survey(clips: Sequence[Clip], workers: int, *, skip: bool) -> dict[str, Reco
             + listing(faults, 5, "\n  ")
         )
     report_unreadable(faults, f"{len(files):,} recordings", skip=skip)
-    if short := [path for path, recording in found.items() if recording.cut_short]:
-        log.warning(f"Shorter than their headers say, and used as they are: {listing(short, 5)}.")
+    sound.warn_of_flaws({path: recording.facts for path, recording in found.items()})
     return found
 
 
@@ -69,7 +60,7 @@ def report_unreadable(faults: Sequence[str], total: str, *, skip: bool) -> None:
 
 def choose_rate(recordings: Mapping[str, Recording], wanted: int | None) -> tuple[int, str]:
     """The rate to write, and a line that says why."""
-    counts = Counter(recording.rate for recording in recordings.values())
+    counts = Counter(recording.facts.rate for recording in recordings.values())
     rates = sorted(counts, key=lambda own: (counts[own], own), reverse=True)
     rate = wanted or min(rates[0], HIGHEST_DEFAULT_RATE)
     if rates == [rate]:
@@ -81,15 +72,12 @@ def choose_rate(recordings: Mapping[str, Recording], wanted: int | None) -> tupl
 
 
 def _inspect(clip: Clip) -> Recording:
-    frames, rate = sound.probe(clip.path)
-    if not frames:
+    if not (facts := sound.examine(clip.path)).frames:
         raise InputError(f"Cannot read {clip.path}: it holds no samples.")
     size, parts = os.path.getsize(clip.path), []
     with open(clip.path, "rb") as file:
         for offset in (0, size // 2, max(0, size - _SAMPLED_BYTES)):
             file.seek(offset)
             parts.append(file.read(_SAMPLED_BYTES))
-    # Programs that write WAV to a pipe claim 2 or 4 GB, and some miscount the header.
-    claimed = int.from_bytes(parts[0][4:8], "little") if parts[0][:4] == b"RIFF" else 0
     fingerprint = hashlib.sha256(b"".join([b"%d " % size, *parts])).digest()[:12]
-    return Recording(frames, rate, fingerprint, size + 44 < claimed < 0x7FFF0000)
+    return Recording(facts, fingerprint)

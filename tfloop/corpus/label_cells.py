@@ -3,9 +3,10 @@
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tfloop.corpus.entries import natural, tidy
+from tfloop.corpus.layouts import annotations
 from tfloop.corpus.table import Table
 from tfloop.errors import listing, log
 
@@ -22,18 +23,23 @@ def whole(text: str) -> str:
     return re.sub(r"^(-?\d+)\.0$", r"\1", text)
 
 
+def are_ticks(cells: Iterable[str]) -> bool:
+    return all(whole(cell.casefold()) in _TICKS for cell in set(cells))
+
+
 def read(
     table: Table, columns: Sequence[int], separator: str | None
 ) -> tuple[list[tuple[str, ...]], list[str]]:
     """The labels of each row, and lines that say how they were understood."""
     rows = [[cells[i] for i in columns] for _, cells in table.rows]
     distinct = {cell for row in rows for cell in row}
-    if len(columns) > 1 and all(whole(cell.casefold()) in _TICKS for cell in distinct):
+    if len(columns) > 1 and are_ticks(distinct):
         names = [tidy(table.header[i]) for i in columns]
-        ticked = ([_TICKS[whole(cell.casefold())] for cell in row] for row in rows)
+        ticks = {cell: _TICKS[whole(cell.casefold())] for cell in distinct}
+        ticked = ([ticks[cell] for cell in row] for row in rows)
         found = [tuple(name for name, tick in zip(names, row) if tick) for row in ticked]
         return found, ["Labels: each label column is a class."]
-    parts = {cell: _as_list(cell) for cell in distinct} if separator is None else {}
+    parts = {cell: _as_list(cell) for cell in distinct}
     plain = {cell for cell in distinct if parts.get(cell) is None}
     separator = _guess_separator(table, rows, plain) if separator is None else separator
     separator = {"none": "", "space": " ", "comma": ","}.get(separator.lower(), separator)
@@ -54,9 +60,8 @@ def numbers(table: Table, columns: Sequence[int], wanted: bool | None) -> list[t
         row = []
         for i in columns:
             cell = cells[i].strip()
-            if not (absent := not cell or cell.casefold() in _MISSING) and not _NUMBER.fullmatch(
-                cell
-            ):
+            absent = not cell or cell.casefold() in _MISSING
+            if not absent and not _NUMBER.fullmatch(cell):
                 if wanted:
                     raise table.error(line, f"{cell!r} is no number, which --regression needs.")
                 return None
@@ -105,6 +110,8 @@ def _guess_separator(table: Table, rows: list[list[str]], cells: set[str]) -> st
         doubtful = {cell for cell in doubtful if not {*map(tidy, cell.split(","))} <= alone}
         if not doubtful:
             return ","
+        if table.layout in annotations.LAYOUTS:  # There, each event has a row of its own.
+            return ""
     line, cell = next(
         (line, cell) for (line, _), row in zip(table.rows, rows) for cell in row if cell in doubtful
     )

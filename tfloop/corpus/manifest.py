@@ -1,105 +1,95 @@
-"""Clips from a manifest: which column means what, and what its rows add up to."""
+"""Clips from manifests: what their rows add up to."""
 
 import dataclasses
 import os
-import re
 import statistics
 from collections import defaultdict
+from collections.abc import Sequence
 
-from tfloop.corpus import label_cells, table, times
+from tfloop.corpus import columns, label_cells, manifest_files, table, times
 from tfloop.corpus.entries import Clip, describe_splits, natural, printable, splits_named, tidy
-from tfloop.corpus.file_finder import Finder
+from tfloop.corpus.layouts import annotations, audioset
 from tfloop.corpus.prepare_flags import Source
-from tfloop.corpus.table import Table, heading
+from tfloop.corpus.table import Table
 from tfloop.errors import InputError, listing, log
 
-_OTHER_NAMES = {
-    "path": ("file", "filename", "filepath", "fname", "audiopath", "audiofile"),
-    "label": ("labels", "class", "classname", "category", "tags"),
-}
-# Columns that would change the records, but are too uncertain to be used unasked.
-_LOOKALIKES = {
-    "--split_column": "splits|set|subset|partition",
-    "--start_column and --end_column": "(start|begin|onset)(time)?(ms)?",
-    "--label_column, which takes several": r"(label|tag)\d+",
-}
 
-
-def read(path: str, source: Source) -> tuple[list[Clip], list[str]]:
-    """The clips of a manifest, and lines that say how it was understood."""
+def read(
+    patterns: str | Sequence[str], source: Source, negatives: bool = False
+) -> tuple[list[Clip], list[str]]:
+    """The clips of the manifests, and lines that say how they were understood."""
     if source.audio_dir and not os.path.isdir(source.audio_dir):
         raise InputError(f"--audio_dir={source.audio_dir} is not a folder.")
-    known = [source.path_column or "path", *(source.label_column or ["label"]), "split"]
-    sheet = table.read(path, [*known, *_OTHER_NAMES["path"], *_OTHER_NAMES["label"]])
-    file = _needed(sheet, "path", source.path_column)
-    label = [_needed(sheet, "label", name) for name in source.label_column or (None,)]
-    split = _optional(sheet, "split", source.split_column)
-    span = _time_columns(sheet, source)
-    fold = _optional(sheet, "fold", source.fold_column)
-    if row_values := label_cells.numbers(sheet, label, source.regression):
-        row_labels: list[tuple[str, ...]] = [()] * len(sheet.rows)
+    finders = manifest_files.Finders(source.audio_dir)
+    tables = manifest_files.read(patterns, source, columns.known_names(source), finders)
+    sheet = table.joined(tables)
+    used = columns.choose(sheet, source)
+    columns.require_in_each(tables, sheet, used)
+    events = sheet.layout in annotations.LAYOUTS
+    regression = bool(source.regression) if events else source.regression
+    row_labels: list[tuple[str, ...]] = [()] * len(sheet.rows)
+    if row_values := label_cells.numbers(sheet, used.label, regression):
         notes = ["Labels: numbers, for a regression. --noregression takes them for classes."]
     else:
-        row_labels, notes = label_cells.read(sheet, label, source.label_separator)
-    row_splits, split_notes = _splits(sheet, split, source)
-    group, group_notes = _group_column(sheet, source, label, row_splits)
-    row_spans = times.read(sheet, *span) if span else [None] * len(sheet.rows)
+        row_labels, notes = label_cells.read(sheet, used.label, source.label_separator)
+    by_file = {} if source.split_column else manifest_files.splits_by_name(tables)
+    row_splits, split_notes = _splits(sheet, used.split, source, by_file)
+    used.group, group_notes = _group_column(sheet, source, used.label, row_splits)
+    spans = times.read(sheet, used.start, used.end, used.duration)
 
-    root = source.audio_dir or os.path.dirname(path) or "."
-    finder = Finder(root, search=bool(source.audio_dir))
-    clips = []
+    roots = {finders.root(each.path) for each in tables}
+    top = os.path.commonpath([os.path.abspath(root) for root in roots])
+    groups, folds, clips = sheet.column(used.group), sheet.column(used.fold), []
     for i, (line, cells) in enumerate(sheet.rows):
-        if not cells[file]:
+        if not cells[used.path]:
             raise sheet.error(line, "the row has no path. Fill it in, or delete the row.")
-        found = finder.find(cells[file])
-        name = printable(os.path.relpath(found, root).replace(os.sep, "/"))
-        member = "" if group is None else _plain(cells[group])
-        more = "" if fold is None else _plain(cells[fold]), row_values[i] if row_values else ()
+        found = finders.usual(line.file).find(cells[used.path])
+        name = printable(os.path.relpath(found, top).replace(os.sep, "/"))
+        # AudioSet's times are those in the video, and a duration may only describe the file.
+        span = spans[i]
+        loose = sheet.layout == audioset.LAYOUT or bool(used.end is None and span and not span[0])
+        more = _plain(folds[i]), row_values[i] if row_values else (), loose
         clips.append(
-            Clip(found, name, row_labels[i], row_splits[i], member, row_spans[i], line, *more)
+            Clip(found, name, row_labels[i], row_splits[i], _plain(groups[i]), span, line, *more)
         )
+    if events:
+        clips, more_notes = _events(clips, negatives)
+        notes += more_notes
     _keep_recordings_whole(sheet, clips)
-    roles = {"path": [file], "label": label, "split": [split], "group": [group], "times": span}
-    roles["fold"] = [] if fold == split else [fold]
-    return _merge(clips), [_report_columns(sheet, roles), *notes, *split_notes, *group_notes]
+    kind = f"{len(tables):,} files, each " * (len(tables) > 1) + (sheet.layout or "a plain table")
+    layout = [f"Manifest: {kind}."] if sheet.layout or len(tables) > 1 else []
+    understood = [*layout, columns.report(sheet, used), *sheet.notes, *notes]
+    return _merge(clips), [*understood, *split_notes, *group_notes]
+
+
+def _events(clips: list[Clip], negatives: bool) -> tuple[list[Clip], list[str]]:
+    """What an annotator marked, without what cannot become a clip."""
+    notes = []
+    if points := [clip.line for clip in clips if clip.span and clip.span[0] == clip.span[1]]:
+        log.warning(f"Left out {len(points):,} mark(s) of no length: line {listing(points, 5)}.")
+        clips = [clip for clip in clips if not clip.span or clip.span[0] < clip.span[1]]
+    if not negatives and (quiet := [clip.name for clip in clips if not clip.span]):
+        notes.append(f"No events in {listing(quiet, 3)}. --negatives would use them.")
+        clips = [clip for clip in clips if clip.span]
+    if not clips:
+        raise InputError("The tables mark no stretch of a recording.")
+    if not any(clip.labels or clip.values for clip in clips):
+        notes.append("Labels: none is given, so each selection has the class 'event'.")
+        clips = [dataclasses.replace(c, labels=("event",)) if c.span else c for c in clips]
+    elif blank := [c.line for c in clips if c.span and not c.labels and not c.values]:
+        log.warning(f"Selections with no label count as negatives: line {listing(blank, 5)}.")
+    return clips, notes
 
 
 def _plain(cell: str) -> str:
     return label_cells.whole(tidy(cell).casefold())
 
 
-def _needed(sheet: Table, role: str, name: str | None) -> int:
-    if name is None and sheet.find(role) is None:
-        others = [i for other in _OTHER_NAMES[role] if (i := sheet.find(other)) is not None]
-        if len(others) == 1:
-            return others[0]
-    return sheet.require(name or role, f"{role}_column")
-
-
-def _optional(sheet: Table, role: str, name: str | None) -> int | None:
-    if name is None:
-        return sheet.find(role)
-    return None if name.lower() == "none" else sheet.require(name, f"{role}_column")
-
-
-def _time_columns(sheet: Table, source: Source) -> tuple[int, int] | None:
-    if "none" in ((source.start_column or "").lower(), (source.end_column or "").lower()):
-        return None
-    start = _optional(sheet, "start", source.start_column)
-    end = _optional(sheet, "end", source.end_column)
-    if start is None and end is None:
-        return None
-    if start is None or end is None:
-        has, lacks = ("end", "start") if start is None else ("start", "end")
-        raise InputError(
-            f"{sheet.path} has a column for the {has} of segments, but none for the {lacks}. Name "
-            f"it with --{lacks}_column, or keep recordings whole with --start_column=none."
-        )
-    return start, end
-
-
-def _splits(sheet: Table, column: int | None, source: Source) -> tuple[list[str], list[str]]:
-    cells = [_plain(cell) for cell in sheet.column(column)]
+def _splits(
+    sheet: Table, column: int | None, source: Source, by_file: dict[str, str]
+) -> tuple[list[str], list[str]]:
+    written = zip(sheet.rows, sheet.column(column))
+    cells = [_plain(cell or by_file.get(line.file, "")) for (line, _), cell in written]
     values, chosen = set(cells), dict[str, str]()
     for split, wanted in (("valid", source.valid_values), ("test", source.test_values)):
         for value in map(_plain, wanted):
@@ -119,20 +109,29 @@ def _splits(sheet: Table, column: int | None, source: Source) -> tuple[list[str]
     rest = values if chosen else {""} if "train" not in splits.values() else set()
     splits = dict.fromkeys(rest & values, "train") | splits
     for (line, _), cell in zip(sheet.rows, cells):
+        if cell not in splits and column is None:
+            raise InputError(
+                f"The other manifests are named after splits, but {line.file} is not. Rename it, "
+                "give it a column 'split', or train on all with --split_column=none."
+            )
         if cell not in splits:
             raise sheet.error(
                 line,
                 f"the split is {repr(cell) if cell else 'empty'}. Write train, valid or test, or "
                 "say which values are held out with --valid_values and --test_values.",
             )
-    return [splits[cell] for cell in cells], describe_splits(splits) if any(values) else []
+    notes = describe_splits(splits) if any(values) else []
+    if by_file and column is None:
+        pairs = [f"{file} is {splits[_plain(word)]}" for file, word in by_file.items()]
+        notes = [f"Splits: by the manifests' names; {listing(pairs, 4)}."]
+    return [splits[cell] for cell in cells], notes
 
 
 def _group_column(
     sheet: Table, source: Source, label: list[int], splits: list[str]
 ) -> tuple[int | None, list[str]]:
     if source.group_column or sheet.find("group") is not None:
-        return _optional(sheet, "group", source.group_column), []
+        return columns.optional(sheet, "group", source.group_column, label), []
     for name in ("speaker", "speaker_id", "artist", "artist_id"):
         column = sheet.find(name)
         if column is None or column in label:
@@ -148,27 +147,12 @@ def _group_column(
     return None, []
 
 
-def _report_columns(sheet: Table, roles: dict) -> str:
-    used = {role: [i for i in each or () if i is not None] for role, each in roles.items()}
-    taken = {i for each in used.values() for i in each}
-    unused = [name for i, name in enumerate(sheet.header) if name and i not in taken]
-    settled = [used["split"], used["times"], used["label"][1:]]
-    for (flags, pattern), done in zip(_LOOKALIKES.items(), settled):
-        if not done and (names := [n for n in unused if re.fullmatch(pattern, heading(n))]):
-            log.warning(f"The column {names[0]!r} is not used. To use it, give {flags}.")
-    parts = [
-        f"{role} from {listing([repr(sheet.header[i]) for i in each], 3, ' and ')}"
-        for role, each in used.items()
-        if each
-    ]
-    return f"Columns: {', '.join(parts)}." + (f" Not used: {listing(unused)}." if unused else "")
-
-
 def _keep_recordings_whole(sheet: Table, clips: list[Clip]) -> None:
     first: dict[str, Clip] = {}
     for clip in clips:
         other = first.setdefault(clip.name, clip)
         if other.split != clip.split and (clip.span or other.span):
+            assert clip.line
             raise sheet.error(
                 clip.line,
                 f"{clip.name} is in {clip.split} here, but in {other.split} on line {other.line}. "

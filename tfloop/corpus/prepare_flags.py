@@ -15,17 +15,22 @@ class Source:
         "folders that are laid out so. With --manifest, the folder at which its paths start.",
         path=True,
     )
-    manifest: str | None = option(
-        None,
-        "A CSV file with the columns path and label, and optionally split, group, start and end. "
-        "Its paths start at its own folder, unless --audio_dir is given.",
+    manifest: tuple[str, ...] = option(
+        (),
+        "Tables of recordings and labels: files, folders or globs. Each is a CSV or JSON lines "
+        "file with the columns path and label, and optionally split, group, start and end; or a "
+        "Raven table, an Audacity track or an AudioSet list. Its paths start at its own folder, "
+        "unless --audio_dir is given.",
         path=True,
     )
-    path_column: str | None = option(None, "The manifest's column of files, if it is not 'path'.")
+    path_column: str | None = option(
+        None,
+        "The column of files, if it is not 'path'. Without a header, columns count from 1.",
+    )
     label_column: tuple[str, ...] = option(
         (),
         "The column of labels, if it is not 'label'. Several columns may each hold labels, or "
-        "each stand for a class and hold 0 or 1.",
+        "each stand for a class and hold 0 or 1. FIRST..LAST is a range of columns.",
     )
     label_separator: str | None = option(
         None,

@@ -1,6 +1,7 @@
 """Annotated stretches of long recordings, and the negatives between them."""
 
 import dataclasses
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ def cut(
     clips: Sequence[Clip], recordings: Mapping[str, Recording], cutting: Cutting
 ) -> tuple[list[Clip], list[str]]:
     """The clips to write, and lines that say what was done."""
+    clips = [_settled(clip, recordings[clip.path].facts.seconds) for clip in clips]
     lengths = [clip.span[1] - clip.span[0] for clip in clips if clip.span]
     if cutting.negatives and not lengths:
         raise InputError("--negatives needs a manifest with start and end columns.")
@@ -28,7 +30,7 @@ def cut(
         piece = cutting.negative_seconds or max(round(statistics.median(lengths), 2), 0.01)
         clips, gained, added = [], 0, 0
         for path, rows in by_recording.items():
-            seconds = recordings[path].seconds
+            seconds = recordings[path].facts.seconds
             if cutting.negatives:
                 # A row with neither times nor label only says that nothing else happens.
                 marked = [clip for clip in rows if clip.span or clip.labels]
@@ -48,6 +50,16 @@ def cut(
     return list(clips), notes
 
 
+def _settled(clip: Clip, seconds: float) -> Clip:
+    """With the span that its row means, now that the recording's length is known."""
+    if not clip.span:
+        return clip
+    start, end = clip.span
+    if clip.maybe_whole and seconds <= end - start + max(_ROUNDING_SECONDS, (end - start) / 20):
+        return dataclasses.replace(clip, span=None)
+    return dataclasses.replace(clip, span=(start, seconds)) if end == math.inf else clip
+
+
 def _span(clip: Clip, seconds: float) -> tuple[float, float]:
     return clip.span or (0.0, seconds)
 
@@ -56,7 +68,7 @@ def _fit(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> list[Cli
     """The clips, with no segment reaching past the end of its recording."""
     fitted, outside, shortened = [], [], []
     for clip in clips:
-        recording = recordings[clip.path]
+        recording = recordings[clip.path].facts
         start, end = _span(clip, recording.seconds)
         fault = clip.about(f"{clip.id}, in a recording of {recording.seconds:g} s")
         if round(start * recording.rate) >= recording.frames:

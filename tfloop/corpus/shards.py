@@ -57,7 +57,7 @@ def write(
     groups, has_folds = splits.group_names(clips, recordings), any(clip.fold for clip in clips)
 
     def convert(clip: Clip) -> tuple[bytes, Written]:
-        audio = wav.encode(clip, rate)
+        audio = wav.encode(clip, recordings[clip.path].facts, rate)
         example = tf.train.Example()
         feature = example.features.feature
         feature["audio"].bytes_list.value.append(audio)
@@ -102,7 +102,7 @@ def write(
 
 
 def _seconds(clip: Clip, recordings: Mapping[str, Recording]) -> float:
-    return clip.span[1] - clip.span[0] if clip.span else recordings[clip.path].seconds
+    return clip.span[1] - clip.span[0] if clip.span else recordings[clip.path].facts.seconds
 
 
 class _Series:

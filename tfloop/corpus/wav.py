@@ -11,9 +11,9 @@ from tfloop.errors import InputError
 HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
 
 
-def encode(clip: Clip, rate: int) -> bytes:
+def encode(clip: Clip, facts: sound.Facts, rate: int) -> bytes:
     """The clip's audio at `rate`."""
-    samples, _ = sound.decode(clip.path, rate, clip.span)
+    samples, _ = sound.decode(clip.path, rate, clip.span, facts)
     if not len(samples):
         raise InputError(f"Cannot read {clip.id}: it holds no samples.")
     # Float files, lossy codecs and resampling can pass full scale, and clipping would distort.

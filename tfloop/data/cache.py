@@ -18,7 +18,7 @@ from tfloop.run import files
 from tfloop.run.lock import locked
 
 # Raise this when what is cached changes.
-VERSION = 4
+VERSION = 5
 # A partial file that is younger may still be written to, from another node.
 _ABANDONED_SECONDS = 3600
 _DEFAULT_GB = 20

@@ -91,10 +91,11 @@ class FileClips(Clips):
                 f"This model was trained on stored features ({spec.schema.audio_key!r}), not on "
                 "audio, so it cannot score audio files. Give it TFRecords like its training data."
             )
-        lengths, problems = [], []
+        lengths, problems, found = [], [], {}
         for path in paths:
             try:
-                frames, own_rate = sound.probe(_source(path))
+                found[path] = sound.examine(_source(path))
+                frames, own_rate = found[path][:2]
                 if not frames:
                     raise InputError("it holds no samples")
                 lengths.append(max(1, round(frames * rate / own_rate)))
@@ -107,6 +108,7 @@ class FileClips(Clips):
             if not skip or not lengths:
                 raise InputError(f"{message}\n--skip_damaged scores the others.")
             log.warning(message)
+        sound.warn_of_flaws(found)
         self.lengths = np.array(lengths)
 
     def window_reader(self, visits: Visits) -> WindowReader:

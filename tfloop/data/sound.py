@@ -1,62 +1,87 @@
 """Audio files, on disk or as bytes, read as mono samples. Needs no TensorFlow."""
 
 import contextlib
+import io
+import mmap
 import os
-import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfloop import lazy
+from tfloop.data import ffmpeg_reader, sound_lengths
 from tfloop.data.memory_file import memory_file
-from tfloop.errors import InputError
+from tfloop.data.sound_formats import is_encoded as is_encoded
+from tfloop.data.sound_formats import plain_wav as plain_wav
+from tfloop.errors import InputError, listing, log
 
-AUDIO_SUFFIXES = frozenset(
-    {".wav", ".wave", ".rf64", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".aifc"}
-)
 LEVEL_STEP = 8  # Every 8th sample tells well enough whether there is any sound.
 
-_CHUNK = struct.Struct("<4sI")
-_FORMAT = struct.Struct("<HHIIHH")
-_MPEG1_KBITS = (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0)
-_MPEG2_KBITS = (0, 8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160, 0)
-_MPEG_RATES = {3: (44100, 48000, 32000), 2: (22050, 24000, 16000), 0: (11025, 12000, 8000)}
-_BLOCK, _MP3_RUN_UP_SECONDS = 1 << 20, 2  # Frames read at once; see `_blocks`.
-_UNKNOWN_LENGTH = 2**62  # libsndfile reports the greatest integer when a stream states none.
+_BLOCK, _MP3_RUN_UP_SECONDS = 1 << 20, 2  # Frames read at once; see `_pieces`.
+_MISSING_SECONDS = 0.2  # Codecs' delays make a stated length this much too long.
+_NOTHING = np.zeros(0, np.float32)
+_CUT_SHORT, _DAMAGED = "Cut short", "Damaged in places"
+
+Source = bytes | str | Path
 
 
-def is_encoded(data: bytes) -> bool:
-    """Whether the bytes are a WAV, RF64, FLAC, Ogg, AIFF or MP3 file, and not raw samples."""
-    magic = data[:4]
-    if magic in (b"RIFF", b"RIFX", b"RF64"):
-        return data[8:12] == b"WAVE"
-    if magic == b"FORM":
-        return data[8:12] in (b"AIFF", b"AIFC")
-    if magic == b"fLaC":
-        return data[5:8] == b"\0\0\x22"  # The length of the block that must come first.
-    if magic == b"OggS":
-        return data[4:6] == b"\0\2"
-    if magic in (b"ID3\2", b"ID3\3", b"ID3\4"):
-        return len(data) > 10 and data[4] == 0 and max(data[6:10]) < 0x80
-    return _is_mp3(data)
+class Facts(NamedTuple):
+    """What a file holds, whatever its header says."""
+
+    frames: int
+    rate: int
+    flaw: str | None = None
+    by_ffmpeg: bool = False
+    seekable: bool = True
+
+    @property
+    def seconds(self) -> float:
+        return self.frames / self.rate
 
 
-def probe(source: bytes | str | Path) -> tuple[int, int]:
-    """The number of frames and the sample rate, from the header."""
+def examine(source: Source) -> Facts:
+    """A length that cannot be confirmed cheaply is counted, by decoding the file."""
+    with _opened(source) as (file, data):
+        if not isinstance(file, ffmpeg_reader.Track):
+            short = sound_lengths.cut_short(file, data)
+            return Facts(file.frames, file.samplerate, _CUT_SHORT if short else None)
+        count, states, end = sound_lengths.mp3_frames(data)
+        stated, frames = file.stated_seconds(states > 0), sum(map(len, file.samples()))
+        short = (
+            (stated or 0) > frames / file.samplerate + _MISSING_SECONDS
+            or (end > len(data) if count else file.ends_badly)
+            or (data[:4] == b"OggS" and not sound_lengths.ogg_ends(data))
+        )
+        # Between MP3 frames, tags and junk are usual.
+        flaw = _CUT_SHORT if short else _DAMAGED if file.broken > 2 * bool(count) else None
+        return Facts(frames, file.samplerate, flaw, True, file.steady)
+
+
+def warn_of_flaws(found: dict[str, Facts]) -> None:
+    for flaw in (_CUT_SHORT, _DAMAGED):
+        if paths := [path for path, facts in found.items() if facts.flaw == flaw]:
+            log.warning(f"{flaw}, and used as far as they can be read: {listing(paths, 50)}.")
+
+
+def probe(source: Source) -> tuple[int, int]:
+    """The number of frames and the sample rate."""
     if isinstance(source, bytes) and (plain := plain_wav(source)):
         return plain[1], plain[3]
-    with _opened(source) as file:
-        return file.frames, file.samplerate
+    return examine(source)[:2]
 
 
 def decode(
-    source: bytes | str | Path, rate: int | None = None, span: tuple[float, float] | None = None
+    source: Source,
+    rate: int | None = None,
+    span: tuple[float, float] | None = None,
+    facts: Facts | None = None,
 ) -> tuple[np.ndarray, int]:
     """The mean of the channels as float32, at `rate` if one is given, and its sample rate.
 
-    `span` is a start and an end in seconds; the rest of the file is then not read.
+    `span` is a start and an end in seconds; the rest of the file is then not read, if
+    `facts` say that it can be skipped.
     """
     if isinstance(source, bytes) and not span and (plain := plain_wav(source)):
         offset, frames, channels, own = plain
@@ -65,8 +90,9 @@ def decode(
         if channels > 1:
             samples = samples.reshape(frames, channels).mean(axis=1)
         return resample(samples, own, rate or own), rate or own
-    with _opened(source) as file:
-        parts, rate = list(_blocks(file, source, rate, span)), rate or file.samplerate
+    with _opened(source, facts) as (file, _):
+        parts = list(_blocks(file, source, rate, span, bool(facts and facts.seekable)))
+        rate = rate or file.samplerate
     return parts[0] if len(parts) == 1 else np.concatenate(parts), rate
 
 
@@ -93,8 +119,8 @@ class Stream:
 
     def _rewind(self) -> None:
         def blocks(path: str | bytes, rate: int | None) -> Iterator[np.ndarray]:
-            with _opened(path) as file:
-                yield from _blocks(file, path, rate, None)
+            with _opened(path) as (file, _):
+                yield from _blocks(file, path, rate, None, False)
 
         self._coming = blocks(self._path, self._rate)
         self._start, self._held = 0, np.zeros(0, np.float32)
@@ -109,32 +135,43 @@ def checked(data: bytes) -> tuple[int, int]:
 
 
 def _blocks(
-    file: Any, source: bytes | str | Path, rate: int | None, span: tuple[float, float] | None
+    file: Any, source: Source, rate: int | None, span: tuple[float, float] | None, seek: bool
 ) -> Iterator[np.ndarray]:
     own = file.samplerate
-    first, last = (round(time * own) for time in span) if span else (0, file.frames)
+    first, last = (round(time * own) for time in span) if span else (0, 2**62)
+    pieces = file.samples(first, seek) if isinstance(file, ffmpeg_reader.Track) else None
+    pieces = pieces or _pieces(file, first, min(last, file.frames))
+    left, resampler, ended = last - first, None, False
+    while not ended:
+        held, count = [], 0
+        while count < min(left, _BLOCK) and (piece := next(pieces, None)) is not None:
+            held.append(piece)
+            count += len(piece)
+        samples = (held[0] if len(held) == 1 else np.concatenate([_NOTHING, *held]))[:left]
+        if not np.isfinite(samples).all():
+            raise _unreadable(source, "it holds samples that are NaN or infinite")
+        left -= len(samples)
+        ended = count < _BLOCK or not left
+        if rate not in (None, own) and not ended and not resampler:
+            resampler = _soxr(own, rate).ResampleStream(own, rate, 1)
+        yield (
+            resampler.resample_chunk(samples, ended)
+            if resampler
+            else resample(samples, own, rate or own)
+        )
+
+
+def _pieces(file: Any, first: int, last: int) -> Iterator[np.ndarray]:
+    """The mean of the channels, from libsndfile."""
     # An MP3 frame draws on those before it, so the first ones after a seek are silent.
-    run_up = min(first, _MP3_RUN_UP_SECONDS * own) if file.format == "MP3" else 0
+    run_up = min(first, _MP3_RUN_UP_SECONDS * file.samplerate) if file.format == "MP3" else 0
     if first:
         file.seek(first - run_up)
     file.seekable = lambda: False  # Or soundfile seeks after each read, and an MP3 stutters.
     file.read(run_up, dtype="float32")
-    left, resampler = last - first, None
-    if rate not in (None, own) and left > _BLOCK:
-        resampler = _soxr(own, rate).ResampleStream(own, rate, 1)
-    while True:
-        frames = file.read(min(left, _BLOCK), dtype="float32")
-        if not np.isfinite(frames).all():
-            raise _unreadable(source, "it holds samples that are NaN or infinite")
-        left = left - _BLOCK if len(frames) == _BLOCK else 0
-        samples = frames.mean(axis=1) if frames.ndim > 1 else frames
-        yield (
-            resampler.resample_chunk(samples, not left)
-            if resampler
-            else resample(samples, own, rate or own)
-        )
-        if not left:
-            return
+    for at in range(first, last, _BLOCK):
+        frames = file.read(min(last - at, _BLOCK), dtype="float32")
+        yield frames.mean(axis=1) if frames.ndim > 1 else frames
 
 
 def resample(samples: np.ndarray, rate: int, target: int) -> np.ndarray:
@@ -150,71 +187,42 @@ def _soxr(rate: int, target: Any) -> Any:
     return lazy.require("soxr", extra="audio", purpose=f"Resampling {rate} Hz to {target} Hz")
 
 
-def plain_wav(data: bytes | memoryview) -> tuple[int, int, int, int] | None:
-    """For a 16-bit PCM WAV file: where its samples start, its frames, channels and rate."""
-    if data[:4] != b"RIFF" or data[8:12] != b"WAVE":
-        return None
-    at, channels, rate = 12, 0, 0
-    while at + _CHUNK.size <= len(data):
-        name, size = _CHUNK.unpack_from(data, at)
-        at += _CHUNK.size
-        if name == b"fmt " and at + _FORMAT.size <= len(data):
-            code, channels, rate, _, _, bits = _FORMAT.unpack_from(data, at)
-            if (code, bits) != (1, 16):
-                return None
-        elif name == b"data" and channels and rate:
-            # A file that was written to a pipe claims more than it holds.
-            return at, min(size, len(data) - at) // (2 * channels), channels, rate
-        at += size + size % 2
-    return None
-
-
-def _is_mp3(data: bytes) -> bool:
-    # A sync word alone is also a quiet 16-bit sample, so several frames must follow each other.
-    at, kinds = 0, set()
-    for count in range(4):
-        if at == len(data):
-            return count > 1
-        head = int.from_bytes(data[at : at + 4], "big")
-        version, rate_index = head >> 19 & 3, head >> 10 & 3
-        kbits = (_MPEG1_KBITS if version == 3 else _MPEG2_KBITS)[head >> 12 & 15]
-        kinds.add((version, rate_index))
-        if head & 0xFFE60000 != 0xFFE20000 or version == 1 or rate_index == 3:
-            return False
-        if not kbits or len(kinds) > 1:
-            return False
-        rate = _MPEG_RATES[version][rate_index]
-        at += (144_000 if version == 3 else 72_000) * kbits // rate + (head >> 9 & 1)
-    return True
-
-
 @contextlib.contextmanager
-def _opened(source: bytes | str | Path) -> Iterator[Any]:
+def _opened(source: Source, facts: Facts | None = None) -> Iterator[tuple[Any, Any]]:
+    """The file as libsndfile or else FFmpeg reads it, and its bytes."""
     soundfile = lazy.require("soundfile", extra="audio", purpose="Reading this audio")
     try:
-        # Given a descriptor, libsndfile goes by the content and not by the file's name.
-        # It also reads without calling back into Python, so that threads decode side by side.
-        with memory_file(source) if isinstance(source, bytes) else open(source, "rb", 0) as raw:
-            head = raw.read(12)
-            raw.seek(0)
-            if not head:
+        with contextlib.ExitStack() as stack:
+            own = memory_file(source) if isinstance(source, bytes) else open(source, "rb", 0)  # noqa: SIM115
+            raw = stack.enter_context(own)
+            if not os.fstat(raw.fileno()).st_size:
                 raise _unreadable(source, "it is empty")
-            if head[4:8] == b"ftyp" or head[:4] == b"\x1a\x45\xdf\xa3":
-                raise _unreadable(source, "it is MP4, M4A or WebM; convert it to WAV or FLAC")
-            # A copy, as some versions close the descriptor on failure whatever they are told.
-            with soundfile.SoundFile(os.dup(raw.fileno())) as file:
-                if file.frames >= _UNKNOWN_LENGTH:
-                    raise _unreadable(source, "it states no length, so it may be cut short")
-                yield file
+            data: Any = source
+            if not isinstance(source, bytes):
+                data = stack.enter_context(mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ))
+            file = None
+            if not (facts.by_ffmpeg if facts else sound_lengths.beyond_libsndfile(data)):
+                # Given a descriptor, libsndfile goes by the content and not by the file's name.
+                # It also reads without calling back into Python, so threads decode side by side.
+                # A copy, as some versions close the descriptor on failure whatever they are told.
+                with contextlib.suppress(soundfile.LibsndfileError):
+                    file = stack.enter_context(soundfile.SoundFile(os.dup(raw.fileno())))
+            if file is None or not (facts or sound_lengths.confirmed(file, data)):
+                readable = io.BytesIO(source) if isinstance(source, bytes) else raw
+                unfinished = sound_lengths.unfinished_wav(data)
+                file = stack.enter_context(ffmpeg_reader.opened(readable, unfinished))
+            yield file, data
+    except ffmpeg_reader.Unreadable as error:
+        raise _unreadable(source, str(error)) from error
     except OSError as error:
         raise _unreadable(source, error.strerror or str(error)) from error
     except UnicodeEncodeError as error:
         raise _unreadable(source, "its name does not fit the locale; set PYTHONUTF8=1") from error
     except soundfile.LibsndfileError as error:
-        cause = f"it is damaged, or not WAV, FLAC, Ogg, AIFF or MP3 ({error.error_string})"
+        cause = f"it is damaged or cut short ({error.error_string})"
         raise _unreadable(source, cause.replace(".)", ")")) from error
 
 
-def _unreadable(source: bytes | str | Path, cause: str) -> InputError:
+def _unreadable(source: Source, cause: str) -> InputError:
     name = "the encoded audio" if isinstance(source, bytes) else source
     return InputError(f"Cannot read {name}: {cause}.")

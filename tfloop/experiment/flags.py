@@ -241,6 +241,12 @@ class PredictSettings(ScoreSettings):
         False, "Write what the model's classifier takes: an .npz file with ids and embeddings."
     )
     per_window: bool = option(False, "Score each window, with its start and end in seconds.")
+    events: str | None = option(
+        None,
+        "Join the windows that pass their thresholds, and write them as a Raven selection table "
+        "or an Audacity label track for each recording. --output is then a folder.",
+        choices=("raven", "audacity"),
+    )
 
 
 @dataclasses.dataclass(frozen=True)

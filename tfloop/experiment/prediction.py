@@ -5,7 +5,6 @@ import copy
 import dataclasses
 import io
 import itertools
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
@@ -15,13 +14,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop import storage
-from tfloop.data import paths, reading, sound, windows
+from tfloop.data import paths, reading, sound_formats, windows
 from tfloop.data.clips import Clips, FileClips
 from tfloop.data.feeds import Feed
 from tfloop.data.spec import DataSpec
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, log
-from tfloop.experiment import scoring
+from tfloop.experiment import event_files, scoring
 from tfloop.experiment.flags import PredictSettings
 from tfloop.experiment.model_loading import spec_of
 from tfloop.experiment.results import Embeddings, Predictions
@@ -49,8 +48,11 @@ class _Rows:
 
 def predict(stored: StoredModel, data: Any, settings: PredictSettings) -> Predictions:
     """For `data`, or without it for the files that the settings name."""
-    if (settings.top_k or settings.thresholded) and stored.task.label_kind == "regression":
-        raise InputError("--top_k and --thresholded are for classes, not for a regression.")
+    picks = settings.top_k or settings.thresholded or settings.events
+    if picks and stored.task.label_kind == "regression":
+        raise InputError("--top_k, --thresholded and --events are for classes, not a regression.")
+    if settings.events:
+        return _events(stored, data, settings)
     with _output(settings.output) as file, contextlib.redirect_stdout(sys.stderr):
         result = _scores(stored, _rows(stored, data, settings))
         if file and not result.class_names:
@@ -59,6 +61,21 @@ def predict(stored: StoredModel, data: Any, settings: PredictSettings) -> Predic
         if file and (unscored := result.write_csv(file, settings.top_k, thresholds)):
             log.warning(f"{unscored:,} row(s) hold NaN.")
     return result
+
+
+def _events(stored: StoredModel, data: Any, settings: PredictSettings) -> Predictions:
+    if settings.top_k or settings.with_labels:
+        raise InputError("--top_k and --with_labels are for a CSV file, not for --events.")
+    sources = _sources(settings) if data is None else []
+    if not sources or not all(map(sound_formats.is_recording, sources)):
+        raise InputError("--events is for audio files. For TFRecords there is --per_window.")
+    kind, rate = settings.events or "", int(spec_of(stored.folder).schema.rate or 0)
+    tables = event_files.targets(sources, kind, settings.output)
+    with contextlib.redirect_stdout(sys.stderr):
+        rows = _of_files(stored, sources, dataclasses.replace(settings, per_window=True))
+        windows = _scores(stored, rows)
+    event_files.write(windows, _thresholds(stored), kind, rate, tables)
+    return windows
 
 
 def _thresholds(stored: StoredModel) -> np.ndarray:
@@ -70,9 +87,9 @@ def _thresholds(stored: StoredModel) -> np.ndarray:
 
 def embed(stored: StoredModel, data: Any, settings: PredictSettings) -> Embeddings:
     """As `predict`. A clip of several windows gets the mean of their embeddings."""
-    if settings.top_k or settings.thresholded or settings.with_labels:
+    if settings.top_k or settings.thresholded or settings.with_labels or settings.events:
         raise InputError(
-            "--top_k, --thresholded and --with_labels are for scores, not for --embeddings."
+            "--top_k, --thresholded, --events and --with_labels are for scores, not --embeddings."
         )
     if settings.output and not settings.output.endswith(".npz"):
         raise InputError("--embeddings needs an --output that ends in .npz.")
@@ -96,20 +113,20 @@ def embed(stored: StoredModel, data: Any, settings: PredictSettings) -> Embeddin
 
 def _rows(stored: StoredModel, data: Any, settings: PredictSettings) -> _Rows:
     if data is None:
-        return _of_files(stored, settings)
+        return _of_files(stored, _sources(settings), settings)
     if settings.per_window or settings.with_labels:
         raise InputError("per_window and with_labels are for files. Give their paths.")
     feed = stored.feed("predict", data, settings.batch_size)
     return _Rows([feed], scoring.ids_of(feed))
 
 
-def _of_files(stored: StoredModel, settings: PredictSettings) -> _Rows:
-    sources, spec = paths.expand(settings.files, "--files", _inputs_among), spec_of(stored.folder)
+def _of_files(stored: StoredModel, sources: list[str], settings: PredictSettings) -> _Rows:
+    spec = spec_of(stored.folder)
     if settings.output and storage.absolute(settings.output) in map(storage.absolute, sources):
         raise InputError(f"--output={settings.output} is one of the input files.")
     groups = [
         _open(list(group), audio, spec, settings)
-        for audio, group in itertools.groupby(sources, _is_audio)
+        for audio, group in itertools.groupby(sources, sound_formats.is_recording)
     ]
     ids, pooled = [name for clips in groups for name in clips.ids()], not settings.per_window
     feeds = (
@@ -165,12 +182,14 @@ def _scores(stored: StoredModel, rows: _Rows) -> Predictions:
     )
 
 
-def _is_audio(path: str) -> bool:
-    return os.path.splitext(path)[1].lower() in sound.AUDIO_SUFFIXES
+def _sources(settings: PredictSettings) -> list[str]:
+    def among(names: Sequence[str]) -> list[str]:
+        if not (recordings := list(filter(sound_formats.is_recording, names))):
+            return paths.records_among(names)
+        sound_formats.warn_of_others(sorted(set(names) - set(recordings)))
+        return recordings
 
-
-def _inputs_among(names: Sequence[str]) -> list[str]:
-    return [name for name in names if _is_audio(name)] or paths.records_among(names)
+    return paths.expand(settings.files, "--files", among)
 
 
 def _open(sources: list[str], audio: bool, spec: DataSpec, settings: PredictSettings) -> Clips:

@@ -75,8 +75,11 @@ def _check(settings: PrepareSettings) -> None:
             "Give --audio_dir, a folder with one subfolder per class, or --manifest, a CSV file "
             "with the columns path and label. See --help."
         )
-    for flag in ("audio_dir", "manifest"):
-        if storage.is_url(getattr(settings, flag) or ""):
+    for flag, places in (
+        ("audio_dir", [settings.audio_dir or ""]),
+        ("manifest", settings.manifest),
+    ):
+        if any(map(storage.is_url, [places] if isinstance(places, str) else places)):
             raise InputError(
                 f"--{flag} must be on a mounted file system. Copy the recordings there; only "
                 "--output_dir may be a URL."
@@ -91,7 +94,7 @@ def _check(settings: PrepareSettings) -> None:
 def _gather(settings: PrepareSettings, workers: int) -> tuple[list[Clip], Mapping[str, Recording]]:
     """The clips to write, each in its split, and the recordings that they come from."""
     if settings.manifest:
-        clips, notes = manifest.read(settings.manifest, settings)
+        clips, notes = manifest.read(settings.manifest, settings, settings.negatives)
     else:
         clips, notes = folders.read(settings.audio_dir or "")
     _say(notes)

@@ -79,7 +79,7 @@ class Predictions:
         truth = [f"{name}_truth" for name in names] if self._regression else ["truth"]
         before = ["id", *self._span_names, *self._more, *(truth if self._truth else ())]
         writer.writerow([*before, *(["rank", "label", "probability"] if ranked else names)])
-        for number, row in enumerate(self._each_row()):
+        for number, row in enumerate(self.each_row()):
             key = [
                 csv_text(self.ids[number]),
                 *(() if self.spans is None else self.spans[number].tolist()),
@@ -102,7 +102,7 @@ class Predictions:
             return ["" if np.isnan(value) else str(np.float32(value)) for value in labels]
         return [csv_text(";".join(self.class_names[c] for c in np.flatnonzero(labels >= 0.5)))]
 
-    def _each_row(self) -> Iterator[np.ndarray]:
+    def each_row(self) -> Iterator[np.ndarray]:
         for block in row_blocks(self._rows):
             yield from self._rows[block]
 

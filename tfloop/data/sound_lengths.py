@@ -1,0 +1,94 @@
+"""Checks of the length that libsndfile reads in a header, against the rest of the file."""
+
+import re
+from typing import Any
+
+from tfloop.data.sound_formats import MP3_FRAMES, samples_follow, wav_layout
+
+_UNKNOWN = 2**62  # libsndfile reports the greatest integer when a stream states no length.
+_PIPED = 0x7FFF0000  # Programs that write to a pipe claim 2 or 4 GB.
+_MISCOUNT = 44  # Some count the header among the samples.
+_FLAC_TAIL = 1 << 17
+_TAGS = (b"TAG", b"APE", b"LYR")
+
+
+def beyond_libsndfile(data: Any) -> bool:
+    """Whether it is not worth trying, as its MP3 decoder prints complaints of its own."""
+    count, stated, end = mp3_frames(data)
+    if not count:
+        return data[4:8] == b"ftyp" or data[:4] == b"\x1a\x45\xdf\xa3"
+    whole = end == len(data) or data[end : end + 3] in _TAGS
+    return not whole or stated not in (0, count - 1, count)
+
+
+def confirmed(file: Any, data: Any) -> bool:
+    """Whether libsndfile's `file` gives all the sound in `data`, and says how much that is."""
+    if not 0 < file.frames < _UNKNOWN:
+        return False
+    if file.format in _CHECKS:
+        return _CHECKS[file.format](file, data)
+    return not unfinished_wav(data)  # For plain samples, libsndfile looks at the file's size.
+
+
+def unfinished_wav(data: Any) -> bool:
+    layout = wav_layout(data)
+    return layout is not None and samples_follow(data, layout[0] + layout[1])
+
+
+def cut_short(file: Any, data: Any) -> bool:
+    """Whether a file of plain samples holds fewer than its header says."""
+    if layout := wav_layout(data):
+        piped = data[:4] == b"RIFF" and layout[1] >= _PIPED
+        return not piped and layout[0] + layout[1] > len(data) + _MISCOUNT
+    if file.format == "NIST" and (count := re.search(rb"sample_count -i (\d+)", data[:1024])):
+        return int(count[1]) > file.frames
+    sizes = re.findall(r"(\d+) \(should be (\d+)\)", file.extra_info)
+    return any(int(held) + _MISCOUNT < int(stated) < _PIPED for stated, held in sizes)
+
+
+def mp3_frames(data: Any) -> tuple[int, int, int]:
+    """How many frames follow each other, how many the first one states, and where they end."""
+    at, count = 0, 0
+    while data[at : at + 3] == b"ID3":
+        at += 10 + sum(byte << 7 * i for i, byte in enumerate(reversed(data[at + 6 : at + 10])))
+    field = re.search(b"(?s)(?:(?:Xing|Info).{4}|VBRI.{10})(.{4})", data[at : at + 56])
+    stated = int.from_bytes(field[1], "big") if field else 0
+    while frame := MP3_FRAMES.get(data[at : at + 3]):
+        at, count = at + frame[0], count + 1
+    return count, stated, at
+
+
+def _mp3(file: Any, data: Any) -> bool:
+    count, stated, _ = mp3_frames(data)
+    # Without a length frame, libsndfile guesses from the first frame's bit rate.
+    held = count * (1152 if file.samplerate >= 32000 else 576)
+    return bool(count and stated) or abs(held - file.frames) <= file.samplerate / 25
+
+
+def _flac(file: Any, data: Any) -> bool:
+    """The last frame bears the number that the stated length implies."""
+    block = int.from_bytes(data[10:12], "big")
+    if data[:4] != b"fLaC" or not block or (last := (file.frames - 1) // block) >= 0x10FFFF:
+        return False
+    tail = data[-_FLAC_TAIL:]
+    final, beyond = (
+        re.compile(b"\xff\xf8.." + re.escape(chr(n).encode("utf-8", "surrogatepass")), re.DOTALL)
+        for n in (last, last + 1)
+    )
+    found = final.search(tail)
+    return found is not None and not beyond.search(tail, found.end())
+
+
+def _ogg(file: Any, data: Any) -> bool:
+    """It is one stream, whose last page is whole and marked as the last."""
+    return ogg_ends(data) and data.find(b"OggS\0\2", 1) < 0
+
+
+def ogg_ends(data: Any) -> bool:
+    page = data[max(data.rfind(b"OggS\0"), 0) :]
+    if len(page) < 27 or not page[5] & 4:
+        return False
+    return len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]])
+
+
+_CHECKS = {"MP3": _mp3, "FLAC": _flac, "OGG": _ogg}
