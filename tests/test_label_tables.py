@@ -84,7 +84,8 @@ def test_columns_by_range_and_by_number(capsys):
     "header", ["", "# Made today\n# YTID, start_seconds, end_seconds, positive_labels\n"]
 )
 def test_an_audioset_list_finds_cut_clips_and_whole_videos(header):
-    rows = '--a, 30.000, 33.000, "/m/01,/t/dd02"\nb_1, 1.000, 2.000, "/m/01"\nc, 0.000, 10.000, /t/dd02'
+    rows = '--a, 30.000, 33.000, "/m/01,/t/dd02"\nb_1, 1.000, 2.000, "/m/01"\n'
+    rows += "c, 0.000, 10.000, /t/dd02"
     files = "Y--a.wav", "b_1.flac", "c_0_10000.wav"
     expected = {"Y--a.wav": "/m/01;/t/dd02", "b_1.flac@1-2": "/m/01", "c_0_10000.wav": "/t/dd02"}
     assert prepared({"eval_segments.csv": header + rows}, files) == expected

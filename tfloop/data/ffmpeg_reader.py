@@ -85,6 +85,10 @@ class Track:
             if (frame := next(self._frames, None)) is None:
                 return
             at = round((frame.time - origin) * self.samplerate)
+            # WebM rounds its time stamps to milliseconds, but frames are mostly of one size.
+            half = frame.samples // 2
+            off = (at - self._first.samples + half) % frame.samples - half
+            at -= off if abs(off) <= _DRIFT_SECONDS * self.samplerate else 0
         kind, converter = None, None
         while frame is not None:
             drift = (

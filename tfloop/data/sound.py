@@ -52,7 +52,7 @@ def examine(source: Source) -> Facts:
         short = (
             (stated or 0) > frames / file.samplerate + _MISSING_SECONDS
             or (end > len(data) if count else file.ends_badly)
-            or (data[:4] == b"OggS" and not sound_lengths.ogg_ends(data))
+            or sound_lengths.container_is_cut(data)
         )
         # Between MP3 frames, tags and junk are usual.
         flaw = _CUT_SHORT if short else _DAMAGED if file.broken > 2 * bool(count) else None

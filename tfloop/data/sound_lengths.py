@@ -46,6 +46,13 @@ def cut_short(file: Any, data: Any) -> bool:
     return any(int(held) + _MISCOUNT < int(stated) < _PIPED for stated, held in sizes)
 
 
+def container_is_cut(data: Any) -> bool:
+    """For the kinds in which FFmpeg does not notice it."""
+    if data[8:12] == b"AVI ":
+        return len(data) < int.from_bytes(data[4:8], "little") < _PIPED
+    return data[:4] == b"OggS" and not _ogg_ends(data)
+
+
 def mp3_frames(data: Any) -> tuple[int, int, int]:
     """How many frames follow each other, how many the first one states, and where they end."""
     at, count = 0, 0
@@ -81,10 +88,10 @@ def _flac(file: Any, data: Any) -> bool:
 
 def _ogg(file: Any, data: Any) -> bool:
     """It is one stream, whose last page is whole and marked as the last."""
-    return ogg_ends(data) and data.find(b"OggS\0\2", 1) < 0
+    return _ogg_ends(data) and data.find(b"OggS\0\2", 1) < 0
 
 
-def ogg_ends(data: Any) -> bool:
+def _ogg_ends(data: Any) -> bool:
     page = data[max(data.rfind(b"OggS\0"), 0) :]
     if len(page) < 27 or not page[5] & 4:
         return False
