@@ -145,8 +145,8 @@ def private_names(tree):
 def test_no_module_uses_anothers_private_names():
     names = {module: private_names(tree) for module, tree in MODULES.items()}
     ours = set().union(*(defined for defined, _ in names.values()))
-    # Library names that a class of ours happens to have as well, and the end of some flags.
-    ours -= {"_metrics", "_inputs", "_var_key", "_seed", "_column"}
+    # Library names that a class of ours happens to have as well, and the ends of some names.
+    ours -= {"_metrics", "_inputs", "_var_key", "_seed", "_column", "_tokens"}
     borrowed = {
         module: (mentioned - defined) & ours for module, (defined, mentioned) in names.items()
     }

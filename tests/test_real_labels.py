@@ -140,6 +140,19 @@ def test_masked_and_weighted_labels_equal_a_plain_loop(loss, caplog):
     assert "ignore_label" not in caplog.text
 
 
+def test_a_task_of_the_users_may_have_an_ignore_label_of_its_own():
+    class Frames(tfloop.Task):
+        ignore_label = -1
+
+        def loss(self, y, outputs):
+            return tf.where(y == self.ignore_label, 0.0, tf.abs(y - outputs))
+
+    x, y = support.tagged(8)
+    y, trainer = 2 * y - 1, support.trainer(lambda: support.dense(3), Frames())
+    found = trainer.evaluate((x, y), batch_size=4)["loss"]
+    assert found == pytest.approx(np.mean(abs(y - np.array(trainer.model(x))) * (y > 0)))
+
+
 def test_zero_weights_get_one_warning_and_a_strange_label_a_hint(caplog):
     x, y = support.tagged(8)
     trainer = support.trainer(lambda: support.dense(3), tfloop.MultiLabel(3))

@@ -29,7 +29,7 @@ KINDS = {
     "piped.webm": "-f webm",
     "video.mp4": f"{VIDEO} -c:v mpeg4",
     "video.mov": f"{VIDEO} -c:v mpeg4 -ac 6",
-    "video.mkv": f"{VIDEO} -c:v mpeg4",
+    "video.mkv": f"{VIDEO} -c:v mpeg4 -c:a aac",
     "video.avi": f"{VIDEO} -c:v mpeg4",
     "a.wma": "",
     "a.ac3": "",

@@ -85,10 +85,11 @@ class Track:
             if (frame := next(self._frames, None)) is None:
                 return
             at = round((frame.time - origin) * self.samplerate)
-            # WebM rounds its time stamps to milliseconds, but frames are mostly of one size.
+            # WebM rounds its time stamps to milliseconds, but only Vorbis varies its frames' size.
             half = frame.samples // 2
             off = (at - self._first.samples + half) % frame.samples - half
-            at -= off if abs(off) <= _DRIFT_SECONDS * self.samplerate else 0
+            even = self._stream.codec_context.name != "vorbis"
+            at -= off if even and abs(off) <= _DRIFT_SECONDS * self.samplerate else 0
         kind, converter = None, None
         while frame is not None:
             drift = (

@@ -218,8 +218,7 @@ class Controller:
         self._progress.logged_step = self._progress.step
         record, since = self._training_record(self._interval), self._sums_since_log()
         self._progress.logged_sums = self._state.metrics.sums.tolist()
-        recent = {"loss": record["loss"], "recent_loss": self._state.metrics.mean_loss(since)}
-        self._record("train", {**recent, **record})
+        self._record("train", {**record, "recent_loss": self._state.metrics.mean_loss(since)})
         self._interval = Speed(self._running_figures())
         # A lone worker can act at once; several hear of a stop after their next block.
         if self._group.workers == 1:

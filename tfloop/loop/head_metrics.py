@@ -6,7 +6,7 @@ import numpy as np
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.loop.metric_set import MetricSet
-from tfloop.tasks import MultiTask, Task
+from tfloop.tasks import MultiTask, Task, multi
 
 
 def metrics_for(group: ReplicaGroup, task: Task, training: bool, sample: Any) -> MetricSet:
@@ -29,7 +29,7 @@ class _HeadMetrics(MetricSet):
         self, replica: int, y: Any, outputs: Any, losses: Any, units: Any, weight: Any, **masks: Any
     ) -> None:
         super().update(replica, y, outputs, losses, units, None, **masks)
-        for name, task, own in self._multi.heads(weight):
+        for name, task, own in multi.heads(self._multi, weight):
             pair = y[name], outputs[name]
             self._heads[name].update(
                 replica, *pair, *task.weighted_losses(*pair, own), own, **masks

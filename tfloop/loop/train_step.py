@@ -15,7 +15,7 @@ from tfloop.loop.dry_run import Compilation
 from tfloop.loop.timing import StepsPerLoop
 from tfloop.loop.train_state import TrainState
 from tfloop.loop.update import GradientSums
-from tfloop.tasks import MultiTask, Task
+from tfloop.tasks import MultiTask, Task, multi
 
 
 class TrainBlock:
@@ -116,7 +116,7 @@ class TrainBlock:
             return counts if real is None else self._group.all_sum(tf.where(real, counts, 0.0))
 
         if isinstance(self._task, MultiTask):
-            return self._task.balanced(batch.y, batch.weight, total)
+            return multi.balanced(self._task, batch.y, batch.weight, total)
         return batch.weight
 
     def _sum_over_replicas(self, sums: Any) -> Any:

@@ -19,11 +19,11 @@ class Sums(keras.metrics.Metric):
         super().__init__(name=name)
         self._sums = self.add_variable((size,), "zeros", dtype="float64", name="sums")
 
-    def _add(self, *values: Any) -> None:
+    def add(self, *values: Any) -> None:
         flat = [tf.reshape(tf.cast(value, tf.float64), [-1]) for value in values]
         self._sums.value.assign_add(tf.concat(flat, 0))
 
-    def _read(self) -> tf.Tensor:
+    def read(self) -> tf.Tensor:
         return tf.convert_to_tensor(self._sums.value)
 
 
@@ -35,10 +35,10 @@ class MeanLoss(Sums):
 
     def update_state(self, losses: Any, units: Any, examples: Any, bad_labels: Any) -> None:
         parts = (losses, units, examples, bad_labels)
-        self._add(*(tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts))
+        self.add(*(tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts))
 
     def result(self) -> dict[str, tf.Tensor]:
-        total, units, examples, bad_labels = tf.unstack(self._read())
+        total, units, examples, bad_labels = tf.unstack(self.read())
         return {
             "loss": total / units,
             "examples": examples,
@@ -60,14 +60,14 @@ class LossByStep(Sums):
 
     def update_state(self, losses: Any, units: Any) -> None:
         place = tf.one_hot(self._number(), self._steps)
-        self._add(*(place * tf.reduce_sum(part) for part in (losses, units)))
+        self.add(*(place * tf.reduce_sum(part) for part in (losses, units)))
 
     def result(self) -> tf.Tensor:
-        return tf.reduce_sum(tf.cast(self._read()[self._steps :] > 0, tf.float64))
+        return tf.reduce_sum(tf.cast(self.read()[self._steps :] > 0, tf.float64))
 
     def means(self) -> np.ndarray:
         """Of the steps so far. Every worker must call it."""
-        totals, units = self._read().numpy().reshape(2, -1)
+        totals, units = self.read().numpy().reshape(2, -1)
         return totals[units > 0] / units[units > 0]
 
 
@@ -78,10 +78,10 @@ class ZeroWeights(Sums):
         super().__init__(1, "zero_weights")
 
     def update_state(self, weight: Any) -> None:
-        self._add(tf.reduce_sum(tf.cast(tf.cast(weight, tf.float32) == 0, tf.float32)))
+        self.add(tf.reduce_sum(tf.cast(tf.cast(weight, tf.float32) == 0, tf.float32)))
 
     def result(self) -> tf.Tensor:
-        return self._read()[0]
+        return self.read()[0]
 
 
 class Decisions(Sums):
@@ -101,10 +101,10 @@ class Decisions(Sums):
         # A NaN score decides nothing, and spoils the sums so that it is noticed.
         chosen = tf.where(tf.math.is_nan(scores) & mask, scores, chosen)
         parts = (hits, actual, chosen, tf.reduce_mean(tf.cast(mask, tf.float64), 1))
-        self._add(*(tf.reduce_sum(part, 0) for part in parts))
+        self.add(*(tf.reduce_sum(part, 0) for part in parts))
 
     def result(self) -> dict[str, tf.Tensor]:
-        sums = self._read()
+        sums = self.read()
         hits, actual, chosen = tf.unstack(tf.reshape(sums[:-1], [3, -1]))
         figures = decision_figures(hits, actual, chosen, sums[-1], self._threshold is None)
         spoiled = tf.math.is_nan(tf.reduce_sum(chosen))
@@ -119,7 +119,7 @@ class Accuracy(Decisions):
         self._figure = figure
 
     def result(self) -> dict[str, tf.Tensor]:
-        sums = self._read()
+        sums = self.read()
         hits, actual, chosen = tf.unstack(tf.reduce_sum(tf.reshape(sums[:-1], [3, -1]), 1))
         # Of exclusive classes, a mistake is one missed and one wrongly chosen.
         decisions = sums[-1] * (2 if self._threshold is None else self._classes)
@@ -148,14 +148,14 @@ class Tokens(Sums):
         targets = tf.cast(y_true, tf.int64)
         real = tf.cast(targets != self._pad_id, tf.float32)
         log_p = log_probabilities(y_pred, self._from_logits)
-        self._add(
+        self.add(
             tf.reduce_sum(tf.math.multiply_no_nan(surprise(targets, log_p), real)),
             tf.reduce_sum(tf.cast(tf.argmax(y_pred, -1) == targets, tf.float32) * real),
             tf.reduce_sum(real),
         )
 
     def result(self) -> dict[str, tf.Tensor]:
-        total, right, tokens = tf.unstack(self._read())
+        total, right, tokens = tf.unstack(self.read())
         perplexity = tf.exp(total / tokens)
         return {"perplexity": perplexity, self._accuracy: right / tokens, "tokens": tokens}
 

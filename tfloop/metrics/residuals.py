@@ -25,10 +25,10 @@ class Residuals(Sums):
         )
         mask = shapes.label_mask(sample_weight, y)
         parts = (tf.ones_like(y), tf.abs(said - y), tf.square(said - y), y, *_halves(y * y))
-        self._add(*(tf.reduce_sum(tf.where(mask, p, tf.zeros_like(p)), 0) for p in parts))
+        self.add(*(tf.reduce_sum(tf.where(mask, p, tf.zeros_like(p)), 0) for p in parts))
 
     def result(self) -> dict[str, tf.Tensor]:
-        count, absolute, squared, total, high, low = tf.unstack(tf.reshape(self._read(), [6, -1]))
+        count, absolute, squared, total, high, low = tf.unstack(tf.reshape(self.read(), [6, -1]))
         # About a centre of few digits, every product below is exact too.
         centre = _halves(total / count)[0]
         offset, (upper, lower) = total - count * centre, _halves(centre * centre)

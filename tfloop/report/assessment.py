@@ -7,7 +7,7 @@ import numpy as np
 
 from tfloop.errors import InputError
 from tfloop.metrics import ranking
-from tfloop.report import bootstrap, regression
+from tfloop.report import bootstrap, regression_errors
 from tfloop.report.scored import Scored
 
 
@@ -83,12 +83,14 @@ def assess(
 
 
 def _of_regression(scored: Scored, resamples: int, seed: int) -> Assessment:
-    table = regression.by_output(scored, np.ones((len(scored.ids), 1), np.uint8))[..., 0]
-    figures = {name: ranking.macro(values) for name, values in zip(regression.FIGURES, table.T)}
+    table = regression_errors.by_output(scored, np.ones((len(scored.ids), 1), np.uint8))[..., 0]
+    figures = {
+        name: ranking.macro(values) for name, values in zip(regression_errors.FIGURES, table.T)
+    }
     figures["examples"] = len(scored.ids)
     counts = (np.arange(len(scored.ids))[clips].size for clips in scored.known_clips())
     rows = [
-        {"class": name, "support": count, **dict(zip(regression.FIGURES, values))}
+        {"class": name, "support": count, **dict(zip(regression_errors.FIGURES, values))}
         for name, count, values in zip(scored.classes, counts, table.tolist())
     ]
     return Assessment(

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from tfloop.metrics.ranking import macro
-from tfloop.report import regression
+from tfloop.report import regression_errors
 from tfloop.report.scored import Scored
 
 _MOST_WEIGHTS = 40 << 20  # Held at once.
@@ -50,7 +50,9 @@ class Resampler:
     def __init__(self, scored: Scored) -> None:
         self._scored = scored
         self.names = (
-            regression.FIGURES if scored.regression else ("auc_roc", "auc_pr", "f1", "accuracy")
+            regression_errors.FIGURES
+            if scored.regression
+            else ("auc_roc", "auc_pr", "f1", "accuracy")
         )
 
     def figures(self, counts: np.ndarray) -> dict[str, np.ndarray]:
@@ -60,7 +62,7 @@ class Resampler:
     def with_classes(self, counts: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The same; and [class, figure, R], of the first three `names`."""
         if self._scored.regression:
-            by_class, others = regression.by_output(self._scored, counts), list[np.ndarray]()
+            by_class, others = regression_errors.by_output(self._scored, counts), list[np.ndarray]()
         else:
             by_class, *others = self._of_classes(counts)
         return dict(zip(self.names, [*np.apply_along_axis(macro, 0, by_class), *others])), by_class

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfloop.errors import InputError, listing
 from tfloop.lazy import require
-from tfloop.report import curves, findings, markup, regression
+from tfloop.report import curves, findings, markup, regression_errors
 from tfloop.report.assessment import Assessment
 from tfloop.report.formats import duration, number
 from tfloop.report.markup import Html, tag
@@ -70,7 +70,7 @@ def render(
     else:
         parts += [_headline(assessment, scored_on), _training(history, best, plots)]
         if assessment.scored.regression:
-            parts += regression.sections(assessment.scored, assessment.per_class, plots)
+            parts += regression_errors.sections(assessment.scored, assessment.per_class, plots)
         else:
             parts += [
                 _ranking(assessment, plots),

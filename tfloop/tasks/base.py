@@ -51,14 +51,20 @@ class Task:
             tf.reduce_all(mask, 1), tf.float32
         )
 
-    def units(self, y: Any) -> tf.Tensor | None:
+    def loss_units(self, y: Any) -> tf.Tensor | None:
         """What each example adds to the loss's divisor, if that is not one."""
         mask = self.known_labels(y)
         return None if mask is None else unknown.share(mask)
 
     def known_labels(self, y: Any) -> tf.Tensor | None:
         """bool (batch, labels), or (batch, 1) for whole examples; None if all are known."""
-        return None if self.ignore_label is None else unknown.known(y, self.ignore_label)
+        mark = self.ignore_label
+        # A user's task with labels of its own kind may handle an attribute of that name itself.
+        return (
+            None
+            if mark is None or not (self.label_kind or mark != mark)
+            else unknown.known(y, mark)
+        )
 
     def metric_inputs(self, y: Any, outputs: Any) -> tuple[Any, Any]:
         """What the metrics are updated with, if it is not all that the loss gets."""

@@ -55,32 +55,9 @@ class MultiTask(Task):
     def weighted_losses(self, y: Any, outputs: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
         total: Any = sum(
             self.loss_weights[name] * task.weighted_losses(y[name], outputs[name], own)[0]
-            for name, task, own in self.heads(weight)
+            for name, task, own in heads(self, weight)
         )
         return total, tf.ones_like(total)
-
-    def heads(self, weight: Any) -> list[tuple[str, Task, Any]]:
-        """Each name and task, with its part of the example weights."""
-        return [
-            (name, task, weight.get(name) if isinstance(weight, Mapping) else weight)
-            for name, task in self.tasks.items()
-        ]
-
-    def balanced(self, y: Any, weight: Any, total: Callable[[tf.Tensor], tf.Tensor]) -> Any:
-        """Example weights under which a mean over examples is each task's mean over its labels.
-
-        `total` sums a vector over all replicas.
-        """
-        units = {name: task.units(y[name]) for name, task in self.tasks.items()}
-        if not (partial := {name: each for name, each in units.items() if each is not None}):
-            return weight
-        ones = tf.ones_like(next(iter(partial.values())))
-        examples, *sums = tf.unstack(total(tf.reduce_sum(tf.stack([ones, *partial.values()]), 1)))
-        weights = {name: own for name, _, own in self.heads(weight)}
-        for name, count in zip(partial, sums):
-            own = ones if weights[name] is None else tf.cast(weights[name], tf.float32)
-            weights[name] = own * tf.math.divide_no_nan(examples, count)
-        return weights
 
     def to_scores(self, outputs: Any) -> Any:
         _, outputs = self.align_labels(None, outputs)
@@ -93,3 +70,28 @@ class MultiTask(Task):
         # As lists, since a name may be any word that configs are not compared by.
         heads = [[name, kinds[name], configs[name], self.loss_weights[name]] for name in configs]
         return {"heads": heads, "loss": next(iter(losses), None)}
+
+
+def heads(multi: MultiTask, weight: Any) -> list[tuple[str, Task, Any]]:
+    """Each name and task, with its part of the example weights."""
+    return [
+        (name, task, weight.get(name) if isinstance(weight, Mapping) else weight)
+        for name, task in multi.tasks.items()
+    ]
+
+
+def balanced(multi: MultiTask, y: Any, weight: Any, total: Callable[[tf.Tensor], tf.Tensor]) -> Any:
+    """Example weights under which a mean over examples is each task's mean over its labels.
+
+    `total` sums a vector over all replicas.
+    """
+    units = {name: task.loss_units(y[name]) for name, task in multi.tasks.items()}
+    if not (partial := {name: each for name, each in units.items() if each is not None}):
+        return weight
+    ones = tf.ones_like(next(iter(partial.values())))
+    examples, *sums = tf.unstack(total(tf.reduce_sum(tf.stack([ones, *partial.values()]), 1)))
+    weights = {name: own for name, _, own in heads(multi, weight)}
+    for name, count in zip(partial, sums):
+        own = ones if weights[name] is None else tf.cast(weights[name], tf.float32)
+        weights[name] = own * tf.math.divide_no_nan(examples, count)
+    return weights

@@ -73,12 +73,12 @@ class TokenPrediction(Task):
     def _real(self, y: tf.Tensor) -> tf.Tensor:
         return tf.cast(tf.cast(y, tf.int64) != self.pad_id, tf.float32)
 
-    def units(self, y: Any) -> tf.Tensor:
+    def loss_units(self, y: Any) -> tf.Tensor:
         return tf.reduce_sum(self._real(y), list(range(1, y.shape.rank)))
 
     def weighted_losses(self, y: Any, outputs: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
         losses = weighed(self.loss(y, outputs), weight)
-        return tf.reduce_sum(losses, list(range(1, losses.shape.rank))), self.units(y)
+        return tf.reduce_sum(losses, list(range(1, losses.shape.rank))), self.loss_units(y)
 
     def invalid_labels(self, y: Any, outputs: Any) -> tf.Tensor:
         y = tf.cast(y, tf.int64)
