@@ -50,6 +50,8 @@ EVENTS = {"a.wav@0.5-1": "x", "a.wav@2-2.75": "y"}
         ("a.wav,x\nb.wav,y\n", WHOLE),
         ("My list\n\nx\ta.wav\ny\tb.wav\n", WHOLE),
         ("a.wav x\nb.wav y\n", WHOLE),
+        ('path,label\na.wav,"[1, 0]"\nb.wav,"[1, 1]"', {"a.wav": "0", "b.wav": "0;1"}),
+        (json.dumps({"data": [{"wav": f, "labels": v} for f, v in WHOLE.items()]}), WHOLE),
         ("a.wav,x\nb.wav,x,y\n", TAGS),
         ("a.wav\t0.5\t1.0\tx\na.wav\t2.0\t2.75\ty\n", EVENTS),
         (lines(*({"file_name": f, "label": v} for f, v in WHOLE.items())), WHOLE),
@@ -67,7 +69,7 @@ EVENTS = {"a.wav@0.5-1": "x", "a.wav@2-2.75": "y"}
             {"a.wav@0.5-1": "0", "a.wav@2-3": "1", "b.wav": "1"},
         ),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_manifest_needs_no_flag(text, expected):
     assert prepared({"m.txt": text}) == expected
@@ -91,6 +93,28 @@ def test_an_audioset_list_finds_cut_clips_and_whole_videos(header):
     assert prepared({"eval_segments.csv": header + rows}, files) == expected
     Path("class_labels_indices.csv").write_text('index,mid,display_name\n0,/m/01,"Hen, rooster"\n')
     assert prepared({"eval_segments.csv": header + rows}, files)["b_1.flac@1-2"] == "Hen, rooster"
+
+
+def test_unknown_tags_reach_training_as_unknown():
+    text = "path,y,x\na.wav,1,-1\nb.wav,?,1\nc.wav,0,0\n"
+    for name in "abc":
+        record(f"{name}.wav")
+    Path("m.csv").write_text(text)
+    config = tfloop.prepare_data(manifest="m.csv", output_dir="out", valid_fraction=0)
+    assert "--mask_key=known" in config.read_text()
+    source = tfloop.data.TFRecords("out/train-*", mask_key="known", class_names="out/classes.txt")
+    found = dict(zip(source.ids, np.nan_to_num(source.labels, nan=-1).tolist()))
+    assert found == {"a.wav": [-1, 1], "b.wav": [1, -1], "c.wav": [0, 0]}
+
+
+def test_a_folder_loses_no_table_and_no_tag(caplog):
+    tables = {
+        "train.csv": "a.wav,x\nb.wav,x,y",
+        "test.txt": "c.wav,y,x",
+        "names.csv": "id,name\n1,x",
+    }
+    assert prepared(tables, [*TAGS, "c.wav"], manifest=".") == {**TAGS, "c.wav": "x;y"}
+    assert "no tables of recordings: ./names.csv" in caplog.text
 
 
 def test_a_manifest_for_each_split():
@@ -147,6 +171,11 @@ def test_a_raven_table_over_several_files_counts_from_each():
     rows = (0.5, 1, "a.wav\t0.5000\tx"), (5, 5.75, "b.wav\t2.0000\ty")
     text = raven(*rows, more="Begin File\tFile Offset (s)\tAnnotation")
     assert prepared({"night.txt": text}) == {"a.wav@0.5-1": "x", "b.wav@2-2.75": "y"}
+    across = raven(
+        (2, 4, "a.wav\tb.wav\t2\t7"), more="Begin File\tEnd File\tFile Offset (s)\tPFC Pts"
+    )
+    found = prepared({"night.txt": across}, negatives=True)
+    assert {name for name in found if found[name] == "event"} == {"a.wav@2-3", "b.wav@0-1"}
     with pytest.raises(InputError, match="File Offset"):
         prepared({"night.txt": text.replace("File Offset", "Delta Time")})
 

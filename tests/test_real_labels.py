@@ -251,7 +251,10 @@ def test_marks_and_masks_in_records_give_the_same_right_run(partial, tmp_path):
     assert {(int(r["id"]), int(r["label"])) for r in rows if r["label"]} == set(
         zip(*np.nonzero(scored.scores >= cuts))
     )
-    truths = [";".join(map(str, np.flatnonzero(row))) for row in y * known]
+    truths = [
+        ";".join(f"{c}{'' if k[c] else '?'}" for c in range(3) if row[c] or not k[c])
+        for row, k in zip(y, known)
+    ]
     assert {r["id"]: r["truth"] for r in rows} == {str(i): truth for i, truth in enumerate(truths)}
 
 

@@ -31,6 +31,10 @@ KINDS = {
     "video.mov": f"{VIDEO} -c:v mpeg4 -ac 6",
     "video.mkv": f"{VIDEO} -c:v mpeg4 -c:a aac",
     "video.avi": f"{VIDEO} -c:v mpeg4",
+    "piped.avi": "-f avi",
+    "video.wmv": VIDEO,
+    "a.flv": "-c:a aac",
+    "a.ts": "",
     "a.wma": "",
     "a.ac3": "",
     "a.wv": "",
@@ -90,7 +94,7 @@ def test_length_samples_and_segments_are_ffmpegs(name, made):
     segment = sound.decode(path, None, (4, 5), facts)[0]
     assert len(segment) == rate and np.abs(segment - samples[middle]).mean() < 0.01
     data = path.read_bytes()
-    assert sound.is_encoded(data) or name == "a.ac3"
+    assert sound.is_encoded(data) or name in ("a.ac3", "a.ts")
     np.testing.assert_array_equal(sound.decode(data)[0], samples)
 
 
@@ -99,7 +103,7 @@ def test_length_samples_and_segments_are_ffmpegs(name, made):
     [
         *("first.m4a", "a.aac", "a.webm", "video.mkv", "video.avi", "a.mp3", "bare.mp3", "a.ogg"),
         *("a.opus", "a.flac", "piped.flac", "a.wav", "large.wav", "a.w64", "a.aiff", "a.au"),
-        "a.caf",
+        *("a.caf", "piped.webm", "a.wma", "a.flv", "a.ts"),
     ],
 )
 def test_a_file_that_is_cut_short_is_named_and_read_as_far_as_it_goes(name, made, tmp_path, caplog):
@@ -132,6 +136,18 @@ def test_a_wav_header_that_the_recorder_never_finished(subtype, stated, tmp_path
     for source in (path, bytes(data)):
         assert sound.probe(source) == (9000, 8000)
         np.testing.assert_allclose(sound.decode(source)[0], wave, atol=1e-4)
+
+
+@pytest.mark.parametrize("early", [0, 1000])
+@pytest.mark.parametrize("suffix", ["wav", "rf64", "w64", "aiff", "au", "caf"])
+def test_a_recorder_that_died_after_it_last_wrote_its_header(suffix, early, tmp_path):
+    wave = np.random.default_rng(0).normal(size=9000) * 0.1
+    soundfile.write(before := tmp_path / f"before.{suffix}", wave[:early], 8000)
+    soundfile.write(after := tmp_path / f"after.{suffix}", wave, 8000)
+    header = after.stat().st_size - 2 * len(wave)
+    data = before.read_bytes()[:header] + after.read_bytes()[header:]
+    assert sound.examine(data)[:3] == (9000, 8000, None)
+    np.testing.assert_allclose(sound.decode(data)[0], wave, atol=1e-4)
 
 
 def test_what_follows_a_finished_wav_is_not_sound(made):
@@ -169,7 +185,7 @@ def test_every_file_in_a_class_folder_is_used_or_counted(made, tmp_path, caplog)
     (tmp_path / "c").mkdir()
     (tmp_path / "c/1.pcm").write_bytes(bytes(99))
     clips, notes = folders.read(str(tmp_path))
-    assert len(clips) == 5 and "Passed over 3 other file(s)" in notes[0]
+    assert len(clips) == 5 and "Passed over 3 file(s)" in notes[0]
     assert "2 file(s)" in caplog.text and "c/1.pcm" in caplog.text
     assert "no classes: c." in caplog.text
 

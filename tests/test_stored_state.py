@@ -191,6 +191,18 @@ def test_a_stored_run_opens_and_continues(stored, tmp_path):
     assert after[:2] == before and after[-1]["epoch"] == 3
 
 
+def test_a_stored_cross_validation_continues_on_the_same_folds(tmp_path):
+    home = shutil.copytree(support.ROOT / "tests/fixtures/format-3/folds", tmp_path / "stored")
+    scores = tfloop.Run(home / "run/fold-1").predict(f"{home}/data/train-*").scores
+    expected = np.loadtxt(home / "predictions.csv", delimiter=",", skiprows=1, usecols=(1, 2))
+    np.testing.assert_allclose(scores, expected, rtol=1e-5)
+    before = support.rows_of(home / "run/fold-1")
+    job("train", f"--model_dir={home}/run")
+    assert support.rows_of(home / "run/fold-1") == before
+    rows = [line.split(",")[:2] for line in (home / "run/out_of_fold.csv").read_text().split()]
+    assert dict(rows[1:]) == {f"{i}.wav": str(1 + i // 6) for i in range(12)}
+
+
 def test_a_run_with_a_cut_checkpoint_is_not_done(worsening, tmp_path):
     run = shutil.copytree(worsening / "run", tmp_path / "run")
     assert "is done" in job("train", f"--model_dir={run}")

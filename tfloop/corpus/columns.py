@@ -38,9 +38,14 @@ class Columns:
     group: int | None = None
 
 
+def path_names(source: Source) -> list[str]:
+    return [source.path_column or "path", *_OTHER_NAMES["path"]]
+
+
 def known_names(source: Source) -> list[str]:
-    given = [source.path_column or "path", *(source.label_column or ["label"]), "split"]
-    return [*given, *_OTHER_NAMES["path"], *_OTHER_NAMES["label"]]
+    """Those by which a header is recognized."""
+    labels = [*(source.label_column or ["label"]), *_OTHER_NAMES["label"]]
+    return [*path_names(source), *labels, "split"]
 
 
 def choose(sheet: Table, source: Source) -> Columns:
@@ -79,6 +84,13 @@ def _path(sheet: Table, name: str | None) -> int:
         if named_as_audio(cell) and all(named_as_audio(own) for own in sheet.column(i) if own)
     ]
     return files[0] if len(files) == 1 else _lacking(sheet, "path")
+
+
+def has_paths(sheet: Table, source: Source) -> bool:
+    try:
+        return _path(sheet, source.path_column) >= 0
+    except InputError:
+        return False
 
 
 def _lacking(sheet: Table, role: str) -> int:
@@ -150,7 +162,8 @@ def _times(sheet: Table, source: Source, found: Columns) -> None:
 def require_in_each(tables: Sequence[Table], sheet: Table, found: Columns) -> None:
     """Without its labels, all of one file's clips would count as negatives."""
     for table in tables:
-        for role, used in (("path", [found.path]), ("label", found.label)):
+        times = [] if table.layout == json_lines.LAYOUT or found.start is None else [found.start]
+        for role, used in (("path", [found.path]), ("label", found.label), ("start", times)):
             names = [sheet.header[i] for i in used]
             events = table.layout in annotations.LAYOUTS
             if not events and (lacking := [name for name in names if table.find(name) is None]):

@@ -44,7 +44,9 @@ class Clip:
     line: Line | None = None  # In the manifest, if there is one.
     fold: str = ""
     values: tuple[tuple[str, float | None], ...] = ()  # Of a regression, by name; None if unknown.
-    maybe_whole: bool = False  # A recording that is no longer than `span` is the clip itself.
+    unknown: tuple[str, ...] = ()  # Classes.
+    # A recording that is at most this many seconds longer than `span` is the clip itself.
+    slack: float | None = None
 
     @property
     def id(self) -> str:

@@ -38,7 +38,7 @@ def read(folder: str) -> tuple[list[Clip], list[str]]:
     folders = {tidy(parts[depth]) for name in others if len(parts := name.split("/")) > depth + 1}
     if empty := sorted(folders - {clip.labels[0] for clip in clips}):
         log.warning(f"These folders hold no recording, so they are no classes: {listing(empty)}.")
-    passed = [f"Passed over {len(others):,} other file(s): {listing(others, 3)}."] * bool(others)
+    passed = [f"Passed over {len(others):,} file(s) that are no recordings."] * bool(others)
     return clips, [*describe_splits(splits), *passed]
 
 

@@ -14,6 +14,8 @@ _TICKS = {"1": True, "true": True, "yes": True, "x": True}
 _TICKS |= {"0": False, "false": False, "no": False, "": False}
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "-", "?", "#ref!", "#value!", "#name?"}
 
+_UNKNOWN = {"-1", "?", "na", "n/a", "nan"}  # Among ticks.
+
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
 _MOST_GRADES = 20
 
@@ -24,7 +26,18 @@ def whole(text: str) -> str:
 
 
 def are_ticks(cells: Iterable[str]) -> bool:
-    return all(whole(cell.casefold()) in _TICKS for cell in set(cells))
+    words = {whole(cell.casefold()) for cell in set(cells)}
+    return words <= _TICKS.keys() | _UNKNOWN
+
+
+def unknown(table: Table, columns: Sequence[int]) -> list[tuple[str, ...]]:
+    """For each row, the classes that nobody listened for, if each column is a class."""
+    distinct = {cells[i] for _, cells in table.rows for i in columns}
+    marks = {cell for cell in distinct if whole(cell.casefold()) in _UNKNOWN}
+    if not marks or len(columns) < 2 or not are_ticks(distinct):
+        return [()] * len(table.rows)
+    names = {i: tidy(table.header[i]) for i in columns}
+    return [tuple(names[i] for i in columns if cells[i] in marks) for _, cells in table.rows]
 
 
 def read(
@@ -35,12 +48,22 @@ def read(
     distinct = {cell for row in rows for cell in row}
     if len(columns) > 1 and are_ticks(distinct):
         names = [tidy(table.header[i]) for i in columns]
-        ticks = {cell: _TICKS[whole(cell.casefold())] for cell in distinct}
+        ticks = {cell: _TICKS.get(whole(cell.casefold())) for cell in distinct}
         ticked = ([ticks[cell] for cell in row] for row in rows)
         found = [tuple(name for name, tick in zip(names, row) if tick) for row in ticked]
         return found, ["Labels: each label column is a class."]
     parts = {cell: _as_list(cell) for cell in distinct}
     plain = {cell for cell in distinct if parts.get(cell) is None}
+    if nested := [line for (line, _), row in zip(table.rows, rows) if '["{' in "".join(row)]:
+        raise table.error(nested[0], "labels must be names, not objects. Give each event a row.")
+    lists = [[whole(item) for item in own or ()] for own in parts.values()]
+    widths = set(map(len, lists))
+    if len(widths) == 1 < min(widths) and set().union(*lists) == {"0", "1"}:
+        # As class numbers, such lists would all say the same.
+        hot = {
+            c: tuple(str(i) for i, v in enumerate(own) if v == "1") for c, own in zip(parts, lists)
+        }
+        return [hot[row[0]] for row in rows], ["Labels: each place in a list is a class, from 0."]
     separator = _guess_separator(table, rows, plain) if separator is None else separator
     separator = {"none": "", "space": " ", "comma": ","}.get(separator.lower(), separator)
     parts |= {cell: cell.split(separator) if separator else [cell] for cell in plain}

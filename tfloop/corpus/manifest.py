@@ -21,7 +21,7 @@ def read(
     if source.audio_dir and not os.path.isdir(source.audio_dir):
         raise InputError(f"--audio_dir={source.audio_dir} is not a folder.")
     finders = manifest_files.Finders(source.audio_dir)
-    tables = manifest_files.read(patterns, source, columns.known_names(source), finders)
+    tables = manifest_files.read(patterns, source, finders)
     sheet = table.joined(tables)
     used = columns.choose(sheet, source)
     columns.require_in_each(tables, sheet, used)
@@ -39,16 +39,15 @@ def read(
 
     roots = {finders.root(each.path) for each in tables}
     top = os.path.commonpath([os.path.abspath(root) for root in roots])
+    unknown = label_cells.unknown(sheet, [] if row_values else used.label)
     groups, folds, clips = sheet.column(used.group), sheet.column(used.fold), []
     for i, (line, cells) in enumerate(sheet.rows):
         if not cells[used.path]:
             raise sheet.error(line, "the row has no path. Fill it in, or delete the row.")
         found = finders.usual(line.file).find(cells[used.path])
         name = printable(os.path.relpath(found, top).replace(os.sep, "/"))
-        # AudioSet's times are those in the video, and a duration may only describe the file.
-        span = spans[i]
-        loose = sheet.layout == audioset.LAYOUT or bool(used.end is None and span and not span[0])
-        more = _plain(folds[i]), row_values[i] if row_values else (), loose
+        span, values = spans[i], row_values[i] if row_values else ()
+        more = _plain(folds[i]), values, unknown[i], _slack(sheet, used, span)
         clips.append(
             Clip(found, name, row_labels[i], row_splits[i], _plain(groups[i]), span, line, *more)
         )
@@ -60,6 +59,14 @@ def read(
     layout = [f"Manifest: {kind}."] if sheet.layout or len(tables) > 1 else []
     understood = [*layout, columns.report(sheet, used), *sheet.notes, *notes]
     return _merge(clips), [*understood, *split_notes, *group_notes]
+
+
+def _slack(sheet: Table, used: columns.Columns, span: tuple[float, float] | None) -> float | None:
+    if sheet.layout == audioset.LAYOUT:  # Its times are in the video, but files often come cut.
+        return 0.5
+    if used.end is not None or not span or span[0]:
+        return None
+    return 1.0 if span[1] % 1 == 0 and used.start is None else 0.1  # A duration may be rounded.
 
 
 def _events(clips: list[Clip], negatives: bool) -> tuple[list[Clip], list[str]]:
@@ -170,6 +177,7 @@ def _merge(clips: list[Clip]) -> list[Clip]:
             same[0],
             labels=tuple(natural(label for clip in same for label in clip.labels)),
             group=max(clip.group for clip in same),
+            unknown=tuple(n for n in same[0].unknown if all(n in clip.unknown for clip in same)),
             values=tuple(_mean(column) for column in zip(*(clip.values for clip in same))),
         )
         for same in rows.values()

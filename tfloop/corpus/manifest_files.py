@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from tfloop.corpus import folders
+from tfloop.corpus import columns, folders
 from tfloop.corpus.entries import Line, splits_named
 from tfloop.corpus.file_finder import Finder
 from tfloop.corpus.layouts import annotations, audioset, delimited, json_lines
@@ -16,7 +16,8 @@ from tfloop.data import paths
 from tfloop.errors import InputError, listing, log
 from tfloop.text import read_text
 
-_TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".json")
+_SURELY_TABLES = (".csv", ".tsv", ".jsonl")
+_TABLES = (*_SURELY_TABLES, ".txt", ".json")
 
 
 class Finders:
@@ -39,10 +40,7 @@ class Finders:
         return self._of(os.path.join(self._given or ".", folder), search=False)
 
 
-def read(
-    patterns: str | Sequence[str], source: Source, known: Collection[str], finders: Finders
-) -> list[Table]:
-    """`known` are the names by which a header is recognized."""
+def read(patterns: str | Sequence[str], source: Source, finders: Finders) -> list[Table]:
     in_folders: list[str] = []
 
     def choose(names: Sequence[str]) -> list[str]:
@@ -52,16 +50,26 @@ def read(
 
     files = paths.expand(patterns, "--manifest", choose)
     texts = {file: _lines(file) for file in files}
-    events = {file: own for file in files if (own := annotations.read(file, texts[file]))}
+    paths_in = columns.path_names(source)
+    events = {f: own for f in files if (own := annotations.read(f, texts[f], paths_in))}
     if any(table.rows or table.layout == annotations.RAVEN for table in events.values()):
-        if others := [file for file in in_folders if file not in events]:
-            log.warning(f"Not read, as they are neither Raven's nor Audacity's: {listing(others)}.")
-        if plain := [file for file in files if file not in events and file not in others]:
+        if rest := [file for file in in_folders if file not in events]:
+            log.warning(f"Not read, as they are neither Raven's nor Audacity's: {listing(rest)}.")
+        if plain := [file for file in files if file not in events and file not in rest]:
             raise InputError(f"The manifests must be of one kind, but {plain[0]} is a plain table.")
         return _linked(list(events.values()), source, finders)
-    # Beside tables, such files are a README, a licence or a list of classes.
-    tables = [f for f in files if f not in in_folders or f.lower().endswith((".csv", "sv", "l"))]
-    return [_table(file, texts[file], source, known, finders) for file in tables or files]
+    tables, others = list[Table](), list[Table]()
+    for file in files:
+        try:
+            table = _table(file, texts[file], source, finders)
+            listed = file not in in_folders or columns.has_paths(table, source)
+            (tables if listed else others).append(table)
+        except InputError:  # Beside tables, a text file may be a README or a licence.
+            if file not in in_folders or file.lower().endswith(_SURELY_TABLES) or len(files) == 1:
+                raise
+    if tables and (unread := [f for f in files if f not in {table.path for table in tables}]):
+        log.warning(f"Not read, as they are no tables of recordings: {listing(unread)}.")
+    return delimited.alike(tables or others or [_table(files[0], texts[files[0]], source, finders)])
 
 
 def _lines(path: str) -> list[str]:
@@ -70,13 +78,12 @@ def _lines(path: str) -> list[str]:
     return read_text(path, "manifest").split("\n")
 
 
-def _table(
-    path: str, lines: list[str], source: Source, known: Collection[str], finders: Finders
-) -> Table:
+def _table(path: str, lines: list[str], source: Source, finders: Finders) -> Table:
     if not any(line.strip() for line in lines):
         raise InputError(f"The manifest {path} is empty.")
     table = json_lines.read(path, lines) or audioset.read(path, lines, finders.usual(path))
-    table = table or delimited.read(path, lines, known, (source.path_column or "").isdigit())
+    numbered = (source.path_column or "").isdigit()
+    table = table or delimited.read(path, lines, columns.known_names(source), numbered)
     if not table.rows:
         raise InputError(f"The manifest {path} has no rows below its header.")
     return table

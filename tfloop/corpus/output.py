@@ -97,9 +97,14 @@ def _staged_inside(folder: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def write_config(
-    folder: Path, classes: Sequence[str], task: str, rate: int, splits: Collection[str], gaps: bool
+    folder: Path,
+    classes: Sequence[str],
+    task: str,
+    rate: int,
+    splits: Collection[str],
+    more: list[str],
 ) -> None:
-    """Writes classes.txt and data.cfg. `gaps` says whether some values are unknown."""
+    """Writes classes.txt and data.cfg. `more` are further flags."""
     lines = [
         _MARK,
         *(f"--{s}_files=$FLAGFILE_DIR/{s}-*.tfrecord" for s in ("train", "valid") if s in splits),
@@ -107,7 +112,7 @@ def write_config(
         f"--task={task}",
         *(f"--{key}_key={key}" for key in ("audio", "label", "id")),
         f"--sample_rate={rate}",
-        *["--ignore_label=nan"] * gaps,
+        *more,
     ]
     for name, content in (("classes.txt", classes), ("data.cfg", lines)):
         (folder / name).write_bytes("".join(f"{line}\n" for line in content).encode())

@@ -17,7 +17,7 @@ def task_of(clips: Sequence[Clip]) -> tuple[str, list[str]]:
         return "regression", [name for name, _ in clips[0].values]
     if not classes:
         raise InputError("No clip has a label. Fill in the labels, or give --label_column.")
-    if any(len(clip.labels) != 1 for clip in clips):
+    if any(len(clip.labels) != 1 or clip.unknown for clip in clips):
         return "binary" if len(classes) == 1 else "multilabel", classes
     if len(classes) > 1:
         return "multiclass", classes
@@ -33,7 +33,7 @@ def warn_of_odd_rows(clips: Sequence[Clip]) -> None:
     """Warns of the rows that make a task multi-label, where that may be a slip."""
     if len({label for clip in clips for label in clip.labels}) < 2:
         return
-    if lines := [clip.line for clip in clips if not clip.labels]:
+    if lines := [clip.line for clip in clips if not clip.labels and not clip.unknown]:
         log.warning(
             "Rows with no label count as negatives for every class, in a multi-label task: "
             f"line {listing(lines)}."

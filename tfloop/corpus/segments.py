@@ -55,7 +55,7 @@ def _settled(clip: Clip, seconds: float) -> Clip:
     if not clip.span:
         return clip
     start, end = clip.span
-    if clip.maybe_whole and seconds <= end - start + max(_ROUNDING_SECONDS, (end - start) / 20):
+    if clip.slack and seconds <= end - start + clip.slack:
         return dataclasses.replace(clip, span=None)
     return dataclasses.replace(clip, span=(start, seconds)) if end == math.inf else clip
 

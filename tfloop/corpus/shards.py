@@ -10,7 +10,7 @@ import numpy as np
 
 from tfloop import startup
 from tfloop.corpus import parallel, splits, wav
-from tfloop.corpus.entries import SPLITS, Clip, lot
+from tfloop.corpus.entries import SPLITS, Clip, lot, natural
 from tfloop.corpus.inspection import Recording
 from tfloop.errors import InputError, RunError, listing
 
@@ -56,6 +56,8 @@ def write(
 
     groups, has_folds = splits.group_names(clips, recordings), any(clip.fold for clip in clips)
 
+    masked = natural(n for c in clips for n in c.labels) if any(c.unknown for c in clips) else []
+
     def convert(clip: Clip) -> tuple[bytes, Written]:
         audio = wav.encode(clip, recordings[clip.path].facts, rate)
         example = tf.train.Example()
@@ -65,6 +67,8 @@ def write(
         feature["group"].bytes_list.value.append(groups[clip].encode())
         if has_folds:
             feature["fold"].bytes_list.value.append(clip.fold.encode())
+        if masked:
+            feature["known"].int64_list.value.extend(int(n not in clip.unknown) for n in masked)
         if clip.values:
             feature["label"].float_list.value.extend(
                 np.nan if v is None else v for _, v in clip.values

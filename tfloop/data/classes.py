@@ -261,7 +261,12 @@ def _checked(
         rows,
         lambda i: (
             f"the label {values[i]:.10g} is out of range for {len(names)} classes, 0 to "
-            f"{len(names) - 1}. Check --num_classes."
+            f"{len(names) - 1}. "
+            + (
+                f"If it stands for unknown, give --ignore_label={values[i]:g}."
+                if not values[i] >= 0
+                else "Check --num_classes."
+            )
         ),
     )
     return Labels.of(shape, rows, values.astype(np.int64), np.ones(len(rows), np.float32))

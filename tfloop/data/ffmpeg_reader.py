@@ -3,18 +3,26 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from tfloop import lazy
+from tfloop.data import sound_lengths
 
 # No playlists, which would make FFmpeg open other files and hosts.
 _DEMUXERS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,loas,matroska,mov,mp3,mpeg,mpegts,"
     "nistsphere,ogg,shn,tta,voc,w64,wav,wv"
 )
-_GUESSED_LENGTHS = {"aac", "ac3", "amr", "eac3", "loas", "mp3", "mpeg", "mpegts", "wav"}
+_STATED_LENGTHS = {
+    "ape",
+    "flac",
+    "matroska",
+    "mov",
+    "tta",
+    "wv",
+}  # Others are guessed, or a video's.
 _RUN_UP_SECONDS, _DRIFT_SECONDS = 2, 0.002
 
 
@@ -22,19 +30,40 @@ class Unreadable(Exception):
     """Its text is the cause."""
 
 
+class _Bytes:
+    """`data` as a file, with `header` in place of its start."""
+
+    def __init__(self, data: Any, header: bytes) -> None:
+        self._data, self._header, self._at = data, header, 0
+
+    def read(self, count: int) -> bytes:
+        own = self._header[self._at : self._at + count]
+        found = own + self._data[self._at + len(own) : self._at + count]
+        self._at += len(found)
+        return found
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = min(max((0, self._at, len(self._data))[whence] + offset, 0), len(self._data))
+        return self._at
+
+    def tell(self) -> int:
+        return self._at
+
+
 @contextlib.contextmanager
-def opened(file: IO[bytes], unfinished_wav: bool) -> Iterator["Track"]:
+def opened(data: Any) -> Iterator["Track"]:
+    """`data` is a file's bytes, or a memory map of them."""
     av = lazy.require("av", extra="audio", purpose="Reading this audio")
-    options = {"format_whitelist": _DEMUXERS, "ignore_length": str(int(unfinished_wav))}
-    file.seek(0)
+    unfinished = sound_lengths.unfinished_wav(data)
+    options = {"format_whitelist": _DEMUXERS, "ignore_length": str(int(unfinished))}
+    file = _Bytes(data, sound_lengths.mended_header(data))
     try:
         with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
             if not container.streams.audio:
                 raise Unreadable("it has no sound track")
             yield Track(av, container)
     except av.FFmpegError as error:
-        file.seek(4)
-        if file.read(4) == b"ftyp":
+        if data[4:8] == b"ftyp":
             raise Unreadable("it is an MP4 or M4A file that is damaged or cut short") from error
         raise Unreadable("it is damaged, or not WAV, MP3 or another known format") from error
 
@@ -64,7 +93,7 @@ class Track:
     def stated_seconds(self, has_length_frame: bool) -> float | None:
         """None if the file states no length for this track."""
         stream, container = self._stream, self._container
-        if container.format.name in _GUESSED_LENGTHS and not has_length_frame:
+        if container.format.name.split(",")[0] not in _STATED_LENGTHS and not has_length_frame:
             return None
         if stream.duration:
             return float(stream.duration * stream.time_base)
@@ -110,10 +139,11 @@ class Track:
             frame = next(self._frames, None)
 
     def _decoded(self) -> Iterator[Any]:
+        plain = self._stream.codec_context.name.startswith(("pcm", "adpcm"))
         try:
             for packet in self._container.demux(self._stream):
-                if packet.size:
-                    self.ends_badly = packet.is_corrupt
+                if packet.size:  # The last packet of plain samples may be short.
+                    self.ends_badly = packet.is_corrupt and not plain
                 try:
                     yield from packet.decode()
                 except self._av.FFmpegError:

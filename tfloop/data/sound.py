@@ -1,7 +1,6 @@
 """Audio files, on disk or as bytes, read as mono samples. Needs no TensorFlow."""
 
 import contextlib
-import io
 import mmap
 import os
 from collections.abc import Iterator
@@ -208,9 +207,7 @@ def _opened(source: Source, facts: Facts | None = None) -> Iterator[tuple[Any, A
                 with contextlib.suppress(soundfile.LibsndfileError):
                     file = stack.enter_context(soundfile.SoundFile(os.dup(raw.fileno())))
             if file is None or not (facts or sound_lengths.confirmed(file, data)):
-                readable = io.BytesIO(source) if isinstance(source, bytes) else raw
-                unfinished = sound_lengths.unfinished_wav(data)
-                file = stack.enter_context(ffmpeg_reader.opened(readable, unfinished))
+                file = stack.enter_context(ffmpeg_reader.opened(data))
             yield file, data
     except ffmpeg_reader.Unreadable as error:
         raise _unreadable(source, str(error)) from error

@@ -12,7 +12,7 @@ SUFFIXES = frozenset(
     for suffixes in (
         "wav wave rf64 bwf w64 aif aiff aifc au snd caf sph nist voc flac wv ape tta shn",
         "ogg oga opus spx mp3 mp2 mpga m4a m4b m4r aac adts ac3 eac3 wma amr awb 3ga mka weba",
-        "mp4 m4v mov 3gp 3gpp 3g2 webm mkv avi wmv asf flv ogv mpg mpeg mts m2ts",
+        "mp4 m4v mov 3gp 3gpp 3g2 webm mkv avi wmv asf flv ogv mpg mpeg ts mts m2ts",
     )
     for suffix in suffixes.split()
 )
@@ -71,7 +71,7 @@ def warn_of_others(names: Sequence[str]) -> None:
     if odd := [name for name in names if os.path.splitext(name)[1].lower() not in _DOCUMENTS]:
         log.warning(
             f"Left out {len(odd):,} file(s) that are hidden or in no known audio format: "
-            f"{listing(odd, 5)}. Convert raw samples to WAV first."
+            f"{listing(odd, 5)}. If they hold sound, convert them to WAV."
         )
 
 

@@ -9,6 +9,9 @@ _UNKNOWN = 2**62  # libsndfile reports the greatest integer when a stream states
 _PIPED = 0x7FFF0000  # Programs that write to a pipe claim 2 or 4 GB.
 _MISCOUNT = 44  # Some count the header among the samples.
 _FLAC_TAIL = 1 << 17
+# Where chunks begin, the bytes of their sizes, and the one with the samples.
+_CHUNKED = {b"FORM": (12, 4, b"SSND"), b"caff": (8, 8, b"data")}
+_WMA_FILE, _CLUSTER = b"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11", b"\x1f\x43\xb6\x75"
 _TAGS = (b"TAG", b"APE", b"LYR")
 
 
@@ -27,7 +30,8 @@ def confirmed(file: Any, data: Any) -> bool:
         return False
     if file.format in _CHECKS:
         return _CHECKS[file.format](file, data)
-    return not unfinished_wav(data)  # For plain samples, libsndfile looks at the file's size.
+    # Of plain samples, libsndfile counts no more than the file's size allows.
+    return not (unfinished_wav(data) or mended_header(data))
 
 
 def unfinished_wav(data: Any) -> bool:
@@ -35,11 +39,35 @@ def unfinished_wav(data: Any) -> bool:
     return layout is not None and samples_follow(data, layout[0] + layout[1])
 
 
+def mended_header(data: Any) -> bytes:
+    """The start of an AU, AIFF or CAF file that holds more than it says, set right; else b""."""
+    if data[:4] == b".snd":
+        at, size = (int.from_bytes(data[i : i + 4], "big") for i in (4, 8))
+        return data[:8] + b"\xff" * 4 if at + size + _MISCOUNT < len(data) else b""
+    at, start, end = _samples_chunk(data)
+    if not end or end + _MISCOUNT >= len(data) or re.match(rb"\0?[ -~]{4}\0", data[end : end + 6]):
+        return b""
+    return data[:at] + (len(data) - start).to_bytes(start - at, "big")
+
+
+def _samples_chunk(data: Any) -> tuple[int, int, int]:
+    """In AIFF or CAF, where its size is stated, where it starts and where it ends; else zeros."""
+    at, width, name = _CHUNKED.get(data[:4], (len(data), 0, b""))
+    while (start := at + 4 + width) <= len(data):
+        end = start + int.from_bytes(data[at + 4 : start], "big")
+        if data[at : at + 4] == name:
+            return at + 4, start, end
+        at = end + (end % 2 if width == 4 else 0)
+    return 0, 0, 0
+
+
 def cut_short(file: Any, data: Any) -> bool:
     """Whether a file of plain samples holds fewer than its header says."""
     if layout := wav_layout(data):
         piped = data[:4] == b"RIFF" and layout[1] >= _PIPED
         return not piped and layout[0] + layout[1] > len(data) + _MISCOUNT
+    if file.format == "VOC":
+        return "truncated" in file.extra_info.lower()
     if file.format == "NIST" and (count := re.search(rb"sample_count -i (\d+)", data[:1024])):
         return int(count[1]) > file.frames
     sizes = re.findall(r"(\d+) \(should be (\d+)\)", file.extra_info)
@@ -48,9 +76,36 @@ def cut_short(file: Any, data: Any) -> bool:
 
 def container_is_cut(data: Any) -> bool:
     """For the kinds in which FFmpeg does not notice it."""
+    if data[:4] in _CHUNKED:
+        return len(data) + _MISCOUNT < _samples_chunk(data)[2] < _PIPED
     if data[8:12] == b"AVI ":
         return len(data) < int.from_bytes(data[4:8], "little") < _PIPED
+    if data[:1] == b"\x30" and (at := data[:4096].find(_WMA_FILE)) > 0:
+        return len(data) < int.from_bytes(data[at + 40 : at + 48], "little")
+    if data[:4] == b"FLV\1":  # Each tag is followed by its size.
+        size = int.from_bytes(data[-4:], "big")
+        return int.from_bytes(data[-size - 3 : -size], "big") != size - 11
+    if data[:4] == b"\x1a\x45\xdf\xa3":
+        return _webm_is_cut(data)
+    for at, packet in ((0, 188), (4, 192)):  # A transport stream.
+        if data[at : at + 4 * packet : packet] == b"GGGG":
+            return len(data) % packet > 0
     return data[:4] == b"OggS" and not _ogg_ends(data)
+
+
+def _webm_is_cut(data: Any) -> bool:
+    """Browsers state no length, but each element of the last cluster states its own size."""
+    at = data.rfind(_CLUSTER)
+    while 0 <= at < len(data):
+        at += 9 - data[at].bit_length()
+        if at >= len(data):
+            return True
+        if (width := 9 - data[at].bit_length()) > 8:
+            return False
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(data[at : at + width], "big") & unknown
+        at += width + (0 if size == unknown else size)
+    return at > len(data)
 
 
 def mp3_frames(data: Any) -> tuple[int, int, int]:

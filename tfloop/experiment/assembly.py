@@ -172,7 +172,7 @@ def _warn_of_small_validation(valid: Clips) -> None:
     if len(valid) < _LEAST_VALIDATION:
         log.warning(
             f"The validation set has only {len(valid)} clips, too few to pick the best weights by: "
-            f"one clip moves a figure by {100 / len(valid):.1f} points. Hold out at least "
+            f"each clip is {1 / len(valid):.1%} of a figure. Hold out at least "
             f"{_LEAST_VALIDATION}, or evaluate --weights=last as well."
         )
 

@@ -57,8 +57,10 @@ def run(settings: PrepareSettings) -> None:
         )
         report_unreadable(faults, f"{len(clips):,} clips", skip=skip)
         task, classes = overview.task_of([each.clip for each in written])
-        gaps = any(value is None for each in written for _, value in each.clip.values)
-        output.write_config(stage, classes, task, rate, {w.clip.split for w in written}, gaps)
+        more = ["--ignore_label=nan"] * any(v is None for c in clips for _, v in c.values)
+        if any(clip.unknown for clip in clips):  # The mask has a place for each of these.
+            more, classes = ["--mask_key=known"], overview.task_of(clips)[1]
+        output.write_config(stage, classes, task, rate, {w.clip.split for w in written}, more)
 
     classes = [] if task == "regression" else classes
     print(f"\n{overview.table(written, classes)}\n")

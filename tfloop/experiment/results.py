@@ -100,7 +100,12 @@ class Predictions:
     def _cells(self, labels: np.ndarray) -> list[str]:
         if self._regression:
             return ["" if np.isnan(value) else str(np.float32(value)) for value in labels]
-        return [csv_text(";".join(self.class_names[c] for c in np.flatnonzero(labels >= 0.5)))]
+        listed = np.flatnonzero(~(labels < 0.5))
+        return [
+            csv_text(
+                ";".join(self.class_names[c] + "?" * bool(np.isnan(labels[c])) for c in listed)
+            )
+        ]
 
     def each_row(self) -> Iterator[np.ndarray]:
         for block in row_blocks(self._rows):

@@ -315,7 +315,10 @@ class Controller:
         seconds = self._whole.steps * figures["ms_per_step"] / 1e3
         if not figures["examples"]:
             self._advised = True
-            log.warning("Every step of this epoch was skipped: a loss or gradient was not finite.")
+            log.warning(
+                "Every step of this epoch was skipped: a loss or gradient was not finite. If NaN "
+                "stands for unknown labels, give it as ignore_label."
+            )
         elif figures.get("input_wait", 0) > _INPUT_BOUND and seconds > _INPUT_BOUND_SECONDS:
             self._advised = True
             self._display.say(

@@ -20,7 +20,7 @@ def summary_text(assessment: Assessment, most_classes: int = 30) -> str:
     headline = []
     for name, value in assessment.figures.items():
         low, high = assessment.intervals.get(name, (math.nan, math.nan))
-        interval = "" if math.isnan(low) else f"95% interval {low:.4f} to {high:.4f}"
+        interval = "" if math.isnan(low) else f"95% interval {number(low, 4)} to {number(high, 4)}"
         headline.append([printable(name), number(value, 4), interval])
     lines = aligned(headline)
 

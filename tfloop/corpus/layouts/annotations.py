@@ -2,39 +2,42 @@
 
 import os
 import re
+from collections.abc import Collection
 
 from tfloop.corpus.entries import Line
 from tfloop.corpus.file_finder import Finder
 from tfloop.corpus.layouts import delimited
 from tfloop.corpus.table import Table, heading
-from tfloop.errors import InputError, listing
+from tfloop.data import sound
+from tfloop.errors import InputError, listing, log
 from tfloop.text import csv_text
 
 RAVEN, AUDACITY = "a Raven selection table", "an Audacity label track"
 LAYOUTS = (RAVEN, AUDACITY)
 RECORDING = "Recording"  # The column that is added.
 
-_TIME = r"\s*(-?\d[\d.,]*)\s*"
-_LABEL = re.compile(rf"{_TIME}\t{_TIME}(?:\t([^\t]*))?\t*")
+_TIME = r'\s*"?(-?\d[\d.,]*(?:[eE][+-]?\d+)?)"?\s*'
+_LABEL = re.compile(rf'{_TIME}\t{_TIME}(?:\t("?)([^\t]*?)\3)?\s*')
 _RAVENS_TIMES = {"start": "Begin Time (s)", "end": "End Time (s)"}
 _MEASURE = re.compile(
     r".*\(.*\)|(begin|end|delta|sample|peak|max|min|agg|avg) .*|selection|view|channel|score"
     r"|confidence|occupancy|length|notes?|comments?",
     re.IGNORECASE,
 )
+_FIGURE = re.compile(r"[-+\d.,eE]*")
 _LABEL_NAMES = ("annotation", "label", "species", "commonname", "class", "speciescode", "tags")
 
 
-def read(path: str, lines: list[str]) -> Table | None:
+def read(path: str, lines: list[str], path_names: Collection[str]) -> Table | None:
+    """None for other files, and for a table that a column of paths has made a manifest."""
     filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     if not filled or _LABEL.fullmatch(filled[0][1]):
         return _audacity(path, filled)
-    if not re.search(r"begin.time.*end.time", filled[0][1], re.IGNORECASE):
+    if not any("begintime" in heading(line[:10_000]) for _, line in filled[:9]):
         return None
     found = delimited.read(path, lines, _RAVENS_TIMES.values())
-    if not {"begintime", "endtime"} <= (names := set(map(heading, found.header))):
-        return None
-    if names & {"path", "file", "filename", "filepath"}:  # It has been made into a manifest.
+    names = set(map(heading, found.header))
+    if not {"begintime", "endtime"} <= names or names & set(map(heading, path_names)):
         return None
     return Table(path, found.delimiter, found.header, found.rows, RAVEN, dict(_RAVENS_TIMES))
 
@@ -45,7 +48,7 @@ def _audacity(path: str, lines: list[tuple[int, str]]) -> Table:
         if row := _LABEL.fullmatch(line):
             times = [time.replace(",", ".") for time in row.groups()[:2]]
             start = "0" if times[0].startswith("-") else times[0]
-            table.rows.append((Line(path, number), [start, times[1], (row[3] or "").strip()]))
+            table.rows.append((Line(path, number), [start, times[1], (row[4] or "").strip()]))
         elif not line.startswith("\\"):  # That line has the frequencies of the label above.
             raise table.error(Line(path, number), "a label is a start, an end and a text.")
     return table
@@ -58,7 +61,8 @@ def label_column(table: Table) -> str | None:
         for i, name in enumerate(table.header)
         if name not in (RECORDING, "start", "end")
         and not _MEASURE.fullmatch(name)
-        and any(table.column(i))
+        and any(cells := table.column(i))
+        and (heading(name) in _LABEL_NAMES or not all(map(_FIGURE.fullmatch, cells)))
     ]
     usual = [name for name in added if heading(name) in _LABEL_NAMES]
     if {heading(name) for name in usual} == {"commonname", "speciescode"}:  # As BirdNET writes.
@@ -92,13 +96,30 @@ def link(table: Table, finders: list[Finder], own_times: bool) -> str | None:
     for file in distinct:  # Its path may be one on the annotator's machine.
         name = re.split(r"[\\/]", file)[-1]
         renamed = named if len(distinct) == 1 else None
-        found[file] = _find(finders, file) or _find(finders, name) or renamed or file
+        own = _find(finders, file) or _find(finders, name)
+        if renamed and not own:
+            log.warning(f"{table.path} names {name}, which is not there. It is read for {renamed}.")
+        found[file] = own or renamed or file
     found[""] = found[min(distinct)] if len(distinct) == 1 else named or ""
     table.header.append(RECORDING)
     table.roles["path"] = RECORDING
     for (_, cells), file in zip(table.rows, files):
         cells[:] = [*map(_as_typed, cells), found[file]]
+    if offset is not None and not own_times:
+        _continue_in_next_files(table, finders)
     return named
+
+
+def _continue_in_next_files(table: Table, finders: list[Finder]) -> None:
+    """Adds a row for the part of a selection that lies in its 'End File'."""
+    start, end = (table.require(name, f"{role}_column") for role, name in _RAVENS_TIMES.items())
+    for (line, cells), name in zip(list(table.rows), table.column(table.find("End File"))):
+        following = name and _find(finders, name)
+        if following and following != cells[-1] and os.path.isfile(cells[-1]):
+            seconds, rest = sound.examine(cells[-1]).seconds, [*cells[:-1], following]
+            if (beyond := float(cells[end]) - seconds) > 0:
+                rest[start], rest[end], cells[end] = "0", f"{beyond:.6f}", f"{seconds:.6f}"
+                table.rows.append((line, rest))
 
 
 def _as_typed(cell: str) -> str:

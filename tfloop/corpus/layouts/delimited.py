@@ -22,7 +22,9 @@ def read(path: str, lines: list[str], known: Collection[str], numbered: bool = F
     It has none if that line names a recording, or if the user has `numbered` the columns.
     """
     top, delimiter, header = _find_header(lines, {heading(name) for name in known})
-    if numbered or any(map(named_as_audio, header)) or named_as_audio(_first_word(header)):
+    if not _recordings(header) and named_as_audio("".join(header[:1]).partition(" ")[0]):
+        return _without_header(path, lines, " ")
+    if numbered or _recordings(header):
         return _without_header(path, lines, delimiter if len(header) > 1 else " ")
     table, width = Table(path, delimiter, header, []), len(header)
     headings = [heading(name) for name in header]
@@ -42,8 +44,15 @@ def read(path: str, lines: list[str], known: Collection[str], numbered: bool = F
     return table
 
 
-def _first_word(cells: list[str]) -> str:
-    return cells[0].partition(" ")[0] if len(cells) == 1 else ""
+def alike(tables: list[Table]) -> list[Table]:
+    """Without headers, the rows of one file may all happen to have as many tags."""
+    shapes = {(len(table.header), bool(table.notes)) for table in tables}
+    plain = all(table.roles in ({"path": "1"}, {"path": "1", "label": "2"}) for table in tables)
+    for table in tables if plain and len(shapes) > 1 else ():
+        del table.header[2:]
+        table.roles["label"] = "2"
+        _even_out(table)
+    return tables
 
 
 def _even_out(table: Table) -> None:
@@ -61,7 +70,9 @@ def _even_out(table: Table) -> None:
 def _without_header(path: str, lines: list[str], delimiter: str) -> Table:
     """Columns are named by their numbers, and their roles guessed from what they hold."""
     table = Table(path, delimiter, [], [], NO_HEADER)
-    top = next((i for i, line in enumerate(lines) if _recordings(line.split(delimiter))), 0)
+    split = [[cell for cell in line.split(delimiter) if cell] for line in lines[:_TITLE_LINES]]
+    starts = (_recordings(cells) or (delimiter != " " and len(cells) > 1) for cells in split)
+    top = next((i for i, found in enumerate(starts) if found), 0)
     table.rows.extend(_rows(table, lines, top, lines[top].count(delimiter) + 1))
     filled = [max(i for i, cell in enumerate(cells, 1) if cell) for _, cells in table.rows]
     table.header.extend(str(i + 1) for i in range(max(filled)))

@@ -23,7 +23,7 @@ def read(path: str, lines: list[str]) -> Table | None:
 
 
 def _objects(path: str, lines: list[str]) -> Iterator[tuple[int, dict]]:
-    """With their line numbers. They may also stand in one array, and span lines."""
+    """With their line numbers. They may span lines, and stand in an array or under one key."""
     text, decoder, number, last = "\n".join(lines), json.JSONDecoder(strict=False), 1, 0
     between = re.compile(r"[\s,\[\]]*")
     at = between.match(text).end()  # type: ignore[union-attr]
@@ -35,7 +35,9 @@ def _objects(path: str, lines: list[str]) -> Iterator[tuple[int, dict]]:
             raise InputError(f"{path}, line {number}: this is not JSON ({error.msg}).") from None
         if not isinstance(value, dict):
             raise InputError(f"{path}, line {number}: each clip must be a JSON object, in braces.")
-        yield number, value
+        inside = next(iter(value.values())) if len(value) == 1 else None
+        wrapped = isinstance(inside, list) and all(isinstance(own, dict) for own in inside)
+        yield from ((number, own) for own in (inside or () if wrapped else [value]))
         at = between.match(text, at).end()  # type: ignore[union-attr]
 
 
