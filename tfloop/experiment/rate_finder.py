@@ -52,12 +52,12 @@ def run(settings: FindLrSettings, train: list[str], valid: list[str]) -> None:
 
 
 def suggestion(rates: np.ndarray, losses: np.ndarray) -> float | None:
-    """A third of the rate at which the loss has done nearly all its falling."""
+    """Where the loss has done most of its falling. Its lowest point is too near divergence."""
     smooth = _smoothed(losses)
     start = np.median(losses[: 2 * _SMOOTHING + 1]) if len(losses) else np.nan
     if not len(losses) or not (fall := start - smooth.min()) > 0:
         return None
-    return float(rates[np.argmax(smooth <= start - 0.95 * fall)] / 3)
+    return float(rates[np.argmax(smooth <= start - 0.8 * fall)])
 
 
 def _smoothed(losses: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ def sections(scored: Scored, rows: list[dict], plots: ModuleType | None) -> list
     errors = markup.table(["Clip", "Output", "True", "Predicted"], [w[1] for w in worst[:_ROWS]], 2)
     body = ([row["class"], *(number(row[key]) for key in ("support", *FIGURES))] for row in rows)
     tables = [
-        markup.card("Largest errors", errors, "In units of each output's RMSE."),
+        markup.card("Largest errors", errors, "Ranked in units of each output's RMSE."),
         markup.card(
             "Figures for each output", markup.table(["Output", "Clips", "MAE", "RMSE", "R²"], body)
         ),
