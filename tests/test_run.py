@@ -12,6 +12,7 @@ import soundfile
 import support
 import tensorflow as tf
 import tiny_model
+from keras.src.backend.common import global_state
 from scipy import special
 from sklearn import metrics as oracle
 from support import RATE, Records, batched, dense, job, tagged
@@ -84,11 +85,15 @@ def test_train_raises_and_leaves_the_process_as_it_was(home, tmp_path, precision
         values = random.random(), np.random.rand(), tf.random.uniform([]), keras.random.uniform([])
         return [float(value) for value in (*values, keras.initializers.RandomNormal()([]))]
 
+    def seed():
+        global_state.set_global_attribute("global_seed_generator", None)  # Keras 3.9 keeps it.
+        keras.utils.set_random_seed(5)
+
     precision("mixed_bfloat16")
-    keras.utils.set_random_seed(5)
+    seed()
     expected, loggers = draws(), [logging.getLogger(name) for name in ("tfloop", "absl", "")]
     before = [(logger.level, logger.handlers[:], logger.propagate) for logger in loggers]
-    keras.utils.set_random_seed(5)
+    seed()
     flags = {"flagfile": home / "data" / "data.cfg", "model_dir": tmp_path, **QUICK}
     Run.train(**flags, model=tiny_model.linear, precision="float16")
     assert draws() == expected and keras.mixed_precision.global_policy().name == "mixed_bfloat16"

@@ -140,7 +140,7 @@ class Mine(tfloop.Task):
         (lambda x: x, lambda x: x[:, 0], lambda y, o: y - o),
         (
             lambda x: np.tile(x, 3),
-            lambda x: keras.ops.tile(x, [1, 3])[..., None],
+            lambda x: keras.ops.concatenate([x] * 3, 1)[..., None],
             lambda y, o: y - o,
         ),
     ],

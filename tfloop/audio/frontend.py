@@ -142,6 +142,8 @@ def _compute_in_float32(tensor: keras.KerasTensor, seen: set[int]) -> None:
     if operation is None or id(tensor) in seen:
         return
     seen.add(id(tensor))
+    if type(operation).__name__ == "Cast" and operation.dtype in _HALF:
+        operation.dtype = "float32"  # Older Keras puts a layer's own cast into the graph.
     for layer in layers_of(operation) if isinstance(operation, keras.Layer) else ():
         if layer.compute_dtype != layer.variable_dtype:
             layer.dtype_policy = "float32"

@@ -221,6 +221,7 @@ def _process_settings(settings: TrainSettings) -> Iterator[None]:
     names = ("global_seed_generator", "global_random_seed")
     in_keras = {name: global_state.get_global_attribute(name) for name in names}
     try:
+        global_state.set_global_attribute(names[0], None)  # Keras 3.9 would draw on from it.
         keras.utils.set_random_seed(settings.seed)
         with model_loading.precision(half if half == "float32" else f"mixed_{half}"):
             yield
