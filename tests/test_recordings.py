@@ -118,6 +118,21 @@ def test_a_file_that_is_cut_short_is_named_and_read_as_far_as_it_goes(name, made
     )
 
 
+@pytest.mark.parametrize("suffix", ["amr", "3gp"])
+@pytest.mark.parametrize(
+    ("magic", "mode", "size", "rate"), [(b"#!AMR\n", 7, 31, 8000), (b"#!AMR-WB\n", 2, 32, 16000)]
+)
+def test_amr_as_phones_record_it(magic, mode, size, rate, suffix, tmp_path):
+    """Few builds of ffmpeg encode it, so the frames, of 20 ms each, hold random bits."""
+    random = np.random.default_rng(0)
+    frames = [bytes([mode << 3 | 4]) + random.bytes(size) for _ in range(150)]
+    (tmp_path / "frames").write_bytes(magic + b"".join(frames))
+    ffmpeg("-i", tmp_path / "frames", "-c", "copy", path := tmp_path / f"a.{suffix}")
+    facts, samples = sound.examine(path), sound.decode(path)[0]
+    assert facts[:3] == (3 * rate, rate, None) and sound.is_encoded(path.read_bytes())
+    assert len(samples) == len(by_ffmpeg(path, rate)) == 3 * rate
+
+
 @pytest.mark.parametrize("name", ["a.mp3", "bare.mp3", "a.ogg", "a.aac"])
 def test_joined_files_are_read_to_the_end(name, made):
     samples, rate = sound.decode(made(name).read_bytes() * 2)
@@ -160,6 +175,16 @@ def test_a_flac_header_that_states_too_little(made):
     data = bytearray(made("a.flac").read_bytes())
     data[22:26] = (50_000).to_bytes(4, "big")
     assert sound.probe(bytes(data))[0] == len(sound.decode(bytes(data))[0]) == SECONDS * 44100
+    # Samples may look like the header of the frame that would then be the last.
+    data += b"\xff\xf8\x59\x88" + bytes([49_999 // int.from_bytes(data[10:12], "big"), 0])
+    assert sound.probe(bytes(data))[0] > 50_000
+
+
+def test_a_whole_flac_is_not_decoded_to_be_counted(tmp_path):
+    noise = np.random.default_rng(0).uniform(-1, 1, 600_000)
+    for frames, rate in [(100, 8000), (4096, 44100), (4097, 11025), (600_000, 12000)]:
+        soundfile.write(tmp_path / "a.flac", noise[:frames], rate)
+        assert sound.examine(tmp_path / "a.flac") == sound.Facts(frames, rate)
 
 
 def test_what_cannot_be_read_says_why_and_a_playlist_is_not_followed(made, tmp_path):

@@ -109,16 +109,17 @@ class FileClips(Clips):
                 raise InputError(f"{message}\n--skip_damaged scores the others.")
             log.warning(message)
         sound.warn_of_flaws(found)
-        self.lengths = np.array(lengths)
+        self.lengths, self._facts = np.array(lengths), found
 
     def window_reader(self, visits: Visits) -> WindowReader:
         # A stream is read in order, so by one thread.
         return WindowReader(self.spec, self._read, None, self.lengths.max() <= _LONGEST_WHOLE)
 
     def _read(self, number: int) -> Any:
-        source, rate = _source(self._paths[number]), self.spec.schema.sample_rate
-        long = self.lengths[number] > _LONGEST_WHOLE
-        return sound.Stream(source, rate) if long else sound.decode(source, rate)[0]
+        path, rate = self._paths[number], self.spec.schema.sample_rate
+        if self.lengths[number] > _LONGEST_WHOLE:
+            return sound.Stream(_source(path), rate, self._facts[path])
+        return sound.decode(_source(path), rate, facts=self._facts[path])[0]
 
     def ids(self) -> list[str]:
         return self._paths

@@ -15,14 +15,8 @@ _DEMUXERS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,loas,matroska,mov,mp3,mpeg,mpegts,"
     "nistsphere,ogg,shn,tta,voc,w64,wav,wv"
 )
-_STATED_LENGTHS = {
-    "ape",
-    "flac",
-    "matroska",
-    "mov",
-    "tta",
-    "wv",
-}  # Others are guessed, or a video's.
+# Other containers' lengths are guessed, or are a video's.
+_STATED_LENGTHS = {"ape", "flac", "matroska", "mov", "tta", "wv"}
 _RUN_UP_SECONDS, _DRIFT_SECONDS = 2, 0.002
 
 

@@ -102,8 +102,8 @@ class Stream:
     _start: int
     _held: np.ndarray
 
-    def __init__(self, path: str | bytes, rate: int | None) -> None:
-        self._path, self._rate = path, rate
+    def __init__(self, path: str | bytes, rate: int | None, facts: Facts | None = None) -> None:
+        self._path, self._rate, self._facts = path, rate, facts
         self._rewind()
 
     def __getitem__(self, span: slice) -> np.ndarray:
@@ -117,11 +117,11 @@ class Stream:
         return self._held[span.start - self._start : span.stop - self._start]
 
     def _rewind(self) -> None:
-        def blocks(path: str | bytes, rate: int | None) -> Iterator[np.ndarray]:
-            with _opened(path) as (file, _):
+        def blocks(path: str | bytes, rate: int | None, facts: Facts | None) -> Iterator[Any]:
+            with _opened(path, facts) as (file, _):
                 yield from _blocks(file, path, rate, None, False)
 
-        self._coming = blocks(self._path, self._rate)
+        self._coming = blocks(self._path, self._rate, self._facts)
         self._start, self._held = 0, np.zeros(0, np.float32)
 
 
@@ -199,14 +199,14 @@ def _opened(source: Source, facts: Facts | None = None) -> Iterator[tuple[Any, A
             data: Any = source
             if not isinstance(source, bytes):
                 data = stack.enter_context(mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ))
-            file = None
-            if not (facts.by_ffmpeg if facts else sound_lengths.beyond_libsndfile(data)):
+            file, mp3 = None, sound_lengths.mp3_frames(b"" if facts else data)
+            if not (facts.by_ffmpeg if facts else sound_lengths.beyond_libsndfile(data, mp3)):
                 # Given a descriptor, libsndfile goes by the content and not by the file's name.
                 # It also reads without calling back into Python, so threads decode side by side.
                 # A copy, as some versions close the descriptor on failure whatever they are told.
                 with contextlib.suppress(soundfile.LibsndfileError):
                     file = stack.enter_context(soundfile.SoundFile(os.dup(raw.fileno())))
-            if file is None or not (facts or sound_lengths.confirmed(file, data)):
+            if file is None or not (facts or sound_lengths.confirmed(file, data, mp3)):
                 file = stack.enter_context(ffmpeg_reader.opened(data))
             yield file, data
     except ffmpeg_reader.Unreadable as error:

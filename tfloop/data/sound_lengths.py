@@ -1,7 +1,7 @@
 """Checks of the length that libsndfile reads in a header, against the rest of the file."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from tfloop.data.sound_formats import MP3_FRAMES, samples_follow, wav_layout
 
@@ -15,21 +15,35 @@ _WMA_FILE, _CLUSTER = b"\xa1\xdc\xab\x8c\x47\xa9\xcf\x11", b"\x1f\x43\xb6\x75"
 _TAGS = (b"TAG", b"APE", b"LYR")
 
 
-def beyond_libsndfile(data: Any) -> bool:
+class Mp3Frames(NamedTuple):
+    """How many frames follow each other, how many the first one states, and where they end."""
+
+    found: int
+    stated: int
+    end: int
+
+
+def beyond_libsndfile(data: Any, mp3: Mp3Frames) -> bool:
     """Whether it is not worth trying, as its MP3 decoder prints complaints of its own."""
-    count, stated, end = mp3_frames(data)
+    count, stated, end = mp3
     if not count:
         return data[4:8] == b"ftyp" or data[:4] == b"\x1a\x45\xdf\xa3"
     whole = end == len(data) or data[end : end + 3] in _TAGS
     return not whole or stated not in (0, count - 1, count)
 
 
-def confirmed(file: Any, data: Any) -> bool:
+def confirmed(file: Any, data: Any, mp3: Mp3Frames) -> bool:
     """Whether libsndfile's `file` gives all the sound in `data`, and says how much that is."""
     if not 0 < file.frames < _UNKNOWN:
         return False
-    if file.format in _CHECKS:
-        return _CHECKS[file.format](file, data)
+    if file.format == "MP3":
+        # Without a length frame, libsndfile guesses from the first frame's bit rate.
+        held = mp3.found * (1152 if file.samplerate >= 32000 else 576)
+        return bool(mp3.found and mp3.stated) or abs(held - file.frames) <= file.samplerate / 25
+    if file.format == "FLAC":
+        return _flac_ends_at(data, file.frames)
+    if file.format == "OGG":  # One stream, and not several joined.
+        return _ogg_ends(data) and data.find(b"OggS\0\2", 1) < 0
     # Of plain samples, libsndfile counts no more than the file's size allows.
     return not (unfinished_wav(data) or mended_header(data))
 
@@ -108,8 +122,7 @@ def _webm_is_cut(data: Any) -> bool:
     return at > len(data)
 
 
-def mp3_frames(data: Any) -> tuple[int, int, int]:
-    """How many frames follow each other, how many the first one states, and where they end."""
+def mp3_frames(data: Any) -> Mp3Frames:
     at, count = 0, 0
     while data[at : at + 3] == b"ID3":
         at += 10 + sum(byte << 7 * i for i, byte in enumerate(reversed(data[at + 6 : at + 10])))
@@ -117,40 +130,38 @@ def mp3_frames(data: Any) -> tuple[int, int, int]:
     stated = int.from_bytes(field[1], "big") if field else 0
     while frame := MP3_FRAMES.get(data[at : at + 3]):
         at, count = at + frame[0], count + 1
-    return count, stated, at
+    return Mp3Frames(count, stated, at)
 
 
-def _mp3(file: Any, data: Any) -> bool:
-    count, stated, _ = mp3_frames(data)
-    # Without a length frame, libsndfile guesses from the first frame's bit rate.
-    held = count * (1152 if file.samplerate >= 32000 else 576)
-    return bool(count and stated) or abs(held - file.frames) <= file.samplerate / 25
-
-
-def _flac(file: Any, data: Any) -> bool:
+def _flac_ends_at(data: Any, samples: int) -> bool:
     """The last frame bears the number that the stated length implies."""
     block = int.from_bytes(data[10:12], "big")
-    if data[:4] != b"fLaC" or not block or (last := (file.frames - 1) // block) >= 0x10FFFF:
+    if data[:4] != b"fLaC" or not block or (last := (samples - 1) // block) >= 0x10FFFF:
         return False
-    tail = data[-_FLAC_TAIL:]
-    final, beyond = (
-        re.compile(b"\xff\xf8.." + re.escape(chr(n).encode("utf-8", "surrogatepass")), re.DOTALL)
-        for n in (last, last + 1)
-    )
-    found = final.search(tail)
-    return found is not None and not beyond.search(tail, found.end())
+    final, beyond = (chr(n).encode("utf-8", "surrogatepass") for n in (last, last + 1))
+    at, floor = len(data), max(len(data) - _FLAC_TAIL, 0)
+    while (at := data.rfind(b"\xff\xf8", floor, at)) >= 0:
+        head = data[at : at + 16]
+        for number in (final, beyond):
+            if head.startswith(number, 4) and _flac_checksum_fits(head, 4 + len(number)):
+                return number == final
+    return False
 
 
-def _ogg(file: Any, data: Any) -> bool:
-    """It is one stream, whose last page is whole and marked as the last."""
-    return _ogg_ends(data) and data.find(b"OggS\0\2", 1) < 0
+def _flac_checksum_fits(head: bytes, fixed: int) -> bool:
+    """Tells a frame's header from samples that happen to begin like one."""
+    optional = {6: 1, 7: 2}.get(head[2] >> 4, 0) + {12: 1, 13: 2, 14: 2}.get(head[2] & 15, 0)
+    crc = 0
+    for byte in head[: fixed + optional + 1]:
+        crc ^= byte
+        for _ in range(8):
+            crc = crc << 1 ^ (0x107 if crc & 0x80 else 0)
+    return not crc
 
 
 def _ogg_ends(data: Any) -> bool:
+    """Its last page is whole, and marked as the last."""
     page = data[max(data.rfind(b"OggS\0"), 0) :]
     if len(page) < 27 or not page[5] & 4:
         return False
     return len(page) >= 27 + page[26] + sum(page[27 : 27 + page[26]])
-
-
-_CHECKS = {"MP3": _mp3, "FLAC": _flac, "OGG": _ogg}
