@@ -176,6 +176,9 @@ def test_a_raven_table_over_several_files_counts_from_each():
     )
     found = prepared({"night.txt": across}, negatives=True)
     assert {name for name in found if found[name] == "event"} == {"a.wav@2-3", "b.wav@0-1"}
+    over_three = raven((2, 7, "a.wav\tb.wav\t2"), more="Begin File\tEnd File\tFile Offset (s)")
+    with pytest.raises(InputError, match=r"line 2.*one selection for each file"):
+        prepared({"night.txt": over_three})
     with pytest.raises(InputError, match="File Offset"):
         prepared({"night.txt": text.replace("File Offset", "Delta Time")})
 

@@ -25,6 +25,7 @@ _MEASURE = re.compile(
     re.IGNORECASE,
 )
 _FIGURE = re.compile(r"[-+\d.,eE]*")
+_SLACK_SECONDS = 0.1  # Decoders disagree on an MP3's length.
 _LABEL_NAMES = ("annotation", "label", "species", "commonname", "class", "speciescode", "tags")
 
 
@@ -117,7 +118,14 @@ def _continue_in_next_files(table: Table, finders: list[Finder]) -> None:
         following = name and _find(finders, name)
         if following and following != cells[-1] and os.path.isfile(cells[-1]):
             seconds, rest = sound.examine(cells[-1]).seconds, [*cells[:-1], following]
-            if (beyond := float(cells[end]) - seconds) > 0:
+            beyond = float(cells[end]) - seconds
+            if beyond > sound.examine(following).seconds + _SLACK_SECONDS:
+                raise table.error(
+                    line,
+                    "the selection is longer than its first and last file, and Raven does not "
+                    "name those between. Make it one selection for each file.",
+                )
+            if beyond > 0:
                 rest[start], rest[end], cells[end] = "0", f"{beyond:.6f}", f"{seconds:.6f}"
                 table.rows.append((line, rest))
 
