@@ -153,6 +153,27 @@ def test_a_task_of_the_users_may_have_an_ignore_label_of_its_own():
     assert found == pytest.approx(np.mean(abs(y - np.array(trainer.model(x))) * (y > 0)))
 
 
+def test_a_users_task_as_a_head_is_a_mean_over_the_examples_that_it_knows_whole():
+    class Distance(tfloop.Task):
+        ignore_label = np.nan
+
+        def loss(self, y, outputs):
+            return tf.square(y - outputs)
+
+    def with_head():
+        inputs = keras.Input([6])
+        return keras.Model(inputs, {"a": support.dense(3)(inputs)})
+
+    x, y = support.tagged(8)
+    y[:3, 0], model = np.nan, support.dense(3)
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.square(y[3:] - model(x[3:])))
+    expected = [w - 0.1 * g for w, g in zip(model.weights, tape.gradient(loss, model.weights))]
+    trainer = support.trainer(with_head, tfloop.MultiTask({"a": Distance()}))
+    trainer.fit((x, {"a": y}), batch_size=8)
+    assert_same_weights(trainer.model.weights, expected, 1e-6)
+
+
 def test_zero_weights_get_one_warning_and_a_strange_label_a_hint(caplog):
     x, y = support.tagged(8)
     trainer = support.trainer(lambda: support.dense(3), tfloop.MultiLabel(3))

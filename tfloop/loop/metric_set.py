@@ -66,10 +66,8 @@ class MetricSet:
     ) -> None:
         """Counts a replica's batch. `rows` masks examples; a false `counted`, all of it."""
         before = Snapshot([] if counted is None else self._group.own(self._small, replica))
-        bad, known = (
-            tf.reduce_any(self._task.invalid_labels(y, outputs)),
-            self._task.known_labels(y),
-        )
+        bad = tf.reduce_any(self._task.invalid_labels(y, outputs))
+        known = self._task.known_labels(y)
         if weight is not None and self._task.label_kind and self._task.ignore_label is None:
             self._zeros.update_state(weight)
         y, outputs = self._task.metric_inputs(unknown.zeroed(y, known), outputs)

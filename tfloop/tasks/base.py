@@ -47,24 +47,24 @@ class Task:
         losses = tf.reduce_mean(weighed(losses, weight), list(range(1, losses.shape.rank)))
         if mask is None:
             return losses, tf.ones_like(losses)
-        return tf.where(tf.reduce_all(mask, 1), losses, 0.0), tf.cast(
-            tf.reduce_all(mask, 1), tf.float32
-        )
+        whole = tf.reduce_all(mask, 1)
+        return tf.where(whole, losses, 0.0), tf.cast(whole, tf.float32)
 
     def loss_units(self, y: Any) -> tf.Tensor | None:
-        """What each example adds to the loss's divisor, if that is not one."""
+        """What each example adds to the loss's divisor, if that is not one.
+
+        It is the second result of `weighted_losses`, which `MultiTask` needs before the outputs.
+        """
         mask = self.known_labels(y)
-        return None if mask is None else unknown.share(mask)
+        return None if mask is None else tf.cast(tf.reduce_all(mask, 1), tf.float32)
 
     def known_labels(self, y: Any) -> tf.Tensor | None:
         """bool (batch, labels), or (batch, 1) for whole examples; None if all are known."""
         mark = self.ignore_label
         # A user's task with labels of its own kind may handle an attribute of that name itself.
-        return (
-            None
-            if mark is None or not (self.label_kind or mark != mark)
-            else unknown.known(y, mark)
-        )
+        if mark is None or not (self.label_kind or mark != mark):
+            return None
+        return unknown.known(y, mark)
 
     def metric_inputs(self, y: Any, outputs: Any) -> tuple[Any, Any]:
         """What the metrics are updated with, if it is not all that the loss gets."""
@@ -102,10 +102,8 @@ class Labelwise(Task):
         raise NotImplementedError
 
     def weighted_losses(self, y: Any, outputs: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        mask, by_label = (
-            self.known_labels(y),
-            weight is not None and weight.shape[1:] == y.shape[1:],
-        )
+        mask = self.known_labels(y)
+        by_label = weight is not None and weight.shape[1:] == y.shape[1:]
         if y.shape[1] == 1 or (mask is None and not by_label):
             return super().weighted_losses(y, outputs, weight)
         losses = weighed(
@@ -113,6 +111,10 @@ class Labelwise(Task):
         )
         losses = tf.reduce_mean(losses if mask is None else tf.where(mask, losses, 0.0), 1)
         return losses, tf.ones_like(losses) if mask is None else unknown.share(mask)
+
+    def loss_units(self, y: Any) -> tf.Tensor | None:
+        mask = self.known_labels(y)
+        return None if mask is None else unknown.share(mask)
 
 
 def built_in_base(task: Task) -> str:
