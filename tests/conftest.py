@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -18,6 +19,12 @@ for name in list(os.environ):
         ("SLURM_", "MLFLOW_TRACKING", "MLFLOW_RUN", "MLFLOW_EXPERIMENT", "TF_CONFIG")
     ):
         del os.environ[name]
+# Tiny models spend their time in compiling and in collecting the garbage of tracing.
+gc.set_threshold(50_000, 20, 20)
+if not os.environ.get("TFLOOP_TEST_GPU"):
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    )
 
 import tensorflow as tf  # noqa: E402
 
@@ -27,6 +34,7 @@ tf.config.set_logical_device_configuration(
 if not os.environ.get("TFLOOP_TEST_GPU"):
     tf.config.set_visible_devices([], "GPU")
 tf.config.list_logical_devices()  # Settles that, before a test asks for fewer.
+gc.freeze()
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,5 +1,6 @@
 """Loads TensorFlow for a command, without its start-up noise."""
 
+import gc
 import importlib
 import logging
 import os
@@ -29,5 +30,6 @@ def load_tensorflow() -> None:
         finally:
             os.dup2(stderr, 2)
             os.close(stderr)
+    gc.freeze()  # Or every full collection stops training to walk through TensorFlow's modules.
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     logging.getLogger("absl").setLevel(logging.ERROR)

@@ -3,6 +3,7 @@
 CPU:0 is the host; CPU:1 and CPU:2 stand for two GPUs.
 """
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -152,6 +153,7 @@ def control():
 
 
 if __name__ == "__main__":
+    gc.disable()  # It is a large share of the time that tracing takes.
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_visible_devices([], "GPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 3)
