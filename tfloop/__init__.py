@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tfloop import lazy
 from tfloop.errors import InputError, Interrupted, RunError
 
-__version__ = "1.1.0.dev0"
+__version__ = "1.1.0"
 
 __all__ = [
     "Binary",
