@@ -23,7 +23,7 @@ for name in list(os.environ):
 gc.set_threshold(50_000, 20, 20)
 if not os.environ.get("TFLOOP_TEST_GPU"):
     os.environ.setdefault(
-        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+        "XLA_FLAGS", "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
     )
 
 import tensorflow as tf  # noqa: E402
