@@ -5,7 +5,7 @@ OLD_PYTHON ?= python3.10
 BIN = $(VENV)/bin
 PYTEST = -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test lint test-gpu test-old test-oracle bench soak soak-s3 docs
+.PHONY: demo test test-slow lint test-gpu test-old test-oracle bench soak soak-s3 docs
 
 $(VENV)/.audio: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -44,7 +44,10 @@ demo: $(VENV)/.audio
 		--epochs=15 --cpu_replicas=2
 
 test: $(VENV)/.dev
-	$(BIN)/python $(PYTEST) -m 'not gpu and not oracle'
+	$(BIN)/python $(PYTEST) -m 'not gpu and not oracle and not slow'
+
+test-slow: $(VENV)/.dev
+	$(BIN)/python $(PYTEST) -m 'not gpu and slow'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -120,6 +120,7 @@ def test_balanced_compressed_and_replaced_objects(shards, tmp_path):
         balanced.load(1)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_batches_when_its_data_moves(shards, tmp_path):
     def train(folder, data, epochs):
         flags = [

@@ -348,6 +348,7 @@ def test_a_store_that_stays_down_ends_the_run_and_loses_nothing(
     support.assert_same_run(downloaded(bucket, tmp_path), unbroken)
 
 
+@pytest.mark.slow
 def test_the_commands_take_urls(bucket, proxy, tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     data, run = support.tone_records("data/a.tfrecord", 12), f"{bucket}/run"

@@ -51,6 +51,7 @@ def reach(folder, step, workers):
     support.wait_for(there)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 2])
 def test_sigterm_and_sigkill_in_mid_epoch_change_nothing(workers, flags, tmp_path):
     def run(folder):
@@ -126,6 +127,7 @@ except tfloop.InputError as error:
 """
 
 
+@pytest.mark.slow
 def test_workers_share_a_users_pipeline_stop_together_and_notice_an_unseeded_shuffle():
     with started(["-c", OWN_PIPELINE], tf_configs(2)) as workers:
         outputs = [
@@ -155,6 +157,7 @@ with strategy.scope():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stuck", [0, 1])
 def test_a_worker_does_not_wait_for_ever_to_make_a_variable(stuck):
     with started(["-c", DESERTED, str(stuck)], tf_configs(2)) as workers:
@@ -201,6 +204,7 @@ for epochs in np.arange(1, 3):
 """
 
 
+@pytest.mark.slow
 def test_workers_compare_their_settings_data_model_and_weights():
     with started(["-c", DIFFERING], tf_configs(2)) as workers:
         for said in ended(workers, 0, 0):
@@ -275,6 +279,7 @@ print(tfloop.data.TFRecords(sys.argv[1]).class_names)
 """
 
 
+@pytest.mark.slow
 def test_a_cold_cache_is_safe_without_locks(tmp_path):
     records = [support.example(audio=np.ones(9000), label=i % 3) for i in range(60)]
     path = support.write_records(tmp_path / "packed", records, "GZIP")
@@ -343,6 +348,7 @@ def slurm_is_up():
     return shutil.which("sinfo") and os.environ.get("TFLOOP_TEST_SLURM")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not slurm_is_up(), reason="needs Slurm, and TFLOOP_TEST_SLURM=1 to allow a job")
 def test_the_sbatch_example_is_signalled_requeues_itself_and_finishes(flags, tmp_path):
     def call(*argv):

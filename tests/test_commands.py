@@ -82,6 +82,7 @@ def test_a_finished_run_exits_at_once_and_other_settings_are_refused_by_name(hom
     assert "--batch_size was 8 and is now 4; --seed was 0 and is now 1" in refused
 
 
+@pytest.mark.slow
 def test_flags_cfg_repeats_the_run_and_more_epochs_continue_it(home, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     train(home, first, "--mixup=0.3", "--class_weights=balanced", model="build")
@@ -343,6 +344,7 @@ def assert_exports_match_predict(run, files, clips, folder):
     np.testing.assert_allclose(served[:, 1], scores(folder / "p.csv"), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_exports_match_predict_without_tfloop(home, tmp_path):
     clips = [soundfile.read(path)[0] for path in sorted((home / "audio").iterdir())]
     assert_exports_match_predict(home / "run", home / "audio", clips, tmp_path)
@@ -361,6 +363,7 @@ def test_exports_match_predict_without_tfloop(home, tmp_path):
         job("export", f"--model_dir={home}/run", f"--output={tmp_path}")
 
 
+@pytest.mark.slow
 def test_a_model_of_features_exports_and_refuses_audio(home, tmp_path):
     random = np.random.default_rng(0)
     clips = [random.integers(0, 256, (n, 16), "u1") for n in (1, 3, 4, 9, 4, 6)]
@@ -398,6 +401,7 @@ runpy.run_module("tfloop.export", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_a_recurrent_model_that_is_exported_beside_a_gpu_runs_on_a_cpu(home, tmp_path):
     train(home, tmp_path / "run", model="recurrent")
     where = f"--model_dir={tmp_path}/run"

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 import support
 
+pytestmark = pytest.mark.slow
+
 
 def run(name, *argv):
     script = str(support.ROOT / "examples" / f"{name}.py")

@@ -108,6 +108,7 @@ np.save(sys.argv[3], np.concatenate([model.serve(clips[name][None]) for name in 
 """
 
 
+@pytest.mark.slow
 def test_every_export_matches_predict(frozen, data, tmp_path):
     expected = frozen.predict(data).scores
     np.savez(tmp_path / "clips", *RESAMPLED)
@@ -124,6 +125,7 @@ def test_every_export_matches_predict(frozen, data, tmp_path):
     np.testing.assert_allclose(special.softmax(logits[0]), expected[0], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_windows_are_embedded_once_and_a_stopped_job_keeps_its_parts(
     frozen, data, computed, tmp_path, monkeypatch
 ):
@@ -153,6 +155,7 @@ def test_beyond_the_limit_the_backbone_runs_at_each_step(data, tmp_path, monkeyp
     support.assert_same_weights(ours, tfloop.audio.pretrained(PRETRAINED / "ast").get_weights())
 
 
+@pytest.mark.slow
 def test_a_run_thaws_what_an_earlier_one_kept_frozen_and_resumes_exactly(frozen, data, tmp_path):
     thaw = ["--freeze_epochs=1", "--backbone_learning_rate_scale=0.1", "--cpu_replicas=2"]
     thaw += [f"--init_from={frozen.model_dir}", "--precision=float16"]
@@ -173,6 +176,7 @@ def test_a_run_thaws_what_an_earlier_one_kept_frozen_and_resumes_exactly(frozen,
     support.assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
+@pytest.mark.slow
 def test_a_run_holds_its_saved_model_under_a_head_of_the_users(data, tmp_path, caplog, monkeypatch):
     monkeypatch.chdir(tmp_path)
     embed = support.save_framed_model("models/saved", [None], tuple)
@@ -253,6 +257,7 @@ def hub(requests):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_two_workers_download_once_and_then_need_no_network(frozen, data, tmp_path):
     given = flags(
         data, tmp_path / "run", "--backbone=lab/tiny", "--mixup=0.3", "--backbone_revision="

@@ -139,6 +139,7 @@ def random_layers():
     return dense(3, L.Dense(7), L.Dropout(0.1), L.Dense(8), *layers)
 
 
+@pytest.mark.slow
 def test_an_invariant_run_is_the_same_on_one_cpu_and_when_it_moves(strategy, tmp_path):
     def fit(where, epochs, xla=False, **options):
         keras.utils.set_random_seed(0)
@@ -152,6 +153,7 @@ def test_an_invariant_run_is_the_same_on_one_cpu_and_when_it_moves(strategy, tmp
     assert_same_weights(fit(support.strategy(2), 2, model_dir=tmp_path), expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_resumed_pipeline_is_bit_identical(strategy, tmp_path):
     def fit(folder, *callbacks):
         data = tf.data.Dataset.from_tensor_slices(tagged(22)).shuffle(22, seed=1).batch(4)
@@ -199,11 +201,13 @@ except tfloop.InputError as error:
 """
 
 
+@pytest.mark.slow
 def test_op_determinism_gives_the_same_run_twice(strategy):
     kind = "GPU" if "GPU" in ReplicaGroup(strategy).devices[0] else "CPU"
     assert "no deterministic gradient" in support.python("-c", DETERMINISTIC, kind).stdout
 
 
+@pytest.mark.slow
 def test_the_built_in_models_train_under_xla_as_without(strategy):
     def fit(xla):
         keras.utils.set_random_seed(0)

@@ -76,6 +76,7 @@ def on_whisper():
     return keras.Sequential([keras.Input([1600]), backbone, seeded(L.Dense, 3, seed=0)])
 
 
+@pytest.mark.slow
 def test_a_thawed_backbone_on_two_replicas_equals_a_plain_loop():
     data = batched((np.random.default_rng(0).normal(0, 0.1, (11, 1600)).astype("f"), Y[:11]), 4)
     trainer = staged(on_whisper, {0: (0.3, 2)}, optimizer=lambda: O.AdamW(0.003))
@@ -132,6 +133,7 @@ def whole(tmp_path_factory):
     return large_run(tmp_path_factory.mktemp("whole"))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_exactly_before_at_and_after_the_thaw(whole, tmp_path):
     for step in (5, 6, 8):  # The checkpoint is that of the step before.
         with pytest.raises(KeyboardInterrupt):

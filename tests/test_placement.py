@@ -19,6 +19,7 @@ ANSWER = ctypes.CFUNCTYPE(None, ctypes.c_bool, ctypes.c_void_p, ctypes.c_size_t)
 
 pytestmark = [
     pytest.mark.placement,
+    pytest.mark.slow,
     pytest.mark.skipif(not shutil.which("g++"), reason="needs g++, to call TensorFlow's Placer"),
     pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="TensorFlow has no GPU kernels"),
 ]

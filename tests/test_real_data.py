@@ -10,6 +10,8 @@ from sklearn import metrics as oracle
 import tfloop
 from tfloop.data import TFRecords
 
+pytestmark = pytest.mark.slow
+
 
 def test_audioset_figures_equal_scikit_learns(real_data):
     def model():

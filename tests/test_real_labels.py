@@ -64,11 +64,13 @@ def assert_as_scikit_learn(found):
             assert found[name] == pytest.approx(value, abs=2e-3 if "auc" in name else 1e-6), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_every_heads_figures_are_scikit_learns(replicas):
     assert_as_scikit_learn(real_labels.figures(support.strategy(replicas)))
 
 
+@pytest.mark.slow
 def test_and_on_two_workers():
     with support.started([real_labels.__file__], support.tf_configs(2)) as workers:
         for output in support.ended(workers, 0, 0):
@@ -88,6 +90,7 @@ def plain_losses(y, outputs):
     return sum(tf.reduce_sum(each) / max(len(each), 1) for each in losses)
 
 
+@pytest.mark.slow
 def test_a_multi_task_run_equals_a_plain_loop_and_opens_again(tmp_path):
     x, y = real_labels.data(23)
     x["tempo"][:, 0] -= 1e6
@@ -304,6 +307,7 @@ def test_an_unknown_class_leaves_its_clip_out_or_the_other_tags_open(tmp_path):
     assert read([[0, 2], [1, 9]], ignore_label=9)[2] == [[1, 0, 1], [-1, 1, -1]]
 
 
+@pytest.mark.slow
 def test_a_regression_from_a_manifest_to_an_export(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     random, lines = np.random.default_rng(0), ["path,pitch,valence"]

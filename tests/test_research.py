@@ -49,6 +49,7 @@ def test_students_quantile_is_scipys():
         assert comparison.student(freedom) == pytest.approx(stats.t.ppf(0.975, freedom), rel=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seeds", "luck"), [((1, 1), 0), ((5, 5), 0.15)])
 def test_the_intervals_cover_the_truth(seeds, luck):
     """The quick form of benchmarks/intervals.py, whose bounds allow for its few trials."""
@@ -113,6 +114,7 @@ def test_folds_are_stratified_and_keep_groups_whole(data):
             folds.split(clips, count, 1, None, *keys)
 
 
+@pytest.mark.slow
 def test_cross_validation_by_an_array_and_continued(data, tmp_path):
     given = flags(
         data, f"--model_dir={tmp_path}", "--folds=3", "--group_key=site", "--fold_key=none"

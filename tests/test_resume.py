@@ -237,6 +237,7 @@ def allocated():
     return np.array([counts[4] + counts[7], 512 * sys.getallocatedblocks()])
 
 
+@pytest.mark.slow
 def test_memory_and_traces_are_flat_over_200_epochs(tmp_path):
     trainer = support.trainer(model, tfloop.MultiLabel(3), 2, model_dir=tmp_path, ema_decay=0.9)
     train, valid = (X, Y), shuffled()

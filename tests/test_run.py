@@ -311,6 +311,7 @@ tfloop.Run("run")
 """
 
 
+@pytest.mark.slow
 def test_in_a_notebook_the_bar_stays_on_its_line_and_a_run_shows_its_curves(tmp_path):
     import nbclient
     import nbformat

@@ -272,6 +272,7 @@ trainer.fit(tfloop.data.TFRecords(sys.argv[1]), batch_size=2)
 """
 
 
+@pytest.mark.slow
 def test_a_file_that_is_replaced_during_the_run_ends_the_process(tmp_path):
     old, new = (vectors(tmp_path / name, 400, seed=i)[0] for i, name in enumerate("ab"))
     said = support.python("-c", REPLACING, old, new, status=1).stderr

@@ -87,6 +87,7 @@ def server(folder):
         process.wait()
 
 
+@pytest.mark.slow
 def test_mlflow_gets_one_run_and_training_outlives_the_server(tmp_path, monkeypatch, caplog):
     import mlflow
 

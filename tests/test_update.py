@@ -74,6 +74,7 @@ def test_weights_equal_a_plain_loop(replicas, accum, xla):
     assert trainer.step == int(trainer.optimizer.iterations.numpy()) == (15 if accum == 1 else 6)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     rows=st.integers(1, 30),
