@@ -15,6 +15,13 @@ from importlib import metadata
 from pathlib import Path
 
 _case = [""]
+# Or glibc returns a step's buffers to the kernel, and where page faults are dear, the variants that
+# allocate most lose up to half their speed.
+_KEEP_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": "2000000000",
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
 
 
 class _Terminal(io.TextIOWrapper):
@@ -47,6 +54,7 @@ def race(variants, rounds):
     A variant is `(make, *arguments)`. `make` sets up, warms up and returns a function for a round.
     It is suspended between its turns, or its prefetching would go on in the others' time.
     """
+    os.environ.update({**_KEEP_MEMORY, **os.environ})
     context, pipes, processes, results = multiprocessing.get_context("spawn"), {}, {}, {}
     for name, (make, *arguments) in variants.items():
         pipes[name], theirs = context.Pipe()
