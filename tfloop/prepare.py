@@ -13,8 +13,9 @@ From a manifest, a CSV file in which only the columns path and label are require
 
   python -m tfloop.prepare --manifest=labels.csv --output_dir=data
 
-It reads WAV, FLAC, Ogg, AIFF and MP3 at any rate, and needs the 'audio' extra. If the input has
-no validation split, one is set aside from the training clips, by class and in whole groups.
+It reads WAV, FLAC, MP3, M4A, videos and most other formats at any rate, and needs the 'audio'
+extra. If the input has no validation split, one is set aside from the training clips, by class and
+in whole groups.
 """
 
 from tfloop.cli import main
