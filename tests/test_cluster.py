@@ -80,6 +80,7 @@ def test_sigterm_and_sigkill_in_mid_epoch_change_nothing(workers, flags, tmp_pat
     support.assert_same_run(broken, whole)
 
 
+@pytest.mark.slow
 def test_two_workers_match_one_process(flags, tmp_path):
     flags = [
         *flags,

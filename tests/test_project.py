@@ -174,7 +174,12 @@ def test_the_flag_reference_is_current():
     assert (ROOT / "docs" / "flags.md").read_text() == FLAGS["page"](), "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def page_case(page):
+    slow = page.name in ("porting.md", "tutorial.md")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize("page", [page_case(page) for page in PAGES])
 def test_a_pages_code_runs_and_its_links_and_commands_exist(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     support.tone_records("shards/a.tfrecord", 30)
