@@ -75,6 +75,20 @@ def bucket(proxy):
     return f"s3://{object_store.BUCKET}/{uuid.uuid4().hex[:8]}"
 
 
+@pytest.fixture(params=["stand-ins", pytest.param("GPUs", marks=pytest.mark.gpu)])
+def strategy(request):
+    """Replicas that are not the host. TF32 is off, since results are held to float32's rounding."""
+    import support
+
+    import tfloop
+    from tfloop.cluster import gpus
+
+    if request.param == "GPUs" and not tf.config.list_logical_devices("GPU"):
+        pytest.skip("TensorFlow sees no GPU")
+    with gpus.tf32_allowed(False):
+        yield tfloop.make_strategy() if request.param == "GPUs" else support.stand_ins(3)
+
+
 @pytest.fixture
 def precision():
     """Sets Keras's global policy for one test."""

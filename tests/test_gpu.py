@@ -20,16 +20,6 @@ from tfloop.loop import update
 L = keras.layers
 
 
-@pytest.fixture(params=["stand-ins", pytest.param("GPUs", marks=pytest.mark.gpu)])
-def strategy(request):
-    if request.param == "stand-ins":
-        return support.stand_ins(3)
-    if not tf.config.list_logical_devices("GPU"):
-        pytest.skip("TensorFlow sees no GPU")
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    return tfloop.make_strategy()
-
-
 def trainer_on(strategy, model, optimizer=adamw, task=None, **options):
     with strategy.scope():
         options = {"verbose": 0, "jit_compile": False, **options}
@@ -69,6 +59,15 @@ def test_weights_equal_a_plain_loop(strategy, accum, xla, known_length):
     expected = plain_loop(dense(3, l2=0.01), adamw(), batched(data, 8 * accum), epochs=2, clip=0.1)
     assert_same_weights(trainer.model.get_weights(), expected, 1e-5)
     assert [row["examples"] for row in history] == [33] * 2
+
+
+def test_with_tf32_as_by_default_weights_stay_near_a_plain_loop(strategy):
+    data = weighted(32)
+    expected = plain_loop(dense(3), keras.optimizers.SGD(0.1), batched(data, 8))
+    tf.config.experimental.enable_tensor_float_32_execution(True)  # The fixture puts it back.
+    trainer = trainer_on(strategy, lambda: dense(3), lambda: keras.optimizers.SGD(0.1))
+    trainer.fit(batched(data, 8))
+    assert_same_weights(trainer.model.get_weights(), expected, 1e-3)
 
 
 def test_float16_skips_an_infinity_on_the_last_device(strategy, precision):

@@ -51,10 +51,10 @@ def dumps(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-def blocks(folder):
-    """The graphs of training, validation and prediction, as they went into the Placer."""
+def blocks(folder, names="block|validate|predict"):
+    """The graphs of some functions, as they went into the Placer."""
     for path in folder.glob("*placer_input*"):
-        if kind := re.search(r"inference__(block|validate|predict)_\d", path.name):
+        if kind := re.search(rf"inference__({names})_\d", path.name):
             text = re.sub(r"CPU:([12])", lambda m: f"GPU:{int(m[1]) - 1}", path.read_text())
             graph = text_format.Parse(text, tf.compat.v1.GraphDef())
             declare_xla_functions(graph)
@@ -111,6 +111,20 @@ def test_no_block_makes_a_gpu_wait(scenario, place, dumps):
     for kind, graph in found.items():
         assert any("GPU:0" in node.device for node in graph.node)
         assert sorted(set(stalls(graph, looped=kind != "predict"))) == [], kind
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    ["defaults", "one GPU", "mean of windows, invariant", "three heads, with unknown labels"],
+)
+def test_scores_are_counted_and_ranked_on_their_gpus(scenario, place, dumps):
+    names = "count_labels|rank_begin|rank_collect|rank_share|rank_count|rank_finish"
+    found = list(blocks(dumps / scenario, names))
+    assert {kind for kind, _ in found} == set(names.split("|"))
+    for kind, graph in found:
+        placed = place(graph)
+        assert any("GPU:0" in node.device for node in placed.node)
+        assert sorted(set(stalls(placed, looped=False))) == [], kind
 
 
 def test_the_check_finds_each_kind_of_stall(place, dumps):

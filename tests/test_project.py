@@ -26,7 +26,16 @@ LAYERS = [
     *({"corpus"}, {"audio"}, {"loop"}, {"tasks"}, {"data"}, {"tracking"}, {"run"}, {"metrics"}),
     *({"cluster"}, {"flag_parser"}, {"flagfile", "options", "startup", "lazy"}),
     *(
-        {"backend", "text", "cores", "progress", "fingerprints", "model_names"},
+        {
+            "backend",
+            "text",
+            "cores",
+            "progress",
+            "fingerprints",
+            "model_names",
+            "terminal",
+            "graphs",
+        },
         {"storage"},
         {"errors", "pools"},
     ),

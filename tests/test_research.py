@@ -198,7 +198,7 @@ def test_find_lr_has_each_steps_own_loss_and_leaves_no_run(
     np.testing.assert_allclose(seen[1][:28], expected, atol=1e-4)
 
 
-def test_the_recent_loss_is_that_since_the_last_log_across_epochs():
+def test_the_recent_loss_is_that_since_the_last_log_in_the_same_epoch():
     x, y = support.tagged(20)
     records = support.Records()
     keywords = {
@@ -210,7 +210,9 @@ def test_the_recent_loss_is_that_since_the_last_log_across_epochs():
     trainer.fit(support.batched((x, y), 4), epochs=3)
     losses = np.mean(keras.ops.binary_crossentropy(y, trainer.model(x), True), 1)
     recent = [row["recent_loss"] for row in records.rows if row["event"] == "train"]
-    np.testing.assert_allclose(recent, np.tile(losses, 3).reshape(5, 12).mean(1), atol=1e-6)
+    # The logs come after steps 3, 1, 4, 2 and 5 of their epochs, of four examples each.
+    spans = [(0, 12), (0, 4), (4, 16), (0, 8), (8, 20)]
+    np.testing.assert_allclose(recent, [losses[a:b].mean() for a, b in spans], atol=1e-6)
 
 
 def test_small_gains_keep_the_best_weights_but_not_the_patience():

@@ -1,15 +1,35 @@
-"""Loads TensorFlow for a command, without its start-up noise."""
+"""The start of a command: when it began, and TensorFlow loaded without its noise."""
 
+import contextlib
+import contextvars
 import gc
 import importlib
 import logging
 import os
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
 
 from tfloop.backend import require_keras_3_on_tensorflow
 
 quiet = False  # Set by the commands. A program's logging is its own affair.
+_job_began: contextvars.ContextVar[float] = contextvars.ContextVar("job_began")
+
+
+@contextlib.contextmanager
+def job() -> Iterator[None]:
+    """Marks the start of the work that leads up to a `fit`, so that it counts as start-up."""
+    token = _job_began.set(time.monotonic())
+    try:
+        yield
+    finally:
+        _job_began.reset(token)
+
+
+def beginning_of_job() -> float:
+    """Returns when the enclosing `job` began, by `time.monotonic`; or outside one, the present."""
+    return _job_began.get(time.monotonic())
 
 
 def load_tensorflow() -> None:

@@ -3,16 +3,20 @@
 CPU:0 is the host; CPU:1 and CPU:2 stand for two GPUs.
 """
 
+import contextlib
 import gc
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 import tfloop
+from tfloop.data.per_worker_feed import ShardFeed
+from tfloop.loop.timing import ReductionClock
 
 sys.path.append(str(Path(__file__).parents[1]))
 import real_labels
@@ -52,6 +56,35 @@ def with_keras_metrics():
     return tfloop.MultiLabel(3, metrics=[ours, keras.metrics.BinaryAccuracy(threshold=0)])
 
 
+def with_keras_aucs():
+    options = {"multi_label": True, "num_labels": 3, "from_logits": True}
+    metrics = [keras.metrics.AUC(curve=curve, name=curve, **options) for curve in ("ROC", "PR")]
+    return tfloop.MultiLabel(3, metrics=metrics)
+
+
+def own_shard():
+    return tfloop.data.PerWorker(lambda epoch, context: unknown_length())
+
+
+@contextlib.contextmanager
+def as_one_of_several_workers():
+    """Makes this lone worker pad its shard and time its reductions, as those of a cluster do."""
+
+    def shard_feed(group, data, unpack, running):
+        return ShardFeed(group, lambda epoch: data.function(epoch, None), unpack, running)
+
+    def running_clock(group):
+        clock = ReductionClock(group)
+        clock._runs = True
+        return clock
+
+    with (
+        mock.patch("tfloop.loop.sources.per_worker_feed", shard_feed),
+        mock.patch("tfloop.loop.train_step.ReductionClock", running_clock),
+    ):
+        yield
+
+
 def tokens():
     return keras.Sequential([keras.Input([4], dtype="int64"), L.Embedding(5, 5)])
 
@@ -78,6 +111,8 @@ SCENARIOS = {
         **NO_XLA,
     },
     "a Keras metric": {"task": with_keras_metrics},
+    "Keras's AUCs": {"task": with_keras_aucs},
+    "a shard for each worker": {"data": own_shard, "context": as_one_of_several_workers, **NO_XLA},
     "tokens": {
         "model": tokens,
         "task": lambda: tfloop.TokenPrediction(0),
@@ -120,19 +155,22 @@ def run(
     gpus=2,
     policy="float32",
     groups=lambda model: [],
+    context=contextlib.nullcontext,
     **options,
 ):
     keras.mixed_precision.set_global_policy(policy)
     strategy = support.stand_ins(gpus)
     data = data() if data else support.tagged(8)
-    size = None if isinstance(data, tf.data.Dataset) else 4
+    is_sharded = isinstance(data, tfloop.data.PerWorker)
+    size = None if is_sharded or isinstance(data, tf.data.Dataset) else 4
     with strategy.scope():
         task = task() if task else tfloop.MultiLabel(3)
         model = model()
         options |= {"parameter_groups": groups(model), "verbose": 0}
         trainer = tfloop.Trainer(model, optimizer(), task, **options)
-    trainer.fit(data, data, batch_size=size)
-    trainer.predict(data, batch_size=size)
+    with context():
+        trainer.fit(data, data, batch_size=size)
+    trainer.predict(unknown_length() if is_sharded else data, batch_size=size)
 
 
 def control():

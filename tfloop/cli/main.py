@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from tfloop import flag_parser, startup
+from tfloop import flag_parser, startup, terminal
 from tfloop.cli import manual
 from tfloop.errors import InputError, Interrupted, RunError, log, without_passwords
 
@@ -73,7 +73,9 @@ def _silence(stream: Any) -> None:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return "Warning: " * (record.levelno >= logging.WARNING) + record.getMessage()
+        if record.levelno < logging.WARNING:
+            return record.getMessage()
+        return terminal.wrapped(f"Warning: {record.getMessage()}", indent=2, stream=sys.stderr)
 
 
 def _set_up_output() -> None:

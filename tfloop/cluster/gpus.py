@@ -1,13 +1,19 @@
-"""The GPUs that a process takes, and the check that no two workers take the same."""
+"""The GPUs that a process takes, and how TensorFlow is to use them."""
 
 import contextlib
 import ctypes
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
 from tfloop.errors import InputError
+
+SLURM_ADVICE = (
+    "start one task a node with --ntasks-per-node=1 and --gpus-per-node, or give several tasks "
+    "--gpu-bind=none."
+)
+_FIRST_WITH_TF32 = (8, 0)  # The compute capability of Ampere.
 
 
 def grow_memory_as_needed() -> None:
@@ -34,15 +40,43 @@ def identities(ordinals: Sequence[int], library: str = "libcuda.so.1") -> list[s
 
 
 def require_own(held: Sequence[Sequence[str]], *, may_share: bool) -> None:
-    """`held` has each worker's GPUs."""
+    """Refuses workers with unequal numbers of GPUs, or with the same GPU.
+
+    Args:
+        held: The identities of each worker's GPUs.
+        may_share: Whether two workers may have the same GPU.
+    """
     if len(set(map(len, held))) > 1:
         counts = ", ".join(str(len(own)) for own in held)
         raise InputError(f"The workers have {counts} GPUs. Give each the same number.")
     holders: dict[str, int] = {}
     for worker, own in enumerate(held):
         for uuid in own:
-            if (first := holders.setdefault(uuid, worker)) != worker and not may_share:
+            first = holders.setdefault(uuid, worker)
+            if first != worker and not may_share:
                 raise InputError(
-                    f"Workers {first} and {worker} have the same GPU. Give each its own: with "
-                    "--gpus-per-task and no --gpu-bind under Slurm, else by CUDA_VISIBLE_DEVICES."
+                    f"Workers {first} and {worker} have the same GPU. Under Slurm, {SLURM_ADVICE} "
+                    "Elsewhere, give each worker its own by CUDA_VISIBLE_DEVICES."
                 )
+
+
+def uses_tf32() -> bool:
+    """Tells whether the GPUs round the inputs of matrix products and convolutions to TF32."""
+    if not tf.config.experimental.tensor_float_32_execution_enabled():
+        return False
+    for gpu in tf.config.get_visible_devices("GPU"):
+        details = tf.config.experimental.get_device_details(gpu)
+        if details.get("compute_capability", (0, 0)) >= _FIRST_WITH_TF32:
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def tf32_allowed(allowed: bool) -> Iterator[None]:
+    """Turns TF32 off for a while, unless it is `allowed`. It never turns TF32 on."""
+    before = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(before and allowed)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(before)

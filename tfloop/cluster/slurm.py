@@ -24,6 +24,11 @@ class Step:
     local_tasks: int
     gpus_bound: bool
 
+    @property
+    def hides_neighbours_gpus(self) -> bool:
+        """Whether other tasks on this node may have GPUs that this task cannot reach."""
+        return self.gpus_bound and self.local_tasks > 1
+
     def own_gpus(self, visible: int) -> range:
         """Which visible GPUs are this task's: all if Slurm bound them, else an equal share."""
         if self.gpus_bound or visible < self.local_tasks:

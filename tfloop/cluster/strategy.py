@@ -8,11 +8,11 @@ import tensorflow as tf
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
 
-from tfloop.cluster import gpus
+from tfloop.cluster import gpus, unused_gpus
 from tfloop.cluster.environment import Cluster, described_cluster
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.cluster.watchdog import DEFAULT_TIMEOUT, watchdog
-from tfloop.errors import InputError, RunError
+from tfloop.errors import InputError, RunError, log
 
 _TOO_LATE = "Call make_strategy() first, before any tensor, data set or model is made."
 _joined: list[tf.distribute.Strategy] = []
@@ -55,6 +55,8 @@ def local_strategy(cpu_replicas: int | None, nccl: bool = True) -> tf.distribute
         os.environ.pop("TF_CONFIG", None)
     gpus.grow_memory_as_needed()
     devices = _cpu_devices(cpu_replicas) if cpu_replicas else _gpu_devices()
+    if not devices:
+        unused_gpus.warn_once()
     if len(devices) > 1:
         return _mirrored(tuple(devices), collectives=nccl and not cpu_replicas)
     if cpu_replicas and _gpu_devices():
@@ -119,10 +121,21 @@ def _join(cluster: Cluster, on_cpu: bool, nccl: bool) -> tf.distribute.Strategy:
             f"Cannot listen on {jobs[job][index]}: {error.message}. If the port is taken, choose "
             "another in TF_CONFIG, or by TFLOOP_PORT under Slurm."
         ) from error
-    group = ReplicaGroup(strategy)
-    group.meet(f"Not every worker arrived of {', '.join(addresses)}.")
-    held = gpus.identities([int(gpu.name.rpartition(":")[2]) for gpu in own])
-    gpus.require_own(group.gather_json(held), may_share=not nccl and not cluster.step)
+    exchange = ReplicaGroup(strategy).exchange
+    exchange.meet(f"Not every worker arrived of {', '.join(addresses)}.")
+    if not on_cpu:
+        # Only the chief's warnings are shown, and it may be another node that lacks a library.
+        warning = exchange.first_complaint(unused_gpus.warning(f"The worker at {jobs[job][index]}"))
+        if warning:
+            log.warning(warning)
+    identities = gpus.identities([int(gpu.name.rpartition(":")[2]) for gpu in own])
+    held = exchange.json_to_chief(identities)
+    exchange.run_on_chief(lambda: gpus.require_own(held, may_share=not nccl and not cluster.step))
+    if nccl and own and cluster.step and cluster.step.hides_neighbours_gpus:
+        log.warning(
+            "Slurm has bound GPUs to tasks that share a node, as --gpus-per-task does. NCCL may "
+            f"then fail with 'invalid device ordinal'. If it does, {gpus.SLURM_ADVICE}"
+        )
     return strategy
 
 

@@ -4,9 +4,12 @@ from typing import TYPE_CHECKING
 
 from tfloop import lazy
 
-__all__ = ["TFRecords"]
+__all__ = ["PerWorker", "TFRecords"]
 
 if TYPE_CHECKING:
+    from tfloop.data.per_worker import PerWorker
     from tfloop.data.tfrecords import TFRecords
 else:
-    __getattr__ = lazy.exports(__name__, {"TFRecords": "tfloop.data.tfrecords"})
+    __getattr__ = lazy.exports(
+        __name__, {"PerWorker": "tfloop.data.per_worker", "TFRecords": "tfloop.data.tfrecords"}
+    )

@@ -1,21 +1,29 @@
 """A batch's way from the host to the replicas: each gets its own rows, on its own device."""
 
+import enum
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.data.ops.multi_device_iterator_ops import OwnedMultiDeviceIterator
-from tensorflow.python.framework.config import is_op_determinism_enabled
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import transforms
 from tfloop.data.batch import Batch, map_present, rows_of
+from tfloop.data.device_prefetch import BATCHES_AHEAD, DevicePrefetcher
+from tfloop.graphs import can_read_clock, plain_variable
 
-# Batches that wait on each device, so that an upload overlaps the steps before it.
-_AHEAD = 2
+# With batches of their own, workers number their rows this far apart, so that dropout differs.
+_ROWS_OF_A_WORKER = 1 << 24
+
+
+class Delivery(enum.Enum):
+    """What each worker's data set gives it."""
+
+    WHOLE_BATCHES = "every global batch, of which it uses only its own rows"
+    OWN_ROWS = "its own rows of every global batch, with that batch's size in `total`"
+    OWN_BATCHES = "batches of its own, which are stand-ins where `real` is false"
 
 
 class BatchDistributor:
@@ -25,9 +33,14 @@ class BatchDistributor:
     all that stays on the host anyway, is cut on the host inside the step.
 
     Args:
-        unpack: From an element to its `Batch`.
-        shared: Whether each worker sees whole global batches, and not just its own rows.
+        group: The replicas.
+        element_spec: The form of the elements.
+        unpack: Gives the `Batch` in an element.
+        delivery: What the elements are to this worker.
         may_end: Whether the end of the data comes unannounced.
+
+    Attributes:
+        signature: It is equal for data sets that can share a traced graph.
     """
 
     def __init__(
@@ -36,42 +49,47 @@ class BatchDistributor:
         element_spec: Any,
         unpack: Callable[[Any], Batch],
         *,
-        shared: bool,
+        delivery: Delivery,
         may_end: bool,
     ) -> None:
-        self._group, self._unpack, self._shared, self._may_end = group, unpack, shared, may_end
+        self._group = group
+        self._unpack = unpack
+        self._delivery = delivery
+        self._may_end = may_end
         dense = all(
             spec is None or (isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string)
             for spec in tf.nest.flatten(unpack(element_spec))
         )
-        self._prefetches = dense and group.host not in group.devices
-        # tf.timestamp raises under op determinism.
-        self._timed = not is_op_determinism_enabled()
-        # Data sets with the same signature can share a traced graph.
-        self.signature = (shared, may_end, str(element_spec), self._timed)
+        self._prefetches = dense and not group.on_host
+        self._prefetcher = DevicePrefetcher(group.devices, group.host)
+        self._last_dataset: tf.data.Dataset | None = None
+        self._last_dealt: tf.data.Dataset | None = None
+        self._timed = can_read_clock()
+        self.signature = (delivery, may_end, str(element_spec), self._timed)
 
     def iterator(self, dataset: tf.data.Dataset) -> Any:
-        """What `next_batches` and `each_batch` take."""
-        if not self._prefetches:
-            with tf.device(self._group.host):
+        """Returns what `next_batches` and `each_batch` take."""
+        with tf.device(self._group.host):
+            if not self._prefetches:
                 return iter(dataset)
+            if dataset is not self._last_dataset:
+                self._last_dataset = dataset
+                self._last_dealt = self._dealt(dataset)
+            return self._prefetcher.iterator(self._last_dealt)
 
-        def parts(asked: tf.Tensor, element: Any, got: tf.Tensor) -> tf.data.Dataset:
+    def _dealt(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        """Returns each replica's part of each batch in turn, with the notes on that batch."""
+
+        def parts(asked: tf.Tensor, element: Any, arrived: tf.Tensor) -> tf.data.Dataset:
             batch = self._unpack(element)
-            notes = tf.stack([got - asked, self._checksum(batch)])
+            notes = self._notes(batch, arrived - asked)
             each = (tf.data.Dataset.from_tensors((part, notes)) for part in self._deal(batch))
             return functools.reduce(tf.data.Dataset.concatenate, each)
 
         plain = tf.autograph.experimental.do_not_convert
-        with tf.device(self._group.host):
-            clock = tf.data.Dataset.from_tensors(0).repeat().map(plain(lambda _: self._now()))
-            timed = tf.data.Dataset.zip((clock, dataset.prefetch(_AHEAD), clock))
-            dealt = timed.flat_map(plain(parts))
-            iterator = OwnedMultiDeviceIterator(
-                dealt, self._group.devices, _AHEAD, _AHEAD, self._group.host
-            )
-        iterator.dataset = dealt  # Or the Python functions in it would be collected.
-        return iterator
+        clock = tf.data.Dataset.from_tensors(0).repeat().map(plain(lambda _: self._now()))
+        timed = tf.data.Dataset.zip((clock, dataset.prefetch(BATCHES_AHEAD), clock))
+        return timed.flat_map(plain(parts))
 
     def next_batches(self, iterator: Any) -> list[Batch]:
         """In a graph: the next batch of each local replica."""
@@ -97,8 +115,8 @@ class BatchDistributor:
                 with tf.device(host):
                     batch = self._unpack(got)
                     batches, noted = self._deal(batch), None
-                    if self._compares:
-                        noted = tf.stack([tf.constant(0, tf.float64), self._checksum(batch)])
+                    if self._compares or self._delivery is Delivery.OWN_BATCHES:
+                        noted = self._notes(batch, tf.constant(0, tf.float64))
             if noted is not None:
                 with tf.device(notes.device):
                     notes.assign_add(noted, read_value=False)
@@ -133,7 +151,7 @@ class BatchDistributor:
             return tf.while_loop(tf.less, body, (0, limit), parallel_iterations=1)[0]
 
     def report(self, taken: tf.Tensor) -> tf.Tensor:
-        """In a graph, after a block: float64 [batches, seconds spent waiting, checksum].
+        """In a graph, after a block: float64 [real batches, seconds spent waiting, checksum].
 
         By the checksum of the labels, workers can tell that they read the same batches.
         """
@@ -142,22 +160,21 @@ class BatchDistributor:
             tally.assign(np.zeros(tally.shape))
         # A host that runs ahead of its GPUs waits for them too. That is no lack of input, unless
         # the uploads had to wait as well.
-        waited = tf.minimum(waited, notes[0]) if self._prefetches else waited
-        return tf.stack([tf.cast(taken, tf.float64), waited, notes[1]])
+        upload_wait, checksum, stand_ins = tf.unstack(notes)
+        if self._prefetches:
+            waited = tf.minimum(waited, upload_wait)
+        return tf.stack([tf.cast(taken, tf.float64) - stand_ins, waited, checksum])
 
     @functools.cached_property
     def _tallies(self) -> tuple[tf.Variable, tf.Variable]:
-        """The seconds that the loop waited; and those that the uploads did, with the checksum."""
-        made = []
-        for device, shape in ((self._group.host, ()), (self._group.devices[0], (2,))):
-            # Not tf.Variable, which would be mirrored if the caller is in a strategy's scope.
-            with tf.init_scope(), tf.device(device):
-                made.append(ResourceVariable(np.zeros(shape), trainable=False))
-        return made[0], made[1]
+        """The variables that sum a block's seconds of waiting for batches, and their notes."""
+        waited = plain_variable(np.zeros(()), self._group.host)
+        notes = plain_variable(np.zeros(3), self._group.devices[0])
+        return waited, notes
 
     @property
     def _compares(self) -> bool:
-        return self._shared and self._group.workers > 1
+        return self._delivery is Delivery.WHOLE_BATCHES and self._group.workers > 1
 
     def _now(self) -> tf.Tensor:
         return tf.timestamp() if self._timed else tf.constant(np.nan, tf.float64)
@@ -168,21 +185,34 @@ class BatchDistributor:
         A replica for which none is left gets another's row as a stand-in, since not every GPU
         kernel takes an empty batch.
         """
-        group, held = self._group, rows_of(batch)
-        total, batch = held if self._shared else batch.total, batch._replace(total=None)
-        if group.replicas == 1:
-            return [batch._replace(first=tf.constant(0, tf.int64))]
-        numbers = np.arange(group.local_replicas + 1, dtype=np.int32) + group.first_replica
-        least: Any = np.minimum if isinstance(total, int) else tf.minimum
-        edges = numbers * (total // group.replicas) + least(numbers, total % group.replicas)
-        own = edges if self._shared else edges - edges[0]
-        starts = least(own[:-1], held - 1)
-        stops = -least(-own[1:], -starts - 1)
-        first, real = tf.cast(edges, tf.int64), tf.greater(edges[1:], edges[:-1])
+        rows = batch._replace(total=None, real=None)
+        if self._group.replicas == 1:
+            return [rows._replace(first=tf.constant(0, tf.int64))]
+        edges = self._edges(batch)
+        own_edges = edges if self._delivery is Delivery.WHOLE_BATCHES else edges - edges[0]
+        starts = _minimum(own_edges[:-1], rows_of(batch) - 1)
+        stops = _maximum(own_edges[1:], starts + 1)
+        first = tf.cast(edges, tf.int64)
+        real = tf.greater(edges[1:], edges[:-1])
+        if self._delivery is Delivery.OWN_BATCHES:
+            first += self._group.index * _ROWS_OF_A_WORKER
+            real &= batch.real
         return [
-            _part(batch, starts[r], stops[r])._replace(first=first[r], real=real[r])
-            for r in range(group.local_replicas)
+            _part(rows, starts[r], stops[r])._replace(first=first[r], real=real[r])
+            for r in range(self._group.local_replicas)
         ]
+
+    def _edges(self, batch: Batch) -> Any:
+        """Returns the rows at which the local replicas' shares begin, and where the last ends."""
+        group = self._group
+        total = batch.total if self._delivery is Delivery.OWN_ROWS else rows_of(batch)
+        numbers = np.arange(group.local_replicas + 1, dtype=np.int32)
+        if self._delivery is Delivery.OWN_BATCHES:
+            sharers = group.local_replicas
+        else:
+            sharers = group.replicas
+            numbers += group.first_replica
+        return numbers * (total // sharers) + _minimum(numbers, total % sharers)
 
     def _transformed(self, batches: list[Batch]) -> list[Batch]:
         done = []
@@ -190,6 +220,11 @@ class BatchDistributor:
             with tf.device(device):
                 done.append(transforms.applied(batch))
         return done
+
+    def _notes(self, batch: Batch, upload_wait: tf.Tensor) -> tf.Tensor:
+        """Returns the upload's wait for a batch, its checksum, and 1 if it is a stand-in."""
+        stand_in = False if batch.real is None else ~batch.real
+        return tf.stack([upload_wait, self._checksum(batch), tf.cast(stand_in, tf.float64)])
 
     def _checksum(self, batch: Batch) -> tf.Tensor:
         labels = tf.nest.flatten(batch.y)[0]
@@ -199,14 +234,27 @@ class BatchDistributor:
         return tf.cast(tf.bitcast(digest[0, :4], tf.int32), tf.float64)
 
 
+def _minimum(first: Any, second: Any) -> Any:
+    """Keeps to NumPy where it can, so that a batch of a fixed size has parts of fixed sizes."""
+    if tf.is_tensor(first) or tf.is_tensor(second):
+        return tf.minimum(first, second)
+    return np.minimum(first, second)
+
+
+def _maximum(first: Any, second: Any) -> Any:
+    return -_minimum(-first, -second)
+
+
 def _part(batch: Batch, start: Any, stop: Any) -> Batch:
+    cut = functools.partial(take_rows, start=start, stop=stop)
     if batch.mix is None:
-        return map_present(functools.partial(_rows, start, stop), batch)
-    rest = map_present(functools.partial(_rows, start, stop), batch._replace(x=None, scale=None))
+        return map_present(cut, batch)
+    rest = map_present(cut, batch._replace(x=None, scale=None))
     return rest._replace(x=batch.x[start : stop + 1], scale=batch.scale[start : stop + 1])
 
 
-def _rows(start: Any, stop: Any, tensor: Any) -> Any:
+def take_rows(tensor: Any, start: Any, stop: Any) -> Any:
+    """Returns some rows of a dense, ragged or sparse tensor."""
     if not isinstance(tensor, tf.SparseTensor):
         return tensor[start:stop]
     rest = tensor.shape.rank - 1

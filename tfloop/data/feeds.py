@@ -1,9 +1,11 @@
 """Iterators over any kind of data, opened at any place in a run."""
 
 import abc
+import contextlib
 import functools
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ import tensorflow as tf
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import shutdown, transforms
 from tfloop.data.batch import Batch, map_present
-from tfloop.data.distributor import BatchDistributor
+from tfloop.data.distributor import BatchDistributor, Delivery
 from tfloop.data.loader import Loader
 from tfloop.data.read_ahead import ReadAhead
 from tfloop.data.spec import DataSpec
@@ -24,15 +26,28 @@ class Feed(abc.ABC):
     """Batches for the loop.
 
     With `running`, one stream runs on across epochs; otherwise an epoch is one pass.
+
+    Attributes:
+        batch_spec: The form of a batch as the model gets it.
+        batches: How many batches a pass has, if that is known beforehand.
+        last_length: How many batches the last whole pass had, if one was noted.
+        delivery: What the data set gives each worker.
+        shards: For `PerWorker` data, among how many workers it is divided.
+        endless: Whether a pass never ends.
+        fingerprint: A short text by which a resumed run knows the data again.
+        spec: For clips, how they were read.
+        entry: The part of the model that takes batches which have been through the rest.
     """
 
     batch_spec: Batch
-    batches: int | None  # In one pass, if that is known.
-    shared: bool  # Whether each worker sees whole global batches, and not just its own rows.
+    batches: int | None
+    last_length: int | None = None
+    delivery: Delivery
+    shards: int | None = None
     endless = False
     fingerprint: str | None = None
     spec: DataSpec | None = None
-    entry: Any = None  # The part of the model that takes batches which have been through the rest.
+    entry: Any = None
 
     def __init__(
         self,
@@ -42,18 +57,42 @@ class Feed(abc.ABC):
         running: bool,
     ) -> None:
         """`dataset` is one pass, and `unpack` gives the batch in each of its elements."""
-        self._dataset, self._unpack, self.running = dataset, unpack, running
-        self.batch_spec = transforms.spec_after(unpack(dataset.element_spec))._replace(total=None)
-        may_end = self.batches is None and not self.endless
+        self._dataset = dataset
+        self.unpack = unpack
+        self.running = running
+        batch_spec = transforms.spec_after(unpack(dataset.element_spec))
+        self.batch_spec = batch_spec._replace(total=None, real=None)
+        padded = self.delivery is Delivery.OWN_BATCHES
+        may_end = self.batches is None and not self.endless and not padded
         self.distributor = BatchDistributor(
-            group, dataset.element_spec, unpack, shared=self.shared, may_end=may_end
+            group, dataset.element_spec, unpack, delivery=self.delivery, may_end=may_end
         )
         self._iterator: Any = None
         self._place: Any = None
 
+    @property
+    def brings_batches(self) -> bool:
+        """Whether the user has made the batches, so that `batch_size` means nothing to them."""
+        return self.delivery is not Delivery.OWN_ROWS
+
+    def batches_of_all_workers(self, own: int) -> int:
+        """Returns how many batches a block took, given how many this worker had for it."""
+        return own
+
+    def most_batches(self, done: int) -> float:
+        """Returns the most batches that a block should ask for, after `done` of this pass."""
+        return math.inf
+
     def one_pass(self) -> Any:
         """An iterator over one pass, from its start."""
         return self.distributor.iterator(self._dataset)
+
+    @contextlib.contextmanager
+    def whole_pass(self, *, again: bool) -> Iterator[Any]:
+        """Gives an iterator that the caller takes to the end. With `again`, more passes follow."""
+        iterator = self.one_pass()
+        yield iterator
+        shutdown.close(iterator)
 
     @abc.abstractmethod
     def key(self, position: Position) -> Any:
@@ -71,12 +110,15 @@ class Feed(abc.ABC):
     def peek(self) -> Batch:
         """The first batch."""
         for element in self._dataset:
-            return transforms.applied(self._unpack(element))
+            return transforms.applied(self.unpack(element))
         raise InputError("The data set holds no batch.")
 
     def at(self, position: Position) -> Any:
         """An iterator that stands at `position`: the live one, if it does."""
         if self._place != self.key(position):
+            if self._iterator is not None:
+                shutdown.close(self._iterator)
+                self._iterator = None
             self._iterator = self.distributor.iterator(self.dataset_from(position))
         self._place = None  # Unknown, should the block fail.
         return self._iterator
@@ -143,18 +185,30 @@ class PythonFeed(Feed):
 class LoaderFeed(PythonFeed):
     """One of tfloop's own sources. Its position is a number, so resuming reads nothing."""
 
-    shared = False
+    delivery = Delivery.OWN_ROWS
     batches: int
 
     def __init__(self, group: ReplicaGroup, loader: Loader, running: bool = False) -> None:
         self.loader, self.batches = loader, loader.sampler.batches
         self.fingerprint, self.spec, self.entry = loader.fingerprint, loader.spec, loader.entry
         self._ahead = ReadAhead(loader)
+        self._at_next_pass: Any = None
         super().__init__(group, self._batches(0, endless=False), without_none_specs, running)
 
     @functools.cached_property
     def checksum(self) -> str | None:
         return self.loader.checksum()
+
+    @contextlib.contextmanager
+    def whole_pass(self, *, again: bool) -> Iterator[Any]:
+        """Lets one iterator serve pass after pass, so that each finds its first batches ready."""
+        if not again:
+            yield self.one_pass()
+            return
+        iterator = self._at_next_pass or self.distributor.iterator(self._dataset.repeat())
+        self._at_next_pass = None  # Its place is unknown, should the pass be cut short.
+        yield iterator
+        self._at_next_pass = iterator
 
     def key(self, position: Position) -> int:
         if self.running:
@@ -181,24 +235,23 @@ class LoaderFeed(PythonFeed):
 class DatasetFeed(Feed):
     """A user's `tf.data` pipeline, or a function that makes one for each epoch."""
 
-    shared = True
+    delivery = Delivery.WHOLE_BATCHES
 
     def __init__(
         self, group: ReplicaGroup, data: Any, unpack: Callable[[Any], Batch], running: bool = False
     ) -> None:
         self._make = None if isinstance(data, tf.data.Dataset) else data
         dataset = self._for_epoch(1) if self._make else data
-        for spec in tf.nest.flatten(unpack(dataset.element_spec)):
-            if spec is not None and not spec.shape.rank:
-                raise InputError(
-                    f"The data must be batches of known rank, but is {dataset.element_spec}."
-                    " Call .batch(n) on it, or give its tensors a shape with tf.ensure_shape."
-                )
+        require_batches(dataset, unpack)
         length = int(dataset.cardinality())
         self.endless = length == tf.data.INFINITE_CARDINALITY
         # The epochs of a function may differ in length.
         self.batches = length if length >= 0 and not self._make else None
         super().__init__(group, dataset, unpack, running)
+
+    def one_pass(self) -> Any:
+        """Calls a function anew, since a seeded shuffle would give another order at each pass."""
+        return self.distributor.iterator(self._for_epoch(1) if self._make else self._dataset)
 
     def catch_up(self, position: Position) -> None:
         # A seeded `shuffle` takes its next order each time that an iterator is made.
@@ -218,10 +271,24 @@ class DatasetFeed(Feed):
 
     def _for_epoch(self, epoch: int) -> tf.data.Dataset:
         assert self._make
-        dataset = self._make(epoch)
-        if not isinstance(dataset, tf.data.Dataset):
-            raise InputError(f"A function given as data must return a Dataset, not {dataset!r}.")
-        return dataset
+        return made_by_user(self._make(epoch))
+
+
+def made_by_user(dataset: Any) -> tf.data.Dataset:
+    """Returns what a user's function gave, having checked that it is a Dataset."""
+    if not isinstance(dataset, tf.data.Dataset):
+        raise InputError(f"A function given as data must return a Dataset, not {dataset!r}.")
+    return dataset
+
+
+def require_batches(dataset: tf.data.Dataset, unpack: Callable[[Any], Batch]) -> None:
+    """Refuses a data set whose elements are not batches."""
+    for spec in tf.nest.flatten(unpack(dataset.element_spec)):
+        if spec is not None and not spec.shape.rank:
+            raise InputError(
+                f"The data must be batches of known rank, but is {dataset.element_spec}."
+                " Call .batch(n) on it, or give its tensors a shape with tf.ensure_shape."
+            )
 
 
 def without_none_specs(spec: Batch) -> Batch:

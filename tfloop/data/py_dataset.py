@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch
+from tfloop.data.distributor import Delivery
 from tfloop.data.feeds import PythonFeed, without_none_specs
 from tfloop.data.loader import as_arrays, dtype_of
 from tfloop.data.sampler import Sampler
@@ -21,7 +22,7 @@ _SAMPLED, _NO_END = 4, 1 << 62
 class PyDatasetFeed(PythonFeed):
     """With a seed, the batches come in a new order each pass, and its epoch hooks are called."""
 
-    shared = True
+    delivery = Delivery.WHOLE_BATCHES
 
     def __init__(
         self,

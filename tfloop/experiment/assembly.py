@@ -15,7 +15,7 @@ from tensorflow.python.eager import context
 from tfloop import options
 from tfloop.audio import models
 from tfloop.audio.backbones.backbone import Backbone
-from tfloop.cluster import signals
+from tfloop.cluster import gpus, signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.cluster.strategy import make_strategy
 from tfloop.data import folds, reading
@@ -124,7 +124,7 @@ def assembled(
         with strategy.scope():
             model, origin = _model(settings, train, resumed, objects.model, backbone)
         rows = {
-            "Devices": f"{summary.devices(group)}, {settings.precision}",
+            "Devices": f"{summary.devices(group)}, {summary.precision(settings, group)}",
             "Train": summary.size(train, len(train_files)),
             "Valid": summary.size(valid, len(valid_files or train_files)) if valid else "none",
             "Fold": fold,
@@ -223,7 +223,8 @@ def _process_settings(settings: TrainSettings) -> Iterator[None]:
     try:
         global_state.set_global_attribute(names[0], None)  # Keras 3.9 would draw on from it.
         keras.utils.set_random_seed(settings.seed)
-        with model_loading.precision(half if half == "float32" else f"mixed_{half}"):
+        policy = half if half == "float32" else f"mixed_{half}"
+        with model_loading.precision(policy), gpus.tf32_allowed(settings.tf32):
             yield
     finally:
         random.setstate(python)

@@ -81,7 +81,7 @@ class EmbeddingCache:
             how = [self._recipe, some.fingerprint(), schema, clips.spec.window, every]
             place = cache.entry([], how, ".npy")
             shape = (done[1] - done[0], self._backbone.width + 1)
-            if not self._group.exchange([_is_whole(place, shape)]).all():
+            if not self._group.exchange.all_true(_is_whole(place, shape)):
                 self._compute(some, every, place, shape, lambda n, before=done[0]: tell(before + n))
             parts.append(np.load(place, "r"))
         cache.trim()
@@ -118,7 +118,7 @@ class EmbeddingCache:
             raise InputError(f"The backbone fails on a batch of windows: {cause}") from error
 
     def _look_for_signal(self) -> None:
-        if number := int(self._group.exchange([signals.received()]).max()):
+        if number := int(self._group.exchange.largest([signals.received()])[0]):
             raise signals.interruption(number, "while embedding. The same command goes on.")
 
 

@@ -16,6 +16,7 @@ from tfloop.experiment.results import Evaluation
 from tfloop.experiment.run_report import Thresholds
 from tfloop.experiment.stored_model import StoredModel
 from tfloop.fingerprints import same_data
+from tfloop.loop import out_of_memory
 from tfloop.report import assessment, tables, thresholds
 from tfloop.report.scored import Scored
 from tfloop.run import files
@@ -39,9 +40,9 @@ def evaluate(stored: StoredModel, data: Any, settings: EvaluateSettings) -> Eval
     if kind := stored.task.label_kind:
         result = _assess(stored, feed, kind, settings, scored_on)
     else:
-        result = Evaluation(
-            stored.evaluator.evaluate(feed, Display(False)), None, scored_on, stored.best
-        )
+        with out_of_memory.explained_for_inference():
+            figures = stored.evaluator.evaluate(feed, Display(False))
+        result = Evaluation(figures, None, scored_on, stored.best)
     if not stored.knows_loss:
         result.pop("loss", None)
         log.warning("The run had a loss of its own, which is not stored. `loss` is left out.")

@@ -134,6 +134,12 @@ class TrainSettings(TrainerConfig, DataSettings):
         "float16 and bfloat16 are mixed: weights, loss and metrics stay float32.",
         choices=("float32", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16"),
     )
+    tf32: bool = option(
+        True,
+        "Whether GPUs from Ampere on may round the inputs of float32 matrix products and "
+        "convolutions to TF32, which is faster and has 10 bits of precision.",
+        free=True,
+    )
     seed: int = option(0, "Seeds weights, order and augmentation.", least=0, below=2**32)
     monitor: str | None = option(
         None,

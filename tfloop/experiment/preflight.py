@@ -64,6 +64,7 @@ def _as_one_worker() -> Iterator[bool]:
         yield chief
 
 
+@startup.job()
 def _train(given: TrainSettings, objects: Objects, chief: bool) -> None:
     given = _with_earlier_backbone(given)
     _check(given)

@@ -10,7 +10,7 @@ from tfloop.errors import RunError, log
 from tfloop.experiment import stored_flags
 from tfloop.report import page
 from tfloop.report.assessment import Assessment
-from tfloop.run import files, history
+from tfloop.run import files, history, time_use
 from tfloop.run.folder import RunFolder
 
 TUNED_HERE = ", on which the thresholds were tuned"
@@ -58,5 +58,6 @@ def page_of(
         settings=stored_flags.as_text(settings_of(folder)),
         assessment=assessment,
         scored_on=scored_on,
+        time_use=time_use.read(folder.time_use),
         best=best if best and "monitor" in best else None,
     )

@@ -45,7 +45,8 @@ class StoredModel:
             self.model = model_loading.with_weights(self._model(given.model), folder, weights)
         self.task = given.task or self._task()
         group = ReplicaGroup(strategy)
-        self.evaluator = Evaluator(group, self.model, self.task)
+        self._tf32 = self.settings.tf32 if self.settings else True
+        self.evaluator = Evaluator(group, self.model, self.task, tf32=self._tf32)
         self._sources = Sources(group, self.model, self.task, None, folder)
 
     @property
@@ -68,7 +69,7 @@ class StoredModel:
         """The same, with what its classifier takes as the outputs."""
         twin, group = copy.copy(self), self.evaluator.group
         twin.task = ClassifierInputs(self.task)
-        twin.evaluator = Evaluator(group, self.model, twin.task)
+        twin.evaluator = Evaluator(group, self.model, twin.task, tf32=self._tf32)
         return twin
 
     def _model(self, given: Any) -> keras.Model:

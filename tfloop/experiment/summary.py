@@ -5,6 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from tfloop import terminal
+from tfloop.cluster import gpus
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.clips import Clips
 from tfloop.data.spec import DataSpec
@@ -12,6 +14,7 @@ from tfloop.errors import listing
 from tfloop.experiment.flags import TrainSettings
 from tfloop.report import formats
 
+_NAME_COLUMNS = 10
 _FORMATS = {
     "float_list": "a float list",
     "int64_list": "an int64 list",
@@ -30,7 +33,8 @@ _POOLING = {"mean": "the mean over", "max": "the maximum over", "center": "the m
 def table(rows: dict[str, str]) -> str:
     # Names from the data must not reach a terminal as control characters.
     clean = {name: formats.printable(text) for name, text in rows.items() if text}
-    return "\n".join(f"{name + ':':<10}{text}" for name, text in clean.items())
+    lines = [f"{name + ':':<{_NAME_COLUMNS}}{text}" for name, text in clean.items()]
+    return "\n".join(terminal.wrapped(line, indent=_NAME_COLUMNS) for line in lines)
 
 
 def devices(group: ReplicaGroup) -> str:
@@ -38,6 +42,15 @@ def devices(group: ReplicaGroup) -> str:
     collective = f", {group.collective}" if group.replicas > 1 else ""
     workers = f" on {group.workers} workers" if group.workers > 1 else ""
     return f"{group.replicas} {kind} replica{'s' * (group.replicas > 1)}{workers}{collective}"
+
+
+def precision(settings: TrainSettings, group: ReplicaGroup) -> str:
+    """Names the run's precision, and TF32 wherever that is used or was turned off."""
+    if not settings.tf32:
+        return f"{settings.precision} without TF32"
+    if group.on_gpu and gpus.uses_tf32():
+        return f"{settings.precision} with TF32 (--notf32 turns it off)"
+    return settings.precision
 
 
 def size(clips: Clips, files: int) -> str:

@@ -1,8 +1,8 @@
 """What blocks of training and of validation share."""
 
-import functools
+import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,20 +14,39 @@ from tfloop.errors import InputError
 from tfloop.tasks import Task
 
 
-def traced(function: Callable[..., Any], *arguments: Any, xla: bool = False) -> Any:
-    """`function` as a `tf.function`, with its first arguments bound.
+class BlockReport(NamedTuple):
+    """What the host reads back after a block.
 
-    As a partial it has its own count of traces, so that TensorFlow does not take one trace for
-    each of several replicas or trainers for retracing, and warn.
+    Attributes:
+        batches: How many batches the block took. With `PerWorker`, the most of any worker.
+        seconds: How long the block ran.
+        input_seconds: How long it waited for batches, or NaN if the graph may not read the clock.
+        checksum: A sum over the labels, which is equal on workers that read the same batches.
+        rest: The further numbers that this kind of block returns.
     """
-    bound = functools.partial(function, *arguments)
-    bound.__name__ = function.__name__  # type: ignore[attr-defined]
-    return tf.function(bound, jit_compile=xla or None, autograph=False)
+
+    batches: int
+    seconds: float
+    input_seconds: float
+    checksum: float
+    rest: list[float]
+
+
+def run(
+    group: ReplicaGroup, feed: Feed, block: Callable[..., tf.Tensor], iterator: Any, limit: int
+) -> BlockReport:
+    """Runs a compiled block on up to `limit` batches of `feed`."""
+    start = time.perf_counter()
+    numbers = call(group, feed, block, iterator, np.int32(limit)).tolist()
+    seconds = time.perf_counter() - start
+    own_batches, input_seconds, checksum, *rest = numbers
+    batches = feed.batches_of_all_workers(int(own_batches))
+    return BlockReport(batches, seconds, input_seconds, checksum, rest)
 
 
 def call(group: ReplicaGroup, feed: Feed, function: Callable[..., Any], *arguments: Any) -> Any:
     """Runs a compiled function that reads from `feed`, and reads its result back."""
-    with group.waiting():
+    with group.watching_workers():
         try:
             return map_present(lambda tensor: tensor.numpy(), function(*arguments))
         except tf.errors.OpError as error:
@@ -39,15 +58,16 @@ def call(group: ReplicaGroup, feed: Feed, function: Callable[..., Any], *argumen
             raise InputError(f"The input pipeline failed: {cause}") from error
 
 
-def agree(group: ReplicaGroup, numbers: Sequence[float], checksum: float) -> np.ndarray:
-    """All workers' numbers after a block, having checked that they read the same batches."""
-    rows = group.exchange([*numbers, checksum])
-    if len(set(rows[:, -1])) > 1:
+def agree(group: ReplicaGroup, numbers: Sequence[float], checksum: float) -> list[float]:
+    """Returns the largest of each number over all workers, if they read the same batches."""
+    *largest, highest, negated_lowest = group.exchange.largest([*numbers, checksum, -checksum])
+    if highest != -negated_lowest:
         raise InputError(
             "The workers read different batches from the data set, so some examples would "
-            "count twice and others never. Give every shuffle a seed, and do not shard it."
+            "count twice and others never. Give every shuffle a seed, and do not shard it; or "
+            "give each worker its own part with tfloop.data.PerWorker."
         )
-    return rows[:, :-1]
+    return largest
 
 
 def forward(task: Task, model: Any, batch: Batch, training: bool) -> Any:

@@ -1,24 +1,37 @@
-"""Writes a run's checkpoints, best weights and history, and restores them on resuming."""
+"""Saves a run's checkpoints, best weights and history behind the steps, and restores them."""
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tfloop.errors import InputError, RunError, log
 from tfloop.loop import layer_state
 from tfloop.loop.train_state import TrainState
-from tfloop.run import files, history, resuming
+from tfloop.run import files, history, resuming, time_use
+from tfloop.run.background import BackgroundWriter
+from tfloop.run.checkpoints import Checkpoint
 from tfloop.run.folder import LostBest, RunFolder, Weights
 from tfloop.run.frozen import LostFrozen
 from tfloop.tracking.callback import Callback
 
 
 class Checkpointer:
-    """Every worker calls these methods; the chief alone writes. Without a folder they do nothing.
+    """Copies a run's state to the chief's host, where a thread writes it while training goes on.
 
-    `described` is what `run_description.describe` gives.
+    Every worker calls these methods, and the chief alone writes. Without a folder they do nothing.
+    At most one copy of the state waits to be written: the next is not taken until it is on the
+    disk.
+
+    Args:
+        folder: The run's folder, if it has one.
+        state: What is saved.
+        callbacks: Their state is saved too.
+        described: What `run_description.describe` gives.
     """
 
     def __init__(
@@ -28,120 +41,250 @@ class Checkpointer:
         callbacks: Sequence[Callback],
         described: Mapping[str, Any],
     ) -> None:
-        self._folder, self._state, self._group = folder, state, state.group
-        self._callbacks, self._described = callbacks, described
-        self._writes = folder if state.group.is_chief else None
-        self._rows: history.Writer | None = None
+        self._folder = folder
+        self._state = state
+        self._exchange = state.group.exchange
+        self._callbacks = callbacks
+        self._described = described
+        self._output: _Output | None = None  # Only the chief has one.
         self._saved_at = time.monotonic()
+        # The arrays of the best weights by their variables' ids, for the checkpoint of that step.
+        self._copied: dict[int, np.ndarray] = {}
+
+    @property
+    def saves(self) -> bool:
+        """Whether the run has a folder."""
+        return self._folder is not None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[bool]:
-        """Claims the folder and, if no step was taken, restores. Tells whether it did."""
-        progress, folder = self._state.progress, self._writes
+        """Claims the folder and, if no step was taken, restores the run. Tells whether it did."""
+        folder = self._folder
+        if not folder:
+            yield False
+            return
+        is_chief = self._state.group.is_chief
         with contextlib.ExitStack() as stack:
-            if folder:
+            if is_chief:
                 stack.enter_context(folder.claimed())
-            self._catch_up()
-            restored = bool(self._folder and not progress.step and self._restore(self._folder))
-            if folder:
-                if not progress.step:
-                    folder.clear_for_new_run()
-                elif not restored:
-                    _require_history(folder, progress.rows)
-                if not restored or not folder.model.exists():
-                    files.write_json(folder.model, self._described["model"])
-                    if self._described["data"]:
-                        files.write_json(folder.data_spec, self._described["data"])
-                folder.frozen.keep(self._state.frozen_arrays())
-                self._rows = history.Writer(folder.metrics, progress.rows, progress.step)
-                stack.callback(self._rows.close)
+            # The other workers must see the folder as the chief found it when it had the lock.
+            self._exchange.meet()
+            folder.refresh()
+            restored = not self._state.progress.step and self._restore(folder)
+            if is_chief:
+                self._prepare(folder, restored)
+                self._output = stack.enter_context(_Output(folder, self._state))
             yield restored
 
-    def write(self, record: Mapping[str, Any]) -> None:
-        if self._rows:
-            self._rows.write(record)
+    def add_row(self, record: Mapping[str, Any]) -> None:
+        """Adds a row to metrics.jsonl, behind all that was saved before."""
+        if self._output:
+            self._output.add_row(record)
+
+    def add_time_use(self, job: time_use.TimeUse) -> None:
+        """Adds this job's time to that of the run."""
+        if self._output:
+            path = self._output.folder.time_use
+            self._output.writer.submit(functools.partial(time_use.add, path, job))
 
     def overdue(self) -> bool:
+        """Tells whether `checkpoint_minutes` have passed since the last checkpoint."""
         minutes = self._state.config.checkpoint_minutes
         return bool(self._folder and minutes and time.monotonic() - self._saved_at > 60 * minutes)
 
-    def save_best(self, best: dict[str, Any]) -> None:
-        """Stores the weights that the model holds now."""
-        model = self._state.model
-        own = layer_state.capture(model) if self._folder else {}
-        if self._writes:
-            weights = Weights(best, self._state.variables.first(model.weights), own)
-            self._writes.save_best(weights, self._state.frozen())
+    def save_best(self, best: dict[str, Any], *, share: bool) -> None:
+        """Saves the weights that the model holds for a validation as the best.
 
-    def has_best(self) -> bool:
-        """For a run that had best weights: whether it still does, from a checkpoint if need be."""
-        whole = True
-        if self._writes:
-            try:
-                weights = self._writes.weights("best")
-                if not files.is_whole(self._writes.best):
-                    self._writes.save_best(weights, self._state.frozen())
-            except (LostBest, LostFrozen):
-                self._writes.remove(self._writes.best)
-                whole = False
-        return self._group.gather_json(whole)[0]
+        Args:
+            best: Their monitored value and their place in the run.
+            share: Whether they stay as they are until the next checkpoint, which then needs no
+                copy of its own.
+        """
+        if not self._folder:
+            return
+        self._wait_for_last_checkpoint()
+        variables = self._state.variables
+        layers_own = layer_state.capture(variables.model)
+        if not self._output:
+            return
+        values = variables.first(variables.model.weights)
+        self._output.add_best(Weights(dict(best), values, layers_own))
+        if share:
+            # In validation, a weight that has a moving average holds that.
+            averages = {id(weight): average for weight, average in variables.averages}
+            for weight, value in zip(variables.model.weights, values):
+                self._copied[id(averages.get(id(weight), weight))] = value
 
     def save(self, ended_epoch: int | None = None) -> None:
+        """Saves a checkpoint. `ended_epoch` is the epoch that it ends, if it ends one."""
         if not self._folder:
             return
-        (header, arrays), config = self._state.capture(), self._state.config
-        if self._writes and self._rows:
+        self._wait_for_last_checkpoint()
+        header, arrays = self._state.capture(self._copied)
+        self._copied = {}
+        if self._output:
             header["fixed"] = self._described["fixed"]
+            header["shards"] = self._described["shards"]
             header["callbacks"] = [[c.state_key(), _state_of(c)] for c in self._callbacks]
-            every, step = config.keep_every_epochs, self._state.progress.step
-            lasting = ended_epoch if every and ended_epoch and not ended_epoch % every else None
-            self._rows.sync()
-            archive = self._writes.without_frozen(header, arrays, self._state.frozen())
-            self._writes.checkpoints.save(step, *archive, config.keep_checkpoints, lasting)
-            self._writes.upload()
-        self._group.meet()  # Nobody goes on, or reports success, before the files are there.
+            self._output.add_checkpoint(header, arrays, ended_epoch)
         self._saved_at = time.monotonic()
 
-    def check_uploads(self) -> None:
-        """Raises if one has given up, or another job has the run."""
-        if self._writes:
-            self._writes.uploaded(0)
+    def has_best(self) -> bool:
+        """Tells whether the run still has its best weights, from a checkpoint if need be."""
+        whole = True
+        if self._output:
+            folder = self._output.folder
+            try:
+                weights = folder.weights("best")
+                if not files.is_whole(folder.best):
+                    folder.save_best(weights, self._state.frozen())
+            except (LostBest, LostFrozen):
+                folder.remove(folder.best)
+                whole = False
+        return self._exchange.all_true(whole)
 
-    def await_uploads(self) -> None:
-        """Returns, on all workers, once the bucket has what was saved."""
+    def check(self) -> None:
+        """Raises if a write or an upload has failed, or another job has taken the run."""
+        if self._output:
+            self._output.writer.check()
+            self._output.folder.uploaded(0)
+
+    def wait_for_disk(self) -> None:
+        """Returns, on all workers, once all that was saved is in the chief's folder."""
+        if self._folder:
+            self._wait_for_write(None)
+
+    def wait_for_bucket(self) -> None:
+        """Returns, on all workers, once all that was saved is on the disk and in any bucket."""
         if not self._folder:
             return
-        # A short wait at a time, or the other workers would take the chief for lost.
-        while not self._group.exchange([not self._writes or self._writes.uploaded(1)]).all():
-            pass
+        self.wait_for_disk()
+        output = self._output
+        self._exchange.wait_for_all(lambda seconds: not output or output.folder.uploaded(seconds))
         self._folder.refresh()
 
-    def _catch_up(self) -> None:
-        """Gives the other workers the folder as the chief found it when it had the lock."""
-        if self._folder:
-            self._group.meet()
-            self._folder.refresh()
+    def _wait_for_last_checkpoint(self) -> None:
+        self._wait_for_write(self._output.last_checkpoint if self._output else None)
+
+    def _wait_for_write(self, number: int | None) -> None:
+        def is_written(seconds: float) -> bool:
+            if not self._output:
+                return True
+            over = self._output.writer.wait(seconds, number)
+            self._output.writer.check()
+            return over
+
+        self._exchange.wait_for_all(is_written)
+
+    def _prepare(self, folder: RunFolder, restored: bool) -> None:
+        """Writes the files that do not change during a run."""
+        progress = self._state.progress
+        if not progress.step:
+            folder.clear_for_new_run()
+        elif not restored:
+            _require_history(folder, progress.rows)
+        if not restored or not folder.model.exists():
+            files.write_json(folder.model, self._described["model"])
+            if self._described["data"]:
+                files.write_json(folder.data_spec, self._described["data"])
+        folder.frozen.keep(self._state.frozen_arrays())
 
     def _restore(self, folder: RunFolder) -> bool:
-        checkpoint = folder.checkpoints.newest(warn=self._group.is_chief)
+        is_chief = self._state.group.is_chief
+        checkpoint = folder.checkpoints.newest(warn=is_chief)
         step = checkpoint.header["progress"]["step"] if checkpoint else -1
-        if len(set(self._group.exchange([step])[:, 0])) > 1:
+        if self._exchange.smallest(step) != self._exchange.largest([step])[0]:
             raise RunError(f"The workers see different checkpoints. All must share {folder.place}.")
         if not checkpoint:
             return False
         spare = self._state.frozen_arrays() if "frozen" in checkpoint.header else {}
         folder.frozen.fill(checkpoint.header, checkpoint.arrays, spare)
         resuming.require_same(folder, checkpoint, self._described, self._state.model.weights)
-        for doubt in resuming.doubts(folder, self._described["model"]) if self._writes else ():
-            log.warning(doubt)
+        if is_chief:
+            for doubt in resuming.doubts(folder, self._described["model"]):
+                log.warning(doubt)
         self._state.restore(checkpoint)
+        self._restore_callbacks(checkpoint)
+        self._follow_new_shards(checkpoint)
+        return True
+
+    def _restore_callbacks(self, checkpoint: Checkpoint) -> None:
+        """Matches states by the callbacks' keys, so that callbacks may come and go."""
         states = list(checkpoint.header["callbacks"])
-        for callback in self._callbacks:  # By class, so that callbacks may come and go.
-            if stored := next((s for s in states if s[0] == callback.state_key()), None):
+        for callback in self._callbacks:
+            stored = next((entry for entry in states if entry[0] == callback.state_key()), None)
+            if stored:
                 states.remove(stored)
                 if stored[1] is not None:
                     callback.set_state(stored[1])
-        return True
+
+    def _follow_new_shards(self, checkpoint: Checkpoint) -> None:
+        """A place in `PerWorker` data means nothing once that is divided in another way."""
+        before = checkpoint.header.get("shards") or 1
+        now = self._described["shards"] or 1
+        if before == now:
+            return
+        progress = self._state.progress
+        effect = "The batches from here on are not those of an unbroken run."
+        if progress.epoch_steps:
+            effect = (
+                f"Epoch {progress.epoch} starts again from its first batch, with the weights of "
+                f"step {progress.step}, so some examples count twice in it."
+            )
+            progress.restart_epoch()
+            self._state.metrics.reset()
+        if self._state.group.is_chief:
+            log.warning(
+                f"The training data was divided among {before} worker(s), and is now among {now}. "
+                f"{effect} Unless each worker's batches change in size, the global batch does."
+            )
+
+
+class _Output:
+    """The chief's writes during one `fit`. On leaving, it waits until they are over."""
+
+    def __init__(self, folder: RunFolder, state: TrainState) -> None:
+        self.folder = folder
+        self.writer = BackgroundWriter(folder.path)
+        self.last_checkpoint = 0  # Its number in the writer.
+        self._state = state
+        self._rows = history.Writer(folder.metrics, state.progress.rows, state.progress.step)
+
+    def __enter__(self) -> "_Output":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is not KeyboardInterrupt:  # A second Ctrl-C quits at once.
+                self.writer.wait()
+            if kind is None:
+                self.writer.check()
+        finally:
+            self.writer.cancel()
+            self._rows.close()
+
+    def add_row(self, record: Mapping[str, Any]) -> None:
+        self.writer.submit(functools.partial(self._rows.write, dict(record)))
+
+    def add_best(self, weights: Weights) -> None:
+        self.writer.submit(functools.partial(self.folder.save_best, weights, self._state.frozen()))
+
+    def add_checkpoint(
+        self, header: dict[str, Any], arrays: Mapping[str, np.ndarray], ended_epoch: int | None
+    ) -> None:
+        config = self._state.config
+        step = self._state.progress.step
+        frozen = self._state.frozen()
+        every = config.keep_every_epochs
+        lasting = ended_epoch if every and ended_epoch and not ended_epoch % every else None
+
+        def write() -> None:
+            self._rows.sync()
+            archive = self.folder.without_frozen(header, arrays, frozen)
+            self.folder.checkpoints.save(step, *archive, config.keep_checkpoints, lasting)
+            self.folder.upload()
+
+        self.last_checkpoint = self.writer.submit(write)
 
 
 def _require_history(folder: RunFolder, rows: int) -> None:
@@ -153,11 +296,11 @@ def _require_history(folder: RunFolder, rows: int) -> None:
 
 
 def _state_of(callback: Callback) -> Any:
+    """Returns a copy of a callback's state, which the callback may change during the write."""
     state = callback.get_state()
     try:
-        json.dumps(state)
+        return json.loads(json.dumps(state))
     except (TypeError, ValueError) as error:
         raise InputError(
             f"{type(callback).__name__}.get_state must return JSON: {error}."
         ) from None
-    return state

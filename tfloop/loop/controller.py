@@ -3,11 +3,7 @@
 import dataclasses
 import math
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-import numpy as np
 
 from tfloop.cluster import signals
 from tfloop.data.feeds import Feed
@@ -15,93 +11,138 @@ from tfloop.errors import InputError, Interrupted, RunError, log
 from tfloop.loop import blocks
 from tfloop.loop.checkpointer import Checkpointer
 from tfloop.loop.evaluator import Evaluator
+from tfloop.loop.hooks import Hooks
 from tfloop.loop.monitor import Monitor
-from tfloop.loop.timing import Speed
+from tfloop.loop.time_sheet import TimeSheet
 from tfloop.loop.train_state import MOST_SKIPS, Status, TrainState
 from tfloop.loop.train_step import TrainBlock
+from tfloop.loop.training_figures import TrainingFigures
 from tfloop.run.history import TIMINGS
 from tfloop.tracking.callback import Callback, TrainerView
 from tfloop.tracking.display import Display
 
 # A run that waits this share of its time for input, over this many seconds, is told so.
-_INPUT_BOUND, _INPUT_BOUND_SECONDS = 0.25, 2.0
+_INPUT_BOUND_SHARE = 0.25
+_INPUT_BOUND_SECONDS = 2.0
 
 
 class _Signalled(Exception):
     """Unwinds to where the run can be saved."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What one call of `fit` is to do.
+
+    Attributes:
+        train: The training data.
+        valid: The validation data, if there is any.
+        epochs: The run's total, or None to train until it is stopped.
+        steps_per_epoch: The length of an epoch, or None for one pass over the data.
+        began: When the work for it began, by `time.monotonic`.
+    """
+
+    train: Feed
+    valid: Feed | None
+    epochs: int | None
+    steps_per_epoch: int | None
+    began: float
+
+
 class Controller:
-    """One call of `Trainer.fit`.
+    """Runs one job, on every worker.
 
     What is due next follows from `Progress` alone, so a resumed run picks up where it was, even
     between the last step of an epoch and its validation.
+
+    Args:
+        job: What to do.
+        state: The model, optimizer, metrics and progress.
+        block_at: Gives the compiled block for the stage of the run that holds a step.
+        evaluator: Runs the validations.
+        checkpointer: Saves the run.
+        display: Shows the progress.
+        trainer: What the callbacks are given.
+        callbacks: The callbacks.
+        stop_wanted: Is set when this worker wants the job to end.
     """
 
-    _trainer: TrainerView
-    _callbacks: Sequence[Callback]
-    _stop_wanted: threading.Event
-    _display: Display
-    _checkpointer: Checkpointer
-    _block_at: Callable[[int], TrainBlock]  # For the stage that holds a step.
-    _state: TrainState
-    _train: Feed
-    _evaluator: Evaluator
-    _valid: Feed | None
-    _epochs: int | None
-    _steps_per_epoch: int | None
-
-    def __post_init__(self) -> None:
-        state = self._state
-        self._group, self._config, self._progress = state.group, state.config, state.progress
+    def __init__(
+        self,
+        job: Job,
+        *,
+        state: TrainState,
+        block_at: Callable[[int], TrainBlock],
+        evaluator: Evaluator,
+        checkpointer: Checkpointer,
+        display: Display,
+        trainer: TrainerView,
+        callbacks: Sequence[Callback],
+        stop_wanted: threading.Event,
+    ) -> None:
+        self._job = job
+        self._state = state
+        self._group = state.group
+        self._config = state.config
+        self._progress = state.progress
+        self._block_at = block_at
+        self._evaluator = evaluator
+        self._checkpointer = checkpointer
+        self._display = display
+        self._stop_wanted = stop_wanted
+        self._hooks = Hooks(trainer, callbacks, state.group.exchange, self._wait_for_disk)
+        self._time = TimeSheet(state.group.exchange, job.began)
+        self._figures = TrainingFigures(state)
         self._monitor = Monitor.parse(state.config.monitor)
-        self._block = self._block_at(state.progress.step)
-        steps, accum = self._steps_per_epoch, state.config.accum_steps
-        self._epoch_batches = steps * accum if steps else self._train.batches
-        self._epoch_steps = self._epoch_batches and math.ceil(self._epoch_batches / accum)
+        self._block = block_at(state.progress.step)
         self._status = state.resume()
-        self._block_steps, self._stopping, self._save_due, self._signal = 1, False, False, 0
-        self._figures: tuple[int, dict[str, float]] = (-1, {})
+        self._first_step = state.progress.step
         self._advised = False
 
+        accum_steps = state.config.accum_steps
+        self._epoch_batches = job.train.batches
+        if job.steps_per_epoch:
+            self._epoch_batches = job.steps_per_epoch * accum_steps
+        self._epoch_steps = self._epoch_batches and math.ceil(self._epoch_batches / accum_steps)
+
+        # What the workers last agreed on.
+        self._block_steps = 1
+        self._save_due = False
+        self._stopping = False
+        self._signal = 0
+
     def run(self) -> None:
+        """Trains until the job is done or stopped, and returns once the run is saved.
+
+        Raises:
+            Interrupted: If a stop signal came.
+        """
+        self._time.switch_to("other")
         try:
             if self._progress.best and not self._checkpointer.has_best():
                 self._replace_lost_best()
             while not self._finished():
                 self._run_epoch()
-            if self._save_due:
-                self._checkpointer.save()
-            self._checkpointer.await_uploads()
-            self._agree()
-            self._check_signal()
         except _Signalled:
-            self._checkpointer.save()
-            self._checkpointer.await_uploads()
-            saved = " Saved; the same command continues the run." if self._trainer.model_dir else ""
-            stop = signals.interruption(self._signal, f"at step {self._progress.step}.{saved}")
-            raise stop if self._trainer.is_chief else Interrupted() from None
-        if self._out_of_patience() and self._progress.best:
-            best = self._progress.best
+            self._save_due = True
+        if self._save_due:
+            self._save()
+        with self._time.during("saving"):
+            self._checkpointer.wait_for_bucket()
+        self._agree()
+        best = self._progress.best
+        if best and self._out_of_patience():
             self._display.say(f"Stopped early: {best['monitor']} was best at step {best['step']}.")
+        self._report_time()
+        if self._signal:
+            raise self._interruption()
 
-    def _replace_lost_best(self) -> None:
-        progress, stale = self._progress, self._progress.stale
-        if self._trainer.is_chief:
-            log.warning(
-                f"The best weights are lost. The best from step {progress.step} on replace them."
-            )
-        progress.best, self._save_due = None, True
-        if self._valid:
-            progress.validated_step = 0
-            self._validate(self._valid)
-            progress.stale = stale
+    # The course of a job.
 
     def _finished(self) -> bool:
         self._agree()
-        over = self._epochs is not None and self._progress.epoch > self._epochs
-        if over or self._should_stop():
+        epochs = self._job.epochs
+        if (epochs is not None and self._progress.epoch > epochs) or self._should_stop():
             return True
         self._check_signal()
         return False
@@ -115,214 +156,285 @@ class Controller:
 
     def _run_epoch(self) -> None:
         progress = self._progress
-        self._display.begin_epoch(progress.epoch, self._epochs, self._epoch_steps)
-        for callback in self._callbacks if not progress.epoch_steps else ():
-            callback.before_epoch(self._trainer)
-        so_far = self._running_figures() if progress.epoch_steps else None
-        self._interval, self._whole = Speed(so_far), Speed(so_far)
-        more = True
-        while more := more and progress.epoch_batches != self._epoch_batches:
-            if self._due(self._config.valid_interval, progress.validated_step) and self._valid:
-                self._record("valid", *self._validate(self._valid))
+        self._display.begin_epoch(progress.epoch, self._job.epochs, self._epoch_steps)
+        if not progress.epoch_steps:
+            self._hooks.before_epoch()
+        self._figures.begin_epoch()
+        has_more = True
+        while has_more and progress.epoch_batches != self._epoch_batches:
+            if self._job.valid and self._due(self._config.valid_interval, progress.validated_step):
+                self._record("valid", self._validate(self._job.valid))
                 self._agree()
             if self._save_due:
                 self._save()
             if self._should_stop():
-                break
+                self._save_due = True  # A later `fit` may finish the epoch.
+                return
             self._check_signal()
-            more = self._run_block()
+            has_more = self._run_block()
             if self._due(self._config.log_interval, progress.logged_step):
                 self._log()
-        self._end_epoch(complete=not more)
+            else:
+                pace = self._block.steps_per_loop.seconds_per_step
+                self._display.advance(progress.epoch_steps, pace)
+        self._end_epoch()
 
     def _due(self, interval: int | None, done_at: int) -> bool:
+        """Tells whether something that was last done at step `done_at` is to be done now."""
         step = self._progress.step
         return interval is not None and step % interval == 0 and done_at < step
 
-    def _run_block(self) -> bool:
-        """Trains up to the next event; returns whether the data has more."""
-        progress, config, feed = self._progress, self._config, self._train
-        intervals = (config.log_interval, config.valid_interval, config.checkpoint_interval)
-        ahead = [interval - progress.step % interval for interval in intervals if interval]
-        asked = [callback.before_steps(self._trainer) for callback in self._callbacks]
-        left_in_stage, pace = (
-            self._state.stages.steps_left(progress.step),
-            self._block.steps_per_loop,
-        )
-        steps = min([self._block_steps, *ahead, *filter(None, [*asked, left_in_stage])])
-        self._state.require_unchanged()
-        to_end = feed.batches - progress.batches % feed.batches if feed.batches else math.inf
-        if feed.batches and not pace.saw_last_batch:  # It gets a block of its own.
-            steps = min(steps, max(int(to_end - 1) // config.accum_steps, 1))
-        left = (self._epoch_batches or math.inf) - progress.epoch_batches
-        limit = min(steps * config.accum_steps, left)
-        iterator = feed.at(progress.position)
-        start = time.perf_counter()
-        report = blocks.call(self._group, feed, self._block.run, iterator, np.int32(limit)).tolist()
-        seconds = time.perf_counter() - start
-        taken, waited, checksum = int(report[0]), report[1], report[2]
-        steps, self._status = math.ceil(taken / config.accum_steps), Status(*report[3:])
-        progress.advance(steps, taken)
-        feed.reached(progress.position)
-        warm = pace.note(steps, seconds, last_batch=taken >= to_end or taken < limit)
-        for speed in (self._interval, self._whole):
-            speed.note(steps, seconds, waited, warm)
-        self._block = self._block_at(progress.step)
-        self._agree(checksum)
-        if steps and self._due(config.checkpoint_interval, -1):
-            self._save_due = True
-        if self._status.skipped_in_a_row >= MOST_SKIPS:
-            raise RunError(
-                f"Training diverged: by step {progress.step}, {MOST_SKIPS} steps in a row had a "
-                "loss or gradient that was not finite. The last good checkpoint is kept. Look for "
-                "NaN in the data, or lower the learning rate."
-            )
-        return taken == limit
-
-    def _agree(self, checksum: float = 0) -> None:
-        """Settles with all workers on the next block's length, a save and a stop."""
-        self._checkpointer.check_uploads()
-        wishes = [
-            -self._block.steps_per_loop.block,
-            self._checkpointer.overdue(),
-            self._stop_wanted.is_set(),
-            signals.received(),
-        ]
-        length, overdue, stop, self._signal = map(
-            int, blocks.agree(self._group, wishes, checksum).max(0)
-        )
-        self._block_steps, self._save_due = -length, self._save_due or bool(overdue)
-        self._stopping = bool(stop)
-
-    def _check_signal(self) -> None:
-        if self._signal:
-            raise _Signalled
-
-    def _running_figures(self) -> dict[str, float]:
-        if self._figures[0] != self._progress.step:
-            self._figures = self._progress.step, self._state.metrics.read()
-        return self._figures[1]
-
-    def _training_record(self, speed: Speed) -> dict[str, float]:
-        figures, status = self._running_figures(), self._status
-        return {
-            **figures,
-            "learning_rate": float(f"{status.learning_rate:.7g}"),
-            "grad_norm": status.grad_norm,
-            "skipped_steps": int(status.skipped),
-            **({"loss_scale": status.loss_scale} if self._state.scales_loss else {}),
-            **speed.timings(figures),
-        }
-
-    def _log(self) -> None:
-        self._progress.logged_step = self._progress.step
-        record, since = self._training_record(self._interval), self._sums_since_log()
-        self._progress.logged_sums = self._state.metrics.sums.tolist()
-        self._record("train", {**record, "recent_loss": self._state.metrics.mean_loss(since)})
-        self._interval = Speed(self._running_figures())
-        # A lone worker can act at once; several hear of a stop after their next block.
-        if self._group.workers == 1:
-            self._stopping = self._stop_wanted.is_set()
-
-    def _sums_since_log(self) -> np.ndarray:
-        return self._state.metrics.sums - (self._progress.logged_sums or 0)
-
-    def _record(self, event: str, figures: Mapping[str, float], note: str = "") -> None:
+    def _end_epoch(self) -> None:
         progress = self._progress
-        record = {"event": event, "step": progress.step, "epoch": progress.epoch, **figures}
-        progress.rows += 1
-        self._checkpointer.write(record)
-        if event == "train":
-            self._display.training(record, progress.epoch_steps)
-        else:
-            self._display.summary(record, note)
-        for callback in self._callbacks:
-            callback.on_record(self._trainer, dict(record))
-
-    def _validate(self, valid: Feed) -> tuple[dict[str, float], str]:
-        """The `val_` figures at this step, and a note for the log."""
-        progress, monitor = self._progress, self._monitor
-
-        def between_blocks() -> None:
-            self._agree()
-            self._check_signal()
-
-        if progress.validated_step < progress.step:
-            self._display.end_bar()
-            with self._state.variables.for_inference():
-                figures = self._evaluator.evaluate(valid, self._display, "val_", between_blocks)
-                figures.update(self._callback_figures())
-                value = monitor.value(figures)
-                progress.validated_step, progress.validation = progress.step, figures
-                progress.stale += 1
-                if not math.isfinite(value) and progress.stale == 1 and self._trainer.is_chief:
-                    log.warning(f"{monitor.name} is {value}, so these weights cannot be the best.")
-                best = progress.best["value"] if progress.best else None
-                mark = best if progress.mark is None or best is None else progress.mark
-                if monitor.improves(value, mark, self._config.min_delta):
-                    progress.mark, progress.stale = value, 0
-                else:
-                    progress.mark = mark
-                if monitor.improves(value, best):
-                    place = {"step": progress.step, "epoch": progress.epoch}
-                    progress.best = {"monitor": monitor.name, "value": value, **place}
-                    self._checkpointer.save_best(progress.best)
-                    self._save_due = True
-        is_best = progress.best is not None and progress.best["step"] == progress.step
-        return progress.validation, "  (best)" * is_best
-
-    def _callback_figures(self) -> dict[str, float]:
-        figures = {
-            f"val_{name.removeprefix('val_')}": float(value)
-            for callback in self._callbacks
-            for name, value in (callback.on_validation(self._trainer) or {}).items()
-        }
-        # The chief's figures count, so that all workers choose the same best and the same stop.
-        return self._group.gather_json(figures)[0]
-
-    def _end_epoch(self, complete: bool) -> None:
-        progress = self._progress
-        if not complete:  # Stopped inside the epoch, which a later `fit` may finish.
-            self._save_due = True
-            return
         if not progress.epoch_steps:
             raise InputError(
                 f"The training data gave no batch in epoch {progress.epoch}. Is it empty, smaller "
                 "than a batch with drop_remainder, or a generator that can be read only once?"
             )
-        figures = self._training_record(self._whole)
+        figures = self._figures.for_epoch(self._status)
         self._display.training(figures, progress.epoch_steps, last=True)
         self._advise(figures)
-        validation, note = self._validate(self._valid) if self._valid else ({}, "")
-        figures.update(validation, seconds=time.monotonic() - self._whole.started)
-        steady = {name: value for name, value in figures.items() if name not in TIMINGS}
-        progress.history.append({"step": progress.step, "epoch": progress.epoch, **steady})
-        self._record("epoch", figures, note)
-        self._epoch_steps = progress.epoch_steps  # The best guess where the length is unknown.
-        progress.logged_sums = (-self._sums_since_log()).tolist()
+        if self._job.valid:
+            figures.update(self._validate(self._job.valid))
+        figures["seconds"] = self._figures.epoch_seconds
+        untimed = {name: value for name, value in figures.items() if name not in TIMINGS}
+        progress.history.append({"step": progress.step, "epoch": progress.epoch, **untimed})
+        self._record("epoch", figures)
+        # Where the length is unknown, this epoch's is the best guess for the next.
+        self._epoch_steps = progress.epoch_steps
+        self._job.train.last_length = progress.epoch_batches
         self._state.metrics.reset()
         progress.next_epoch()
         self._agree()
         self._save(ended_epoch=progress.epoch - 1)
 
+    # Blocks of steps.
+
+    def _run_block(self) -> bool:
+        """Trains up to the next event, and returns whether the data has more."""
+        progress = self._progress
+        feed = self._job.train
+        limit = self._batches_for_block()
+        self._state.require_unchanged()
+        with self._time.during("input"):
+            iterator = feed.at(progress.position)
+        with self._time.during("steps"):
+            report = blocks.run(self._group, feed, self._block.run, iterator, limit)
+        reducing_seconds, *status = report.rest
+        self._status = Status(*status)
+        steps = math.ceil(report.batches / self._config.accum_steps)
+        data_ended = report.batches < limit
+        had_last_batch = data_ended or report.batches >= self._batches_left_in_pass()
+        progress.advance(steps, report.batches)
+        feed.reached(progress.position)
+
+        pace = self._block.steps_per_loop
+        expected_seconds = steps * pace.seconds_per_step
+        warm = pace.note(steps, report.seconds, had_last_batch)
+        self._figures.note_block(steps, report.seconds, report.input_seconds, warm)
+        if warm:
+            self._time.note_block(report.input_seconds, reducing_seconds)
+        else:
+            self._time.note_compilation(max(report.seconds - expected_seconds, 0))
+
+        self._block = self._block_at(progress.step)
+        self._agree(report.checksum)
+        if steps and self._due(self._config.checkpoint_interval, -1):
+            self._save_due = True
+        self._require_finite_steps()
+        return not data_ended
+
+    def _batches_for_block(self) -> int:
+        """Returns how many batches the next block may take, so that it ends on the next event."""
+        progress = self._progress
+        config = self._config
+        feed = self._job.train
+        limits = [self._block_steps, *self._hooks.before_steps()]
+        for interval in (config.log_interval, config.valid_interval, config.checkpoint_interval):
+            if interval:
+                limits.append(interval - progress.step % interval)
+        left_in_stage = self._state.stages.steps_left(progress.step)
+        if left_in_stage:
+            limits.append(left_in_stage)
+        if feed.batches and not self._block.steps_per_loop.saw_last_batch:
+            # The last batch is compiled again for its size, so it gets a block of its own.
+            limits.append(max(int(self._batches_left_in_pass() - 1) // config.accum_steps, 1))
+        advised = feed.most_batches(progress.epoch_batches)
+        if advised < math.inf:
+            limits.append(math.ceil(advised / config.accum_steps))
+        batches = min(limits) * config.accum_steps
+        if self._epoch_batches:
+            return min(batches, self._epoch_batches - progress.epoch_batches)
+        return batches
+
+    def _batches_left_in_pass(self) -> float:
+        length = self._job.train.batches
+        return length - self._progress.batches % length if length else math.inf
+
+    def _require_finite_steps(self) -> None:
+        if self._status.skipped_in_a_row >= MOST_SKIPS:
+            raise RunError(
+                f"Training diverged: by step {self._progress.step}, {MOST_SKIPS} steps in a row "
+                "had a loss or gradient that was not finite. The last good checkpoint is kept. "
+                "Look for NaN in the data, or lower the learning rate."
+            )
+
+    # What the workers settle together.
+
+    def _agree(self, checksum: float = 0) -> None:
+        """Settles with all workers on the next block's length, a save and a stop."""
+        self._checkpointer.check()
+        wishes = [
+            -self._block.steps_per_loop.block,  # Negated, so that the shortest block wins.
+            self._checkpointer.overdue(),
+            self._stop_wanted.is_set(),
+            signals.received(),
+        ]
+        negated_steps, overdue, stop, signal = blocks.agree(self._group, wishes, checksum)
+        self._block_steps = -int(negated_steps)
+        self._save_due |= bool(overdue)
+        self._stopping = bool(stop)
+        self._signal = int(signal)
+
+    def _check_signal(self) -> None:
+        if self._signal:
+            raise _Signalled
+
+    def _interruption(self) -> Interrupted:
+        if not self._group.is_chief:
+            return Interrupted()
+        when = f"at step {self._progress.step}."
+        if self._checkpointer.saves:
+            when += " Saved; the same command continues the run."
+        return signals.interruption(self._signal, when)
+
+    # Validation.
+
+    def _validate(self, valid: Feed) -> dict[str, float]:
+        """Returns the `val_` figures at this step, and saves the weights if they are the best."""
+        progress = self._progress
+        if progress.validated_step >= progress.step:
+            return progress.validation
+
+        def between_blocks() -> None:
+            self._agree()
+            self._check_signal()
+
+        self._display.end_bar()
+        with self._time.during("validation"), self._state.variables.for_inference():
+            figures = self._evaluator.evaluate(
+                valid, self._display, "val_", between_blocks, again=True
+            )
+            figures.update(self._hooks.on_validation())
+            # All workers use the chief's figures, so that they choose the same best and stop alike.
+            figures = self._group.exchange.json_from(0, figures)
+            if self._judge(figures):
+                self._save_best()
+        return figures
+
+    def _judge(self, figures: dict[str, float]) -> bool:
+        """Notes a validation in the progress, and tells whether it is a new best."""
+        progress = self._progress
+        monitor = self._monitor
+        value = monitor.value(figures)
+        progress.validated_step = progress.step
+        progress.validation = figures
+        progress.stale += 1
+        if not math.isfinite(value) and progress.stale == 1 and self._group.is_chief:
+            log.warning(f"{monitor.name} is {value}, so these weights cannot be the best.")
+        best = progress.best["value"] if progress.best else None
+        if progress.mark is None or best is None:
+            progress.mark = best
+        if monitor.improves(value, progress.mark, self._config.min_delta):
+            progress.mark = value
+            progress.stale = 0
+        if not monitor.improves(value, best):
+            return False
+        progress.best = {
+            "monitor": monitor.name,
+            "value": value,
+            "step": progress.step,
+            "epoch": progress.epoch,
+        }
+        return True
+
+    def _replace_lost_best(self) -> None:
+        progress = self._progress
+        if self._group.is_chief:
+            log.warning(
+                f"The best weights are lost. The best from step {progress.step} on replace them."
+            )
+        progress.best = None
+        if self._job.valid:
+            stale = progress.stale
+            progress.validated_step = 0
+            self._validate(self._job.valid)
+            progress.stale = stale
+        self._save()
+
+    # Saving and telling.
+
+    def _save_best(self) -> None:
+        assert self._progress.best
+        with self._time.during("saving"):
+            share = not self._hooks.may_change_weights
+            self._checkpointer.save_best(self._progress.best, share=share)
+        self._save_due = True
+
     def _save(self, ended_epoch: int | None = None) -> None:
         self._save_due = False
-        self._checkpointer.save(ended_epoch)
+        with self._time.during("saving"):
+            self._checkpointer.save(ended_epoch)
 
-    def _advise(self, figures: Mapping[str, Any]) -> None:
-        if self._advised or not self._trainer.is_chief:
+    def _wait_for_disk(self) -> None:
+        with self._time.during("saving"):
+            self._checkpointer.wait_for_disk()
+
+    def _log(self) -> None:
+        self._record("train", self._figures.for_log(self._status))
+        # A lone worker can act at once; several hear of a stop after their next block.
+        if self._group.workers == 1:
+            self._stopping = self._stop_wanted.is_set()
+
+    def _record(self, event: str, figures: Mapping[str, float]) -> None:
+        """Writes a row of the history, shows it and gives it to the callbacks."""
+        progress = self._progress
+        record = {"event": event, "step": progress.step, "epoch": progress.epoch, **figures}
+        progress.rows += 1
+        self._checkpointer.add_row(record)
+        if event == "train":
+            self._display.training(record, progress.epoch_steps)
+        else:
+            is_best = progress.best is not None and progress.best["step"] == progress.step
+            self._display.summary(record, is_best=is_best and self._job.valid is not None)
+        self._hooks.on_record(record)
+
+    def _report_time(self) -> None:
+        if self._progress.step == self._first_step:
             return
-        seconds = self._whole.steps * figures["ms_per_step"] / 1e3
+        time_use = self._time.close()
+        if time_use:
+            self._display.time_use(time_use)
+            self._checkpointer.add_time_use(time_use)
+        self._checkpointer.wait_for_disk()
+
+    def _advise(self, figures: Mapping[str, float]) -> None:
+        """Says, once in a job, if an epoch's figures show that something is amiss."""
+        if self._advised or not self._group.is_chief:
+            return
+        seconds = self._figures.epoch_steps * figures["ms_per_step"] / 1e3
+        input_share = figures.get("input_wait", 0)
         if not figures["examples"]:
             self._advised = True
             log.warning(
                 "Every step of this epoch was skipped: a loss or gradient was not finite. If NaN "
                 "stands for unknown labels, give it as ignore_label."
             )
-        elif figures.get("input_wait", 0) > _INPUT_BOUND and seconds > _INPUT_BOUND_SECONDS:
+        elif input_share > _INPUT_BOUND_SHARE and seconds > _INPUT_BOUND_SECONDS:
             self._advised = True
             self._display.say(
-                f"This run is input-bound: it waited for data {figures['input_wait']:.0%} of the "
-                "time. Try a local disk, more CPU cores, or audio stored at the training rate; in "
-                "your own pipeline, num_parallel_calls, cache() and prefetch()."
+                f"This run is input-bound: it waited for data {input_share:.0%} of the time. Try "
+                "a local disk, more CPU cores, or audio stored at the training rate; in your own "
+                "pipeline, num_parallel_calls, cache() and prefetch(), and on several workers "
+                "tfloop.data.PerWorker."
             )

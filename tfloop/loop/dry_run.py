@@ -11,31 +11,11 @@ from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch, map_present
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError, in_users_code, one_line
+from tfloop.graphs import ops_of
+from tfloop.loop import xla_ops
 from tfloop.loop.blocks import forward
 from tfloop.loop.update import bucket_count
 from tfloop.tasks import Task
-
-_RESHAPING = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims"}
-# Ops that XLA compiles well on any device. Any other op, a loop for one, rules it out.
-_PLAIN_OPS = _RESHAPING | set(
-    """
-    Abs AddN AddV2 All Any AssignVariableOp BatchMatMulV2 BiasAdd BroadcastTo ConcatV2 Const Einsum
-    Elu EnsureShape Equal Erf Erfc Exp Fill FloorDiv FloorMod Greater GreaterEqual LeakyRelu Less
-    LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul Max Maximum Mean Min
-    Minimum Mul MulNoNan Neg NoOp NotEqual OneHot OnesLike Pack Pad Placeholder Pow Prod Range
-    ReadVariableOp RealDiv Relu Relu6 Rsqrt Select SelectV2 Selu Shape Sigmoid Size Slice Softmax
-    Softplus Split SplitV Sqrt Square SquaredDifference StopGradient StridedSlice Sub Sum Tanh Tile
-    Transpose Unpack ZerosLike
-    """.split()  # noqa: SIM905
-)
-# XLA is slower than TensorFlow's own kernels at these on a CPU.
-_GPU_OPS = set(
-    """
-    AvgPool Bitcast Conv2D DepthwiseConv2dNative FusedBatchNormV3 GatherV2 Imag MaxPool RFFT Real
-    ResourceGather StatelessRandomGetKeyCounter StatelessRandomNormalV2
-    StatelessRandomUniformFullIntV2 StatelessRandomUniformV2
-    """.split()  # noqa: SIM905
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +54,7 @@ class DryRun:
         return map_present(_zeros, (self._y, self.outputs))
 
     def compilation(
-        self, wanted: bool | None, synchronized: bool, own_metrics: bool
+        self, wanted: bool | None, synchronized: bool, metrics_compile: bool
     ) -> Compilation:
         """By a fixed rule, so that every worker and every rerun chooses alike."""
         leaves = [spec for spec in tf.nest.flatten(self._spec) if spec is not None]
@@ -83,7 +63,7 @@ class DryRun:
             isinstance(s, tf.TensorSpec) and s.shape[1:].is_fully_defined() for s in leaves
         )
         group, model = self._group, wanted
-        reduces, ops = synchronized and group.replicas > 1, self._ops()
+        reduces, ops = synchronized and group.replicas > 1, ops_of(self._graph)
         if wanted and reduces:
             raise InputError(
                 "XLA cannot hold synchronized BatchNormalization, which replica_invariant implies. "
@@ -100,19 +80,12 @@ class DryRun:
             # A compiled backward pass gives all gradients at once, so no bucket could go early.
             overlaps = group.replicas > 1 and bucket_count(self._model.trainable_weights) > 1
             model = static and numeric and reachable and not reduces and not overlaps
-            model = model and ops <= (
-                _PLAIN_OPS | _GPU_OPS if group.on_gpu and free else _PLAIN_OPS
-            )
+            allowed = xla_ops.FOR_GPUS if group.on_gpu and free else xla_ops.FOR_ANY_DEVICE
+            model = model and ops <= allowed
         update = wanted is not False
-        return Compilation(model, update, update and static and own_metrics and reachable and free)
-
-    def _ops(self) -> set[str]:
-        graph = self._graph.as_graph_def()
-        nodes = [
-            *graph.node,
-            *(node for inner in graph.library.function for node in inner.node_def),
-        ]
-        return {node.op for node in nodes} - {"PartitionedCall", "StatefulPartitionedCall"}
+        return Compilation(
+            model, update, update and static and metrics_compile and reachable and free
+        )
 
     def _trace(self) -> Any:
         def dry_run(batch: Batch) -> tuple[Any, Any]:
@@ -130,7 +103,7 @@ class DryRun:
         if from_logits is None or self._y is None or not tf.is_tensor(self.outputs):
             return
         op = self._graph.outputs[-1].op
-        while op.type in _RESHAPING:
+        while op.type in xla_ops.RESHAPING:
             op = op.inputs[0].op
         if from_logits and op.type in ("Sigmoid", "Softmax"):
             raise InputError(

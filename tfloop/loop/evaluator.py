@@ -10,11 +10,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfloop.cluster import gpus
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import map_present
 from tfloop.data.feeds import Feed
 from tfloop.errors import InputError
-from tfloop.loop import blocks
+from tfloop.loop import blocks, out_of_memory
 from tfloop.loop.config import TrainerConfig
 from tfloop.loop.dry_run import DryRun
 from tfloop.loop.head_metrics import metrics_for
@@ -30,7 +31,10 @@ _BLOCK_BYTES, _MOST_BATCHES, _BLOCK_SECONDS = 32 << 20, 32, 2
 
 
 class Evaluator:
-    """Runs a model without training it, with the weights that validation uses."""
+    """Runs a model without training it, with the weights that validation uses.
+
+    With a false `tf32`, GPUs compute without TF32, whatever the process allows.
+    """
 
     metrics: MetricSet  # Made for the first labelled feed.
 
@@ -40,9 +44,12 @@ class Evaluator:
         model: keras.Model,
         task: Task,
         config: TrainerConfig | None = None,
+        *,
+        tf32: bool = True,
     ) -> None:
         self.group, self.model, self.task = group, model, task
         self._config = config or TrainerConfig()
+        self._tf32 = tf32
         self.blocks: dict[Any, InferenceBlock] = {}
 
     @functools.cached_property
@@ -72,48 +79,59 @@ class Evaluator:
         display: Display,
         prefix: str = "",
         between: Callable[[], None] = lambda: None,
+        *,
+        again: bool = False,
     ) -> dict[str, float]:
-        """The figures for one pass. `between` is called after each block, and may raise."""
-        (block, iterator), done, size = self._start(feed, True), 0, 1
-        self.metrics.name_classes(
-            feed.spec.classes.names if feed.spec and feed.spec.classes else ()
-        )
+        """Returns the figures for one pass, each with `prefix` before its name.
+
+        `between` is called after each block, and may raise. `again` tells that more passes follow.
+        """
+        block = self._fresh_block(feed, counts=True)
+        classes = feed.spec.classes if feed.spec else None
+        self.metrics.name_classes(classes.names if classes else ())
         self.metrics.reset()
         pace = block.steps_per_loop
-        with self.variables.for_inference():
+        done = 0
+        block_length = 1
+        with self.variables.for_inference(), feed.whole_pass(again=again) as iterator:
             while done != feed.batches:
-                limit = np.int32(
-                    min(size, self._config.log_interval, (feed.batches or np.inf) - done)
-                )
-                start = time.perf_counter()
-                taken, _, checksum = blocks.call(self.group, feed, block.validate, iterator, limit)
-                pace.note(int(taken), time.perf_counter() - start)
-                done += int(taken)
-                size = blocks.agree(self.group, [pace.block], checksum).min()
+                left = feed.batches - done if feed.batches else feed.most_batches(done)
+                limit = int(min(block_length, self._config.log_interval, left))
+                with gpus.tf32_allowed(self._tf32):
+                    report = blocks.run(self.group, feed, block.validate, iterator, limit)
+                pace.note(report.batches, report.seconds)
+                done += report.batches
+                # Negated, so that the shortest block that any worker wants wins.
+                block_length = -int(blocks.agree(self.group, [-pace.block], report.checksum)[0])
                 between()
-                display.validating(done, feed.batches, pace.seconds_per_step)
-                if taken < limit:
+                display.validating(done, feed.batches or feed.last_length, pace.seconds_per_step)
+                if report.batches < limit:
                     break
         if not done:
             raise InputError("The data to evaluate on holds no batch.")
+        feed.last_length = done
         figures = {prefix + name: value for name, value in self.metrics.read().items()}
         display.validated(done, pace.seconds_per_step, figures)
         return figures
 
     def predict(self, feed: Feed, between: Callable[[], None] = lambda: None) -> Iterator[Rows]:
         """One pass, some examples at a time, in input order. `between` is as for `evaluate`."""
-        (block, iterator), next_clip, limit, more = self._start(feed, False), 0, 1, True
+        block = self._fresh_block(feed, counts=False)
+        next_clip = 0
+        limit = 1
+        more = True
         waiting: dict[int, Rows] = {}  # Clips that finished before an earlier one did.
-        with self.variables.for_inference():
+        with self.variables.for_inference(), feed.whole_pass(again=False) as iterator:
             while more:
                 start = time.perf_counter()
-                parts = blocks.call(self.group, feed, block.predict, iterator, limit)
+                with gpus.tf32_allowed(self._tf32), out_of_memory.explained_for_inference():
+                    parts = blocks.call(self.group, feed, block.predict, iterator, limit)
                 quick = _BLOCK_SECONDS * limit // (time.perf_counter() - start)
                 between()
                 more = len(parts) == limit * self.group.local_replicas
                 size = sum(getattr(a, "nbytes", 0) for a in tf.nest.flatten(parts)) / limit
                 fitting = np.clip(min(_BLOCK_BYTES // max(size, 1), quick), 1, _MOST_BATCHES)
-                limit = int(self.group.exchange([fitting]).min())
+                limit = int(self.group.exchange.smallest(fitting))
                 for rows, real, invalid, clips in self._from_all_workers(parts):
                     if invalid:
                         raise InputError(f"A label is out of range. {self.task.label_rule}")
@@ -131,17 +149,18 @@ class Evaluator:
                         *(None if part[0] is None else np.stack(part) for part in zip(*ready))
                     )
 
-    def _start(self, feed: Feed, counts: bool) -> tuple[InferenceBlock, Any]:
-        if (block := self.block(feed, counts)).pool:
+    def _fresh_block(self, feed: Feed, counts: bool) -> InferenceBlock:
+        block = self.block(feed, counts)
+        if block.pool:
             block.pool.reset()
-        return block, feed.one_pass()
+        return block
 
     def _from_all_workers(self, parts: list[Any]) -> list[Any]:
         """The replicas' parts, batch by batch."""
         flat, local = tf.nest.flatten(parts), self.group.local_replicas
         gathered = [
             tf.nest.pack_sequence_as(parts, [arrays.get(str(i)) for i in range(len(flat))])
-            for arrays in self.group.gather(
+            for arrays in self.group.exchange.arrays_to_all(
                 {str(i): a for i, a in enumerate(flat) if a is not None}
             )
         ]

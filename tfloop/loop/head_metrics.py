@@ -23,6 +23,7 @@ class _HeadMetrics(MetricSet):
         }
         super().__init__(group, task, training, sample)
         self.variables += [variable for head in self._heads.values() for variable in head.variables]
+        self.histograms += [counts for head in self._heads.values() for counts in head.histograms]
         self.compilable = all(head.compilable for head in self._heads.values())
 
     def update(

@@ -10,7 +10,8 @@ from tfloop.cluster import placement
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch, map_present, rows_of
 from tfloop.data.distributor import BatchDistributor
-from tfloop.loop.blocks import forward, traced
+from tfloop.graphs import traced
+from tfloop.loop.blocks import forward
 from tfloop.loop.metric_set import MetricSet
 from tfloop.loop.timing import StepsPerLoop
 from tfloop.loop.window_pooling import WindowPooling

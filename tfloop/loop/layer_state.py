@@ -74,7 +74,8 @@ def _special(model: keras.Model) -> list[keras.Layer]:
 def _own_variables(layer: keras.Layer) -> dict[str, np.ndarray]:
     store: dict[str, Any] = {}
     layer.save_own_variables(store)
-    return {key: storable(value) for key, value in store.items()}
+    # Copies, since a layer may change its own arrays while they are being written.
+    return {key: storable(value).copy() for key, value in store.items()}
 
 
 def storable(value: Any) -> np.ndarray:

@@ -10,9 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.batch import map_present
 from tfloop.errors import InputError, log
-from tfloop.loop.blocks import Snapshot, traced
-from tfloop.metrics.auc import AUC, figure_names, name_classes
+from tfloop.graphs import ops_of, traced
+from tfloop.loop import xla_ops
+from tfloop.loop.blocks import Snapshot
+from tfloop.metrics.auc import AUC, figure_names, histogram_of, name_classes
 from tfloop.metrics.counts import LossByStep, MeanLoss, Sums, ZeroWeights
 from tfloop.metrics.variables import summed_on_read
 from tfloop.tasks import Task, unknown
@@ -24,32 +27,48 @@ _warned: weakref.WeakSet[Task] = weakref.WeakSet()  # Of zero weights.
 
 
 class MetricSet:
-    """Attributes:
-    sums: At the last reading, the summed loss and what it is divided by.
+    """The loss and a task's metrics, for training or for validation.
+
+    Args:
+        group: The replicas that update them.
+        task: Makes the metrics.
+        training: Whether they are for training.
+        sample: Labels and outputs, for metrics that make their state on first use.
+
+    Attributes:
+        variables: The state that a checkpoint holds.
+        histograms: Those of the variables that are large and hold only whole numbers.
+        compilable: Whether XLA can compile the update of every metric.
+        sums: The summed loss and what it is divided by, as of the last reading.
     """
 
     def __init__(
         self, group: ReplicaGroup, task: Task, training: bool, sample: tuple[Any, Any]
     ) -> None:
-        """`sample` is labels and outputs, for metrics that make their state on first use."""
-        self._group, self._task, self._training = group, task, training
+        self._group = group
+        self._task = task
+        self._training = training
         with group.strategy.scope(), summed_on_read():
-            self._loss, self._zeros = MeanLoss(), ZeroWeights()
+            self._loss = MeanLoss()
+            self._zeros = ZeroWeights()
             self.metrics = list(task.make_metrics(training))
-            foreign = [m for m in self.metrics if not isinstance(m, AUC | Sums)]
+            foreign = [metric for metric in self.metrics if not isinstance(metric, AUC | Sums)]
             for metric in foreign:
                 with keras.StatelessScope():
                     metric.update_state(*task.metric_inputs(*sample))
         self.variables = [v for metric in (self._loss, *self.metrics) for v in metric.variables]
-        self.compilable = not foreign
+        self.compilable = training and all(self._compiles(metric, sample) for metric in foreign)
+        aucs = [metric for metric in self.metrics if isinstance(metric, AUC)]
+        self.histograms = [histogram_of(metric) for metric in aucs]
         # The AUCs' state is too large to copy at every step; they leave rows out themselves.
-        large = {id(v) for m in self.metrics if isinstance(m, AUC) for v in m.variables}
+        large = {id(variable) for metric in aucs for variable in metric.variables}
         self._small = [variable for variable in self.variables if id(variable) not in large]
-        # An exact AUC is ranked on the host; all else is read in one call.
-        self._exact = [m for m in self.metrics if isinstance(m, AUC) and m.capacity]
+        # An exact AUC ranks its scores in calls of its own; all else is read in one call.
+        self._exact = [metric for metric in aucs if metric.capacity]
         self._names: list[str] = []
         self._read = traced(self._results)
-        self._traced_reset, self.sums = traced(self._reset), np.zeros(2)
+        self._traced_reset = traced(self._reset)
+        self.sums = np.zeros(2)
         self.reset()
 
     def update(
@@ -98,7 +117,7 @@ class MetricSet:
 
     def read(self) -> dict[str, float]:
         """The figures since the last reset, over all workers, each of which must call this."""
-        with self._group.waiting():
+        with self._group.watching_workers():
             values = self._read().numpy().tolist()
         figures = dict(zip(self._names, values))
         self.sums = np.array([figures.pop("loss_total"), figures.pop("loss_units")])
@@ -122,6 +141,22 @@ class MetricSet:
     def reset(self) -> None:
         self._traced_reset()
 
+    def _compiles(self, metric: keras.metrics.Metric, sample: tuple[Any, Any]) -> bool:
+        """Traces a metric's update, and tells whether XLA takes all of its ops and variables."""
+        if self._group.on_gpu and any(v.dtype == "int32" for v in metric.variables):
+            return False  # Such a variable lives on the host, where XLA for a GPU cannot reach it.
+
+        def update(y: Any, outputs: Any) -> None:
+            with keras.StatelessScope():
+                metric.update_state(*self._task.metric_inputs(y, outputs))
+
+        def on_replicas(y: Any, outputs: Any) -> None:
+            self._group.run(lambda replica: update(y, outputs))
+
+        specs = map_present(_spec_of_any_batch, sample)
+        graph = traced(on_replicas).get_concrete_function(*specs).graph
+        return ops_of(graph) <= xla_ops.FOR_METRICS
+
     def _results(self) -> tf.Tensor:
         results: dict[str, Any] = {}
         for metric in (self._loss, self._zeros, *self.metrics):
@@ -139,6 +174,11 @@ class MetricSet:
                 metric.reset_state()
 
         self._group.run(reset_own)
+
+
+def _spec_of_any_batch(sample: tf.Tensor) -> tf.TensorSpec:
+    shape = [None, *sample.shape[1:]] if sample.shape.rank else []
+    return tf.TensorSpec(shape, sample.dtype)
 
 
 def _update(metric: keras.metrics.Metric, y: Any, outputs: Any, mask: tf.Tensor | None) -> None:

@@ -1,15 +1,18 @@
 """A model's variables: which differ between replicas, and their way to and from arrays."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError
 from tfloop.loop import layer_state
+from tfloop.loop.metric_set import MetricSet
 from tfloop.loop.replica_layers import draws_by_example, is_synchronized, layers_of
 from tfloop.run.folder import members, numbered
 from tfloop.run.resuming import require_shapes
@@ -41,8 +44,9 @@ class ModelVariables:
 
     def spread_seeds(self, seed: int | None) -> None:
         """Gives each replica its own random numbers; without `seed` the first keeps the model's."""
-        for number, (variable, stacked) in enumerate(zip(self.seeds, self.stacked(self.seeds))):
-            first = stacked[0]
+        own = numbered("seeds", self.first(self.seeds))
+        chiefs = members("seeds", self.group.exchange.arrays_from_chief(own))
+        for number, (variable, first) in enumerate(zip(self.seeds, chiefs)):
             if seed is not None:
                 first = np.array([np.random.default_rng([seed, 2, number]).integers(1 << 30), 0])
             self._assign_each(variable, self._seeds_from(variable, first))
@@ -55,8 +59,9 @@ class ModelVariables:
             return
         new: list[Any] = [(weight, self.group.copies(average)) for weight, average in self.averages]
         if self.group.replicas > 1:
-            means = [_mean(stacked) for stacked in self.stacked(self.statistics)]
-            new += [(v, [m] * self.group.local_replicas) for v, m in zip(self.statistics, means)]
+            for variable, total in zip(self.statistics, self._totals(self.statistics)):
+                mean = (total / self.group.replicas).astype(variable.value.dtype.as_numpy_dtype)
+                new.append((variable, [mean] * self.group.local_replicas))
         with self._holding(new):
             yield
 
@@ -83,36 +88,74 @@ class ModelVariables:
                 copy.assign(value)
 
     def first(self, variables: Sequence[Any]) -> list[np.ndarray]:
-        """The first local replica's values."""
-        return [layer_state.storable(copy.numpy()) for copy in self.group.own(variables, 0)]
-
-    def stacked(self, variables: Sequence[Any]) -> list[np.ndarray]:
-        """For each variable, the values of all replicas of all workers, unreduced."""
-        if not variables:
-            return []
-        local = [
-            np.stack([layer_state.storable(c.numpy()) for c in self.group.copies(v)])
-            for v in variables
-        ]
-        parts = [members("v", part) for part in self.group.gather(numbered("v", local))]
-        return [np.concatenate(values) for values in zip(*parts)]
+        """Returns the first local replica's values, as arrays that later steps do not change."""
+        return [_on_host(copy) for copy in self.group.own(variables, 0)]
 
     def capture(
-        self, shared: Mapping[str, Sequence[Any]], counters: Sequence[Any]
+        self,
+        shared: Mapping[str, Sequence[Any]],
+        metrics: MetricSet,
+        copied: Mapping[int, np.ndarray],
     ) -> dict[str, np.ndarray]:
-        """All that a checkpoint holds of the devices. Changes nothing; every worker calls it."""
-        layers, counts = self.stacked(self.per_replica), self.stacked(counters)
-        own = layer_state.capture(self.model)
+        """Gives the chief all that a checkpoint holds of the devices. Every worker calls it.
+
+        Args:
+            shared: Besides the weights, the variables that are the same on all replicas, by kind.
+            metrics: The running metrics.
+            copied: The values that are on the host already, by the `id` of their variables.
+        """
+        layers = self._stacked(self.per_replica)
+        counts = self._metric_state(metrics)
+        layers_own = layer_state.capture(self.model)
         if not self.group.is_chief:
             return {}
         means = {id(v): _mean(stacked) for v, stacked in zip(self.per_replica, layers)}
-        weights = self.model.weights
-        arrays = numbered(
-            "weights", [means.get(id(v), w) for v, w in zip(weights, self.first(weights))]
-        )
-        for kind, variables in shared.items():
-            arrays.update(numbered(kind, self.first(variables)))
-        return {**arrays, **own, **numbered("layers", layers), **numbered("metrics", counts)}
+        at_hand = {**copied, **means}
+        arrays = {}
+        for kind, variables in {"weights": self.model.weights, **shared}.items():
+            values = [at_hand[id(v)] if id(v) in at_hand else self.first([v])[0] for v in variables]
+            arrays.update(numbered(kind, values))
+        return {**arrays, **layers_own, **numbered("layers", layers), **numbered("metrics", counts)}
+
+    def _metric_state(self, metrics: MetricSet) -> list[np.ndarray]:
+        """Gives the chief the metrics' variables, with a row for each replica.
+
+        A histogram has just one row, the sum. Whole numbers add up exactly in any order, so the
+        run goes on to the bit, and the checkpoint does not grow with the number of replicas.
+        """
+        totals = self._totals(metrics.histograms)
+        values = {id(variable): total[None] for variable, total in zip(metrics.histograms, totals)}
+        others = [variable for variable in metrics.variables if id(variable) not in values]
+        values.update(zip(map(id, others), self._stacked(others)))
+        if not self.group.is_chief:
+            return []
+        return [values[id(variable)] for variable in metrics.variables]
+
+    def _stacked(self, variables: Sequence[Any]) -> list[np.ndarray]:
+        """Gives the chief, for each variable, the values of all replicas. Others get no item."""
+        if not variables:
+            return []
+        local = numbered("values", [self._local_rows(variable) for variable in variables])
+        workers = [members("values", part) for part in self.group.exchange.arrays_to_chief(local)]
+        return [np.concatenate(rows) for rows in zip(*workers)]
+
+    def _totals(self, variables: Sequence[Any]) -> list[np.ndarray]:
+        """Returns each variable's sum over all replicas, in float64."""
+        if not variables:
+            return []
+        local = [self._local_total(variable) for variable in variables]
+        if self.group.workers == 1:
+            return local
+        total = self.group.exchange.total(np.concatenate([sums.ravel() for sums in local]))
+        ends = np.cumsum([sums.size for sums in local])
+        return [part.reshape(sums.shape) for part, sums in zip(np.split(total, ends), local)]
+
+    def _local_total(self, variable: Any) -> np.ndarray:
+        values = [np.asarray(_on_host(copy), np.float64) for copy in self.group.copies(variable)]
+        return np.asarray(functools.reduce(np.add, values))
+
+    def _local_rows(self, variable: Any) -> np.ndarray:
+        return np.stack([_on_host(copy) for copy in self.group.copies(variable)])
 
     def restore(
         self,
@@ -162,6 +205,16 @@ def require_in_scope(group: ReplicaGroup, variables: Sequence[keras.Variable], w
             f"The {what} was not made under the Trainer's strategy. Make the model, the optimizer "
             "and the Trainer inside `with strategy.scope():`."
         )
+
+
+def _on_host(variable: tf.Variable) -> np.ndarray:
+    """Returns a variable's value, copied once from a GPU and not at all on a CPU.
+
+    On a CPU the array shares the variable's buffer. TensorFlow sees that the buffer is in use, and
+    writes the next value into a new one.
+    """
+    with tf.device(variable.device):
+        return layer_state.storable(variable.read_value())
 
 
 def _mean(stacked: np.ndarray) -> np.ndarray:

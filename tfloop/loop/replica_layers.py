@@ -176,6 +176,9 @@ def _global_moments(
         sums = group.all_sum(tf.where(batch.real, sums, tf.zeros_like(sums)))
     mean, squares = tf.unstack(tf.math.divide_no_nan(sums[1:], sums[0]))
     variance = tf.nn.relu(squares - tf.square(mean))
+    # Where every replica has only a stand-in row, the moving statistics stay where they are.
+    mean = tf.where(sums[0] > 0, mean, tf.cast(layer.moving_mean, tf.float64))
+    variance = tf.where(sums[0] > 0, variance, tf.cast(layer.moving_variance, tf.float64))
     return tf.cast(mean, inputs.dtype), tf.cast(variance, inputs.dtype)
 
 

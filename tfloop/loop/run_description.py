@@ -58,6 +58,7 @@ def describe(
         "model": model,
         "data": feed.spec and feed.spec.to_json(),
         "trained": state.trained,
+        "shards": feed.shards,
     }
 
 
@@ -96,15 +97,27 @@ def require_same_on_all_workers(
 
 def require_agreement(group: ReplicaGroup, facts: Mapping[str, Any]) -> None:
     """Raises on every worker if any has other `facts` than the chief."""
-    chiefs, *others = group.gather_json(facts)
-    for number, theirs in enumerate(others, 1):
-        for name in chiefs:
-            for key, ours, other in unequal(chiefs[name], theirs.get(name), name):
-                raise InputError(
-                    f"The workers differ in {name}: {'it' if key == name else key} is "
-                    f"{brief(ours)} on worker 0 and {brief(other)} on worker {number}. Start all "
-                    "with the same settings, code and data."
-                )
+    if group.workers == 1:
+        return
+    chiefs = group.exchange.json_from(0, facts)
+    ours = json.loads(json.dumps(facts))
+    complaint = group.exchange.first_complaint(_first_difference(chiefs, ours, group.index))
+    if complaint:
+        raise InputError(complaint)
+
+
+def _first_difference(
+    chiefs: Mapping[str, Any], ours: Mapping[str, Any], worker: int
+) -> str | None:
+    for name in chiefs:
+        for key, on_chief, here in unequal(chiefs[name], ours.get(name), name):
+            subject = "it" if key == name else key
+            return (
+                f"The workers differ in {name}: {subject} is {brief(on_chief)} on worker 0 and "
+                f"{brief(here)} on worker {worker}. Start all with the same settings, code and "
+                "data."
+            )
+    return None
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:

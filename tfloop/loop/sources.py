@@ -13,6 +13,8 @@ from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch
 from tfloop.data.feeds import DatasetFeed, Feed, LoaderFeed
 from tfloop.data.loader import ArrayLoader, Request
+from tfloop.data.per_worker import PerWorker
+from tfloop.data.per_worker_feed import per_worker_feed
 from tfloop.data.py_dataset import PyDatasetFeed
 from tfloop.data.sampler import Placement
 from tfloop.data.spec import DataSpec
@@ -47,9 +49,8 @@ class Sources:
         kept = self._newest.get(use)
         how = batch_size, running, stamp_of(data), None if use == "train" else self._training
         # A container of arrays may hold others by now.
-        lasting = isinstance(data, Source | tf.data.Dataset | keras.utils.PyDataset) or callable(
-            data
-        )
+        lasting_kinds = Source | PerWorker | tf.data.Dataset | keras.utils.PyDataset
+        lasting = isinstance(data, lasting_kinds) or callable(data)
         if not (lasting and kept and kept[0] is data and kept[1] == how):
             kept = self._newest[use] = data, how, self._make(use, data, batch_size, running)
         if kept[2].endless and not running:
@@ -61,6 +62,13 @@ class Sources:
 
     def _make(self, use: str, data: Any, batch_size: int | None, running: bool) -> Feed:
         unpack: Callable[[Any], Batch] = self._inputs if use == "predict" else _labelled
+        if isinstance(data, PerWorker):
+            if use == "predict":
+                raise InputError(
+                    "predict gives its rows in input order, which PerWorker data does not have. "
+                    "Give it one Dataset of all batches."
+                )
+            return per_worker_feed(self._group, data, unpack, running)
         if isinstance(data, tf.data.Dataset) or (callable(data) and use == "train"):
             return DatasetFeed(self._group, data, unpack, running)
         seed = self._seed if use == "train" else None
@@ -68,8 +76,8 @@ class Sources:
             return PyDatasetFeed(self._group, data, unpack, seed, running)
         if not isinstance(data, Source | tuple | list | Mapping) and not hasattr(data, "shape"):
             raise InputError(
-                "Data must be a tf.data.Dataset, a keras.utils.PyDataset, a tuple of arrays or "
-                f"tfloop.data.TFRecords, not {type(data).__name__}."
+                "Data must be a tf.data.Dataset, a keras.utils.PyDataset, a tuple of arrays, "
+                f"tfloop.data.TFRecords or tfloop.data.PerWorker, not {type(data).__name__}."
             )
         if batch_size is None:
             raise InputError("Arrays and TFRecords need a batch_size.")

@@ -1,7 +1,7 @@
 """All that changes in training, and so all that a checkpoint holds of the loop."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,10 +95,15 @@ class TrainState:
                 copy.assign(np.array(status, np.float64))
         return status
 
-    def capture(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """A checkpoint's header and arrays. Every worker calls it; the chief gets the arrays."""
+    def capture(
+        self, copied: Mapping[int, np.ndarray]
+    ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Returns a checkpoint's header, and on the chief its arrays. Every worker calls it.
+
+        `copied` holds the values that are on the host already, by the `id` of their variables.
+        """
         header = {"progress": dataclasses.asdict(self.progress), "averaged": self.trained}
-        return header, self.variables.capture(self._shared, self.metrics.variables)
+        return header, self.variables.capture(self._shared, self.metrics, copied)
 
     def frozen(self) -> dict[str, Any]:
         """The variables that no step has changed, by their names in a checkpoint.

@@ -9,10 +9,11 @@ import tensorflow as tf
 
 from tfloop.data.batch import Batch
 from tfloop.data.distributor import BatchDistributor
+from tfloop.graphs import traced
 from tfloop.loop import replica_layers, update
-from tfloop.loop.blocks import Snapshot, forward, traced
+from tfloop.loop.blocks import Snapshot, forward
 from tfloop.loop.dry_run import Compilation
-from tfloop.loop.timing import StepsPerLoop
+from tfloop.loop.timing import ReductionClock, StepsPerLoop
 from tfloop.loop.train_state import TrainState
 from tfloop.loop.update import GradientSums
 from tfloop.tasks import MultiTask, Task, multi
@@ -21,8 +22,9 @@ from tfloop.tasks import MultiTask, Task, multi
 class TrainBlock:
     """`run(iterator, limit)` trains on up to `limit` batches, and is traced once.
 
-    It returns the distributor's report, followed by the update rule's `Status`. It serves the
-    stage that holds `step`. `model` is the part of the run's model that takes the batches.
+    It returns the distributor's report, the seconds spent in summing over workers, and the update
+    rule's `Status`. It serves the stage that holds `step`. `model` is the part of the run's model
+    that takes the batches.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class TrainBlock:
         self._group, self._variables, self._metrics = state.group, state.variables, state.metrics
         self._accum_steps = accum_steps = state.config.accum_steps
         self.steps_per_loop = StepsPerLoop()
+        self._clock = ReductionClock(self._group)
         self._reached: list[keras.Variable] = []  # The weights that have a gradient.
         # What a bad step must not change, besides the weights and the optimizer.
         self._guarded = [
@@ -61,7 +64,7 @@ class TrainBlock:
         """One step on local replica `r`."""
         before = Snapshot(self._group.own(self._guarded, r)).values
         sums, seen = self._backward(r, batch, self._loss_weight(batch))
-        self._conclude(r, self._sum_over_replicas(sums), before, seen, batch.real)
+        self._conclude(r, self._sum_over_replicas(r, sums), before, seen, batch.real)
 
     def backward(self, r: int, batch: Batch, weight: Any) -> tuple[Any, tuple[Any, ...]]:
         """What a batch adds to the step, and what the metrics need of it."""
@@ -119,11 +122,12 @@ class TrainBlock:
             return multi.balanced(self._task, batch.y, batch.weight, total)
         return batch.weight
 
-    def _sum_over_replicas(self, sums: Any) -> Any:
+    def _sum_over_replicas(self, r: int, sums: Any) -> Any:
         if self._group.replicas == 1:
             return sums
         # The last layers' bucket is ready first.
-        return [self._group.all_sum(bucket) for bucket in reversed(sums)][::-1]
+        earlier = [self._group.all_sum(bucket) for bucket in reversed(sums[1:])]
+        return [self._clock.timed_sum(r, sums[0]), *reversed(earlier)]
 
     def _faults(self, r: int, loss: tf.Tensor) -> tf.Tensor:
         values = [loss, *self._group.own(self._variables.statistics, r)]
@@ -139,7 +143,7 @@ class TrainBlock:
             else:
                 taken = self._accumulating_steps(iterator, limit)
         status = self._group.copies(self.state.status)[0]
-        return tf.concat([self._distributor.report(taken), status], 0)
+        return tf.concat([self._distributor.report(taken), [self._clock.take()], status], 0)
 
     def _each_batch(self, iterator: Any, limit: tf.Tensor, step: Callable[..., Any]) -> tf.Tensor:
         def on_all(batches: list[Batch]) -> None:
@@ -158,7 +162,8 @@ class TrainBlock:
             self._metrics.update(r, *seen, counted=batch.real)
 
         def finish(r: int, before: list[tf.Tensor]) -> None:
-            self._conclude(r, self._sum_over_replicas([totals[r].read_value()]), before, None, None)
+            total = self._sum_over_replicas(r, [totals[r].read_value()])
+            self._conclude(r, total, before, None, None)
             totals[r].assign(tf.zeros(totals[r].shape))
 
         def step(taken: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:

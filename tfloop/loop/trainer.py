@@ -13,14 +13,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tfloop import startup
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.feeds import Feed
+from tfloop.data.per_worker import PerWorker
 from tfloop.errors import InputError, Interrupted, log
-from tfloop.loop import local_optimizer, run_description
+from tfloop.loop import local_optimizer, out_of_memory, run_description
 from tfloop.loop.checkpointer import Checkpointer
 from tfloop.loop.config import TrainerConfig, require_count
-from tfloop.loop.controller import Controller
+from tfloop.loop.controller import Controller, Job
 from tfloop.loop.dry_run import DryRun
 from tfloop.loop.evaluator import Evaluator, joined
 from tfloop.loop.head_metrics import metrics_for
@@ -31,6 +33,7 @@ from tfloop.loop.sources import Sources
 from tfloop.loop.train_state import TrainState
 from tfloop.loop.train_step import TrainBlock
 from tfloop.options import takes_options
+from tfloop.run import background
 from tfloop.run.folder import LostBest, RunFolder
 from tfloop.run.position import Progress
 from tfloop.tasks import Task
@@ -46,7 +49,7 @@ class Trainer:
     Data is a `tf.data.Dataset` of global batches `(x, y)` or `(x, y, weight)`; or, with
     `batch_size`, the same tuple as arrays, or `tfloop.data.TFRecords`; or a `keras.utils.PyDataset`
     of such batches. Training data may also be a function from the epoch's number, counted from 1,
-    to a Dataset.
+    to a Dataset. With `tfloop.data.PerWorker`, each worker of a cluster reads only its own part.
 
     Args:
         model: Any Keras 3 model, built or not.
@@ -107,7 +110,7 @@ class Trainer:
         self._monitor, self._group = Monitor.parse(self.config.monitor), ReplicaGroup(self.strategy)
         self._folder = None if model_dir is None else RunFolder(model_dir)
         self._callbacks = [as_callback(callback) for callback in callbacks or ()]
-        self._display = Display(enabled=bool(verbose) and self.is_chief)
+        self._display = Display(enabled=bool(verbose) and self.is_chief, monitor=self._monitor.name)
         self._evaluator = Evaluator(self._group, model, task, self.config)
         self._sources = Sources(self._group, model, task, seed, self._folder)
         self._state: TrainState | None = None
@@ -136,8 +139,14 @@ class Trainer:
 
     @property
     def model_dir(self) -> Path | None:
-        """The run's folder, if it has one. For a URL it is a local copy, which `fit` uploads."""
-        return self._folder.path if self._folder else None
+        """The run's folder, if it has one. For a URL it is a local copy, which `fit` uploads.
+
+        During `fit`, asking for it waits until all that was saved so far is in there.
+        """
+        if not self._folder:
+            return None
+        background.wait_for_writes(self._folder.path)
+        return self._folder.path
 
     def stop(self) -> None:
         """Ends `fit` after the current block of steps, on all workers. A later `fit` goes on."""
@@ -169,21 +178,24 @@ class Trainer:
         """
         require_count("epochs", epochs, least=0)
         require_count("steps_per_epoch", steps_per_epoch)
+        require_count("batch_size", batch_size)
         if valid is None and self.config.patience is not None:
             raise InputError("patience needs validation data.")
-        with signals.deferred() as late:
+        began = startup.beginning_of_job()
+        advice = self._advice_on_memory(train, batch_size)
+        with signals.deferred() as late, out_of_memory.explained(advice):
             if self._folder:
                 self._folder.refresh()
             feed = self._sources.feed("train", train, batch_size, running=bool(steps_per_epoch))
-            (state, block_at), evaluator = self._train_blocks(feed), self._evaluator
-            held = None if valid is None else self._validation_feed(valid, batch_size)
-            if batch_size and feed.shared and (not held or held.shared):
+            state, block_at = self._train_blocks(feed)
+            valid_feed = None if valid is None else self._validation_feed(valid, batch_size)
+            if batch_size and feed.brings_batches and (not valid_feed or valid_feed.brings_batches):
                 log.warning("batch_size is ignored: a Dataset brings its own batches.")
             arguments = {
-                "batch_size": None if feed.shared else batch_size,
+                "batch_size": None if feed.brings_batches else batch_size,
                 "steps_per_epoch": steps_per_epoch,
                 "train_data": feed.fingerprint,
-                "valid_data": held and held.fingerprint,
+                "valid_data": valid_feed and valid_feed.fingerprint,
                 "monitor": self._monitor.name,
             }
             described = run_description.describe(state, self.task, feed, arguments)
@@ -192,12 +204,21 @@ class Trainer:
             with checkpointer.opened() as restored:
                 if restored and self._folder:
                     feed.catch_up(self.progress.position)
-                    evaluator.blocks.clear()  # They may hold what layers derived before.
+                    self._evaluator.blocks.clear()  # They may hold what layers derived before.
                     self._display.say(f"Resumed {self._folder.place} at step {self.step}.")
                 with self._running():
-                    host = self, self._callbacks, self._stop_wanted, self._display, checkpointer
-                    work = block_at, state, feed, evaluator, held
-                    Controller(*host, *work, epochs, steps_per_epoch).run()
+                    controller = Controller(
+                        Job(feed, valid_feed, epochs, steps_per_epoch, began),
+                        state=state,
+                        block_at=block_at,
+                        evaluator=self._evaluator,
+                        checkpointer=checkpointer,
+                        display=self._display,
+                        trainer=self,
+                        callbacks=self._callbacks,
+                        stop_wanted=self._stop_wanted,
+                    )
+                    controller.run()
         if late:  # A script must not go on to its next run while it is being preempted.
             raise signals.interruption(late[0], "after the run had finished.")
         return copy.deepcopy(self.progress.history)
@@ -210,7 +231,8 @@ class Trainer:
             batch_size: For arrays and `TFRecords`, over all replicas.
         """
         feed = self._feed_to_score("evaluate", data, batch_size)
-        return self._evaluator.evaluate(feed, self._display)
+        with out_of_memory.explained_for_inference():
+            return self._evaluator.evaluate(feed, self._display)
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> np.ndarray:
         """The model's outputs, one row per example, in input order. Labels are ignored.
@@ -224,6 +246,15 @@ class Trainer:
         """
         feed = self._feed_to_score("predict", data, batch_size)
         return joined([rows.outputs for rows in self._evaluator.predict(feed)])
+
+    def _advice_on_memory(self, train: Any, batch_size: int | None) -> str:
+        own_batches = isinstance(train, tf.data.Dataset | keras.utils.PyDataset | PerWorker)
+        return out_of_memory.advice_for_training(
+            batch_size=None if own_batches or callable(train) else batch_size,
+            accum_steps=self.config.accum_steps,
+            replicas=self._group.replicas,
+            has_folder=self._folder is not None,
+        )
 
     def _train_blocks(self, feed: Feed) -> tuple[TrainState, Callable[[int], TrainBlock]]:
         """The run's state, and for any step the block that trains on feeds like this one."""
@@ -290,6 +321,8 @@ class Trainer:
             raise
         finally:
             self._display.end_bar()
+            if self._folder and self.status == "failed":  # `on_end` may read the files.
+                background.wait_for_writes(self._folder.path)
             with contextlib.ExitStack() as ends:  # One that raises must not rob the others.
                 for callback in reversed(started):
                     ends.callback(callback.on_end, self)

@@ -1,21 +1,44 @@
 """AUC-ROC and average precision as one Keras metric."""
 
-from collections.abc import Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfloop.cluster import placement
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError, listing, log
-from tfloop.metrics import histogram, ranking, shapes
+from tfloop.graphs import traced
+from tfloop.metrics import histogram, host_ranking, ranking, shapes
 from tfloop.metrics.counts import decision_figures
+from tfloop.metrics.device_ranking import DeviceRanking
 from tfloop.metrics.store import ScoreStore, row_bytes
 from tfloop.metrics.variables import summed_on_read
 
 MEMORY_CAP = 256 << 20
 _MOST_CELLS, _CELLS_AT_ONCE = 1 << 23, 1 << 19
+
+
+class _Census(NamedTuple):
+    """What the replicas have counted since the last reset."""
+
+    examples: int
+    nans: int
+    totals: np.ndarray  # The negatives and the positives of each class, as (2, classes).
+    local_rows: list[int]  # The examples on each of this worker's replicas.
+    most_positives: int  # On any one replica.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Functions:
+    """The graphs that give a result. Kept in here, they stay out of a model that is saved."""
+
+    ranking: DeviceRanking
+    count_labels: Callable[[], tuple[tf.Tensor, ...]]
+    binned: Callable[[], tf.Tensor]
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -65,7 +88,16 @@ class AUC(keras.metrics.Metric):
             self._counts = self.add_variable((size,), "zeros", dtype="float64", name="counts")
             self._used = self.add_variable((), "zeros", dtype="int64", name="used")
         self._group = ReplicaGroup(tf.distribute.get_strategy())
-        self._store = ScoreStore(self._group, capacity, num_classes) if capacity else None
+        self._store = None
+        if capacity:
+            self._store = ScoreStore(self._group, capacity, num_classes)
+            self._functions = _Functions(
+                ranking=DeviceRanking(
+                    self._group, self._store, num_classes, softmax and from_logits
+                ),
+                count_labels=traced(self._count_labels),
+                binned=traced(self._binned_over_replicas),
+            )
         self._names = ["auc_roc", "auc_pr", "auc_roc_micro", "auc_pr_micro"][: 4 if micro else 2]
         self._class_names: Sequence[str] = ()
         self._said: set[str] = set()
@@ -89,9 +121,9 @@ class AUC(keras.metrics.Metric):
     def result(self) -> dict[str, tf.Tensor]:
         """`auc_roc` and `auc_pr`. Inside XLA they come from the histogram, which compiles."""
         if not self._store or tf.__internal__.get_enclosing_xla_context():
-            values = self._binned(tf.convert_to_tensor(self._counts.value))
+            values = self._binned_over_replicas()
         elif tf.executing_eagerly():
-            values = self._on_host()
+            values = self._eager_result(self._store)
         else:
             values = self._in_graph(self._store)
         return {name: tf.cast(values[i], tf.float64) for i, name in enumerate(self._names)}
@@ -118,57 +150,84 @@ class AUC(keras.metrics.Metric):
             values += [a[0] for a in histogram.areas(tf.reduce_sum(table, 2, keepdims=True))]
         return tf.where(histogram.nan_count(counts) > 0, np.float64("nan"), tf.stack(values))
 
-    def _exact(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        if self.softmax and self.from_logits:
-            # In float32, nearly equal logits would round to equal log-probabilities.
-            scores = scores.astype(np.float64)
-            for block in ranking.row_blocks(scores):
-                scores[block] -= scores[block].max(axis=1, keepdims=True)
-                scores[block] -= np.log(np.exp(scores[block]).sum(axis=1, keepdims=True))
-        known = ~np.isnan(scores) if np.isnan(scores).any() else None
-        values = [ranking.macro(area) for area in ranking.areas(labels, scores, known)]
-        return np.array(
-            [*values, *(ranking.micro_areas(labels, scores, known) if self.micro else ())]
-        )
+    def _ranked_on_host(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        softmax = self.softmax and self.from_logits
+        exchange = self._group.exchange
+        areas = host_ranking.areas(exchange, labels, scores, softmax=softmax, micro=self.micro)
+        return self._figures(areas)
 
-    def _on_host(self) -> Any:
-        assert self._store
-        with self._group.waiting():
-            counts = tf.convert_to_tensor(self._counts.value)
-            total = int(tf.convert_to_tensor(self._used.value))
-        if nans := int(histogram.nan_count(counts)):
-            self._say("nan", f"{nans:,} scores are NaN, so the AUCs are NaN.")
+    def _figures(self, areas: np.ndarray) -> np.ndarray:
+        """Returns the value of each name, from the areas of each class and of all together."""
+        macro = [ranking.macro(by_class) for by_class in areas[:, :-1]]
+        return np.array([*macro, *areas[:, -1]][: len(self._names)])
+
+    def _eager_result(self, store: ScoreStore) -> Any:
+        """Returns the figures over all replicas of all workers, each of which must call this."""
+        group = self._group
+        census = self._take_census()
+        if census.nans:
+            self._say("nan", f"{census.nans:,} scores are NaN, so the AUCs are NaN.")
             return np.full(len(self._names), np.nan)
-        if total:
-            self._name_missing_classes(
-                tf.reduce_sum(histogram.table(counts, self.num_classes), 1).numpy()
-            )
-        if total > self.capacity:
+        if census.examples:
+            self._name_missing_classes(census.totals)
+        if census.examples > self.capacity:
             self._say(
                 "capacity",
-                f"{total:,} examples are more than the {self.capacity:,} that are kept for exact "
-                "AUCs, so these come from a histogram and are approximate. Raise auc_capacity.",
+                f"{census.examples:,} examples are more than the {self.capacity:,} that are kept "
+                "for exact AUCs, so these come from a histogram and are approximate. Raise "
+                "auc_capacity.",
             )
-            return self._binned(counts)
-        used = [int(copy) for copy in self._group.copies(self._used)]
-        return self._exact(*self._store.read_all(used))
+            with group.watching_workers():
+                return self._functions.binned().numpy()
+        if group.on_host:
+            return self._ranked_on_host(*store.read_local(census.local_rows))
+        ranker = self._functions.ranking
+        return self._figures(ranker.areas(census.local_rows, census.most_positives, census.totals))
+
+    def _take_census(self) -> _Census:
+        """Reads back a few counts from each replica, and sums them over the workers."""
+        local = np.stack([counts.numpy() for counts in self._functions.count_labels()])
+        exchange = self._group.exchange
+        summed = exchange.total(local.sum(axis=0))
+        local_positives = local[:, 2 + self.num_classes :].sum(axis=1)
+        return _Census(
+            examples=int(summed[0]),
+            nans=int(summed[1]),
+            totals=summed[2:].reshape(2, self.num_classes),
+            local_rows=local[:, 0].astype(int).tolist(),
+            most_positives=int(exchange.largest([local_positives.max()])[0]),
+        )
+
+    def _count_labels(self) -> tuple[tf.Tensor, ...]:
+        """Gives each replica's rows, NaN scores, negatives by class and positives by class."""
+
+        def count(replica: int) -> tf.Tensor:
+            counts, used = self._group.own([self._counts, self._used], replica)
+            by_class = tf.reduce_sum(histogram.table(counts, self.num_classes), 1)
+            both = tf.stack([tf.cast(used, tf.float64), histogram.nan_count(counts)])
+            return tf.concat([both, tf.reshape(by_class, [-1])], 0)
+
+        results = self._group.run(count)
+        placement.keep_results_in_place()
+        return results
+
+    def _binned_over_replicas(self) -> tf.Tensor:
+        return self._binned(tf.convert_to_tensor(self._counts.value))
 
     def _in_graph(self, store: ScoreStore) -> tf.Tensor:
         used = tf.convert_to_tensor(self._used.value)
 
-        def binned() -> tf.Tensor:
-            return self._binned(tf.convert_to_tensor(self._counts.value))
+        def rank(rows: np.ndarray) -> np.ndarray:
+            return self._ranked_on_host(*store.unpacked(rows))
 
         def exact() -> tf.Tensor:
-            return tf.numpy_function(
-                lambda rows: self._exact(*store.unpacked(rows)), [store.read_own(used)], tf.float64
-            )
+            return tf.numpy_function(rank, [store.read_own(used)], tf.float64)
 
         # A graph can reach only its own replica's scores.
         if self._group.replicas > 1:
-            return binned()
+            return self._binned_over_replicas()
         spoiled = histogram.nan_count(tf.convert_to_tensor(self._counts.value)) > 0
-        return tf.cond((used > self.capacity) | spoiled, binned, exact)
+        return tf.cond((used > self.capacity) | spoiled, self._binned_over_replicas, exact)
 
     def _name_missing_classes(self, totals: np.ndarray) -> None:
         for label, kind in ((1, "positive"), (0, "negative")):
@@ -203,6 +262,11 @@ class RunningFigures(AUC):
             **dict(zip(self._names, tf.unstack(self._binned(cells)))),
             **decision_figures(totals[1, 1], actual, chosen, examples, exclusive=False),
         }
+
+
+def histogram_of(metric: AUC) -> keras.Variable:
+    """Returns the variable with a metric's counts, which are whole numbers."""
+    return metric._counts
 
 
 def figure_names(metric: AUC) -> list[str]:

@@ -29,22 +29,20 @@ class Ranks(NamedTuple):
     @classmethod
     def of(cls, truth: np.ndarray, scores: np.ndarray) -> "Ranks":
         """Of one class."""
-        return cls._among(scores[truth], [scores])
+        return cls.among(scores[truth], [scores])
 
     @classmethod
     def pooled(cls, labels: Matrix, scores: Matrix, known: Matrix = None) -> "Ranks":
         """Of all (example, class) pairs, or of those that are `known`."""
-
-        def part(matrix: Matrix, rows: slice) -> np.ndarray:
-            return matrix[rows] if known is None else matrix[rows][known[rows]]
-
-        blocks = row_blocks(scores)
-        positives = [part(scores, rows)[np.asarray(part(labels, rows), bool)] for rows in blocks]
-        return cls._among(np.concatenate(positives or [[]]), (part(scores, b) for b in blocks))
+        pairs = zip(known_parts(labels, known), known_parts(scores, known))
+        positives = [part[np.asarray(truth, bool)] for truth, part in pairs]
+        return cls.among(np.concatenate(positives or [[]]), known_parts(scores, known))
 
     @classmethod
-    def _among(cls, positives: np.ndarray, parts: Iterable[np.ndarray]) -> "Ranks":
-        positives, total = np.sort(positives), 0
+    def among(cls, positives: np.ndarray, parts: Iterable[np.ndarray]) -> "Ranks":
+        """Finds where `positives` stand among the scores in `parts`."""
+        positives = np.sort(positives)
+        total = 0
         below, through = np.zeros((2, positives.size), np.int64)
         for part in parts:
             ranked = np.sort(part.ravel("K"))
@@ -103,6 +101,12 @@ def columns(
             np.ascontiguousarray(labels[:, block].T, dtype=bool),
             np.ascontiguousarray(scores[:, block].T),
         )
+
+
+def known_parts(matrix: Matrix, known: Matrix = None) -> Iterator[np.ndarray]:
+    """Gives a matrix's values, as far as they are `known`, some rows at a time."""
+    for rows in row_blocks(matrix):
+        yield matrix[rows] if known is None else matrix[rows][known[rows]]
 
 
 def row_blocks(matrix: Matrix) -> list[slice]:

@@ -51,20 +51,22 @@ class ScoreStore:
             resource=self._buffer.handle, indices=rows, dtype=tf.float32
         )
 
-    def read_all(self, used: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """The labels and scores of all replicas of all workers, given the local row counts."""
+    def read_rows(self, replica: int, rows: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the labels and the scores in some rows of a local replica, on its device."""
+        stored = self._group.copies(self._buffer)[replica].sparse_read(rows)
+        words = tf.cast(stored[:, self._classes :], tf.int64)
+        bits = tf.bitwise.bitwise_and(words[..., None], 2 ** np.arange(_BITS, dtype=np.int64))
+        labels = tf.reshape(bits > 0, [-1, words.shape[1] * _BITS])
+        return labels[:, : self._classes], stored[:, : self._classes]
+
+    def read_local(self, used: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the labels and scores of this worker's replicas, given their row counts."""
         copies = self._group.copies(self._buffer)
-        local = _joined([np.asarray(tf.gather(c, tf.range(n))) for c, n in zip(copies, used)])
-        return self.unpacked(
-            _joined([part["rows"] for part in self._group.gather({"rows": local})])
-        )
+        parts = [np.asarray(tf.gather(copy, tf.range(rows))) for copy, rows in zip(copies, used)]
+        return self.unpacked(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
     def unpacked(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The labels and the scores in some rows."""
         words = rows[:, self._classes :].astype("<u2", order="C").view(np.uint8)
         labels = np.unpackbits(words, axis=1, count=self._classes, bitorder="little")
         return labels.view(bool), rows[:, : self._classes]
-
-
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -15,6 +15,7 @@ from tfloop.report.assessment import Assessment
 from tfloop.report.formats import duration, number
 from tfloop.report.markup import Html, tag
 from tfloop.report.series import History
+from tfloop.run.time_use import TimeUse
 
 _MOST_CURVES = 12
 _MOST_EPOCHS = 300
@@ -55,6 +56,7 @@ def render(
     assessment: Assessment | None = None,
     scored_on: str = "",
     best: Mapping[str, Any] | None = None,
+    time_use: TimeUse | None = None,
 ) -> str:
     """The page, to be saved as UTF-8. It has no script and loads nothing.
 
@@ -77,7 +79,7 @@ def render(
                 findings.errors(assessment),
                 findings.classes(assessment),
             ]
-    return markup.document(title, [*parts, _speed(history), _settings(settings)])
+    return markup.document(title, [*parts, _speed(history), _time(time_use), _settings(settings)])
 
 
 def plotting() -> tuple[ModuleType | None, list[Html]]:
@@ -218,6 +220,17 @@ def _speed(history: History) -> Html:
         each = f"{duration(float(np.median(seconds)))} an epoch"
         tiles.append(markup.tile("Time", duration(float(seconds.sum())), each))
     return markup.section("Speed", markup.grid("tiles", tiles))
+
+
+def _time(time_use: TimeUse | None) -> Html:
+    if time_use is None:
+        return Html()
+    tiles = [
+        markup.tile(activity.capitalize(), f"{share:.0%}", duration(share * time_use.total))
+        for activity, share in time_use.shares().items()
+    ]
+    straggler = [tag("p", time_use.straggler)] if time_use.straggler else []
+    return markup.section("Where the time went", markup.grid("tiles", tiles), *straggler)
 
 
 def _settings(settings: Mapping[str, object]) -> Html:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfloop import storage
 from tfloop.errors import InputError, log
-from tfloop.run import files, history
+from tfloop.run import background, files, history
 from tfloop.run.checkpoints import Checkpoint, Checkpoints
 from tfloop.run.frozen import FrozenArrays
 from tfloop.run.lock import locked
@@ -57,6 +57,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.command = self.path / "command.json"
         self.identity = self.path / "tracking.json"
+        self.time_use = self.path / "time.json"
         self.best = self.path / "best" / "weights.npz"
         self.thresholds = self.path / "best" / "thresholds.json"
         self.frozen = FrozenArrays(self.path / "frozen.npz")
@@ -71,7 +72,8 @@ class RunFolder:
         return self._mirror.exists if self._mirror else self.path.exists()
 
     def refresh(self) -> None:
-        """Catches up with what other processes have written to the bucket."""
+        """Catches up with this process's own saves, and with what others wrote to the bucket."""
+        background.wait_for_writes(self.path)
         if self._mirror:
             self._mirror.refresh()
 
@@ -126,6 +128,7 @@ class RunFolder:
             )
         self.remove(self.best)
         self.remove(self.frozen.path)
+        self.remove(self.time_use)
 
     def require_run(self, flag: str) -> None:
         if not self.best.exists() and not self.checkpoints.paths():

@@ -16,7 +16,7 @@ from tfloop.run.uploads import Mark, Synced, Uploads
 
 _CHECKPOINT = re.compile(r"checkpoints/(step|epoch)-\d+\.npz")
 _OURS = re.compile(
-    r"flags\.cfg|metrics\.jsonl|report\.html|frozen\.npz|(model|data|command|tracking)\.json"
+    r"flags\.cfg|metrics\.jsonl|report\.html|frozen\.npz|(model|data|command|tracking|time)\.json"
     rf"|best/(weights\.npz|thresholds\.json)|{_CHECKPOINT.pattern}"
 )
 # What trackers and callbacks may go on with.

@@ -26,7 +26,7 @@ class Progress:
     best: dict[str, Any] | None = None
     stale: int = 0  # Validations since the mark.
     mark: float | None = None  # The last monitored value that was better by `min_delta`.
-    # The loss's sums at the last log, less those of the epochs that have ended since.
+    # The loss's sums at the last log.
     logged_sums: list[float] = dataclasses.field(default_factory=list)
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
@@ -40,5 +40,16 @@ class Progress:
         self.batches += batches
         self.epoch_batches += batches
 
+    @property
+    def logged_in_epoch(self) -> bool:
+        """Whether the last log was in the epoch under way."""
+        return self.logged_step > self.step - self.epoch_steps
+
+    def restart_epoch(self) -> None:
+        """Goes back to the first batch of the epoch under way. The steps taken stay counted."""
+        self.epoch_steps = 0
+        self.epoch_batches = 0
+
     def next_epoch(self) -> None:
-        self.epoch, self.epoch_steps, self.epoch_batches = self.epoch + 1, 0, 0
+        self.epoch += 1
+        self.restart_epoch()

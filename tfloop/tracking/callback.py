@@ -28,7 +28,14 @@ class Callback:
 
     Override those that you need. Check `trainer.is_chief` before printing or writing.
     `trainer.stop()` ends the run on all workers.
+
+    Attributes:
+        reads_files: Whether the hooks read the run's folder, and so must wait until what is being
+            saved in the background is on the disk. By default that is assumed of a callback with
+            `on_record` or `on_validation`. Set it to False in one that only logs.
     """
+
+    reads_files: bool | None = None
 
     def on_start(self, trainer: TrainerView) -> None:
         """Called when `fit` begins, after a checkpoint was restored."""

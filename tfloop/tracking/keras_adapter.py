@@ -1,5 +1,6 @@
 """Runs a `keras.callbacks.Callback` at the level of epochs and log intervals."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,11 @@ _NEVER_CALLED = (
         for b in ("begin", "end")
     ),
 )
+# The hooks of Keras's that each of ours calls.
+_CALLED_BY = {
+    "before_epoch": ("on_epoch_begin",),
+    "on_record": ("on_epoch_end", "on_train_batch_end", "on_batch_end"),
+}
 
 
 def as_callback(callback: Any) -> Callback:
@@ -28,10 +34,13 @@ def as_callback(callback: Any) -> Callback:
     raise InputError(f"A callback must be a tfloop.Callback or a Keras callback, not {callback!r}.")
 
 
-def _unserved(callback: keras.callbacks.Callback) -> list[str]:
-    def own(hook: str) -> bool:  # Keras's own classes keep mere books in these.
-        return not (getattr(getattr(callback, hook), "__module__", None) or "").startswith("keras.")
+def _is_users(callback: keras.callbacks.Callback, hook: str) -> bool:
+    module = getattr(getattr(callback, hook), "__module__", None) or ""
+    return not module.startswith("keras.")
 
+
+def _unserved(callback: keras.callbacks.Callback) -> list[str]:
+    own = functools.partial(_is_users, callback)  # Keras's own classes keep mere books in these.
     wishes = [f"{hook} is never called" for hook in _NEVER_CALLED if own(hook)]
     for hook in filter(own, ("on_batch_end", "on_train_batch_end")):
         wishes.append(f"{hook} is called only at log intervals")
@@ -44,6 +53,7 @@ def _unserved(callback: keras.callbacks.Callback) -> list[str]:
 class KerasAdapter(Callback):
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self._callback = callback
+        self.reads_files = getattr(callback, "reads_files", None)
         self._restored: dict[str, float] = {}
         self._logs: dict[str, float] = {}
         self._epoch_start = 0
@@ -52,6 +62,10 @@ class KerasAdapter(Callback):
                 f"{type(callback).__name__} will not work as in Keras: {'; '.join(wishes)}. "
                 "Steps run in compiled blocks, with hooks only between them."
             )
+
+    def runs_users_code(self, hook: str) -> bool:
+        """Tells whether one of our hooks leads to code that is not Keras's own."""
+        return any(_is_users(self._callback, theirs) for theirs in _CALLED_BY.get(hook, ()))
 
     def on_start(self, trainer: TrainerView) -> None:
         model = trainer.model

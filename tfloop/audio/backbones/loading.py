@@ -67,12 +67,13 @@ def _from_checkpoint(
         opened.append(files := ModelFiles(name, on_hub, revision))
         return [*_architecture(files), files.revision]
 
-    kind, sizes, commit = group.from_chief(describe)
+    kind, sizes, commit = group.exchange.run_on_chief(describe)
     layer = _KINDS[kind](sizes, revision=commit, name="backbone")
-    group.from_chief(lambda: _fill(layer, opened[0]))
+    group.exchange.run_on_chief(lambda: _fill(layer, opened[0]))
     if group.workers > 1:
         for weight in layer.weights:
-            weight.assign(group.gather({"value": weight.numpy()} if opened else {})[0]["value"])
+            chiefs = {"value": weight.numpy()} if group.is_chief else {}
+            weight.assign(group.exchange.arrays_from_chief(chiefs)["value"])
     return layer
 
 

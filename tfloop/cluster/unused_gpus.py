@@ -1,0 +1,104 @@
+"""Finds out why a process that has GPUs runs on the CPU.
+
+TensorFlow tells that only in its own log, which the commands hide.
+"""
+
+import ctypes
+import ctypes.util
+import functools
+import glob
+import os
+import sys
+
+import tensorflow as tf
+
+from tfloop.errors import log
+
+_DEVICE_FILES = "/dev/nvidia[0-9]*"
+_DRIVER = "libcuda.so.1"
+_LIBRARIES = ("cudart", "cublas", "cufft", "cusolver", "cusparse", "cudnn")
+_SLURM_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+_SLURM_COUNTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_NODE", "SLURM_GPUS")
+_HIDING_VALUES = ("", "-1", "NoDevFiles", "none")
+_INSTALL = "pip install 'tensorflow[and-cuda]'"
+
+
+@functools.cache
+def warn_once() -> None:
+    """Logs the warning of `warning`, if there is one, the first time that it is called."""
+    message = warning("This process")
+    if message:
+        log.warning(message)
+
+
+def warning(who: str) -> str | None:
+    """Returns a warning if GPUs are present or allotted and TensorFlow has none, else None.
+
+    Args:
+        who: The subject of the warning's first sentence.
+    """
+    if tf.config.list_physical_devices("GPU"):
+        return None
+    evidence = _evidence_of_gpus()
+    if not evidence:
+        return None
+    return (
+        f"{who} runs on the CPU, although {evidence}. {_cause()} To use the CPU without this "
+        "warning, give --cpu_replicas=1."
+    )
+
+
+def _evidence_of_gpus() -> str | None:
+    for name in (*_SLURM_VARIABLES, *_SLURM_COUNTS):
+        value = os.environ.get(name, "")
+        is_count_of_none = name in _SLURM_COUNTS and value == "0"
+        if value and not is_count_of_none:
+            return f"Slurm has allotted it GPUs ({name}={value})"
+    present = glob.glob(_DEVICE_FILES)
+    if present:
+        return f"this machine has {len(present)} NVIDIA GPU(s)"
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()
+    if visible not in _HIDING_VALUES:
+        return f"it was given GPUs (CUDA_VISIBLE_DEVICES={visible})"
+    return None
+
+
+def _cause() -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None and visible.strip() in _HIDING_VALUES:
+        return f"CUDA_VISIBLE_DEVICES={visible!r} hides them."
+    if not tf.test.is_built_with_cuda():
+        return f"This TensorFlow was built without CUDA: {_INSTALL}."
+    causes = []
+    driver_fault = _driver_fault()
+    if driver_fault:
+        causes.append(driver_fault)
+    missing = [name for name in _LIBRARIES if not _is_installed(name)]
+    if missing:
+        causes.append(f"CUDA's libraries are missing ({', '.join(missing)}): {_INSTALL}.")
+    if not causes:
+        causes.append(f"CUDA's libraries may not be of the version that it needs: {_INSTALL}.")
+    return " ".join([*causes, "TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own log."])
+
+
+def _driver_fault() -> str | None:
+    try:
+        driver = ctypes.CDLL(_DRIVER)
+    except OSError:
+        return (
+            f"NVIDIA's driver ({_DRIVER}) cannot be loaded; a container must be started with "
+            "access to the GPUs."
+        )
+    status = driver.cuInit(0)
+    if status:
+        return f"NVIDIA's driver does not start (CUDA error {status}); nvidia-smi may tell why."
+    return None
+
+
+def _is_installed(library: str) -> bool:
+    """Tells whether some version of a library is in NVIDIA's Python packages or on the system."""
+    folders = [f"{glob.escape(folder)}/nvidia/*/lib" for folder in sys.path]
+    folders += map(glob.escape, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
+    if any(glob.glob(f"{folder}/lib{library}.so*") for folder in folders):
+        return True
+    return ctypes.util.find_library(library) is not None

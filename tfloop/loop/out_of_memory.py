@@ -1,0 +1,56 @@
+"""The message for a device that runs out of memory."""
+
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
+from tfloop.cluster.lost_workers import cause_of
+from tfloop.errors import RunError
+
+
+@contextlib.contextmanager
+def explained(advice: str) -> Iterator[None]:
+    """Turns TensorFlow's error for a full device into a RunError that gives `advice`."""
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        cause = cause_of(error)
+        # A pipeline that has too many files open, or a full disk, raises the same class.
+        if "OOM" not in cause and "memory" not in cause.lower() and "allocat" not in cause:
+            raise
+        raise RunError(f"A device ran out of memory. {advice} TensorFlow says: {cause}") from error
+
+
+def explained_for_inference() -> contextlib.AbstractContextManager[None]:
+    """Is `explained`, with the advice for evaluation and prediction."""
+    return explained("Use smaller batches, which give the same results.")
+
+
+def advice_for_training(
+    batch_size: int | None, accum_steps: int, replicas: int, has_folder: bool
+) -> str:
+    """Names smaller batches, and more of them in a step, that make up the same step.
+
+    Args:
+        batch_size: The examples in a global batch, or None if the user's data decides that.
+        accum_steps: The batches in a step.
+        replicas: The replicas of all workers.
+        has_folder: Whether the run is saved, and so is held to its settings.
+    """
+    new_run = " A run that has a checkpoint needs a new model_dir for that." if has_folder else ""
+    if batch_size is None:
+        return (
+            f"Halve the size of the data's batches, and set accum_steps={2 * accum_steps}. A step "
+            f"then has the same examples.{new_run}"
+        )
+    if batch_size <= replicas:
+        return (
+            f"batch_size={batch_size} is at most one example a replica already. Use shorter "
+            "inputs, a smaller model or mixed precision."
+        )
+    parts = next(count for count in range(2, batch_size + 1) if batch_size % count == 0)
+    return (
+        f"Try batch_size={batch_size // parts} with accum_steps={accum_steps * parts}, which keeps "
+        f"the {batch_size * accum_steps} examples of a step.{new_run}"
+    )
