@@ -64,7 +64,7 @@ def report(workload, results):
     compare("tfloop", ["plain block", "plain block, XLA"], "a block without a guard either", target)
     if workload != "CNN":
         compare("tfloop", KERAS_3 + ORBIT, "best peer", 1.2 if workload == "50 labels" else 1.5)
-        compare("tfloop, Keras's AUCs", KERAS_3 + ORBIT, "best peer")
+        compare("tfloop, Keras's AUCs", KERAS_3 + ORBIT, "best peer", 1.0)
         return
     compare("tfloop", KERAS_3, "best unfused peer")
     compare("tfloop, fused", [*ORBIT, "fit, 50 a call, fused"], "best fused peer", 1.0)

@@ -12,6 +12,7 @@ from support import batched, dense, tagged
 from tensorflow.python.framework import kernels, op_def_registry
 
 import tfloop
+from tfloop.graphs import ops_of
 from tfloop.loop.dry_run import Compilation, DryRun
 
 STRUCTURAL = {
@@ -175,3 +176,45 @@ def test_the_built_in_models_qualify_for_xla_on_a_gpu(policy, precision, monkeyp
         with monkeypatch.context() as patch:
             patch.setattr(type(trainer._group), "on_gpu", True)
             assert probe.compilation(None, False, True) == Compilation(True, True, True)
+
+
+class OnTheHost(keras.metrics.Mean):
+    """XLA cannot compile this."""
+
+    def update_state(self, y, outputs, sample_weight=None):
+        highest = tf.numpy_function(np.max, [outputs], tf.float32)
+        super().update_state(tf.ensure_shape(highest, []))
+
+
+@pytest.mark.parametrize(
+    ("replicas", "accum_steps", "others"), [(1, 1, []), (2, 1, []), (1, 2, [OnTheHost])]
+)
+def test_keras_metrics_are_compiled_where_their_ops_allow_it(replicas, accum_steps, others):
+    def keras_auc():
+        return keras.metrics.AUC(multi_label=True, num_labels=3, from_logits=True, name="binned")
+
+    x, y = tagged(21)
+    task = tfloop.MultiLabel(3, metrics=[keras_auc(), *(make() for make in others)])
+    options = {"jit_compile": None, "accum_steps": accum_steps}
+    trainer = support.trainer(
+        lambda: dense(3), task, replicas, lambda: keras.optimizers.SGD(0.0), **options
+    )
+    record = trainer.fit((x, y), (x, y), batch_size=4)[0]
+    expected = float(keras_auc()(y, trainer.model(x)))
+    assert [record["binned"], record["val_binned"]] == pytest.approx([expected] * 2, abs=1e-6)
+
+    feed = trainer._sources.feed("evaluate", (x, y), 4)
+    for block in (block_of(trainer).run, trainer._evaluator.block(feed).validate):
+        graph = block.get_concrete_function(feed.one_pass(), np.int32(1)).graph
+        (loop,) = (op for op in graph.get_operations() if op.type == "While")
+        assert "UnsortedSegmentSum" in ops_of(graph)
+        assert "UnsortedSegmentSum" not in ops_outside_xla(loop._body_graph)
+
+
+def ops_outside_xla(graph):
+    found = set()
+    for op in graph.get_operations():
+        found.add(op.type)
+        if op.type == "While":
+            found |= ops_outside_xla(op._body_graph)
+    return found

@@ -68,7 +68,8 @@ class Evaluator:
             if mode and feed.batch_spec.last is not None:
                 pool = WindowPooling(group, task, dry_run.outputs, mode)
             if counts and not hasattr(self, "metrics"):
-                self.metrics = metrics_for(group, task, False, dry_run.sample())
+                xla = self._config.jit_compile is not False
+                self.metrics = metrics_for(group, task, False, dry_run.sample(), xla)
             metrics = self.metrics if counts else None
             self.blocks[key] = InferenceBlock(group, task, model, feed.distributor, pool, metrics)
         return self.blocks[key]

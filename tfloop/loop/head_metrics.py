@@ -9,19 +9,24 @@ from tfloop.loop.metric_set import MetricSet
 from tfloop.tasks import MultiTask, Task, multi
 
 
-def metrics_for(group: ReplicaGroup, task: Task, training: bool, sample: Any) -> MetricSet:
+def metrics_for(
+    group: ReplicaGroup, task: Task, training: bool, sample: Any, xla: bool
+) -> MetricSet:
+    """Makes a task's metrics. The arguments are those of `MetricSet`."""
     kind = _HeadMetrics if isinstance(task, MultiTask) else MetricSet
-    return kind(group, task, training, sample)
+    return kind(group, task, training, sample, xla)
 
 
 class _HeadMetrics(MetricSet):
-    def __init__(self, group: ReplicaGroup, task: Any, training: bool, sample: Any) -> None:
+    def __init__(
+        self, group: ReplicaGroup, task: Any, training: bool, sample: Any, xla: bool
+    ) -> None:
         self._multi: MultiTask = task
         self._heads = {
-            name: MetricSet(group, own, training, (sample[0][name], sample[1][name]))
+            name: MetricSet(group, own, training, (sample[0][name], sample[1][name]), xla)
             for name, own in task.tasks.items()
         }
-        super().__init__(group, task, training, sample)
+        super().__init__(group, task, training, sample, xla)
         self.variables += [variable for head in self._heads.values() for variable in head.variables]
         self.histograms += [counts for head in self._heads.values() for counts in head.histograms]
         self.compilable = all(head.compilable for head in self._heads.values())

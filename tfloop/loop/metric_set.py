@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import map_present
@@ -34,6 +35,7 @@ class MetricSet:
         task: Makes the metrics.
         training: Whether they are for training.
         sample: Labels and outputs, for metrics that make their state on first use.
+        xla: Whether XLA may be used.
 
     Attributes:
         variables: The state that a checkpoint holds.
@@ -43,7 +45,7 @@ class MetricSet:
     """
 
     def __init__(
-        self, group: ReplicaGroup, task: Task, training: bool, sample: tuple[Any, Any]
+        self, group: ReplicaGroup, task: Task, training: bool, sample: tuple[Any, Any], xla: bool
     ) -> None:
         self._group = group
         self._task = task
@@ -57,7 +59,14 @@ class MetricSet:
                 with keras.StatelessScope():
                     metric.update_state(*task.metric_inputs(*sample))
         self.variables = [v for metric in (self._loss, *self.metrics) for v in metric.variables]
-        self.compilable = training and all(self._compiles(metric, sample) for metric in foreign)
+        compiled = [metric for metric in foreign if xla and self._compiles(metric, sample)]
+        self.compilable = len(compiled) == len(foreign)
+        # For steps that are not compiled whole. Outside XLA, Keras's AUC needs the host's help.
+        self._compiled_updates = {
+            (id(metric), replica): traced(_update, metric, xla=True)
+            for metric in compiled
+            for replica in range(group.local_replicas)
+        }
         aucs = [metric for metric in self.metrics if isinstance(metric, AUC)]
         self.histograms = [histogram_of(metric) for metric in aucs]
         # The AUCs' state is too large to copy at every step; they leave rows out themselves.
@@ -99,8 +108,11 @@ class MetricSet:
             mask = rows if known is None or known.shape[1] == 1 else known
             if isinstance(metric, AUC) and counted is not None:
                 mask = counted if mask is None else counted & mask
+            compiled_update = self._compiled_updates.get((id(metric), replica))
             if isinstance(metric, LossByStep):
                 metric.update_state(losses, units)
+            elif compiled_update and _only_batch_size_varies((y, outputs)):
+                compiled_update(y, outputs, mask)
             else:
                 _update(metric, y, outputs, mask)
         before.restore_unless(counted)
@@ -145,6 +157,8 @@ class MetricSet:
         """Traces a metric's update, and tells whether XLA takes all of its ops and variables."""
         if self._group.on_gpu and any(v.dtype == "int32" for v in metric.variables):
             return False  # Such a variable lives on the host, where XLA for a GPU cannot reach it.
+        if self._group.on_gpu and is_op_determinism_enabled():
+            return False  # XLA's scatters are not deterministic there.
 
         def update(y: Any, outputs: Any) -> None:
             with keras.StatelessScope():
@@ -174,6 +188,14 @@ class MetricSet:
                 metric.reset_state()
 
         self._group.run(reset_own)
+
+
+def _only_batch_size_varies(structure: Any) -> bool:
+    """XLA compiles again for each new shape."""
+    return all(
+        isinstance(part, tf.Tensor) and part.shape[1:].is_fully_defined()
+        for part in tf.nest.flatten(structure)
+    )
 
 
 def _spec_of_any_batch(sample: tf.Tensor) -> tf.TensorSpec:

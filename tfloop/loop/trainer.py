@@ -261,10 +261,9 @@ class Trainer:
         group, task, model = self._group, self.task, feed.entry or self.model
         dry_run = functools.cache(lambda: DryRun(group, task, model, feed))
         if not self._state:
-            metrics, variables = (
-                metrics_for(group, task, True, dry_run().sample()),
-                self._evaluator.variables,
-            )
+            may_use_xla = self.config.jit_compile is not False
+            metrics = metrics_for(group, task, True, dry_run().sample(), may_use_xla)
+            variables = self._evaluator.variables
             self._state = TrainState(
                 self.progress, variables, self.optimizer, metrics, self.config, self._groups
             )
