@@ -67,6 +67,8 @@ bench: export TFLOOP_BENCH_RESULTS = $(VENV)/bench.jsonl
 bench: $(VENV)/.bench $(if $(shell command -v nvidia-smi),$(VENV)/.gpu)
 	rm -f $(TFLOOP_BENCH_RESULTS)
 	$(BIN)/python benchmarks/steps.py
+	$(BIN)/python benchmarks/pauses.py
+	$(BIN)/python benchmarks/exchanges.py
 	$(BIN)/python benchmarks/end_to_end.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/feeding.py

@@ -17,8 +17,9 @@ from tfloop.run.time_use import TimeUse
 
 _PLACE = ("event", "step", "epoch")
 _DETAILS = ("learning_rate", "grad_norm", "skipped_steps", "loss_scale", "examples", "tokens")
-# Besides its count, a bar's line, ETA and time per step take up to this many columns.
-_BAR_COLUMNS = 41
+# Besides its count and its ETA, a bar's line and its time per step take up to this many columns.
+_BAR_COLUMNS = 33
+_SECONDS_IN_AN_HOUR = 3600
 
 
 class _Bar(keras.utils.Progbar):
@@ -39,7 +40,9 @@ class _Bar(keras.utils.Progbar):
         """Draws the bar with as many of `figures` as fit, since a line that wraps is not wiped."""
         self.target = total if total and done <= total else None
         self._seconds_per_step = seconds_per_step
-        room = terminal.columns() - _BAR_COLUMNS - len(f"{total}/{total}")
+        shows_hours = (total or 0) * seconds_per_step >= _SECONDS_IN_AN_HOUR
+        longest_eta = "00:00:00" if shows_hours else "00:00"
+        room = terminal.columns() - _BAR_COLUMNS - len(f"{total}/{total}") - len(longest_eta)
         shown = []
         for name, value in figures.items():
             room -= len(
