@@ -96,6 +96,23 @@ def synchronized(folder):
     return outcome(trainer, trainer.fit(in_memory(UNEQUAL), epochs=2))
 
 
+def unsynchronized_model():
+    normalization = keras.layers.BatchNormalization(momentum=0.5)
+    return keras.Sequential([keras.Input([6]), normalization, support.dense(3)])
+
+
+def statistics(folder):
+    """Only worker 2 has data. The run is then resumed, to validate once more."""
+    data = in_memory([0, 0, 22, 0])
+    for epochs in (1, 2):
+        trainer = make_trainer(unsynchronized_model, model_dir=folder / "statistics")
+        history = trainer.fit(data, data, epochs=epochs)
+    if trainer.is_chief:
+        stored = tfloop.load_model(folder / "statistics", which="last").get_weights()
+        return {"history": history, "weights": [weight.tolist() for weight in stored]}
+    return None
+
+
 def ragged(folder):
     """No stand-in can be made up for ragged inputs, so the empty worker borrows a row."""
 

@@ -140,6 +140,24 @@ def test_a_failed_write_ends_the_run_and_nothing_is_written_behind_it(
     assert rows_of(tmp_path) == []
 
 
+def test_the_same_trainer_makes_up_for_failed_writes(before_flush, tmp_path):
+    disk_is_full = True
+
+    def flush():
+        if disk_is_full:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    before_flush(flush)
+    trainer = make_trainer(tmp_path, log_interval=1)
+    with pytest.raises(tfloop.RunError, match="No space left"):
+        fit(trainer, epochs=1)
+    disk_is_full = False
+    fit(trainer, epochs=1)
+    assert RunFolder(tmp_path).weights("best").header["step"] == 3
+    fit(trainer, epochs=2)
+    assert [row["step"] for row in rows_of(tmp_path)] == [1, 2, 3, 3, 4, 5, 6, 6]
+
+
 class ReadsFiles(tfloop.Callback):
     def __init__(self, folder):
         self.folder = folder
@@ -168,6 +186,15 @@ def test_callbacks_find_the_files_as_if_they_had_been_written_at_once(kind, slow
     callback = kind(tmp_path)
     fit(make_trainer(tmp_path, callback))
     assert callback.seen == [(3, 3, []), (6, 6, [3]), (9, 9, [3, 6])]
+
+
+def test_a_keras_callback_finds_the_last_checkpoint_when_an_epoch_begins(slow_disk, tmp_path):
+    seen = []
+    looks = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda epoch, logs: seen.append(saved_steps(tmp_path))
+    )
+    fit(make_trainer(tmp_path, looks))
+    assert seen == [[], [3], [3, 6]]
 
 
 def test_asking_for_the_folder_or_loading_from_it_waits_for_the_disk(slow_disk, tmp_path):

@@ -211,6 +211,33 @@ def test_keras_metrics_are_compiled_where_their_ops_allow_it(replicas, accum_ste
         assert "UnsortedSegmentSum" not in ops_outside_xla(loop._body_graph)
 
 
+def per_class_sums(y, outputs):
+    classes = tf.argmax(y, 1)
+    sums = tf.math.unsorted_segment_sum(outputs[:, 0], classes, tf.reduce_max(classes) + 1)
+    return tf.reduce_max(sums)
+
+
+def top_scores(y, outputs):
+    count = tf.cast(tf.reduce_sum(y), tf.int32)
+    return tf.reduce_sum(tf.math.top_k(tf.reshape(outputs, [-1]), count).values)
+
+
+def largest_error(y, outputs):
+    return tf.reduce_max(tf.abs(y - outputs), 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "compiles"), [(per_class_sums, False), (top_scores, False), (largest_error, True)]
+)
+def test_a_metric_whose_shapes_depend_on_values_stays_outside_xla(function, compiles):
+    task = tfloop.MultiLabel(3, metrics=[keras.metrics.MeanMetricWrapper(function, name="own")])
+    trainer = support.trainer(lambda: dense(3), task, jit_compile=None)
+    x, y = tagged(8)
+    record = trainer.fit((x, y), (x, y), batch_size=8)[0]
+    assert record["val_own"] == pytest.approx(np.mean(function(y, trainer.model(x))), abs=1e-5)
+    assert trainer._state.metrics.compilable == compiles
+
+
 def ops_outside_xla(graph):
     found = set()
     for op in graph.get_operations():

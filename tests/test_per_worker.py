@@ -10,7 +10,7 @@ import pytest
 import support
 from support import assert_same_weights
 from test_metrics import areas, assert_figures
-from test_update import plain_loop
+from test_update import plain_loop, sigmoid_losses
 
 import tfloop
 
@@ -44,7 +44,15 @@ def four_workers(tmp_path_factory):
     for worker, (x, y, _) in enumerate(EQUAL):
         records = [support.example(number=10 * worker + i, x=x[i], y=y[i]) for i in range(10)]
         support.write_records(folder / f"{worker}.tfrecord", records)
-    names = ("records", "unequal", "accumulated", "synchronized", "ragged", "refusals")
+    names = (
+        "records",
+        "unequal",
+        "accumulated",
+        "synchronized",
+        "statistics",
+        "ragged",
+        "refusals",
+    )
     return run_workers(4, folder, *names)
 
 
@@ -81,6 +89,17 @@ def test_unequal_and_empty_shards_give_the_exact_mean(job, model, rows, four_wor
         assert [row["examples"] for row in result["history"]] == [34, 34]
         assert result["steps"] == 2 * math.ceil(22 / rows)
         assert result["history"][-1]["skipped_steps"] == 0
+
+
+@pytest.mark.slow
+def test_workers_without_data_leave_the_statistics_of_batch_normalization_alone(four_workers):
+    model = jobs.unsynchronized_model()
+    expected = plain_loop(model, jobs.optimizer(), global_batches([UNEQUAL[2]], 4), epochs=2)
+    result = four_workers["statistics"][0]
+    assert_same_weights(result["weights"], expected, 1e-5)
+    x, y, weight = UNEQUAL[2]
+    loss = np.mean(sigmoid_losses(y, model(x), weight))
+    assert result["history"][-1]["val_loss"] == pytest.approx(loss, abs=1e-5)
 
 
 @pytest.mark.slow

@@ -34,8 +34,19 @@ def can_read_clock() -> bool:
 
 def ops_of(graph: tf.Graph) -> set[str]:
     """Returns the kinds of op in a graph and in the functions that it calls."""
-    definition = graph.as_graph_def()
+    ops = {node.op for node in _nodes(graph.as_graph_def())}
+    return ops - {"PartitionedCall", "StatefulPartitionedCall"}
+
+
+def has_fixed_shapes(graph: tf.Graph) -> bool:
+    """Tells whether the shape of every tensor in a graph and in its functions is fully known."""
+    nodes = _nodes(graph.as_graph_def(add_shapes=True))
+    shapes = [shape for node in nodes for shape in node.attr["_output_shapes"].list.shape]
+    return all(tf.TensorShape(shape).is_fully_defined() for shape in shapes)
+
+
+def _nodes(definition: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
     nodes = list(definition.node)
     for function in definition.library.function:
         nodes += function.node_def
-    return {node.op for node in nodes} - {"PartitionedCall", "StatefulPartitionedCall"}
+    return nodes

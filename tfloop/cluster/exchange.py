@@ -31,8 +31,8 @@ class Exchange:
     """One worker's end of the messages between all workers.
 
     Every worker must call the same methods in the same order. With one worker they cost nothing.
-    Except in the methods named `to_chief` and `to_all`, what a worker sends and receives does not
-    grow with the number of workers.
+    What a worker sends and receives does not grow with the number of workers, except in the
+    methods that collect from all of them: `arrays_to_chief`, `json_to_chief` and `arrays_to_all`.
 
     Args:
         workers: How many workers there are.
@@ -172,7 +172,10 @@ class Exchange:
         partner: int = 0,
         complaint: str = lost_workers.LOST_WORKER,
     ) -> np.ndarray:
-        """Reduces a vector over all workers, or with a `partner` over that one and the chief."""
+        """Reduces a vector over all workers.
+
+        If `partner` is another worker than the chief, only those two take part.
+        """
         if self._workers == 1 or not values.size:
             return values
         results = []

@@ -17,6 +17,9 @@ class DevicePrefetcher:
     TensorFlow's own iterator of this kind traces several functions for each device whenever one is
     made, while the devices stand idle. This makes the same iterator from the same private parts,
     and keeps those functions for the next pass.
+
+    The parts have TensorFlow's names. The source runs the data set on the host. Each pass over it
+    is a numbered incarnation, from which a generator on each device fetches that device's elements.
     """
 
     def __init__(self, devices: Sequence[str], host: str) -> None:
@@ -53,7 +56,7 @@ class DevicePrefetcher:
         iterator.dataset = dataset  # Or the Python functions in it would be collected.
         self._newest = weakref.ref(iterator)
         if dataset.options().autotune.enabled is not False:
-            # Such a pipeline can be slow to end, so it must end with its iterator.
+            # An autotuned pipeline can be slow to end, which only `shutdown.close` can hide.
             self._source = None
             self._generators = []
         return iterator

@@ -84,7 +84,10 @@ class ShardFeed(Feed):
         return int(self._exchange.largest([own])[0])
 
     def most_batches(self, done: int) -> float:
-        """Stops a block where the last pass ended, since steps beyond the end are wasted."""
+        """Stops a block where the last pass ended, since steps beyond the end are wasted.
+
+        If this pass turns out longer, the blocks start small there, and double in length.
+        """
         if self.running or self.last_length is None:
             return super().most_batches(done)
         return max(abs(self.last_length - done), 1)

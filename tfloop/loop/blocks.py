@@ -19,6 +19,7 @@ class BlockReport(NamedTuple):
 
     Attributes:
         batches: How many batches the block took. With `PerWorker`, the most of any worker.
+        own_batches: How many of them this worker had.
         seconds: How long the block ran.
         input_seconds: How long it waited for batches, or NaN if the graph may not read the clock.
         checksum: A sum over the labels, which is equal on workers that read the same batches.
@@ -26,6 +27,7 @@ class BlockReport(NamedTuple):
     """
 
     batches: int
+    own_batches: int
     seconds: float
     input_seconds: float
     checksum: float
@@ -41,7 +43,7 @@ def run(
     seconds = time.perf_counter() - start
     own_batches, input_seconds, checksum, *rest = numbers
     batches = feed.batches_of_all_workers(int(own_batches))
-    return BlockReport(batches, seconds, input_seconds, checksum, rest)
+    return BlockReport(batches, int(own_batches), seconds, input_seconds, checksum, rest)
 
 
 def call(group: ReplicaGroup, feed: Feed, function: Callable[..., Any], *arguments: Any) -> Any:

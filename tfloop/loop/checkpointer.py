@@ -11,9 +11,9 @@ import numpy as np
 
 from tfloop.errors import InputError, RunError, log
 from tfloop.loop import layer_state
+from tfloop.loop.run_writer import RunWriter, Unwritten
 from tfloop.loop.train_state import TrainState
 from tfloop.run import files, history, resuming, time_use
-from tfloop.run.background import BackgroundWriter
 from tfloop.run.checkpoints import Checkpoint
 from tfloop.run.folder import LostBest, RunFolder, Weights
 from tfloop.run.frozen import LostFrozen
@@ -32,6 +32,7 @@ class Checkpointer:
         state: What is saved.
         callbacks: Their state is saved too.
         described: What `run_description.describe` gives.
+        unwritten: What an earlier `fit` of this trainer failed to write.
     """
 
     def __init__(
@@ -40,13 +41,15 @@ class Checkpointer:
         state: TrainState,
         callbacks: Sequence[Callback],
         described: Mapping[str, Any],
+        unwritten: Unwritten,
     ) -> None:
+        self._unwritten = unwritten
         self._folder = folder
         self._state = state
         self._exchange = state.group.exchange
         self._callbacks = callbacks
         self._described = described
-        self._output: _Output | None = None  # Only the chief has one.
+        self._output: RunWriter | None = None  # Only the chief has one.
         self._saved_at = time.monotonic()
         # The arrays of the best weights by their variables' ids, for the checkpoint of that step.
         self._copied: dict[int, np.ndarray] = {}
@@ -73,7 +76,7 @@ class Checkpointer:
             restored = not self._state.progress.step and self._restore(folder)
             if is_chief:
                 self._prepare(folder, restored)
-                self._output = stack.enter_context(_Output(folder, self._state))
+                self._output = stack.enter_context(RunWriter(folder, self._state, self._unwritten))
             yield restored
 
     def add_row(self, record: Mapping[str, Any]) -> None:
@@ -132,6 +135,7 @@ class Checkpointer:
     def has_best(self) -> bool:
         """Tells whether the run still has its best weights, from a checkpoint if need be."""
         whole = True
+        self.wait_for_disk()
         if self._output:
             folder = self._output.folder
             try:
@@ -182,7 +186,7 @@ class Checkpointer:
         if not progress.step:
             folder.clear_for_new_run()
         elif not restored:
-            _require_history(folder, progress.rows)
+            _require_history(folder, progress.rows - len(self._unwritten.rows))
         if not restored or not folder.model.exists():
             files.write_json(folder.model, self._described["model"])
             if self._described["data"]:
@@ -238,53 +242,6 @@ class Checkpointer:
                 f"The training data was divided among {before} worker(s), and is now among {now}. "
                 f"{effect} Unless each worker's batches change in size, the global batch does."
             )
-
-
-class _Output:
-    """The chief's writes during one `fit`. On leaving, it waits until they are over."""
-
-    def __init__(self, folder: RunFolder, state: TrainState) -> None:
-        self.folder = folder
-        self.writer = BackgroundWriter(folder.path)
-        self.last_checkpoint = 0  # Its number in the writer.
-        self._state = state
-        self._rows = history.Writer(folder.metrics, state.progress.rows, state.progress.step)
-
-    def __enter__(self) -> "_Output":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            if kind is not KeyboardInterrupt:  # A second Ctrl-C quits at once.
-                self.writer.wait()
-            if kind is None:
-                self.writer.check()
-        finally:
-            self.writer.cancel()
-            self._rows.close()
-
-    def add_row(self, record: Mapping[str, Any]) -> None:
-        self.writer.submit(functools.partial(self._rows.write, dict(record)))
-
-    def add_best(self, weights: Weights) -> None:
-        self.writer.submit(functools.partial(self.folder.save_best, weights, self._state.frozen()))
-
-    def add_checkpoint(
-        self, header: dict[str, Any], arrays: Mapping[str, np.ndarray], ended_epoch: int | None
-    ) -> None:
-        config = self._state.config
-        step = self._state.progress.step
-        frozen = self._state.frozen()
-        every = config.keep_every_epochs
-        lasting = ended_epoch if every and ended_epoch and not ended_epoch % every else None
-
-        def write() -> None:
-            self._rows.sync()
-            archive = self.folder.without_frozen(header, arrays, frozen)
-            self.folder.checkpoints.save(step, *archive, config.keep_checkpoints, lasting)
-            self.folder.upload()
-
-        self.last_checkpoint = self.writer.submit(write)
 
 
 def _require_history(folder: RunFolder, rows: int) -> None:

@@ -227,6 +227,9 @@ class Controller:
         had_last_batch = data_ended or report.batches >= self._batches_left_in_pass()
         progress.advance(steps, report.batches)
         feed.reached(progress.position)
+        if report.batches:
+            own_shard = (feed.shards or 1) > 1
+            self._state.variables.note_batches(report.own_batches, own_shard=own_shard)
 
         pace = self._block.steps_per_loop
         expected_seconds = steps * pace.seconds_per_step

@@ -69,9 +69,12 @@ class Hooks:
 
 
 def _reads_files(callback: Callback) -> bool:
-    if callback.reads_files is None:
-        return _follows_validation(callback)
-    return callback.reads_files
+    if callback.reads_files is not None:
+        return callback.reads_files
+    # A Keras callback has no `trainer.model_dir`, which would wait for the disk by itself.
+    if isinstance(callback, KerasAdapter) and callback.runs_users_code("before_epoch"):
+        return True
+    return _follows_validation(callback)
 
 
 def _follows_validation(callback: Callback) -> bool:

@@ -13,7 +13,7 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import map_present
 from tfloop.errors import InputError, log
-from tfloop.graphs import ops_of, traced
+from tfloop.graphs import has_fixed_shapes, ops_of, traced
 from tfloop.loop import xla_ops
 from tfloop.loop.blocks import Snapshot
 from tfloop.metrics.auc import AUC, figure_names, histogram_of, name_classes
@@ -167,9 +167,13 @@ class MetricSet:
         def on_replicas(y: Any, outputs: Any) -> None:
             self._group.run(lambda replica: update(y, outputs))
 
-        specs = map_present(_spec_of_any_batch, sample)
-        graph = traced(on_replicas).get_concrete_function(*specs).graph
-        return ops_of(graph) <= xla_ops.FOR_METRICS
+        def graph_for(batch: Any) -> tf.Graph:
+            return traced(on_replicas).get_concrete_function(*batch).graph
+
+        if not ops_of(graph_for(map_present(_spec_of_any_batch, sample))) <= xla_ops.FOR_METRICS:
+            return False
+        # XLA refuses a shape that depends on values, or compiles again for each new one.
+        return has_fixed_shapes(graph_for(sample))
 
     def _results(self) -> tf.Tensor:
         results: dict[str, Any] = {}

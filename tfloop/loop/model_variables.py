@@ -19,6 +19,8 @@ from tfloop.run.resuming import require_shapes
 
 # Replicas' seeds lie this far apart.
 _SEED_STRIDE = 1_000_003
+# The array of a checkpoint with the batches that each replica has had of `PerWorker` data.
+_BATCHES = "replica_batches"
 
 
 class ModelVariables:
@@ -41,6 +43,19 @@ class ModelVariables:
         self._common_seeds = {id(v) for layer in drawing for v in layer.variables}
         self.averages: list[tuple[Any, Any]] = []  # Pairs of a weight and its moving average.
         self._swapped = False
+        # How many batches each local replica has had, if the workers have shards of their own.
+        self._batches: np.ndarray | None = None
+
+    def note_batches(self, count: int, *, own_shard: bool) -> None:
+        """Counts this worker's batches, once the workers' numbers of batches can differ.
+
+        A replica's statistics then weigh as much as it had batches. Otherwise a worker with an
+        empty shard would pull the mean towards their initial values.
+        """
+        if own_shard and self._batches is None:
+            self._batches = np.zeros(self.group.local_replicas)
+        if self._batches is not None:
+            self._batches += count
 
     def spread_seeds(self, seed: int | None) -> None:
         """Gives each replica its own random numbers; without `seed` the first keeps the model's."""
@@ -59,8 +74,7 @@ class ModelVariables:
             return
         new: list[Any] = [(weight, self.group.copies(average)) for weight, average in self.averages]
         if self.group.replicas > 1:
-            for variable, total in zip(self.statistics, self._totals(self.statistics)):
-                mean = (total / self.group.replicas).astype(variable.value.dtype.as_numpy_dtype)
+            for variable, mean in zip(self.statistics, self._mean_statistics()):
                 new.append((variable, [mean] * self.group.local_replicas))
         with self._holding(new):
             yield
@@ -106,16 +120,40 @@ class ModelVariables:
         """
         layers = self._stacked(self.per_replica)
         counts = self._metric_state(metrics)
+        batches = self._batches_of_all_replicas()
         layers_own = layer_state.capture(self.model)
         if not self.group.is_chief:
             return {}
-        means = {id(v): _mean(stacked) for v, stacked in zip(self.per_replica, layers)}
+        means = {id(v): _mean(stacked, batches) for v, stacked in zip(self.per_replica, layers)}
         at_hand = {**copied, **means}
-        arrays = {}
+        arrays = {} if batches is None else {_BATCHES: batches}
         for kind, variables in {"weights": self.model.weights, **shared}.items():
             values = [at_hand[id(v)] if id(v) in at_hand else self.first([v])[0] for v in variables]
             arrays.update(numbered(kind, values))
         return {**arrays, **layers_own, **numbered("layers", layers), **numbered("metrics", counts)}
+
+    def _mean_statistics(self) -> list[np.ndarray]:
+        """Returns the mean of each statistic over all replicas."""
+        if self._batches is None:
+            means = [total / self.group.replicas for total in self._totals(self.statistics)]
+        else:
+            shares = self._batches / self.group.exchange.total(self._batches).sum()
+            local = [np.tensordot(shares, self._local_rows(v), axes=1) for v in self.statistics]
+            means = self._summed_over_workers(local)
+        dtypes = [variable.value.dtype.as_numpy_dtype for variable in self.statistics]
+        return [mean.astype(dtype) for mean, dtype in zip(means, dtypes)]
+
+    def _batches_of_all_replicas(self) -> np.ndarray | None:
+        if self._batches is None:
+            return None
+        batches = np.zeros(self.group.replicas)
+        batches[self._own_replicas] = self._batches
+        return self.group.exchange.total(batches)
+
+    @property
+    def _own_replicas(self) -> slice:
+        first = self.group.first_replica
+        return slice(first, first + self.group.local_replicas)
 
     def _metric_state(self, metrics: MetricSet) -> list[np.ndarray]:
         """Gives the chief the metrics' variables, with a row for each replica.
@@ -141,10 +179,10 @@ class ModelVariables:
 
     def _totals(self, variables: Sequence[Any]) -> list[np.ndarray]:
         """Returns each variable's sum over all replicas, in float64."""
-        if not variables:
-            return []
-        local = [self._local_total(variable) for variable in variables]
-        if self.group.workers == 1:
+        return self._summed_over_workers([self._local_total(variable) for variable in variables])
+
+    def _summed_over_workers(self, local: list[np.ndarray]) -> list[np.ndarray]:
+        if self.group.workers == 1 or not local:
             return local
         total = self.group.exchange.total(np.concatenate([sums.ravel() for sums in local]))
         ends = np.cumsum([sums.size for sums in local])
@@ -173,19 +211,25 @@ class ModelVariables:
         for kind, variables in alike.items():
             for variable, value in zip(variables, members(kind, arrays)):
                 self._assign_each(variable, [value] * self.group.replicas)
+        batches = arrays.get(_BATCHES)
         for kind, variables in separate.items():
             for variable, stacked in zip(variables, members(kind, arrays)):
-                same = len(stacked) == self.group.replicas
-                self._assign_each(variable, stacked if same else self._regroup(variable, stacked))
+                if len(stacked) != self.group.replicas:
+                    stacked = self._regroup(variable, stacked, batches)
+                self._assign_each(variable, stacked)
+        self._batches = None
+        if batches is not None and len(batches) == self.group.replicas:
+            self._batches = batches[self._own_replicas].copy()
         layer_state.refresh(self.model)
 
-    def _regroup(self, variable: Any, stacked: np.ndarray) -> Sequence[np.ndarray]:
+    def _regroup(self, variable: Any, stacked: np.ndarray, batches: np.ndarray | None) -> Any:
+        """Returns a value for each replica, from those of another number of replicas."""
         replicas = self.group.replicas
         if any(variable is seed for seed in self.seeds):
             return self._seeds_from(variable, stacked[0])
         if variable.aggregation == "sum":
             return [stacked.sum(0), *[np.zeros_like(stacked[0])] * (replicas - 1)]
-        return [_mean(stacked)] * replicas
+        return [_mean(stacked, batches)] * replicas
 
     def _seeds_from(self, variable: Any, first: np.ndarray) -> list[np.ndarray]:
         stride = 0 if id(variable) in self._common_seeds else _SEED_STRIDE
@@ -217,7 +261,8 @@ def _on_host(variable: tf.Variable) -> np.ndarray:
         return layer_state.storable(variable.read_value())
 
 
-def _mean(stacked: np.ndarray) -> np.ndarray:
+def _mean(stacked: np.ndarray, batches: np.ndarray | None) -> np.ndarray:
+    """Returns the mean of the replicas' values, weighted by their batches if those were counted."""
     if stacked.dtype.kind != "f":
-        return stacked[0]
-    return stacked.mean(0, dtype=np.float64).astype(stacked.dtype)
+        return stacked[0 if batches is None else batches.argmax()]
+    return np.average(stacked.astype(np.float64), axis=0, weights=batches).astype(stacked.dtype)

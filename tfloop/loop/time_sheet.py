@@ -90,7 +90,9 @@ def _book_waits_inside_steps(workers: list[_WorkersTime]) -> None:
     """Moves each worker's wait for the others' gradients from its steps to its waiting.
 
     The worker that comes last to a sum waits for nobody, so its time there is the sum's own cost.
-    Steps that hold other collectives wait in those, but a longer wait for input still shows it.
+    What another worker spends beyond that is waiting. But a model with synchronized layers waits
+    inside those, where no clock runs. So a worker is also taken to have waited for as long as
+    another was starved of input beyond its own.
     """
     least_reducing = min(worker.reducing for worker in workers)
     most_input = max(worker.seconds["input"] for worker in workers)

@@ -29,6 +29,7 @@ from tfloop.loop.head_metrics import metrics_for
 from tfloop.loop.monitor import Monitor
 from tfloop.loop.parameter_groups import ParameterGroup
 from tfloop.loop.replica_layers import keep_inputs_exact
+from tfloop.loop.run_writer import Unwritten
 from tfloop.loop.sources import Sources
 from tfloop.loop.train_state import TrainState
 from tfloop.loop.train_step import TrainBlock
@@ -113,6 +114,7 @@ class Trainer:
         self._display = Display(enabled=bool(verbose) and self.is_chief, monitor=self._monitor.name)
         self._evaluator = Evaluator(self._group, model, task, self.config)
         self._sources = Sources(self._group, model, task, seed, self._folder)
+        self._unwritten = Unwritten()
         self._state: TrainState | None = None
         self._blocks: dict[Any, TrainBlock] = {}
         self._stop_wanted = threading.Event()
@@ -200,7 +202,9 @@ class Trainer:
             }
             described = run_description.describe(state, self.task, feed, arguments)
             run_description.require_same_on_all_workers(state, described, epochs)
-            checkpointer = Checkpointer(self._folder, state, self._callbacks, described)
+            checkpointer = Checkpointer(
+                self._folder, state, self._callbacks, described, self._unwritten
+            )
             with checkpointer.opened() as restored:
                 if restored and self._folder:
                     feed.catch_up(self.progress.position)

@@ -21,8 +21,8 @@ FOR_GPUS = FOR_ANY_DEVICE | set(
     StatelessRandomUniformFullIntV2 StatelessRandomUniformV2
     """.split()  # noqa: SIM905
 )
-# What Keras's own metrics need besides. No loop is among them, no assertion, which XLA would
-# drop, and no op whose result has a shape that depends on values.
+# What Keras's own metrics need besides. No loop is among them, and no assertion, which XLA would
+# drop.
 FOR_METRICS = FOR_ANY_DEVICE | set(
     """
     ArgMax ArgMin AssignAddVariableOp AssignSubVariableOp Bitcast BitwiseAnd Ceil Cumsum DivNoNan

@@ -138,7 +138,10 @@ class DeviceRanking:
         return tf.where(known, scores, np.float64(0)), positive & known, known
 
     def _rank_begin(self, first: tf.Tensor, slots: int) -> tuple[Any, ...]:
-        """Gives each replica empty slots, and the slot that its very first positive would have."""
+        """Gives each replica empty slots, and the slot to fill next.
+
+        That slot is negative, so that the `first` positives, which earlier rounds took, get none.
+        """
 
         def step(replica: int) -> tuple[tf.Tensor, tf.Tensor]:
             return tf.zeros([slots, 2], tf.float64), -first

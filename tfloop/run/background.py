@@ -28,7 +28,6 @@ class BackgroundWriter:
 
     def submit(self, write: Callable[[], None]) -> int:
         """Queues a write, and returns the number by which `wait` knows it."""
-        self.check()
         with self._change:
             if self._finished == self._submitted:
                 threading.Thread(target=self._work, name="tfloop-writer", daemon=True).start()
