@@ -320,7 +320,10 @@ def test_in_a_notebook_the_bar_stays_on_its_line_and_a_run_shows_its_curves(tmp_
     nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3", timeout=300)
     outputs = notebook.cells[0].outputs
     text = "".join(output.text for output in outputs if output.get("name") == "stdout")
-    assert text.count("\r") >= 4 and text.count("\n") == 6  # A heading, a bar and a summary, twice.
+    epochs, _, time_shares = text.partition("Time: ")
+    assert epochs.count("\r") >= 4
+    assert epochs.count("\n") == 6  # A heading, a bar and a summary, twice.
+    assert time_shares.count("\n") == 1
     assert outputs[-1].data["text/html"].count("<img") >= 3
 
 

@@ -76,7 +76,11 @@ class Display:
 
     @property
     def _in_terminal(self) -> bool:
-        return self._enabled and (sys.stdout.isatty() or "ipykernel" in sys.modules)
+        return self._enabled and sys.stdout.isatty()
+
+    @property
+    def _has_bar(self) -> bool:
+        return self._in_terminal or (self._enabled and "ipykernel" in sys.modules)
 
     def say(self, text: str) -> None:
         """Prints a message under the bar."""
@@ -87,7 +91,7 @@ class Display:
         self._epoch = f"epoch {_out_of(epoch, epochs)}"
         self._epoch_steps = steps
         self._last_figures = {}
-        if self._in_terminal:
+        if self._has_bar:
             self.say(self._epoch.capitalize())
 
     def advance(self, step: int, seconds_per_step: float) -> None:
@@ -96,7 +100,7 @@ class Display:
 
     def training(self, record: Mapping[str, Any], step: int, *, last: bool = False) -> None:
         """Shows the running figures after `step` steps of the epoch."""
-        if self._in_terminal:
+        if self._has_bar:
             self._last_figures = self._monitored_first(_figures(record))
             total = step if last else self._epoch_steps
             self._move_bar(step, total, record["ms_per_step"] / 1e3, self._last_figures, last)
@@ -114,7 +118,7 @@ class Display:
         self._move_bar(batches, batches, seconds_per_batch, shown, last=True)
 
     def summary(self, record: Mapping[str, Any], *, is_best: bool) -> None:
-        """Shows a "valid" or "epoch" record in full: in a log as one line, else in groups."""
+        """Shows a "valid" or "epoch" record in full: in a terminal in groups, else as one line."""
         what = "done" if record["event"] == "epoch" else "validation"
         place = [f"{self._epoch} {what}", f"step {record['step']}"]
         best = ["(best)"] if is_best else []
@@ -177,7 +181,7 @@ class Display:
         figures: Mapping[str, float],
         last: bool = False,
     ) -> None:
-        if not self._in_terminal:
+        if not self._has_bar:
             return
         bar = self._bar or _Bar()
         self._bar = bar
