@@ -70,7 +70,7 @@ def plain_reads(paths, layout):
 def lock_holding(paths, layout):
     """One thread's clips a second, and the share of py-spy's samples in which it has the GIL."""
     import tfloop
-    from tfloop.data.loader import Request
+    from tfloop.data.loaders.loader import Request
     from tfloop.data.sampler import Placement
     from tfloop.data.tfrecords import loader_of
 

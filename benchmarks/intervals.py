@@ -9,8 +9,8 @@ mean difference over many such test sets and seeds.
 
 import numpy as np
 
-from tfloop.report import assessment, comparison
-from tfloop.report.scored import Scored
+from tfloop.analysis import comparison, evaluation
+from tfloop.analysis.scores import Scores
 
 CLIPS, SKILLS = 300, (1.2, 1.5)
 
@@ -20,7 +20,7 @@ def sides(seeds, luck, random):
 
     def run(skill):
         logits = random.normal(skill, luck) * truth + shared + random.normal(-0.8, 0.6, truth.shape)
-        return Scored("multilabel", list("abc"), [""] * CLIPS, truth, 1 / (1 + np.exp(-logits)))
+        return Scores("multilabel", list("abc"), [""] * CLIPS, truth, 1 / (1 + np.exp(-logits)))
 
     return [[run(skill) for _ in range(count)] for skill, count in zip(SKILLS, seeds)]
 
@@ -28,10 +28,10 @@ def sides(seeds, luck, random):
 def coverage(seeds, luck, trials, resamples):
     random, names = np.random.default_rng(0), ("auc_roc", "auc_pr", "f1")
     pairs = (sides((1, 1), luck, random) for _ in range(5 * trials))
-    figures = [[assessment.assess(run, resamples=0).figures for (run,) in pair] for pair in pairs]
+    figures = [[evaluation.evaluate(run, resamples=0).metrics for (run,) in pair] for pair in pairs]
     truth = {name: np.mean([b[name] - a[name] for a, b in figures]) for name in names}
     found = [
-        comparison.compare(*sides(seeds, luck, random), resamples).figures for _ in range(trials)
+        comparison.compare(*sides(seeds, luck, random), resamples).metrics for _ in range(trials)
     ]
     return {n: np.mean([f[n].low <= truth[n] <= f[n].high for f in found]) for n in names}
 

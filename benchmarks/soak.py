@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfloop.run.folder import RunFolder
+from tfloop.run_dir.folder import RunFolder
 
 ROOT = Path(__file__).parent.parent
 TIMINGS = ("_per_", "seconds", "input_wait")

@@ -104,7 +104,7 @@ def tfloop_block(workload, replicas):
     with strategy.scope():
         task = tfloop.MultiLabel(WORKLOADS[workload][1], metrics=[])
         trainer = tfloop.Trainer(build(keras, workload), keras.optimizers.Adam(), task)
-    _, block_at = trainer._train_blocks(trainer._sources.feed("train", data, None, running=True))
+    _, block_at = trainer._train_blocks(trainer._feeds.feed("train", data, None, running=True))
     return _in_blocks(block_at(0).run, iter(data))
 
 

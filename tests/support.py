@@ -18,17 +18,18 @@ import numpy as np
 import tensorflow as tf
 
 import tfloop
-from tfloop import flag_parser
 from tfloop.cli import commands
-from tfloop.corpus import prepare_flags
+from tfloop.corpus.settings import PrepareSettings
 from tfloop.data import transforms
 from tfloop.data.batch import map_present
-from tfloop.data.loader import Request
-from tfloop.data.read_ahead import ReadAhead
+from tfloop.data.loaders.loader import Request
+from tfloop.data.loaders.read_ahead import ReadAhead
 from tfloop.data.sampler import Placement
-from tfloop.experiment import flags, stored_flags
-from tfloop.run import files
-from tfloop.run.history import TIMINGS
+from tfloop.experiment import settings
+from tfloop.experiment.stored import stored_flags
+from tfloop.run_dir.history import TIMINGS
+from tfloop.settings import parser
+from tfloop.storage import files
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny_model.py"
@@ -193,11 +194,10 @@ def loader(source, use="evaluate", batch=1000, seed=None, placement=None, like=N
 
 def job(name, *argv):
     """Runs a command's job in this process, and returns what it printed."""
-    kind = getattr(
-        prepare_flags if name == "prepare" else flags, f"{name.title().replace('_', '')}Settings"
-    )
+    class_name = f"{name.title().replace('_', '')}Settings"
+    kind = PrepareSettings if name == "prepare" else getattr(settings, class_name)
     earlier = stored_flags.inherited if name == "train" else None
-    parsed = flag_parser.parse(kind, list(map(str, argv)), earlier)
+    parsed = parser.parse(kind, list(map(str, argv)), earlier)
     with contextlib.redirect_stdout(io.StringIO()) as output:
         getattr(commands, name)(parsed)
     return output.getvalue()

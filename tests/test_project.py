@@ -22,23 +22,25 @@ import tfloop
 FLAGS = runpy.run_path(str(ROOT / "docs" / "write_flags.py"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    *(set(FLAGS["COMMANDS"]), {"cli"}, {"experiment"}, {"callbacks", "schedules"}, {"report"}),
-    *({"corpus"}, {"audio"}, {"loop"}, {"tasks"}, {"data"}, {"tracking"}, {"run"}, {"metrics"}),
-    *({"cluster"}, {"flag_parser"}, {"flagfile", "options", "startup", "lazy"}),
-    *(
-        {
-            "backend",
-            "text",
-            "cores",
-            "progress",
-            "fingerprints",
-            "model_names",
-            "terminal",
-            "graphs",
-        },
-        {"storage"},
-        {"errors", "pools"},
-    ),
+    set(FLAGS["COMMANDS"]),
+    {"cli"},
+    {"experiment"},
+    {"callbacks", "schedules"},
+    {"report"},
+    {"analysis"},
+    {"corpus"},
+    {"audio"},
+    {"loop"},
+    {"tasks"},
+    {"data"},
+    {"decoding", "tracking"},
+    {"run_dir"},
+    {"metrics"},
+    {"keras_internals", "cluster"},
+    {"settings"},
+    {"storage"},
+    {"util"},
+    {"errors", "label_kinds"},
 ]
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
@@ -172,11 +174,6 @@ def test_no_module_uses_anothers_private_names():
         bases = [b for b in cls.__mro__ if b.__module__ in MODULES.keys() - {cls.__module__}]
         overridden = {name for base in bases for name in vars(base) if name in vars(cls)}
         assert not [name for name in overridden if re.fullmatch(r"_(?!abc)[a-z]\w*", name)], cls
-
-
-def test_no_two_files_have_one_name():
-    names = [path.name for path in (ROOT / "tfloop").rglob("[a-z]*.py")]
-    assert len(names) == len(set(names))
 
 
 def test_the_flag_reference_is_current():

@@ -3,8 +3,8 @@
 import sys
 from typing import TYPE_CHECKING
 
-from tfloop import lazy
 from tfloop.errors import InputError, Interrupted, RunError
+from tfloop.util import lazy
 
 __version__ = "1.1.0"
 
@@ -36,10 +36,10 @@ __all__ = [
 if TYPE_CHECKING:
     from tfloop import audio, callbacks, data, metrics, schedules
     from tfloop.cluster.strategy import make_strategy
-    from tfloop.experiment.model_loading import load_model
     from tfloop.experiment.preparation import prepare_data
-    from tfloop.experiment.stored_run import Run
-    from tfloop.loop.parameter_groups import ParameterGroup
+    from tfloop.experiment.run import Run
+    from tfloop.experiment.stored.model_loading import load_model
+    from tfloop.loop.state.parameter_groups import ParameterGroup
     from tfloop.loop.trainer import Trainer
     from tfloop.tasks import (
         Binary,
@@ -69,11 +69,11 @@ else:
                 "tfloop.tasks",
             ),
             "Callback": "tfloop.tracking.callback",
-            "ParameterGroup": "tfloop.loop.parameter_groups",
-            "Run": "tfloop.experiment.stored_run",
+            "ParameterGroup": "tfloop.loop.state.parameter_groups",
+            "Run": "tfloop.experiment.run",
             "prepare_data": "tfloop.experiment.preparation",
             "Trainer": "tfloop.loop.trainer",
-            "load_model": "tfloop.experiment.model_loading",
+            "load_model": "tfloop.experiment.stored.model_loading",
             "make_strategy": "tfloop.cluster.strategy",
         },
     )

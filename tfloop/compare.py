@@ -8,7 +8,7 @@ also lists the classes that changed most and the settings that differ, and write
 """
 
 from tfloop.cli import main
-from tfloop.experiment.flags import CompareSettings
+from tfloop.experiment.settings import CompareSettings
 
 __all__: list[str] = []
 

@@ -7,7 +7,7 @@ which flag settles that.
 """
 
 from tfloop.cli import main
-from tfloop.experiment.flags import DescribeSettings
+from tfloop.experiment.settings import DescribeSettings
 
 __all__: list[str] = []
 

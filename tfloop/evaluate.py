@@ -7,7 +7,7 @@ report.html. Thresholds that were tuned on the validation data are applied too.
 """
 
 from tfloop.cli import main
-from tfloop.experiment.flags import EvaluateSettings
+from tfloop.experiment.settings import EvaluateSettings
 
 __all__: list[str] = []
 

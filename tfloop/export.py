@@ -8,7 +8,7 @@ rate and thresholds go into a JSON file beside it.
 """
 
 from tfloop.cli import main
-from tfloop.experiment.flags import ExportSettings
+from tfloop.experiment.settings import ExportSettings
 
 __all__: list[str] = []
 

@@ -7,7 +7,7 @@ is the flag to train with.
 """
 
 from tfloop.cli import main
-from tfloop.experiment.flags import FindLrSettings
+from tfloop.experiment.settings import FindLrSettings
 
 __all__: list[str] = []
 

@@ -8,7 +8,7 @@ id, then a probability per class. --embeddings writes what the classifier takes 
 """
 
 from tfloop.cli import main
-from tfloop.experiment.flags import PredictSettings
+from tfloop.experiment.settings import PredictSettings
 
 __all__: list[str] = []
 

@@ -19,7 +19,7 @@ in whole groups.
 """
 
 from tfloop.cli import main
-from tfloop.corpus.prepare_flags import PrepareSettings
+from tfloop.corpus.settings import PrepareSettings
 
 __all__: list[str] = []
 

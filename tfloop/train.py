@@ -9,8 +9,8 @@ weights and report.html. The same command continues a run that was stopped or ki
 """
 
 from tfloop.cli import main
-from tfloop.experiment import stored_flags
-from tfloop.experiment.flags import TrainSettings
+from tfloop.experiment.settings import TrainSettings
+from tfloop.experiment.stored import stored_flags
 
 __all__: list[str] = []
 

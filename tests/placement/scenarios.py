@@ -15,8 +15,8 @@ import numpy as np
 import tensorflow as tf
 
 import tfloop
-from tfloop.data.per_worker_feed import ShardFeed
-from tfloop.loop.timing import ReductionClock
+from tfloop.data.feeds.per_worker_feed import ShardFeed
+from tfloop.loop.timing.speed import ReductionClock
 
 sys.path.append(str(Path(__file__).parents[1]))
 import real_labels
@@ -79,8 +79,8 @@ def as_one_of_several_workers():
         return clock
 
     with (
-        mock.patch("tfloop.loop.sources.per_worker_feed", shard_feed),
-        mock.patch("tfloop.loop.train_step.ReductionClock", running_clock),
+        mock.patch("tfloop.loop.feed_factory.per_worker_feed", shard_feed),
+        mock.patch("tfloop.loop.steps.train_step.ReductionClock", running_clock),
     ):
         yield
 

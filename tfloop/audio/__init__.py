@@ -1,6 +1,6 @@
 """Layers and models for audio. Importing this lets Keras load a model that holds them."""
 
-from tfloop.backend import require_keras_3_on_tensorflow
+from tfloop.util.backend import require_keras_3_on_tensorflow
 
 require_keras_3_on_tensorflow()
 

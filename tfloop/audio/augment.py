@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfloop.data.batch import DRAWS, offered
+from tfloop.data.batch import DRAWS, current_batch
 from tfloop.errors import InputError
-from tfloop.loop.replica_layers import DrawsByExample, uniform
+from tfloop.loop.steps.replica_layers import DrawsByExample, uniform
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -43,7 +43,7 @@ class SpecAugment(keras.layers.Layer, DrawsByExample):
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         if not training:
             return inputs
-        shape, batch = tf.shape(inputs), offered()
+        shape, batch = tf.shape(inputs), current_batch()
         draws = batch.draws if batch else None
         if draws is None:
             draws = uniform(self.seed_generator, [shape[0], DRAWS], tf.float32)

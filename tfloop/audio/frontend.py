@@ -8,7 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.errors import InputError
-from tfloop.loop.replica_layers import NeedsExactInputs, layers_of
+from tfloop.keras_internals.exact_inputs import NeedsExactInputs
+from tfloop.keras_internals.layers import layers_of
 
 _FLOOR = 1e-6
 _HALF = ("float16", "bfloat16")

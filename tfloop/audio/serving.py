@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tfloop.data.batch import Batch
 from tfloop.data.spec import DataSpec
-from tfloop.loop.blocks import forward
-from tfloop.loop.replica_layers import layers_of
+from tfloop.keras_internals.layers import layers_of
+from tfloop.loop.steps.blocks import forward
 from tfloop.tasks import Task
 
 

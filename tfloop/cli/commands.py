@@ -8,9 +8,9 @@ from typing import Any
 
 from tfloop import storage
 from tfloop.errors import RunError, log
-from tfloop.experiment import preflight
-from tfloop.experiment.stored_run import Run
-from tfloop.run.files import strict_json, write_text
+from tfloop.experiment.run import Run
+from tfloop.experiment.training import preflight
+from tfloop.storage.files import strict_json, write_text
 
 
 def train(settings: Any) -> None:
@@ -23,13 +23,13 @@ def find_lr(settings: Any) -> None:
 
 
 def compare(settings: Any) -> None:
-    from tfloop.experiment import comparing
+    from tfloop.experiment.inference import comparing
     from tfloop.report import comparison_page
 
     with contextlib.redirect_stdout(sys.stderr):  # As for `evaluate`.
         a, b, found = comparing.compare(settings)
     if settings.json:
-        figures = {name: json.loads(strict_json(d._asdict())) for name, d in found.figures.items()}
+        figures = {name: json.loads(strict_json(d._asdict())) for name, d in found.metrics.items()}
         print(json.dumps(figures))
     else:
         print(comparison_page.text(a, b, found))
@@ -51,7 +51,7 @@ def describe(settings: Any) -> None:
 
 
 def evaluate(settings: Any) -> None:
-    from tfloop.experiment.run_report import TUNED_HERE
+    from tfloop.experiment.stored.run_report import TUNED_HERE
     from tfloop.report import tables
 
     run = Run(settings.model_dir)
@@ -83,7 +83,7 @@ def predict(settings: Any) -> None:
 def export(settings: Any) -> None:
     import tensorflow as tf
 
-    from tfloop.experiment.exporting import notes_of
+    from tfloop.experiment.inference.exporting import notes_of
 
     with contextlib.suppress(RuntimeError):  # Unless TensorFlow has started, leave the GPUs alone.
         tf.config.set_visible_devices([], "GPU")

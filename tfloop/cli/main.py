@@ -10,9 +10,10 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from tfloop import flag_parser, startup, terminal
 from tfloop.cli import manual
 from tfloop.errors import InputError, Interrupted, RunError, log, without_passwords
+from tfloop.settings import parser
+from tfloop.util import startup, terminal
 
 _SECONDS_AFTER_FAILURE, _SECONDS_TO_EXIT = 5, 120
 
@@ -23,7 +24,7 @@ def run(
     name: str,
     *,
     tensorflow: bool = False,
-    earlier: flag_parser.Earlier | None = None,
+    earlier: parser.Earlier | None = None,
 ) -> NoReturn:
     """Parses the command line into `kind` and calls the function `name` in `commands`.
 
@@ -37,7 +38,7 @@ def run(
     startup.quiet = True
 
     def command() -> None:
-        settings = flag_parser.parse(kind, argv, earlier)
+        settings = parser.parse(kind, argv, earlier)
         if tensorflow:
             startup.load_tensorflow()
         getattr(importlib.import_module("tfloop.cli.commands"), name)(settings)

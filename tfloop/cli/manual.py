@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from tfloop.flag_parser import flag_types
-from tfloop.options import options_of
+from tfloop.settings.options import options_of
+from tfloop.settings.parser import flag_types
 
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
 _FOOTER = """\

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tfloop.cluster import lost_workers
 from tfloop.errors import InputError
-from tfloop.pools import Pool
+from tfloop.util.pools import Pool
 
 Arrays = Mapping[str, np.ndarray]
 

@@ -19,7 +19,7 @@ def received() -> int:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Notes stop signals for `received`. A second Ctrl-C raises KeyboardInterrupt.
+    """Columns stop signals for `received`. A second Ctrl-C raises KeyboardInterrupt.
 
     Afterwards, the list that it gave holds the signals that came.
     """

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from tfloop.corpus.entries import Clip, describe_splits, printable, splits_named, tidy
-from tfloop.data import sound_formats
+from tfloop.decoding import formats
 from tfloop.errors import InputError, listing, log
 
 _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
@@ -15,7 +15,7 @@ def read(folder: str) -> tuple[list[Clip], list[str]]:
     others: list[str] = []
     names = list(recordings(folder, others))
     others = [printable(os.path.relpath(path, folder)) for path in others]
-    sound_formats.warn_of_others(others)
+    formats.warn_of_others(others)
     if not names:
         raise InputError(f"--audio_dir={folder} holds no audio or video file in a known format.")
     splits = _split_folders(folder, names)
@@ -63,9 +63,9 @@ def recordings(
         if entry.is_dir():
             inside = () if hidden else recordings(entry.path, others, (*above, real))
             yield from (f"{entry.name}/{name}" for name in inside)
-        elif not hidden and sound_formats.is_recording(entry.path):
+        elif not hidden and formats.is_recording(entry.path):
             yield entry.name
-        elif others is not None and (not hidden or sound_formats.named_as_audio(entry.name)):
+        elif others is not None and (not hidden or formats.named_as_audio(entry.name)):
             others.append(entry.path)
 
 

@@ -6,12 +6,12 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from tfloop import lazy
 from tfloop.corpus import parallel
 from tfloop.corpus.entries import Clip
-from tfloop.data import sound
+from tfloop.decoding import sound
 from tfloop.errors import InputError, listing, log
-from tfloop.progress import progress
+from tfloop.util import lazy
+from tfloop.util.progress import progress
 
 HIGHEST_DEFAULT_RATE = 22050
 _SAMPLED_BYTES = 16384

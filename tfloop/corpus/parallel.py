@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from tfloop import startup
 from tfloop.errors import InputError
-from tfloop.progress import progress
+from tfloop.util import startup
+from tfloop.util.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

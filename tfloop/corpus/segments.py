@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tfloop.corpus.entries import Clip, natural, tidy
 from tfloop.corpus.inspection import Recording
-from tfloop.corpus.prepare_flags import Cutting
+from tfloop.corpus.settings import Cutting
 from tfloop.errors import InputError, listing, log
 
 _ROUNDING_SECONDS = 0.1  # An end this far past the recording's is not worth a warning.

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tfloop import startup
 from tfloop.corpus import parallel, splits, wav
 from tfloop.corpus.entries import SPLITS, Clip, lot, natural
 from tfloop.corpus.inspection import Recording
 from tfloop.errors import InputError, RunError, listing
+from tfloop.util import startup
 
 SHARD_BYTES = 128_000_000
 _MOST_AUDIO_BYTES = 255_000_000  # Training refuses records over 256 MB.
@@ -52,7 +52,7 @@ def write(
     startup.load_tensorflow()
     import tensorflow as tf
 
-    from tfloop.data.records.indexing import index_shards
+    from tfloop.data.index.building import index_shards
 
     groups, has_folds = splits.group_names(clips, recordings), any(clip.fold for clip in clips)
 

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 from tfloop.corpus.entries import Clip
-from tfloop.data import sound
+from tfloop.decoding import sound
 from tfloop.errors import InputError
 
 HEADER = struct.Struct("<4sI8sIHHIIHH4sI")

@@ -46,7 +46,7 @@ _current = _Current()
 
 
 @contextlib.contextmanager
-def offering(batch: Batch) -> Iterator[None]:
+def as_current_batch(batch: Batch) -> Iterator[None]:
     """Lets layers see which examples they work on, while the forward pass is traced."""
     _current.batch = batch
     try:
@@ -55,5 +55,5 @@ def offering(batch: Batch) -> Iterator[None]:
         _current.batch = None
 
 
-def offered() -> Batch | None:
+def current_batch() -> Batch | None:
     return _current.batch

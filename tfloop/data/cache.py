@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from tfloop.errors import InputError
-from tfloop.run import files
-from tfloop.run.lock import locked
+from tfloop.storage import files
+from tfloop.util.lock import locked
 
 # Raise this when what is cached changes.
 VERSION = 5

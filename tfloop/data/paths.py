@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tfloop import storage
 from tfloop.errors import InputError
-from tfloop.pools import Pool
-from tfloop.text import rejoined
+from tfloop.storage.text import rejoined
+from tfloop.util.pools import Pool
 
 _NOT_RECORDS = (".txt", ".csv", ".tsv", ".json", ".cfg", ".md", ".yaml", ".index", "_SUCCESS")
 _LOOKS_AT_ONCE = 16

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tfloop.data.classes import Classes
+from tfloop.data.labels.classes import Classes
 from tfloop.data.records.schema import Schema
 from tfloop.data.sampler import BlockShuffle
 from tfloop.errors import InputError
-from tfloop.run import files
-from tfloop.run.folder import RunFolder
+from tfloop.run_dir.folder import RunFolder
+from tfloop.storage import files
 
 _LONGEST_SECONDS, _SHORTEST_SECONDS, _MOST_FRAMES = 4.0, 0.1, 256
 _MOST_PADDING, _MOST_PADDED_SECONDS = 4, 60

@@ -8,17 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tfloop import options
-from tfloop.data import paths, reading
-from tfloop.data.clip_loaders import CoveringLoader, TrainingLoader
-from tfloop.data.clips import Clips, RecordClips
-from tfloop.data.data_flags import DataSettings, ReadSettings, SchemaSettings
-from tfloop.data.loader import Loader, Request
-from tfloop.data.parse_loader import ParseLoader
-from tfloop.data.records.index import Index
+from tfloop.data import paths
+from tfloop.data.clips import opening
+from tfloop.data.clips.clips import Clips, RecordClips
+from tfloop.data.index.index import Index
+from tfloop.data.loaders.clip_loaders import CoveringLoader, TrainingLoader
+from tfloop.data.loaders.loader import Loader, Request
+from tfloop.data.loaders.parse_loader import ParseLoader
+from tfloop.data.settings import DataSettings, ReadSettings, SchemaSettings
 from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError, log, nearest
-from tfloop.storage import stamps
+from tfloop.settings import options
+from tfloop.storage import file_versions
 
 
 class ClipSource:
@@ -72,7 +73,7 @@ class TFRecords:
                 values = [value] if isinstance(value, str | int | os.PathLike) else value or ()
                 settings[name] = tuple(v if name == "feature_shape" else str(v) for v in values)
         self._paths, self._parse, self._given = paths.expand(files), parse, settings
-        self._settings, self._part = DataSettings(**settings), reading.Part()
+        self._settings, self._part = DataSettings(**settings), opening.Part()
         options.check(self._settings)
         self._opened: RecordClips | None = None
 
@@ -85,7 +86,7 @@ class TFRecords:
         if not 0 < valid_fraction < 1:
             raise InputError(f"valid_fraction must lie between 0 and 1, not {valid_fraction}.")
         train, valid = copy.copy(self), copy.copy(self)
-        train._part, valid._part = (reading.Part(valid_fraction, held) for held in (False, True))
+        train._part, valid._part = (opening.Part(valid_fraction, held) for held in (False, True))
         train._opened = valid._opened = None
         return train, valid
 
@@ -130,13 +131,13 @@ class TFRecords:
         if self._parse:
             raise InputError("With parse, only that function knows what the records hold.")
         try:
-            self._opened = self._opened or reading.decide(
+            self._opened = self._opened or opening.open_and_infer(
                 self._paths, self._settings, self._part, True
             )
         except InputError:
             if need_labels:
                 raise
-            return reading.decide(self._paths, self._settings, self._part, False)
+            return opening.open_and_infer(self._paths, self._settings, self._part, False)
         return self._opened
 
     def _loader(self, request: Request, training: Any) -> Loader:
@@ -154,7 +155,7 @@ class TFRecords:
                     "top_labels is counted on the evaluated data, so the classes may not be the "
                     "model's. Give the Trainer the run's model_dir, or name them in keep_labels."
                 )
-            clips = reading.decide(
+            clips = opening.open_and_infer(
                 self._paths,
                 self._for_task(request),
                 self._part,
@@ -186,16 +187,16 @@ class TFRecords:
             # Stored in another way, perhaps; the classes and the window are still the model's.
             rate = given.get("sample_rate") or spec.schema.sample_rate
             settings = DataSettings(**{**given, "sample_rate": rate})
-            schema = reading.infer_schema(self._paths, settings, labelled)
+            schema = opening.infer_schema(self._paths, settings, labelled)
             spec = dataclasses.replace(spec, schema=schema)
         spec = dataclasses.replace(spec, pooling=given.get("pooling", spec.pooling))
-        return reading.follow(self._paths, self._settings, spec, self._part, labelled)
+        return opening.open_with_spec(self._paths, self._settings, spec, self._part, labelled)
 
 
-Source = TFRecords | ClipSource  # Data that tfloop shuffles, shards, batches and resumes itself.
+OwnSource = TFRecords | ClipSource  # Data that tfloop shuffles, shards, batches and resumes itself.
 
 
-def loader_of(source: Source, request: Request, training: Source | None) -> Loader:
+def loader_of(source: OwnSource, request: Request, training: OwnSource | None) -> Loader:
     """`training` is the source that the model was trained on, if that is known."""
     return (
         source._loader(request, training)
@@ -204,6 +205,6 @@ def loader_of(source: Source, request: Request, training: Source | None) -> Load
     )
 
 
-def stamp_of(source: Any) -> Any:
+def file_versions_of(source: Any) -> Any:
     """Something that changes when the source's files do."""
-    return stamps(source._paths) if isinstance(source, TFRecords) else None
+    return file_versions(source._paths) if isinstance(source, TFRecords) else None

@@ -7,16 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from tfloop import flagfile, options
-from tfloop.data import paths, reading
-from tfloop.data.clips import RecordClips
-from tfloop.data.data_flags import DataSettings, SchemaSettings
-from tfloop.data.records import scan, schema_inference
-from tfloop.data.records.index import Index
+from tfloop.data import paths
+from tfloop.data.clips import opening
+from tfloop.data.clips.clips import RecordClips
+from tfloop.data.index import scan
+from tfloop.data.index.index import Index
+from tfloop.data.records import schema_inference
+from tfloop.data.settings import DataSettings, SchemaSettings
 from tfloop.errors import InputError, listing
-from tfloop.experiment import summary
-from tfloop.experiment.flags import DescribeSettings
-from tfloop.report.formats import printable
+from tfloop.experiment.settings import DescribeSettings
+from tfloop.experiment.training import summary
+from tfloop.settings import flagfile, options
+from tfloop.util.formats import printable
 
 _MOST_CLASSES = 20
 
@@ -29,7 +31,7 @@ def run(given: DescribeSettings) -> None:
     for key, feature in features.items():
         print(f"  {key!r}: {_feature(feature)}")
     try:
-        clips = reading.decide(sources, settings, reading.Part(), True, quiet=True)
+        clips = opening.open_and_infer(sources, settings, opening.Part(), True, quiet=True)
     except InputError as error:
         index = Index(sources, settings, quiet=True)
         rows = {"Records": f"{len(index):,} in {len(sources):,} file(s)", "Unclear": str(error)}

@@ -9,13 +9,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfloop import flag_parser, options, storage
-from tfloop.cores import available_cores
-from tfloop.corpus import folders, label_cells, manifest, output, overview, segments, shards, splits
+from tfloop import storage
+from tfloop.corpus import folders, output, overview, segments, shards, splits
 from tfloop.corpus.entries import Clip
 from tfloop.corpus.inspection import Recording, choose_rate, report_unreadable, survey
-from tfloop.corpus.prepare_flags import PrepareSettings, Source
+from tfloop.corpus.manifests import label_cells, manifest
+from tfloop.corpus.settings import ManifestSettings, PrepareSettings
 from tfloop.errors import InputError
+from tfloop.settings import options, parser
+from tfloop.util.cores import available_cores
 
 
 def prepare_data(**flags: Any) -> Path | str:
@@ -27,7 +29,7 @@ def prepare_data(**flags: Any) -> Path | str:
     Returns:
         The path or URL of data.cfg, the flagfile that trains on the records.
     """
-    settings = flag_parser.from_keywords(PrepareSettings, flags)
+    settings = parser.from_keywords(PrepareSettings, flags)
     run(settings)
     return _config(settings)
 
@@ -86,7 +88,7 @@ def _check(settings: PrepareSettings) -> None:
                 f"--{flag} must be on a mounted file system. Copy the recordings there; only "
                 "--output_dir may be a URL."
             )
-    for field in dataclasses.fields(Source):
+    for field in dataclasses.fields(ManifestSettings):
         if field.name != "audio_dir" and getattr(settings, field.name) and not settings.manifest:
             raise InputError(f"--{field.name} describes a manifest, so it needs --manifest.")
     if settings.negative_seconds and not settings.negatives:

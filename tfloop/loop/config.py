@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from tfloop import options
 from tfloop.errors import InputError
-from tfloop.options import option
+from tfloop.settings import options
+from tfloop.settings.options import option
 
 _BESIDES = "besides those at the ends of epochs."
 

@@ -6,18 +6,18 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from tfloop.cluster import signals
-from tfloop.data.feeds import Feed
+from tfloop.data.feeds.feed import Feed
 from tfloop.errors import InputError, Interrupted, RunError, log
-from tfloop.loop import blocks
-from tfloop.loop.checkpointer import Checkpointer
 from tfloop.loop.evaluator import Evaluator
 from tfloop.loop.hooks import Hooks
 from tfloop.loop.monitor import Monitor
-from tfloop.loop.time_sheet import TimeSheet
-from tfloop.loop.train_state import MOST_SKIPS, Status, TrainState
-from tfloop.loop.train_step import TrainBlock
-from tfloop.loop.training_figures import TrainingFigures
-from tfloop.run.history import TIMINGS
+from tfloop.loop.saving.checkpointer import Checkpointer
+from tfloop.loop.state.train_state import MOST_SKIPS, Status, TrainState
+from tfloop.loop.steps import blocks
+from tfloop.loop.steps.train_step import TrainBlock
+from tfloop.loop.timing.time_sheet import TimeSheet
+from tfloop.loop.training_log import TrainingFigures
+from tfloop.run_dir.history import TIMINGS
 from tfloop.tracking.callback import Callback, TrainerView
 from tfloop.tracking.display import Display
 
@@ -336,7 +336,7 @@ class Controller:
         return figures
 
     def _judge(self, figures: dict[str, float]) -> bool:
-        """Notes a validation in the progress, and tells whether it is a new best."""
+        """Columns a validation in the progress, and tells whether it is a new best."""
         progress = self._progress
         monitor = self._monitor
         value = monitor.value(figures)

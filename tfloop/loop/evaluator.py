@@ -13,16 +13,17 @@ import tensorflow as tf
 from tfloop.cluster import gpus
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import map_present
-from tfloop.data.feeds import Feed
+from tfloop.data.feeds.feed import Feed
 from tfloop.errors import InputError
-from tfloop.loop import blocks, out_of_memory
+from tfloop.loop import out_of_memory
 from tfloop.loop.config import TrainerConfig
-from tfloop.loop.dry_run import DryRun
-from tfloop.loop.head_metrics import metrics_for
-from tfloop.loop.inference_step import InferenceBlock, Rows
-from tfloop.loop.metric_set import MetricSet
-from tfloop.loop.model_variables import ModelVariables
-from tfloop.loop.window_pooling import WindowPooling
+from tfloop.loop.state.head_metrics import metrics_for
+from tfloop.loop.state.metric_set import MetricSet
+from tfloop.loop.state.model_variables import ModelVariables
+from tfloop.loop.steps import blocks
+from tfloop.loop.steps.dry_run import DryRun
+from tfloop.loop.steps.inference_step import InferenceBlock, Rows
+from tfloop.loop.steps.window_pooling import WindowPooling
 from tfloop.tasks import Task
 from tfloop.tracking.display import Display
 
@@ -57,10 +58,14 @@ class Evaluator:
         """For a model that is built, as `block` leaves it."""
         return ModelVariables(self.group, self.model, self._config.replica_invariant)
 
+    def task_for(self, feed: Feed) -> Task:
+        """Returns the task that judges a feed's labels, and so knows which of them are unknown."""
+        return self.task
+
     def block(self, feed: Feed, counts: bool = True) -> InferenceBlock:
         """The block for feeds like this one. Unless it `counts` metrics, it only predicts."""
         mode, labelled = feed.spec and feed.spec.pooling, feed.batch_spec.y is not None
-        model, counts = feed.entry or self.model, counts and labelled
+        model, counts = feed.model_part or self.model, counts and labelled
         key = (feed.distributor.signature, id(model), mode, labelled, counts)
         if key not in self.blocks:
             group, task, pool = self.group, self.task, None

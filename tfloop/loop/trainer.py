@@ -13,34 +13,36 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfloop import startup
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.data.feeds import Feed
+from tfloop.data.feeds.feed import Feed
 from tfloop.data.per_worker import PerWorker
 from tfloop.errors import InputError, Interrupted, log
-from tfloop.loop import local_optimizer, out_of_memory, run_description
-from tfloop.loop.checkpointer import Checkpointer
+from tfloop.keras_internals import local_optimizer
+from tfloop.keras_internals.exact_inputs import keep_inputs_exact
+from tfloop.loop import out_of_memory
 from tfloop.loop.config import TrainerConfig, require_count
 from tfloop.loop.controller import Controller, Job
-from tfloop.loop.dry_run import DryRun
 from tfloop.loop.evaluator import Evaluator, joined
-from tfloop.loop.head_metrics import metrics_for
+from tfloop.loop.feed_factory import FeedFactory
 from tfloop.loop.monitor import Monitor
-from tfloop.loop.parameter_groups import ParameterGroup
-from tfloop.loop.replica_layers import keep_inputs_exact
-from tfloop.loop.run_writer import Unwritten
-from tfloop.loop.sources import Sources
-from tfloop.loop.train_state import TrainState
-from tfloop.loop.train_step import TrainBlock
-from tfloop.options import takes_options
-from tfloop.run import background
-from tfloop.run.folder import LostBest, RunFolder
-from tfloop.run.position import Progress
+from tfloop.loop.saving import run_description
+from tfloop.loop.saving.checkpointer import Checkpointer
+from tfloop.loop.saving.run_writer import Unwritten
+from tfloop.loop.state.head_metrics import metrics_for
+from tfloop.loop.state.parameter_groups import ParameterGroup
+from tfloop.loop.state.train_state import TrainState
+from tfloop.loop.steps.dry_run import DryRun
+from tfloop.loop.steps.train_step import TrainBlock
+from tfloop.run_dir import background
+from tfloop.run_dir.folder import LostBest, RunFolder
+from tfloop.run_dir.position import Progress
+from tfloop.settings.options import takes_options
 from tfloop.tasks import Task
 from tfloop.tracking.callback import Callback
 from tfloop.tracking.display import Display
 from tfloop.tracking.keras_adapter import as_callback
+from tfloop.util import startup
 
 
 @takes_options(TrainerConfig, before="callbacks")
@@ -113,7 +115,7 @@ class Trainer:
         self._callbacks = [as_callback(callback) for callback in callbacks or ()]
         self._display = Display(enabled=bool(verbose) and self.is_chief, monitor=self._monitor.name)
         self._evaluator = Evaluator(self._group, model, task, self.config)
-        self._sources = Sources(self._group, model, task, seed, self._folder)
+        self._feeds = FeedFactory(self._group, model, task, seed, self._folder)
         self._unwritten = Unwritten()
         self._state: TrainState | None = None
         self._blocks: dict[Any, TrainBlock] = {}
@@ -188,7 +190,7 @@ class Trainer:
         with signals.deferred() as late, out_of_memory.explained(advice):
             if self._folder:
                 self._folder.refresh()
-            feed = self._sources.feed("train", train, batch_size, running=bool(steps_per_epoch))
+            feed = self._feeds.feed("train", train, batch_size, running=bool(steps_per_epoch))
             state, block_at = self._train_blocks(feed)
             valid_feed = None if valid is None else self._validation_feed(valid, batch_size)
             if batch_size and feed.brings_batches and (not valid_feed or valid_feed.brings_batches):
@@ -262,7 +264,7 @@ class Trainer:
 
     def _train_blocks(self, feed: Feed) -> tuple[TrainState, Callable[[int], TrainBlock]]:
         """The run's state, and for any step the block that trains on feeds like this one."""
-        group, task, model = self._group, self.task, feed.entry or self.model
+        group, task, model = self._group, self.task, feed.model_part or self.model
         dry_run = functools.cache(lambda: DryRun(group, task, model, feed))
         if not self._state:
             may_use_xla = self.config.jit_compile is not False
@@ -287,7 +289,7 @@ class Trainer:
     def _feed_to_score(self, use: str, data: Any, batch_size: int | None) -> Feed:
         if (folder := self._folder) and self.status == "idle":
             folder.refresh()
-        feed = self._sources.feed(use, data, batch_size)
+        feed = self._feeds.feed(use, data, batch_size)
         if self.status == "idle" and folder and folder.checkpoints.paths():
             self._evaluator.block(feed)  # Builds the model.
             ours = self._evaluator.variables.first(self.model.weights)
@@ -302,7 +304,7 @@ class Trainer:
         return feed
 
     def _validation_feed(self, data: Any, batch_size: int | None) -> Feed:
-        feed = self._sources.feed("evaluate", data, batch_size)
+        feed = self._feeds.feed("evaluate", data, batch_size)
         self._evaluator.block(feed)  # Finds any misfit now, and not after an epoch.
         if all(type(c).on_validation is Callback.on_validation for c in self._callbacks):
             self._monitor.value({f"val_{name}": 0 for name in self._evaluator.metrics.names()})

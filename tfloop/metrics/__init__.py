@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tfloop import lazy
+from tfloop.util import lazy
 
 __all__ = ["AUC"]
 

@@ -11,12 +11,12 @@ import tensorflow as tf
 from tfloop.cluster import placement
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError, listing, log
-from tfloop.graphs import traced
 from tfloop.metrics import histogram, host_ranking, ranking, shapes
 from tfloop.metrics.counts import decision_figures
 from tfloop.metrics.device_ranking import DeviceRanking
 from tfloop.metrics.store import ScoreStore, row_bytes
 from tfloop.metrics.variables import summed_on_read
+from tfloop.util.graphs import traced
 
 MEMORY_CAP = 256 << 20
 _MOST_CELLS, _CELLS_AT_ONCE = 1 << 23, 1 << 19

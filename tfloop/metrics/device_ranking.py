@@ -17,8 +17,8 @@ import tensorflow as tf
 
 from tfloop.cluster import placement
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.graphs import traced
 from tfloop.metrics.store import ScoreStore
+from tfloop.util.graphs import traced
 
 _SCORES_IN_A_CHUNK = 1 << 21
 _POSITIVES_IN_A_ROUND = 1 << 20

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfloop.progress import progress
+from tfloop.util.progress import progress
 
 # Values and classes taken at once: whole cache lines are read, and the copies stay small.
 _BLOCK_VALUES, _BLOCK_CLASSES = 1 << 22, 32

@@ -1,1 +1,1 @@
-"""Per-class figures, thresholds, intervals and the HTML page."""
+"""The HTML pages, their plots, and the tables for the terminal."""

@@ -4,12 +4,14 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
-from tfloop.report import curves, markup, page, tables
-from tfloop.report.comparison import Comparison, Difference
-from tfloop.report.formats import number, printable
+from tfloop.analysis import curves
+from tfloop.analysis.comparison import Comparison, Difference
+from tfloop.analysis.scores import Scores
+from tfloop.report import markup, page
 from tfloop.report.markup import Html, tag
-from tfloop.report.scored import Scored
 from tfloop.report.series import History
+from tfloop.util.formats import number, printable
+from tfloop.util.tables import aligned
 
 _CLASSES, _MOST_CURVES = 10, 6
 _HEAD = ["A", "B", "B - A", "95% interval", "verdict"]
@@ -19,25 +21,25 @@ _LOWER_IS_BETTER = ("mae", "rmse")
 @dataclasses.dataclass(frozen=True)
 class Side:
     name: str
-    scored: Sequence[Scored]
+    scored: Sequence[Scores]
     histories: Sequence[History]
     settings: Mapping[str, object]
 
 
 def text(a: Side, b: Side, found: Comparison) -> str:
     lines = [*map(printable, _introduction(a, b)), ""]
-    lines += tables.aligned([["", *_HEAD], *_rows(found.figures)])
+    lines += aligned([["", *_HEAD], *_rows(found.metrics)])
     if len(found.classes) > 1:
         rows = _rows(found.classes, found.class_figure)
-        lines += ["", _about_classes(found), *tables.aligned([["", *_HEAD], *rows])]
+        lines += ["", _about_classes(found), *aligned([["", *_HEAD], *rows])]
     if settings := _settings(a, b):
-        lines += ["", "Settings that differ:", *tables.aligned([["", "A", "B"], *settings])]
+        lines += ["", "Settings that differ:", *aligned([["", "A", "B"], *settings])]
     return "\n".join(lines)
 
 
 def render(a: Side, b: Side, found: Comparison) -> str:
     plots, parts = page.plotting()
-    cards = [markup.card("Figures", markup.table(["", *_HEAD], _rows(found.figures)))]
+    cards = [markup.card("Figures", markup.table(["", *_HEAD], _rows(found.metrics)))]
     if settings := _settings(a, b):
         cards.append(markup.card("Settings that differ", markup.table(["", "A", "B"], settings, 3)))
     parts += [markup.grid("tables", cards), *(_curves(a, b, plots) if plots else ())]
@@ -88,7 +90,7 @@ def _settings(a: Side, b: Side) -> list[list[str]]:
 
 def _curves(a: Side, b: Side, plots: ModuleType) -> list[Html]:
     learning = []
-    for name in a.histories[0].figures()[:_MOST_CURVES]:
+    for name in a.histories[0].metrics()[:_MOST_CURVES]:
         key = (
             f"val_{name}"
             if any(h.has(f"val_{name}") for h in (*a.histories, *b.histories))

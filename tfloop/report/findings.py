@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from tfloop.analysis import mistakes
+from tfloop.analysis.evaluation import Evaluation
+from tfloop.analysis.scores import Scores
 from tfloop.errors import listing
-from tfloop.report import markup, mistakes
-from tfloop.report.assessment import Assessment
-from tfloop.report.formats import number
+from tfloop.report import markup
 from tfloop.report.markup import Html
-from tfloop.report.scored import Scored
+from tfloop.util.formats import number
 
 _MOST_IN_MATRIX = 20
 _ROWS = 10
@@ -26,7 +27,7 @@ _HEADS = {
 }
 
 
-def errors(assessment: Assessment) -> Html:
+def errors(assessment: Evaluation) -> Html:
     """Which classes and which clips the model gets wrong."""
     scored = assessment.scored
     if scored.exclusive and len(scored.classes) <= _MOST_IN_MATRIX:
@@ -41,7 +42,7 @@ def errors(assessment: Assessment) -> Html:
     return markup.section("Errors", *(markup.grid("tables", row) for row in rows))
 
 
-def classes(assessment: Assessment) -> Html:
+def classes(assessment: Evaluation) -> Html:
     """Every class's figures."""
     rule = "by arg-max" if assessment.scored.exclusive else "at probabilities above 0.5"
     note = (
@@ -64,19 +65,19 @@ def _class_table(rows: list[dict[str, Any]], keys: list[str]) -> Html:
     return markup.table([_HEADS[key] for key in keys], body)
 
 
-def _weakest(assessment: Assessment) -> Html:
+def _weakest(assessment: Evaluation) -> Html:
     rows = assessment.weakest(_ROWS)
     content = _class_table(rows, ["class", "support", "auc_roc", "auc_pr"])
     return markup.card("Weakest classes", content, "By average precision.") if rows else Html()
 
 
-def _confusion(scored: Scored) -> Html:
+def _confusion(scored: Scores) -> Html:
     names = ["negative", "positive"] if scored.binary else scored.classes
     content = markup.matrix(names, mistakes.confusion_matrix(scored).tolist())
     return markup.card("Confusion matrix", content, "Rows are true classes, columns predicted.")
 
 
-def _confused_pairs(assessment: Assessment) -> Html:
+def _confused_pairs(assessment: Evaluation) -> Html:
     scored, support = assessment.scored, [row["support"] for row in assessment.per_class]
     rows = [
         [scored.classes[true], scored.classes[said], f"{count:,} of {support[true]:,}"]
@@ -86,17 +87,17 @@ def _confused_pairs(assessment: Assessment) -> Html:
     return _listed("Most confused pairs", note, ["True class", "Predicted", "Clips"], rows)
 
 
-def _wrong_class(scored: Scored) -> Html:
+def _wrong_class(scored: Scores) -> Html:
     note = "The wrong predictions with the highest probability."
     return _wrongly_predicted(scored, "Most confidently wrong clips", note, "True class")
 
 
-def _false_alarms(scored: Scored) -> Html:
+def _false_alarms(scored: Scores) -> Html:
     note = "Absent classes with the highest probability. Some may be missing labels."
     return _wrongly_predicted(scored, "Most confidently wrong clips: false alarms", note, "Labels")
 
 
-def _wrongly_predicted(scored: Scored, title: str, note: str, truth: str) -> Html:
+def _wrongly_predicted(scored: Scores, title: str, note: str, truth: str) -> Html:
     rows = [
         [scored.ids[clip], _labels(scored, clip), scored.classes[column], number(probability, 4)]
         for clip, column, probability in mistakes.false_alarms(scored, _ROWS)
@@ -104,7 +105,7 @@ def _wrongly_predicted(scored: Scored, title: str, note: str, truth: str) -> Htm
     return _listed(title, note, ["Clip", truth, "Predicted", "Probability"], rows)
 
 
-def _misses(scored: Scored) -> Html:
+def _misses(scored: Scores) -> Html:
     rows = [
         [scored.ids[clip], scored.classes[column], number(probability, 4)]
         for clip, column, probability in mistakes.misses(scored, _ROWS)
@@ -113,7 +114,7 @@ def _misses(scored: Scored) -> Html:
     return _listed(title, note, ["Clip", "Missed", "Probability"], rows)
 
 
-def _labels(scored: Scored, clip: int) -> str:
+def _labels(scored: Scores, clip: int) -> str:
     names = [name for name, has in zip(scored.classes, scored.labels[clip : clip + 1][0]) if has]
     # Class names often hold commas.
     return listing(names, most=4, separator="; ") or "none"

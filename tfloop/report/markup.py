@@ -4,7 +4,7 @@ import base64
 import html
 from collections.abc import Iterable, Sequence
 
-from tfloop.report.formats import printable
+from tfloop.util.formats import printable
 
 _STYLE = """
 *{box-sizing:border-box}

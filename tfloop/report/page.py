@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from tfloop.analysis import curves, regression_errors
+from tfloop.analysis.evaluation import Evaluation
 from tfloop.errors import InputError, listing
-from tfloop.lazy import require
-from tfloop.report import curves, findings, markup, regression_errors
-from tfloop.report.assessment import Assessment
-from tfloop.report.formats import duration, number
+from tfloop.report import findings, markup
 from tfloop.report.markup import Html, tag
 from tfloop.report.series import History
-from tfloop.run.time_use import TimeUse
+from tfloop.run_dir.time_use import TimeUse
+from tfloop.util.formats import duration, number
+from tfloop.util.lazy import require
 
 _MOST_CURVES = 12
 _MOST_EPOCHS = 300
@@ -53,7 +54,7 @@ def render(
     title: str,
     records: Sequence[dict[str, Any]],
     settings: Mapping[str, object],
-    assessment: Assessment | None = None,
+    assessment: Evaluation | None = None,
     scored_on: str = "",
     best: Mapping[str, Any] | None = None,
     time_use: TimeUse | None = None,
@@ -95,7 +96,7 @@ def fragment(title: str, records: Sequence[dict[str, Any]]) -> str:
     """The learning curves alone, with no style sheet, for a notebook."""
     history, figures = History(records), []
     if plots := plotting()[0]:
-        for name in history.figures()[:_MOST_CURVES]:
+        for name in history.metrics()[:_MOST_CURVES]:
             lines = history.series(name, "train"), history.series(name, "epoch")
             card = markup.plot(
                 _LABELS.get(name, name), plots.over_steps(*lines, history.series(f"val_{name}"))
@@ -120,8 +121,8 @@ def _position(row: Mapping[str, Any]) -> str:
     return f"step {number(row.get('step'))}{epoch}"
 
 
-def _headline(assessment: Assessment, scored_on: str) -> Html:
-    figures, many = assessment.figures, len(assessment.scored.classes) > 1
+def _headline(assessment: Evaluation, scored_on: str) -> Html:
+    figures, many = assessment.metrics, len(assessment.scored.classes) > 1
     names = [name for name in _LABELS if name in figures]
     names += [name for name in figures if name not in _LABELS and not name.endswith("_micro")]
     tiles = []
@@ -151,7 +152,7 @@ def _logged_headline(history: History, best: Mapping[str, Any]) -> Html:
         row, prefix, source = history.records[-1] if history.records else {}, "", "Training"
     tiles = [
         markup.tile(_LABELS.get(name, name), number(row[prefix + name]))
-        for name in history.figures()
+        for name in history.metrics()
         if row.get(prefix + name) is not None
     ]
     if not tiles:
@@ -163,7 +164,7 @@ def _logged_headline(history: History, best: Mapping[str, Any]) -> Html:
 def _training(history: History, best: Mapping[str, Any], plots: ModuleType | None) -> Html:
     cards = []
     if plots is not None:
-        for name in history.figures()[:_MOST_CURVES]:
+        for name in history.metrics()[:_MOST_CURVES]:
             logged, epochs = history.series(name, "train"), history.series(name, "epoch")
             image = plots.over_steps(
                 logged, epochs, history.series(f"val_{name}"), best.get("step")
@@ -183,14 +184,14 @@ def _epochs(history: History, unfolded: bool) -> Html:
         return Html()
     stride = math.ceil(len(history.epochs) / _MOST_EPOCHS)
     keys = ["epoch", "step"]
-    keys += [key for name in history.figures() for key in (name, f"val_{name}") if history.has(key)]
+    keys += [key for name in history.metrics() for key in (name, f"val_{name}") if history.has(key)]
     rows = [[number(row.get(key), 4) for key in keys] for row in history.epochs[::-stride][::-1]]
     summary = "Figures by epoch" + (f" (one in {stride:,})" if stride > 1 else "")
     content = markup.table(keys, rows, text_columns=0)
     return tag("details", tag("summary", summary), content, kind="card", open="open" * unfolded)
 
 
-def _ranking(assessment: Assessment, plots: ModuleType | None) -> Html:
+def _ranking(assessment: Evaluation, plots: ModuleType | None) -> Html:
     if plots is None or (traced := curves.trace(assessment.scored)) is None:
         return Html()
     if len(assessment.per_class) > 1:

@@ -13,7 +13,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from tfloop.report.curves import RECALLS, Curves
+from tfloop.analysis.curves import RECALLS, Curves
 from tfloop.report.series import Series
 
 _BLUE, _ORANGE, _GREY, _GRID = "#2563eb", "#ea580c", "#64748b", "#e8ecf2"

@@ -43,7 +43,7 @@ class History:
         """Whether any row has a number for `key`."""
         return key in self._keys and bool(self.series(key).values.size)
 
-    def figures(self) -> list[str]:
+    def metrics(self) -> list[str]:
         """The names, without `val_`, of the figures that show learning; the user's come last."""
         names = {key.removeprefix("val_") for key in self._keys} - _NOT_LEARNING
         names = {name for name in names if not name.endswith(("_examples", "_tokens", "_micro"))}

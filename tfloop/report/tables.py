@@ -3,22 +3,22 @@
 import csv
 import io
 import math
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from tfloop.report.assessment import Assessment
-from tfloop.report.formats import number, printable
-from tfloop.text import csv_text
+from tfloop.analysis.evaluation import Evaluation
+from tfloop.storage.text import csv_text
+from tfloop.util.formats import number, printable
+from tfloop.util.tables import aligned
 
 _LONGEST_NAME = 40
 # The terminal leaves these to the CSV, so that a row fits on a line.
 _CSV_ONLY = ("class", "precision_tuned", "recall_tuned")
 
 
-def summary_text(assessment: Assessment, most_classes: int = 30) -> str:
+def summary_text(assessment: Evaluation, most_classes: int = 30) -> str:
     """The headline figures, then every class, or the weakest if there are over `most_classes`."""
     headline = []
-    for name, value in assessment.figures.items():
+    for name, value in assessment.metrics.items():
         low, high = assessment.intervals.get(name, (math.nan, math.nan))
         interval = "" if math.isnan(low) else f"95% interval {number(low, 4)} to {number(high, 4)}"
         headline.append([printable(name), number(value, 4), interval])
@@ -54,7 +54,7 @@ def plain(figures: Mapping[str, float]) -> str:
     return "\n".join(aligned([[printable(k), number(v, 4)] for k, v in figures.items()]))
 
 
-def per_class_csv(assessment: Assessment) -> str:
+def per_class_csv(assessment: Evaluation) -> str:
     """A row per class, in class order and at full precision. Undefined figures are empty."""
     text = io.StringIO()
     writer = csv.writer(text)
@@ -69,19 +69,3 @@ def per_class_csv(assessment: Assessment) -> str:
 def _name(name: str) -> str:
     name = printable(name)
     return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
-
-
-def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Lines with the first column flush left and the others flush right."""
-    widths = [max(map(_width, column)) for column in zip(*rows)]
-    lines = []
-    for first, *rest in rows:
-        cells = [cell.rjust(width) for cell, width in zip(rest, widths[1:])]
-        lines.append("  ".join([first + " " * (widths[0] - _width(first)), *cells]).rstrip())
-    return lines
-
-
-def _width(text: str) -> int:
-    """Columns on a terminal, where East Asian characters take two and accents none."""
-    letters = (letter for letter in text if not unicodedata.combining(letter))
-    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in letters)

@@ -1,7 +1,7 @@
 """Files by path or by URL. Any thread may call these, and none needs TensorFlow."""
 
 from tfloop.storage.failures import Missing, Refused, guarded
-from tfloop.storage.listings import entries, entry, find, glob, stamps
+from tfloop.storage.listings import entries, entry, file_versions, find, glob
 from tfloop.storage.objects import create, delete, download, is_file, read, upload, write
 from tfloop.storage.scratch import output, shown, staging, stand_in
 from tfloop.storage.stores import Entry
@@ -18,6 +18,7 @@ __all__ = [
     "download",
     "entries",
     "entry",
+    "file_versions",
     "find",
     "glob",
     "guarded",
@@ -28,7 +29,6 @@ __all__ = [
     "read",
     "shown",
     "staging",
-    "stamps",
     "stand_in",
     "upload",
     "write",

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tfloop.errors import InputError
-from tfloop.pools import Pool
 from tfloop.storage.connections import connect
 from tfloop.storage.failures import Missing, Refused
 from tfloop.storage.stores import Entry
 from tfloop.storage.urls import is_url
+from tfloop.util.pools import Pool
 
 _FEW = 4  # Up to so many files of a folder are asked for one by one.
 _THREADS = 16
@@ -63,7 +63,7 @@ def _matches(parts: Sequence[str], wanted: Sequence[str]) -> bool:
     return fnmatch.fnmatchcase(parts[0], wanted[0]) and _matches(parts[1:], wanted[1:])
 
 
-def stamps(paths: Iterable[str]) -> list[tuple[Any, ...]]:
+def file_versions(paths: Iterable[str]) -> list[tuple[Any, ...]]:
     """For each file, its absolute name, its size, and what changes when it does."""
     paths = list(paths)
     remote = _remote_entries({path for path in paths if is_url(path)})

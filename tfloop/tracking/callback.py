@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from tfloop.run.position import Progress
+from tfloop.run_dir.position import Progress
 
 
 class TrainerView(Protocol):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tfloop.errors import log, one_line, without_passwords
-from tfloop.run import history
-from tfloop.run.folder import RunFolder
+from tfloop.run_dir import history
+from tfloop.run_dir.folder import RunFolder
 from tfloop.tracking.callback import TrainerView
 
 _RETRY_SECONDS = 10.0

@@ -9,11 +9,11 @@ from typing import Any
 
 import keras
 
-from tfloop import terminal
 from tfloop.cluster import signals
 from tfloop.errors import log
-from tfloop.run.history import TIMINGS
-from tfloop.run.time_use import TimeUse
+from tfloop.run_dir.history import TIMINGS
+from tfloop.run_dir.time_use import TimeUse
+from tfloop.util import terminal
 
 _PLACE = ("event", "step", "epoch")
 _DETAILS = ("learning_rate", "grad_norm", "skipped_steps", "loss_scale", "examples", "tokens")

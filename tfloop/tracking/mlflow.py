@@ -9,12 +9,12 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from tfloop import lazy
 from tfloop.errors import InputError, without_passwords
-from tfloop.run import files
-from tfloop.run.folder import RunFolder
+from tfloop.run_dir.folder import RunFolder
+from tfloop.storage import files
 from tfloop.tracking.callback import Callback, TrainerView
 from tfloop.tracking.delivery import Delivery, scalars
+from tfloop.util import lazy
 
 _STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
 _IDENTITY, _SENT = "tfloop.run", "tfloop.records"

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tfloop.audio.frontend import FrontEnd, exact_samples
 from tfloop.errors import InputError
-from tfloop.loop.replica_layers import layers_of
+from tfloop.keras_internals.layers import layers_of
 
 _TOKENS_AT_ONCE = 8192
 

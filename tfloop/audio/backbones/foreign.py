@@ -12,8 +12,8 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 
 from tfloop.audio.backbones.backbone import Backbone
 from tfloop.errors import InputError, listing, nearest, one_line
-from tfloop.loop.replica_layers import layers_of
-from tfloop.pools import Pool
+from tfloop.keras_internals.layers import layers_of
+from tfloop.util.pools import Pool
 
 _GRAPH = "graph.pb"
 # YAMNet and Perch do not state their rate. They are known by the sizes of input and outputs.

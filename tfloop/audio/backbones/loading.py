@@ -13,7 +13,7 @@ from tfloop.audio.backbones.spectrogram_transformer import SpectrogramTransforme
 from tfloop.audio.backbones.whisper import WhisperEncoder
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError
-from tfloop.model_names import is_on_hub
+from tfloop.util.model_names import is_on_hub
 
 _KINDS: dict[str, Any] = {
     "whisper": WhisperEncoder,

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tfloop import lazy
 from tfloop.errors import InputError, log, one_line
+from tfloop.util import lazy
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 

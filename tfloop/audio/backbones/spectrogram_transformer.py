@@ -8,7 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.audio.backbones.backbone import Backbone
-from tfloop.audio.backbones.transformer import EncoderBlock, Source, built, sources_of, triangles
+from tfloop.audio.backbones.transformer import (
+    EncoderBlock,
+    WeightName,
+    built,
+    sources_of,
+    triangles,
+)
 from tfloop.audio.frontend import at_least, framed, power_spectra, size_of
 
 _PRE_EMPHASIS, _LOWEST_HZ = 0.97, 20
@@ -89,7 +95,7 @@ class SpectrogramTransformer(Backbone):
         sizes = {name: config.get(name, usual) for name, usual in _MODEL.items()}
         return sizes | {name: front_end.get(name, usual) for name, usual in _FRONT_END.items()}
 
-    def sources(self) -> Iterator[Source]:
+    def sources(self) -> Iterator[WeightName]:
         yield self.class_token, "embeddings.cls_token", (0, 1, 2)
         yield self.distillation_token, "embeddings.distillation_token", (0, 1, 2)
         yield self.positions, "embeddings.position_embeddings", (0, 1, 2)

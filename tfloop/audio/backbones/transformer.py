@@ -10,10 +10,10 @@ import tensorflow as tf
 from tfloop.audio.frontend import size_of
 
 # A weight, its name in a checkpoint of the `transformers` library, and its axes there.
-Source = tuple[keras.Variable, str, tuple[int, ...]]
+WeightName = tuple[keras.Variable, str, tuple[int, ...]]
 
 
-def sources_of(layer: keras.Layer, name: str) -> Iterator[Source]:
+def sources_of(layer: keras.Layer, name: str) -> Iterator[WeightName]:
     """For a dense, convolutional or normalizing layer. PyTorch puts the output channels first."""
     for weight, suffix in zip(layer.weights, ("weight", "bias")):
         rank = len(weight.shape)
@@ -89,7 +89,7 @@ class EncoderBlock(keras.layers.Layer):
         inner = tf.nn.gelu(self.widen(tf.reshape(self.second_norm(x), [-1, width])))
         return x + tf.reshape(self.narrow(inner), [-1, tokens, width])
 
-    def sources(self, prefix: str, names: Mapping[str, str]) -> Iterator[Source]:
+    def sources(self, prefix: str, names: Mapping[str, str]) -> Iterator[WeightName]:
         """`names` gives the checkpoint's name for each inner layer."""
         for ours, theirs in names.items():
             yield from sources_of(getattr(self, ours), f"{prefix}.{theirs}")

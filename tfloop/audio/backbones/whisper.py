@@ -8,7 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.audio.backbones.backbone import Backbone
-from tfloop.audio.backbones.transformer import EncoderBlock, Source, built, sources_of, triangles
+from tfloop.audio.backbones.transformer import (
+    EncoderBlock,
+    WeightName,
+    built,
+    sources_of,
+    triangles,
+)
 from tfloop.audio.frontend import at_least, framed, power_spectra, size_of
 
 _RATE, _FRAME, _HOP = 16_000, 400, 160
@@ -71,7 +77,7 @@ class WhisperEncoder(Backbone):
         """From a checkpoint's config.json and preprocessor_config.json."""
         return {ours: config[theirs] for ours, theirs in _SIZES.items()}
 
-    def sources(self) -> Iterator[Source]:
+    def sources(self) -> Iterator[WeightName]:
         yield self.positions, "embed_positions.weight", (0, 1)
         for layer, name in (
             (self.first, "conv1"),

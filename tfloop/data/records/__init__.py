@@ -1,1 +1,1 @@
-"""TFRecord files: their container, their index, and what their records hold."""
+"""The TFRecord format, and the schema that says what the records hold."""

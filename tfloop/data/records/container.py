@@ -19,10 +19,11 @@ import tensorflow as tf
 from tensorflow.python.lib.io._pywrap_record_io import RandomRecordReader, RecordIterator
 
 from tfloop import storage
-from tfloop.data import cache, sound
-from tfloop.data.memory_file import memory_file
+from tfloop.data import cache
+from tfloop.decoding import sound
 from tfloop.errors import InputError, RunError
-from tfloop.run import files
+from tfloop.storage import files
+from tfloop.util.memory_file import memory_file
 
 HEADER, FOOTER = 12, 4
 IS_AUDIO = "not a TFRecord file, but audio"
@@ -54,7 +55,7 @@ class Chunk(NamedTuple):
 class RecordFile:
     """A file of records. A compressed one cannot seek, so it is unpacked into the cache.
 
-    `stamp` is the file's from `storage.stamps`. It is read `chunk` bytes at a time, and `tell`
+    `stamp` is from `storage.file_versions`. It is read `chunk` bytes at a time, and `tell`
     hears how many of a compressed file's bytes are unpacked.
     """
 

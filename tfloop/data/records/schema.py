@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tfloop.data import sound
+from tfloop.decoding import sound
 from tfloop.errors import InputError, nearest
 
 

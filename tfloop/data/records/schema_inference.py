@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tfloop.data import sound
-from tfloop.data.data_flags import SchemaSettings
 from tfloop.data.records import schema
 from tfloop.data.records.schema import Schema
+from tfloop.data.settings import SchemaSettings
+from tfloop.decoding import sound
 from tfloop.errors import InputError
 
 _AUDIO = re.compile(r"audio|wave|wav$|samples$|signal|spec|mel|embed|^features?$|^x$", re.I)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfloop.data.records.notes import ranges
+from tfloop.data.index.columns import ranges
 
 # The tags of a message's fields 1 to 4, when they have a length.
 FIRST, SECOND, THIRD, FOURTH = 0x0A, 0x12, 0x1A, 0x22

@@ -1,0 +1,1 @@
+"""Metrics, thresholds, intervals and mistakes, worked out from scores with NumPy."""

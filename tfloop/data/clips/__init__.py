@@ -1,0 +1,1 @@
+"""Sets of clips, and the cutters that give their windows."""

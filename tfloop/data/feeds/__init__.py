@@ -1,0 +1,1 @@
+"""Feeds, which bring batches to the devices."""

@@ -1,0 +1,1 @@
+"""The index of a set of TFRecords: where each record lies, and what it holds."""

@@ -1,0 +1,1 @@
+"""Labels, decoded from their stored form into the classes of a run."""

@@ -1,0 +1,1 @@
+"""Loaders, which make any batch from its number."""

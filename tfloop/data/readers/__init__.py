@@ -1,0 +1,1 @@
+"""Readers, which give the bytes of records from files or from buckets."""

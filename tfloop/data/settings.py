@@ -1,0 +1,114 @@
+"""How TFRecords are read: the flags of the commands, and the keywords of `TFRecords`."""
+
+import dataclasses
+
+from tfloop.settings.options import option
+
+TASKS = ("binary", "multiclass", "multilabel", "regression")
+RAW_FORMATS = ("uint8", "int8", "int16", "int32", "float16", "float32", "float64")
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadSettings:
+    skip_damaged: bool = option(
+        False,
+        "Skip and count damaged records and files, and records with NaN, instead of refusing them.",
+        free=True,
+    )
+    max_record_mb: int = option(256, "The largest record to accept, in MiB.", least=1, free=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class SchemaSettings(ReadSettings):
+    audio_key: str | None = option(None, "The feature with the audio. Inferred if unambiguous.")
+    audio_format: str | None = option(
+        None,
+        "What the bytes of that feature hold: an audio file, a serialized tensor, or little-endian "
+        "numbers. Audio files and AudioSet's embeddings are recognized.",
+        choices=("encoded", "tensor", *RAW_FORMATS),
+    )
+    pcm_bits: int = option(16, "The bit depth of samples in an int64 list.", least=2, below=33)
+    sample_rate: int | None = option(
+        None,
+        "The rate of waveforms, in Hz. Records that state a rate of their own are resampled to it.",
+        least=1,
+        below=1_000_000,
+    )
+    feature_shape: tuple[int, ...] = option(
+        (),
+        "The shape of flattened features, with -1 for a free length: 96,-1 is 96 bands by any "
+        "number of frames. One number is the width of embedding frames.",
+    )
+    feature_axes: str | None = option(
+        None,
+        "The order of the axes in feature_shape. Inferred where one is -1.",
+        choices=("bins_frames", "frames_bins"),
+    )
+    frame_rate: float | None = option(None, "Frames per second of stored features.", above=0)
+    label_key: str | None = option(None, "The feature with the labels. Inferred if unambiguous.")
+    label_format: str | None = option(
+        None,
+        "Whether numeric labels are class indices, a multi-hot or soft row, or the values of a "
+        "regression. Inferred.",
+        choices=("index", "multi_hot", "text", "values"),
+    )
+    ignore_label: str | None = option(
+        None,
+        "A label of this value, such as -1 or nan, is unknown: it counts in no loss or metric.",
+    )
+    mask_key: str | None = option(
+        None, "A feature with a number for each label: 1 if it is known, and 0 if not."
+    )
+    id_key: str | None = option(None, "The feature that names a clip. Inferred if there is one.")
+    task: str | None = option(
+        None, "The kind of problem. Inferred from the number of labels per clip.", choices=TASKS
+    )
+    num_classes: int | None = option(
+        None,
+        "How many classes the stored labels have. Inferred from the training data.",
+        least=1,
+        below=1_000_001,
+    )
+    class_names: tuple[str, ...] = option(
+        (),
+        "The names of the stored classes, in order: a list, a text file with one a line, or a CSV "
+        "file with a display_name, name or label column.",
+        path=True,
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSettings(SchemaSettings):
+    keep_labels: tuple[str, ...] = option((), "Train on these classes only, by name or index.")
+    top_labels: int | None = option(
+        None, "Train on the N classes that are most frequent in the training data.", least=1
+    )
+    merge_labels: tuple[str, ...] = option(
+        (), "Classes to merge, each group as new=old+old. It comes before any choice of classes."
+    )
+    drop_unlabeled: bool = option(
+        False, "Leave out clips that have none of the classes. A multiclass task always does."
+    )
+    window_seconds: float | None = option(
+        None,
+        "How much of a clip the model sees at once. By default nearly every clip fits, up to 4 s "
+        "of waveform or 256 frames.",
+        above=0,
+    )
+    pooling: str = option(
+        "mean",
+        "How validation scores a long clip: the mean of its windows' probabilities, their maximum "
+        "(for brief events), or the centre window alone.",
+        choices=("mean", "max", "center"),
+    )
+    mixup: float | None = option(
+        None, "Mixup's alpha; 0 is off. The built-in models choose it from the data.", least=0
+    )
+    gain_db: float | None = option(
+        None, "Random gain on waveforms, up to this many dB. 6 for the built-in models.", least=0
+    )
+    balance: bool = option(False, "Draw clips so that every class comes equally often.")
+
+    @property
+    def chooses_classes(self) -> bool:
+        return bool(self.keep_labels or self.top_labels or self.merge_labels)

@@ -1,0 +1,269 @@
+"""The flags of every command but `prepare`."""
+
+import dataclasses
+import os
+
+from tfloop.cluster.watchdog import DEFAULT_TIMEOUT
+from tfloop.data.settings import TASKS, DataSettings, ReadSettings, SchemaSettings
+from tfloop.loop.config import TrainerConfig
+from tfloop.settings.options import option
+
+BUILT_IN_MODELS = ("small", "scene", "large", "attention", "linear")
+_OPTIMIZERS = (
+    *("adamw", "adam", "sgd", "adadelta", "adafactor", "adagrad", "adamax", "ftrl", "lamb", "lion"),
+    *("muon", "nadam", "rmsprop", "schedule_free_adamw"),
+)
+_FILES = "TFRecord files, folders or globs, as paths or URLs."
+_WEIGHTS = "Those that were best in validation, or those of the newest checkpoint."
+_CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainSettings(TrainerConfig, DataSettings):
+    train_files: tuple[str, ...] = option((), _FILES, required=True, path=True, free=True)
+    model_dir: str = option(
+        "",
+        "The run's folder, as a path or a URL. A run that is there is continued.",
+        required=True,
+        path=True,
+        free=True,
+    )
+    valid_files: tuple[str, ...] = option((), "The same, for validation.", path=True, free=True)
+    valid_fraction: float | None = option(
+        None, "Hold out this share of train_files for validation, repeatably.", above=0, below=1
+    )
+    folds: int | None = option(
+        None, "Cross-validate over this many folds, each a run in model_dir/fold-N.", least=2
+    )
+    fold: int | None = option(None, "Train just this one of them, counted from 1.", least=1)
+    group_key: str | None = option(
+        None, "The feature whose groups stay whole in folds, if it is not 'group'; or 'none'."
+    )
+    fold_key: str | None = option(
+        None, "The feature with the data's own folds, if it is not 'fold'; or 'none'."
+    )
+    model: str | None = option(
+        None,
+        "small, scene, large or attention; or package.module:function or file.py:function, which "
+        "is called as function(input_shape, num_classes). By default attention for embeddings, "
+        "scene for windows over 2 s, else small. On a backbone it is the head: linear, or yours.",
+    )
+    backbone: str | None = option(
+        None,
+        "A pretrained model to train on top of: a Hugging Face name such as openai/whisper-tiny, a "
+        "folder or a .keras file. It is frozen unless freeze_epochs is given.",
+        path=True,
+    )
+    backbone_revision: str | None = option(
+        None, "Its branch, tag or commit on Hugging Face. By default the newest."
+    )
+    backbone_output: str | None = option(
+        None, "Which output of a SavedModel or .keras file is the embedding. Inferred by name."
+    )
+    backbone_sample_rate: int | None = option(
+        None, "The rate in Hz of a backbone that does not state it. By default the data's.", least=1
+    )
+    freeze_epochs: int | None = option(None, "Thaw the backbone after this many epochs.", least=0)
+    backbone_learning_rate_scale: float = option(
+        0.03, "The thawed backbone's multiple of the learning rate.", least=0
+    )
+    cache_embeddings: bool | None = option(
+        None,
+        "Whether a frozen backbone embeds each window just once. By default it does, if there is "
+        "no gain_db and the embeddings fit in TFLOOP_CACHE_GB.",
+    )
+    task: str | None = option(
+        None,
+        "The kind of problem, inferred from the number of labels per clip. Or file.py:name or "
+        "package.module:name, which is called as name(num_classes) and returns a tfloop.Task.",
+        choices=TASKS,
+        code=True,
+    )
+    callbacks: tuple[str, ...] = option(
+        (),
+        "Each file.py:name or package.module:name, called as name() to give a callback.",
+        free=True,
+    )
+    from_logits: bool = option(True, "False if your model ends in a sigmoid or softmax.")
+    spec_augment: bool = option(
+        True, "Whether the built-in convolutional models mask spectrograms."
+    )
+    init_from: str | None = option(
+        None,
+        "Start from the best weights of this run, with its model, rate and window. The last layer "
+        "starts afresh if the classes differ.",
+        path=True,
+    )
+    epochs: int | None = option(
+        None,
+        "The run's total. By default at least 20, and more for small sets.",
+        least=1,
+        free=True,
+    )
+    steps_per_epoch: int | None = option(None, "By default one pass over the data.", least=1)
+    batch_size: int | None = option(
+        None, "Over all replicas. By default from 32 to 128, with the size of the data.", least=1
+    )
+    optimizer: str = option("adamw", "Any of Keras's.", choices=_OPTIMIZERS)
+    learning_rate: float | None = option(
+        None, "The peak rate. By default it follows from the optimizer and the model.", above=0
+    )
+    momentum: float = option(0.9, "For sgd.", least=0, below=1)
+    weight_decay: float | None = option(None, "Decoupled. 0.05 for adamw, else 0.", least=0)
+    schedule: str = option(
+        "cosine",
+        "How the learning rate changes.",
+        choices=("cosine", "constant", "step", "one_cycle", "plateau", "cyclic"),
+    )
+    min_learning_rate: float | None = option(
+        None, "No schedule goes below it. For cyclic, by default a tenth of the peak.", least=0
+    )
+    cycle_epochs: int = option(4, "For cyclic: the epochs from one low to the next.", least=1)
+    warmup_steps: int | None = option(None, "For cosine. By default 5% of the run.", least=0)
+    decay_epochs: int = option(
+        10, "For step: epochs between cuts. For plateau: validations without a new best.", least=1
+    )
+    decay_factor: float = option(0.1, "For step and plateau.", above=0, below=1)
+    label_smoothing: float = option(0.0, "Smooth the labels by this much.", least=0, below=1)
+    class_weights: tuple[str, ...] = option(
+        (),
+        "Weights on the loss of each class's positives: one per class, one for all, or 'balanced'.",
+    )
+    precision: str = option(
+        "float32",
+        "float16 and bfloat16 are mixed: weights, loss and metrics stay float32.",
+        choices=("float32", "float16", "bfloat16", "mixed_float16", "mixed_bfloat16"),
+    )
+    tf32: bool = option(
+        True,
+        "Whether GPUs from Ampere on may round the inputs of float32 matrix products and "
+        "convolutions to TF32, which is faster and has 10 bits of precision.",
+        free=True,
+    )
+    seed: int = option(0, "Seeds weights, order and augmentation.", least=0, below=2**32)
+    monitor: str | None = option(
+        None,
+        "What picks the best weights: val_loss for multiclass or regression, else val_auc_pr.",
+    )
+    patience: int | None = option(
+        None, "Stop after this many validations without a new best.", least=1, free=True
+    )
+    auc_capacity: int | None = option(
+        None,
+        "How many validation clips get exact AUCs. The default fills 256 MiB.",
+        least=1,
+        free=True,
+    )
+    cpu_replicas: int | None = option(None, _CPU_REPLICAS, least=1, free=True)
+    nccl: bool = option(True, "Whether GPUs sum their gradients by NCCL.", free=True)
+    worker_timeout: float = option(
+        DEFAULT_TIMEOUT,
+        "Seconds that a worker waits for the others before it exits 1.",
+        above=0,
+        free=True,
+    )
+    tensorboard: bool = option(True, "Write event files to model_dir/tensorboard.", free=True)
+    mlflow_uri: str | None = option(
+        None, "Log to this MLflow server. By default MLFLOW_TRACKING_URI, if set.", free=True
+    )
+    mlflow_experiment: str | None = option(None, "By default MLFLOW_EXPERIMENT_NAME.", free=True)
+    profile_steps: tuple[int, ...] = option(
+        (), "FIRST,LAST: capture a profiler trace of these steps.", least=1, free=True
+    )
+
+    @property
+    def wants_mlflow(self) -> bool:
+        return bool(self.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI"))
+
+
+@dataclasses.dataclass(frozen=True)
+class FindLrSettings(TrainSettings):
+    model_dir: str = option("", "Not used: nothing is written there.", path=True)
+    rate_range: tuple[float, ...] = option((1e-6, 10.0), "LOW,HIGH: the rates to try.", above=0)
+    range_steps: int = option(200, "The steps from the one to the other.", least=30)
+    report: str = option("find_lr.html", "Where the plot goes.", path=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class DescribeSettings(SchemaSettings):
+    files: tuple[str, ...] = option((), _FILES, required=True, path=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scoring(ReadSettings):
+    weights: str = option("best", _WEIGHTS, choices=("best", "last"))
+    batch_size: int = option(
+        128, "Windows at a time, over all replicas. A backbone may take fewer.", least=1
+    )
+    cpu_replicas: int | None = option(None, _CPU_REPLICAS, least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreSettings(_Scoring):
+    model_dir: str = option("", "The run's folder, as a path or a URL.", required=True, path=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class CompareSettings(_Scoring):
+    model_dirs: tuple[str, ...] = option(
+        (), "A,B: each a run, or a glob of runs that differ in seed.", required=True, path=True
+    )
+    files: tuple[str, ...] = option((), _FILES, required=True, path=True)
+    json: bool = option(False, "Print one JSON object of differences, and nothing else, to stdout.")
+    resamples: int = option(1000, "Bootstrap resamples for the intervals.", least=20)
+    report: str = option("comparison.html", "Where the page goes.", path=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluateSettings(ScoreSettings):
+    files: tuple[str, ...] = option((), _FILES, required=True, path=True)
+    label_key: str | None = option(None, "The feature with the labels, if it is not the run's.")
+    mask_key: str | None = option(None, "The same for the mask of known labels; or 'none'.")
+    json: bool = option(False, "Print one JSON object of metrics, and nothing else, to stdout.")
+    resamples: int = option(200, "Bootstrap resamples for the intervals; 0 for none.", least=0)
+    tune_thresholds: bool = option(
+        False, "Tune the thresholds on these files and store them, in place of validation's."
+    )
+    per_class: str | None = option(
+        None, "Write the table of all classes to this CSV file.", path=True
+    )
+    report: str | None = option(
+        None, "Where the page goes; by default model_dir/report.html.", path=True
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class PredictSettings(ScoreSettings):
+    files: tuple[str, ...] = option(
+        (), "TFRecords or audio: files, folders or globs.", required=True, path=True
+    )
+    output: str | None = option(None, "The CSV file to write; by default stdout.", path=True)
+    top_k: int | None = option(None, "Write only the K most probable classes, a row each.", least=1)
+    thresholded: bool = option(
+        False, "Write only the classes that pass their thresholds, a row each."
+    )
+    with_labels: bool = option(False, "Add the true labels of TFRecords, in the column 'truth'.")
+    embeddings: bool = option(
+        False, "Write what the model's classifier takes: an .npz file with ids and embeddings."
+    )
+    per_window: bool = option(False, "Score each window, with its start and end in seconds.")
+    events: str | None = option(
+        None,
+        "Join the windows that pass their thresholds, and write them as a Raven selection table "
+        "or an Audacity label track for each recording. --output is then a folder.",
+        choices=("raven", "audacity"),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportSettings:
+    model_dir: str = option("", "The run's folder, as a path or a URL.", required=True, path=True)
+    output: str = option(
+        "", "A folder for saved_model, else a .tflite or .keras file.", required=True, path=True
+    )
+    weights: str = option("best", _WEIGHTS, choices=("best", "last"))
+    format: str | None = option(
+        None,
+        "What to write. By default what the suffix of output says, else saved_model.",
+        choices=("saved_model", "litert", "keras"),
+    )

@@ -1,0 +1,1 @@
+"""From a stored run's folder to a model that scores clips, for every format."""

@@ -1,0 +1,1 @@
+"""Every use of Keras's private parts. Look here first when Keras changes."""

@@ -1,0 +1,1 @@
+"""Checkpoints and the other files that the loop writes."""

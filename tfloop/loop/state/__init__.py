@@ -1,0 +1,1 @@
+"""All that changes in training: variables, optimizer state and running metrics."""

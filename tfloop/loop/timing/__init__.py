@@ -1,0 +1,1 @@
+"""How fast the steps go, and where the time of a job went."""

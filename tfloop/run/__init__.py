@@ -1,1 +1,0 @@
-"""A run's folder: checkpoints, best weights and history."""

@@ -1,0 +1,49 @@
+"""model.json: what a run's model, task and optimizer were when it began."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from tfloop.storage import files
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelDescription:
+    """The content of model.json. A field with a default is missing in format 1.
+
+    Attributes:
+        keras: Keras's config of the model, or None if Keras cannot describe it.
+        keras_version: The version that wrote that config.
+        inputs: The structure of the model's inputs. Each leaf is the JSON text `[dtype, shape]`.
+        task: The task's `stored_config`.
+        first_rate: The learning rate at the start, unless a schedule sets it.
+        checksum: A checksum of the training arrays, if the data was arrays.
+        task_class: The name of the built-in task that the run's task derives from.
+        own_forward: Whether the task had a `forward` method of its own.
+        weights: The names of the model's weights, in order.
+        options: The `Trainer`'s options and the batch size.
+        update: The optimizer's settings, with the options that change the update.
+    """
+
+    keras: dict[str, Any] | None
+    keras_version: str
+    inputs: Any
+    task: dict[str, Any]
+    first_rate: float | None
+    checksum: str | None
+    task_class: str | None = None
+    own_forward: bool = False
+    weights: list[str] = dataclasses.field(default_factory=list)
+    options: dict[str, Any] | None = None
+    update: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> "ModelDescription":
+        """Reads the file, in any format."""
+        stored = files.read_json(path)
+        known = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in stored.items() if name in known})
+
+    def write(self, path: Path) -> None:
+        """Writes the file, in the newest format."""
+        files.write_json(path, vars(self))

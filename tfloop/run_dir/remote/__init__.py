@@ -1,0 +1,1 @@
+"""A run's folder in a bucket: its local copy, its uploads and its lease."""

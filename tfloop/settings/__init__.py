@@ -1,0 +1,1 @@
+"""Settings declared once, and parsed from flags, flagfiles or keywords."""

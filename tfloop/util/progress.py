@@ -1,0 +1,73 @@
+"""Shows that long work is going on: as a bar in a terminal, and as plain lines in a log."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+from tfloop.errors import log
+from tfloop.util import console
+
+_SECONDS_BETWEEN_BARS = 0.5
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextlib.contextmanager
+def progress_bar(
+    total: int | None, what: str, *, scale: float = 1
+) -> Iterator[Callable[[int], None]]:
+    """Gives a function that any thread may call with how much more it has done.
+
+    Work that is soon over shows nothing, and a bar is wiped at the end.
+
+    Args:
+        total: How much there is to do, if that is known.
+        what: The words after the count, such as "clips scored".
+        scale: A factor on the counts that are shown, such as 1e-6 to show bytes as MB.
+    """
+    count = "{n:,.0f} " + what
+    if total:
+        count = "{n:,.0f} of {total:,.0f} " + what
+    if sys.stderr.isatty():
+        stream: object = sys.stderr
+        seconds = _SECONDS_BETWEEN_BARS
+        layout = "[{bar:20}] " + count + ", {remaining} left" if total else count
+    else:
+        stream = _LogLines()
+        seconds = _SECONDS_BETWEEN_LINES
+        layout = "  " + count
+    bar = tqdm(  # type: ignore[call-overload]
+        total=total and total * scale,
+        file=stream,
+        bar_format=layout,
+        ascii=".=",
+        delay=seconds,
+        mininterval=seconds,
+        miniters=0,
+        leave=False,
+        position=0,
+        disable=not console.is_verbose(),
+    )
+    lock = threading.Lock()
+
+    def advance(amount: int) -> None:
+        with lock:
+            bar.update(amount * scale)
+
+    with bar:
+        yield advance
+
+
+class _LogLines:
+    """A stream for tqdm that logs each drawing of the bar as a line of its own."""
+
+    def write(self, drawing: str) -> None:
+        if drawing.strip():
+            log.info(drawing.strip("\r").rstrip())
+
+
+def progress(total: int | None, what: str) -> Callable[[int], None]:
+    """OBSOLETE: use `progress_bar`. This goes once its last caller has."""
+    return lambda done: None
