@@ -29,7 +29,7 @@ def score(
     evaluator: Evaluator, feed: Feed, kind: str, names: Sequence[str]
 ) -> tuple[Scores, float]:
     """`kind` is that of the labels. The second result is the mean loss."""
-    task, width, ids = evaluator.task, len(names), ids_of(feed)
+    task, width, ids = evaluator.task_for(feed), len(names), ids_of(feed)
     labels, scores = (
         DiskMatrix(width, float if kind == "regression" else bool),
         DiskMatrix(width, float),

@@ -55,7 +55,7 @@ def already_done(folder: RunFolder, settings: TrainSettings, data: str) -> str |
 
 def stamp(*groups: Sequence[str]) -> str:
     """Changes when one of the files does."""
-    stamps = [storage.file_versions(paths) for paths in groups]
+    stamps = [[tuple(version) for version in storage.file_versions(paths)] for paths in groups]
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()
 
 
