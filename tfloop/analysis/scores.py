@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tfloop import label_kinds
 from tfloop.errors import InputError
 from tfloop.metrics.ranking import Matrix, columns, row_blocks
 
@@ -32,6 +33,11 @@ class Scores:
                 f"{shape[0]} ids and {shape[1]} classes do not fit labels of shape "
                 f"{self.labels.shape} and probabilities of shape {self.probabilities.shape}."
             )
+
+    @property
+    def kind(self) -> label_kinds.LabelKind:
+        """What the labels mean."""
+        return label_kinds.BY_NAME[self.task]
 
     @property
     def exclusive(self) -> bool:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from tfloop.analysis import curves, regression_errors
+from tfloop.analysis import curves
 from tfloop.analysis.evaluation import Evaluation
 from tfloop.errors import InputError, listing
-from tfloop.report import findings, markup
+from tfloop.report import findings, markup, value_sections
 from tfloop.report.markup import Html, tag
 from tfloop.report.series import History
 from tfloop.run_dir.time_use import TimeUse
@@ -73,7 +73,7 @@ def render(
     else:
         parts += [_headline(assessment, scored_on), _training(history, best, plots)]
         if assessment.scored.regression:
-            parts += regression_errors.sections(assessment.scored, assessment.per_class, plots)
+            parts += value_sections.sections(assessment.scored, assessment.per_class, plots)
         else:
             parts += [
                 _ranking(assessment, plots),

@@ -12,6 +12,7 @@ from tfloop import storage
 from tfloop.data import cache
 from tfloop.data.index import columns, record_columns
 from tfloop.data.index.columns import Columns
+from tfloop.data.records import keys
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
 from tfloop.errors import InputError
@@ -19,7 +20,7 @@ from tfloop.storage import files
 from tfloop.util.memory_file import memory_file
 
 NAME = "tfloop.index"
-SCHEMA = Schema("waveform", "audio", "encoded", label_key="label", id_key="id")
+SCHEMA = Schema("waveform", keys.AUDIO, "encoded", label_key=keys.LABEL, id_key=keys.ID)
 _SHARD = re.compile(r"(train|valid|test)-\d{5}-of-\d{5}\.tfrecord")
 
 
