@@ -1,1 +1,4 @@
-"""Metrics, thresholds, intervals and mistakes, worked out from scores with NumPy."""
+"""Metrics, thresholds, intervals and mistakes, worked out from scores with NumPy.
+
+All that depends on the kind of the labels is in `measurers/`.
+"""

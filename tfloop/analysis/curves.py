@@ -1,6 +1,7 @@
 """ROC and precision-recall curves, sampled at fixed recalls so that classes can be averaged."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,35 +13,71 @@ RECALLS = np.linspace(0, 1, 401)
 
 @dataclass(frozen=True)
 class Curves:
-    """Values at each of `RECALLS`: a row for each class that has a curve, and all pairs pooled."""
+    """Curves of one sort, as their values at each of `RECALLS`.
+
+    Attributes:
+        by_class: [classes, recalls], for the classes that have both positives and negatives.
+        micro: [recalls], for the labels of all classes pooled.
+    """
 
     by_class: np.ndarray
     micro: np.ndarray
 
+    @property
+    def macro(self) -> np.ndarray:
+        """The mean of the classes' curves."""
+        return self.by_class.mean(axis=0)
 
-def trace(scored: Scores) -> tuple[Curves, Curves] | None:
-    """False positive rates and precisions; None if no class has positives and negatives.
 
-    The area under the mean of `by_class` is the macro figure, and under `micro` the micro one.
+class RankingCurves(NamedTuple):
+    """A classifier's two sorts of curves."""
+
+    roc: Curves  # False positive rates.
+    precision_recall: Curves  # Precisions.
+
+
+class _Points(NamedTuple):
+    """The points of one ranking's two curves, at each of `RECALLS`."""
+
+    false_positive_rates: np.ndarray
+    precisions: np.ndarray
+
+
+def trace(scores: Scores) -> RankingCurves | None:
+    """Returns a classifier's curves, or None if no class has both positives and negatives.
+
+    The area under a macro curve is the macro AUC, and that under a micro curve the micro AUC.
     """
-    pairs = scored.columns()
-    by_class = np.array(
-        [_sample(Ranks.of(*pair)) for pair in pairs if pair[0].any() and not pair[0].all()]
-    )
-    if not by_class.size:
+    by_class = []
+    for truth, probabilities in scores.columns():
+        if truth.any() and not truth.all():
+            by_class.append(_points(Ranks.of(truth, probabilities)))
+    if not by_class:
         return None
-    micro = _sample(Ranks.pooled(scored.labels, scored.probabilities, scored.known))
-    return Curves(by_class[:, 0], micro[0]), Curves(by_class[:, 1], micro[1])
+    micro = _points(Ranks.pooled(scores.labels, scores.probabilities, scores.known))
+    false_positive_rates = np.array([points.false_positive_rates for points in by_class])
+    precisions = np.array([points.precisions for points in by_class])
+    return RankingCurves(
+        roc=Curves(false_positive_rates, micro.false_positive_rates),
+        precision_recall=Curves(precisions, micro.precisions),
+    )
 
 
-def _sample(ranks: Ranks) -> tuple[np.ndarray, np.ndarray]:
+def _points(ranks: Ranks) -> _Points:
+    """Finds the highest threshold that reaches each recall, and measures the ranking there."""
     positives = ranks.positives
-    wanted = RECALLS * positives.size
-    places = -np.maximum(np.ceil(wanted).astype(int), 1)
-    hits_above = positives.size - np.searchsorted(positives, positives[places], "right")
-    hits = positives.size - np.searchsorted(positives, positives[places], "left")
-    false_above = ranks.total - ranks.through[places] - hits_above
-    false = ranks.total - ranks.below[places] - hits
+    wanted_hits = RECALLS * positives.size
+    # The positives' scores rise, so the threshold that gives n hits is the nth from the end.
+    places = -np.maximum(np.ceil(wanted_hits).astype(int), 1)
+    thresholds = positives[places]
+    # The counts "above" leave out the scores that equal the threshold, and the others hold them.
+    hits_above = positives.size - np.searchsorted(positives, thresholds, "right")
+    hits = positives.size - np.searchsorted(positives, thresholds, "left")
+    false_alarms_above = ranks.total - ranks.through[places] - hits_above
+    false_alarms = ranks.total - ranks.below[places] - hits
     # A ROC curve crosses tied scores in a straight line.
-    crossed = false_above + (false - false_above) * (wanted - hits_above) / (hits - hits_above)
-    return crossed / (ranks.total - positives.size), hits / (hits + false)
+    tied_hits = hits - hits_above
+    tied_false_alarms = false_alarms - false_alarms_above
+    interpolated = false_alarms_above + tied_false_alarms * (wanted_hits - hits_above) / tied_hits
+    negative_count = ranks.total - positives.size
+    return _Points(interpolated / negative_count, hits / (hits + false_alarms))

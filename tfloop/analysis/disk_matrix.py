@@ -1,27 +1,32 @@
 """A matrix that is written by rows and read by rows or columns, in bounded memory."""
 
+import os
 import tempfile
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tfloop.data import cache
 from tfloop.storage import files
 
-_IN_MEMORY_BYTES, _TILE_VALUES = 32 << 20, 1 << 21
+_IN_MEMORY_BYTES = 32 << 20
+_TILE_VALUES = 1 << 21
 
 
 class DiskMatrix:
-    """Takes `matrix[a:b]` and `matrix[:, a:b]`. A large one lies in the cache's folder.
+    """A growing matrix that gives arrays for `matrix[a:b]` and `matrix[:, a:b]`.
 
-    It is stored in tiles of whole rows, each transposed, so that either slice takes few reads.
-    A memory map would do the same, but its pages count against a job's memory.
+    A large one lies in a temporary file in the cache's folder. It is stored in tiles of whole
+    rows, each tile column by column, so that either slice takes few reads. A memory map would do
+    the same, but its pages count against a job's memory.
     """
 
-    def __init__(self, width: int, dtype: Any) -> None:
+    def __init__(self, width: int, dtype: DTypeLike) -> None:
         self._folder = cache.directory()
         self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(self._folder))  # noqa: SIM115
-        self._last = np.empty((max(_TILE_VALUES // width, 1), width), dtype)
+        self._tile_height = max(_TILE_VALUES // width, 1)
+        # The last rows stay here until they fill a tile.
+        self._open_tile = np.empty((self._tile_height, width), dtype)
         self.shape = (0, width)
 
     def __len__(self) -> int:
@@ -31,26 +36,43 @@ class DiskMatrix:
         self._file.close()
 
     def append(self, rows: np.ndarray) -> None:
+        """Adds rows at the bottom."""
         while len(rows):
-            held = len(self) % len(self._last)
-            part, rows = np.split(rows, [len(self._last) - held])
-            self._last[held : held + len(part)] = part
-            self.shape = (len(self) + len(part), self.shape[1])
-            if held + len(part) == len(self._last):
-                with files.writing(self._folder):
-                    self._file.seek(0, 2)
-                    self._file.write(self._last.tobytes("F"))
+            filled = len(self) % self._tile_height
+            room = self._tile_height - filled
+            fitting = rows[:room]
+            rows = rows[room:]
+            self._open_tile[filled : filled + len(fitting)] = fitting
+            self.shape = (len(self) + len(fitting), self.shape[1])
+            if len(fitting) == room:
+                self._write_open_tile()
 
     def __getitem__(self, key: slice | tuple[slice, slice]) -> np.ndarray:
-        rows, columns = key if isinstance(key, tuple) else (key, slice(None))
-        (top, bottom, _), (left, right, _) = map(slice.indices, (rows, columns), self.shape)
-        height, size = len(self._last), self._last.itemsize
-        result = np.empty((bottom - top, right - left), self._last.dtype, order="F")
-        for start in range(top - top % height, bottom, height):
-            tile = self._last[:, left:right]
-            if start + height <= len(self):
-                self._file.seek((start * self.shape[1] + left * height) * size)
-                tile = np.frombuffer(self._file.read(tile.nbytes), tile.dtype).reshape(-1, height).T
-            first, last = max(start, top), min(start + height, bottom)
-            result[first - top : last - top] = tile[first - start : last - start]
+        """Copies some rows, or some columns of some rows, into an array. Steps are ignored."""
+        if not isinstance(key, tuple):
+            key = (key, slice(None))
+        top, bottom, _ = key[0].indices(self.shape[0])
+        left, right, _ = key[1].indices(self.shape[1])
+        result = np.empty((bottom - top, right - left), self._open_tile.dtype, order="F")
+        first_tile_top = top - top % self._tile_height
+        for tile_top in range(first_tile_top, bottom, self._tile_height):
+            tile = self._tile_columns(tile_top, left, right)
+            start = max(tile_top, top)
+            stop = min(tile_top + self._tile_height, bottom)
+            result[start - top : stop - top] = tile[start - tile_top : stop - tile_top]
         return result
+
+    def _write_open_tile(self) -> None:
+        with files.writing(self._folder):
+            self._file.seek(0, os.SEEK_END)
+            self._file.write(self._open_tile.tobytes(order="F"))
+
+    def _tile_columns(self, tile_top: int, left: int, right: int) -> np.ndarray:
+        """Returns the columns from `left` up to `right` of the tile that begins at that row."""
+        if tile_top + self._tile_height > len(self):
+            return self._open_tile[:, left:right]
+        dtype = self._open_tile.dtype
+        values_before = tile_top * self.shape[1] + left * self._tile_height
+        self._file.seek(values_before * dtype.itemsize)
+        data = self._file.read((right - left) * self._tile_height * dtype.itemsize)
+        return np.frombuffer(data, dtype).reshape(-1, self._tile_height).T

@@ -1,65 +1,88 @@
-"""Where a model goes wrong: confusions between classes, and its most confident errors."""
+"""Where a classifier goes wrong: confusions between classes, and its most confident errors."""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from tfloop import label_kinds
 from tfloop.analysis.scores import Scores
-from tfloop.metrics.ranking import row_blocks
 
 
 class Mistake(NamedTuple):
-    """The row of a clip, the column of the class concerned, and the probability given there."""
+    """A wrong decision about one class in one clip."""
 
-    clip: int
-    column: int
-    probability: float
-
-
-def confusion_matrix(scored: Scores) -> np.ndarray:
-    """Counts of [true, predicted] class. For a binary task, the negative comes first."""
-    size = 2 if scored.binary else len(scored.classes)
-    true, said = _class_numbers(scored)
-    return np.bincount(true * size + said, minlength=size * size).reshape(size, size)
+    clip: int  # The clip's row in the scores.
+    column: int  # The class's column in the scores.
+    probability: float  # What the model gave that class.
 
 
-def confused_pairs(scored: Scores, most: int) -> list[tuple[int, int, int]]:
-    """The commonest errors of a multiclass model, as (true class, predicted class, clips)."""
-    size = len(scored.classes)
-    true, said = _class_numbers(scored)
-    pairs, counts = np.unique((true * size + said)[true != said], return_counts=True)
-    top = np.argsort(-counts, kind="stable")[:most]
-    return [(int(pairs[i] // size), int(pairs[i] % size), int(counts[i])) for i in top]
+class Confusion(NamedTuple):
+    """How often one class was taken for another. Both are given by their numbers."""
+
+    true: int
+    predicted: int
+    clips: int
 
 
-def false_alarms(scored: Scores, most: int) -> list[Mistake]:
-    """The absent classes that were predicted with the highest probability, one for each clip."""
-    return _worst(scored, False, most)
+def confusion_matrix(scores: Scores) -> np.ndarray:
+    """Counts the clips by [true class, predicted class]. For a binary task, negative is class 0."""
+    size = 2 if scores.kind == label_kinds.BINARY else len(scores.classes)
+    true, predicted = _true_and_predicted_classes(scores)
+    cells = true * size + predicted
+    return np.bincount(cells, minlength=size * size).reshape(size, size)
 
 
-def misses(scored: Scores, most: int) -> list[Mistake]:
-    """The present classes that were rejected with the lowest probability, one for each clip."""
-    return _worst(scored, True, most)
+def confused_pairs(scores: Scores, most: int) -> list[Confusion]:
+    """Returns up to `most` of a multiclass model's confusions, the commonest first."""
+    size = len(scores.classes)
+    true, predicted = _true_and_predicted_classes(scores)
+    cells = true * size + predicted  # Each clip's place in the flattened confusion matrix.
+    wrong_cells, counts = np.unique(cells[true != predicted], return_counts=True)
+    confusions = []
+    for place in np.argsort(-counts, kind="stable")[:most]:
+        true_class, predicted_class = divmod(int(wrong_cells[place]), size)
+        confusions.append(Confusion(true_class, predicted_class, int(counts[place])))
+    return confusions
 
 
-def _class_numbers(scored: Scores) -> tuple[np.ndarray, np.ndarray]:
-    if scored.binary:
-        truth, _, said = next(scored.per_class())
-        return truth.astype(int), said.astype(int)
-    return scored.per_clip(lambda truth, _: truth.argmax(axis=1)), scored.winners
+def false_alarms(scores: Scores, most: int) -> list[Mistake]:
+    """Returns the absent classes that were predicted most confidently, at most one for a clip."""
+    return _most_confident(scores, most, present=False)
 
 
-def _worst(scored: Scores, present: bool, most: int) -> list[Mistake]:
+def misses(scores: Scores, most: int) -> list[Mistake]:
+    """Returns the present classes that were rejected most confidently, at most one for a clip."""
+    return _most_confident(scores, most, present=True)
+
+
+def _true_and_predicted_classes(scores: Scores) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the numbers of each clip's true and predicted class, for binary or multiclass."""
+    if scores.kind == label_kinds.BINARY:
+        only_class = next(scores.per_class())
+        return only_class.truth.astype(int), only_class.predicted.astype(int)
+    true = scores.per_clip(lambda labels, _: labels.argmax(axis=1))
+    return true, scores.top_classes
+
+
+def _most_confident(scores: Scores, most: int, *, present: bool) -> list[Mistake]:
+    """Returns the worst wrong decisions about classes that are `present`, or about absent ones."""
+    # A miss is worse the lower its probability is, and a false alarm the higher.
     sign = -1 if present else 1
-
-    def worst_of_each(block: slice) -> np.ndarray:
-        rows = scored.probabilities[block]
-        wrong = (scored.labels[block] == present) & (scored.decisions(rows) != present)
-        wrong &= True if scored.known is None else scored.known[block]
-        badness = np.where(wrong, sign * rows, -np.inf)
-        return np.stack([badness.argmax(axis=1), badness.max(axis=1)], axis=1)
-
-    blocks = row_blocks(scored.labels) or [slice(0)]
-    columns, badness = np.concatenate([worst_of_each(block) for block in blocks]).T
-    top = [i for i in np.argsort(-badness, kind="stable")[:most] if badness[i] > -np.inf]
-    return [Mistake(int(i), int(columns[i]), float(sign * badness[i])) for i in top]
+    column_parts = []
+    badness_parts = []
+    for block in scores.row_blocks():
+        probabilities = scores.probabilities[block]
+        wrong = (scores.labels[block] == present) & (scores.decisions(probabilities) != present)
+        if scores.known is not None:
+            wrong &= scores.known[block]
+        badness = np.where(wrong, sign * probabilities, -np.inf)
+        column_parts.append(badness.argmax(axis=1))
+        badness_parts.append(badness.max(axis=1))
+    worst_column = np.concatenate(column_parts)
+    worst_badness = np.concatenate(badness_parts)
+    mistakes = []
+    for clip in np.argsort(-worst_badness, kind="stable")[:most]:
+        if worst_badness[clip] > -np.inf:
+            probability = float(sign * worst_badness[clip])
+            mistakes.append(Mistake(int(clip), int(worst_column[clip]), probability))
+    return mistakes

@@ -4,117 +4,165 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
-from tfloop.analysis import curves
 from tfloop.analysis.comparison import Comparison, Difference
 from tfloop.analysis.scores import Scores
-from tfloop.report import markup, page
+from tfloop.report import markup, page, presenters
 from tfloop.report.markup import Html, tag
 from tfloop.report.series import History
 from tfloop.util.formats import number, printable
 from tfloop.util.tables import aligned
 
-_CLASSES, _MOST_CURVES = 10, 6
-_HEAD = ["A", "B", "B - A", "95% interval", "verdict"]
-_LOWER_IS_BETTER = ("mae", "rmse")
+_MOST_CLASSES = 10
+_MOST_CURVES = 6
+_DIFFERENCE_HEADINGS = ["", "A", "B", "B - A", "95% interval", "verdict"]
+_SETTING_HEADINGS = ["", "A", "B"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Side:
+    """One side of a comparison: a run, or several that differ in seed.
+
+    Attributes:
+        name: The folder or glob that the user gave.
+        scored: Each run's scores on the compared clips.
+        histories: Each run's logged metrics.
+        settings: The runs' settings by name, as they should be shown.
+    """
+
     name: str
     scored: Sequence[Scores]
     histories: Sequence[History]
     settings: Mapping[str, object]
 
 
-def text(a: Side, b: Side, found: Comparison) -> str:
-    lines = [*map(printable, _introduction(a, b)), ""]
-    lines += aligned([["", *_HEAD], *_rows(found.metrics)])
-    if len(found.classes) > 1:
-        rows = _rows(found.classes, found.class_figure)
-        lines += ["", _about_classes(found), *aligned([["", *_HEAD], *rows])]
-    if settings := _settings(a, b):
-        lines += ["", "Settings that differ:", *aligned([["", "A", "B"], *settings])]
+def text(a: Side, b: Side, comparison: Comparison) -> str:
+    """Returns the comparison as tables for the terminal."""
+    lines = [printable(line) for line in _introduction(a, b)]
+    lines.append("")
+    lines += aligned([_DIFFERENCE_HEADINGS, *_metric_rows(comparison)])
+    if len(comparison.classes) > 1:
+        lines += ["", _note_on_classes(comparison)]
+        lines += aligned([_DIFFERENCE_HEADINGS, *_class_rows(comparison)])
+    settings = _differing_settings(a, b)
+    if settings:
+        lines += ["", "Settings that differ:"]
+        lines += aligned([_SETTING_HEADINGS, *settings])
     return "\n".join(lines)
 
 
-def render(a: Side, b: Side, found: Comparison) -> str:
-    plots, parts = page.plotting()
-    cards = [markup.card("Figures", markup.table(["", *_HEAD], _rows(found.metrics)))]
-    if settings := _settings(a, b):
-        cards.append(markup.card("Settings that differ", markup.table(["", "A", "B"], settings, 3)))
-    parts += [markup.grid("tables", cards), *(_curves(a, b, plots) if plots else ())]
-    if len(found.classes) > 1:
-        rows = markup.table(["", *_HEAD], _rows(found.classes, found.class_figure))
-        parts.append(
-            markup.section("Classes", markup.card("Changed most", rows, _about_classes(found)))
-        )
-    opening = [tag("h1", "Comparison"), *(tag("p", line) for line in _introduction(a, b))]
-    return markup.document("Comparison", opening + parts)
+def render(a: Side, b: Side, comparison: Comparison) -> str:
+    """Returns the comparison as a self-contained HTML page."""
+    plots, remarks = page.plotting()
+    parts = [tag("h1", "Comparison")]
+    parts += [tag("p", line) for line in _introduction(a, b)]
+    parts += remarks
+
+    cards = [markup.card("Figures", markup.table(_DIFFERENCE_HEADINGS, _metric_rows(comparison)))]
+    settings = _differing_settings(a, b)
+    if settings:
+        table = markup.table(_SETTING_HEADINGS, settings, text_columns=3)
+        cards.append(markup.card("Settings that differ", table))
+    parts.append(markup.grid("tables", cards))
+
+    if plots is not None:
+        parts.append(_training_section(a, b, plots))
+        presenter = presenters.for_kind(a.scored[0].kind)
+        parts += presenter.comparison_sections(a.scored, b.scored, plots)
+    if len(comparison.classes) > 1:
+        table = markup.table(_DIFFERENCE_HEADINGS, _class_rows(comparison))
+        card = markup.card("Changed most", table, _note_on_classes(comparison))
+        parts.append(markup.section("Classes", card))
+    return markup.document("Comparison", parts)
 
 
 def _introduction(a: Side, b: Side) -> list[str]:
-    counts = [len(side.scored) for side in (a, b)]
+    """Returns lines that name the sides, and say which luck the intervals account for."""
+    run_counts = [len(a.scored), len(b.scored)]
     luck = "the luck of the clips and of training."
-    if max(counts) == 1:
+    if max(run_counts) == 1:
         luck = "the luck of the clips alone. For that of training, give several seeds a side."
-    elif min(counts) == 1:
+    elif min(run_counts) == 1:
         luck += " The lone run is taken to vary as the others do."
-    sides = (f"{x}: {s.name}, {n} run{'s' * (n > 1)}" for x, s, n in zip("AB", (a, b), counts))
-    return [*sides, f"On the same {len(a.scored[0].ids):,} clips. The intervals cover {luck}"]
+    return [
+        f"A: {_name_and_runs(a)}",
+        f"B: {_name_and_runs(b)}",
+        f"On the same {len(a.scored[0].ids):,} clips. The intervals cover {luck}",
+    ]
 
 
-def _about_classes(found: Comparison) -> str:
+def _name_and_runs(side: Side) -> str:
+    noun = "runs" if len(side.scored) > 1 else "run"
+    return f"{side.name}, {len(side.scored)} {noun}"
+
+
+def _note_on_classes(comparison: Comparison) -> str:
     return (
-        f"The classes whose {found.class_figure} changed most, of {len(found.classes):,}. One in "
-        "twenty looks changed by chance."
+        f"The classes whose {comparison.class_metric} changed most, of "
+        f"{len(comparison.classes):,}. One in twenty looks changed by chance."
     )
 
 
-def _rows(differences: Mapping[str, Difference], figure: str = "") -> list[list[str]]:
+def _metric_rows(comparison: Comparison) -> list[list[str]]:
+    """Returns a table's row for each overall metric."""
     rows = []
-    for name, each in list(differences.items())[:_CLASSES]:
-        better = "B" if (each.low > 0) != ((figure or name) in _LOWER_IS_BETTER) else "A"
-        verdict = f"{better} is better" if each.low > 0 or each.high < 0 else "unclear"
-        numbers = number(each.a, 4), number(each.b, 4), f"{each.difference:+.4f}"
-        rows.append([printable(name), *numbers, f"{each.low:+.4f} to {each.high:+.4f}", verdict])
+    for name, difference in comparison.metrics.items():
+        rows.append(_row(name, difference, lower_is_better=name in comparison.lower_is_better))
     return rows
 
 
-def _settings(a: Side, b: Side) -> list[list[str]]:
-    pairs = (
-        (name, a.settings.get(name, "-"), b.settings.get(name, "-"))
-        for name in {**a.settings, **b.settings}
-    )
-    return [list(map(printable, row)) for row in pairs if row[1] != row[2]]
+def _class_rows(comparison: Comparison) -> list[list[str]]:
+    """Returns a table's row for each of the classes that changed most."""
+    lower_is_better = comparison.class_metric in comparison.lower_is_better
+    rows = []
+    for name, difference in list(comparison.classes.items())[:_MOST_CLASSES]:
+        rows.append(_row(name, difference, lower_is_better=lower_is_better))
+    return rows
 
 
-def _curves(a: Side, b: Side, plots: ModuleType) -> list[Html]:
-    learning = []
-    for name in a.histories[0].metrics()[:_MOST_CURVES]:
-        key = (
-            f"val_{name}"
-            if any(h.has(f"val_{name}") for h in (*a.histories, *b.histories))
-            else name
-        )
-        sides = [[history.series(key, "epoch", "valid") for history in s.histories] for s in (a, b)]
-        if any(series.values.size for side in sides for series in side):
-            learning.append(markup.plot(key, plots.together(sides, "step")))
-    traced = [
-        [t for s in side.scored if not s.regression and (t := curves.trace(s))] for side in (a, b)
-    ]
-    ranking = []
-    if all(traced):
-        roc = [[(each[0].by_class.mean(0), curves.RECALLS) for each in side] for side in traced]
-        recall = [[(curves.RECALLS, each[1].by_class.mean(0)) for each in side] for side in traced]
-        ranking = [
-            markup.plot(
-                "ROC curve, macro", plots.together(roc, "false positive rate", "true positive rate")
-            ),
-            markup.plot(
-                "Precision-recall curve, macro", plots.together(recall, "recall", "precision")
-            ),
-        ]
+def _row(name: str, difference: Difference, *, lower_is_better: bool) -> list[str]:
+    """Returns the cells under `_DIFFERENCE_HEADINGS` for one metric or class."""
     return [
-        markup.section("Training", markup.grid("plots", learning)),
-        markup.section("Ranking", markup.grid("plots", ranking)),
+        printable(name),
+        number(difference.a, 4),
+        number(difference.b, 4),
+        f"{difference.difference:+.4f}",
+        f"{difference.low:+.4f} to {difference.high:+.4f}",
+        _verdict(difference, lower_is_better=lower_is_better),
     ]
+
+
+def _verdict(difference: Difference, *, lower_is_better: bool) -> str:
+    """Names the better side, if the difference's interval lies wholly on one side of zero."""
+    b_is_higher = difference.low > 0
+    b_is_lower = difference.high < 0
+    if not b_is_higher and not b_is_lower:
+        return "unclear"
+    if b_is_lower == lower_is_better:
+        return "B is better"
+    return "A is better"
+
+
+def _differing_settings(a: Side, b: Side) -> list[list[str]]:
+    """Returns the name and both values of each setting in which the sides differ."""
+    rows = []
+    for name in {**a.settings, **b.settings}:
+        value_a = a.settings.get(name, "-")
+        value_b = b.settings.get(name, "-")
+        if value_a != value_b:
+            rows.append([printable(name), printable(value_a), printable(value_b)])
+    return rows
+
+
+def _training_section(a: Side, b: Side, plots: ModuleType) -> Html:
+    """Returns the section with all runs' learning curves, on validation data where there is any."""
+    histories = [*a.histories, *b.histories]
+    cards = []
+    for name in a.histories[0].metrics()[:_MOST_CURVES]:
+        key = name
+        if any(history.has(f"val_{name}") for history in histories):
+            key = f"val_{name}"
+        lines_a = [history.series(key, "epoch", "valid") for history in a.histories]
+        lines_b = [history.series(key, "epoch", "valid") for history in b.histories]
+        if any(line.values.size for line in lines_a + lines_b):
+            cards.append(markup.plot(key, plots.two_sides([lines_a, lines_b], "step")))
+    return markup.section("Training", markup.grid("plots", cards))

@@ -6,6 +6,12 @@ from collections.abc import Iterable, Sequence
 
 from tfloop.util.formats import printable
 
+# A confusion matrix turns its column names upright if they would take more letters than this.
+_MOST_LETTERS_ACROSS = 50
+_BLUE_RGB = "37,99,235"
+_ORANGE_RGB = "234,88,12"
+_DARK_OPACITY = 0.75  # On a deeper shade than this, text is white.
+
 _STYLE = """
 *{box-sizing:border-box}
 body{margin:0;background:#f5f7fa;color:#0f172a;
@@ -52,18 +58,19 @@ class Html(str):
 
 
 def tag(name: str, *children: object, **attributes: str) -> Html:
-    """An element. `kind` stands for the attribute `class`."""
-    written = "".join(
-        f' {"class" if key == "kind" else key}="{_escape(value)}"'
-        for key, value in attributes.items()
-        if value
-    )
-    return Html(f"<{name}{written}>{''.join(map(_escape, children))}</{name}>")
+    """Returns an HTML element. `kind` stands for `class`, and empty attributes are left out."""
+    opening = name
+    for key, value in attributes.items():
+        if value:
+            attribute = "class" if key == "kind" else key
+            opening += f' {attribute}="{_escape(value)}"'
+    content = "".join(_escape(child) for child in children)
+    return Html(f"<{opening}>{content}</{name}>")
 
 
 def document(title: str, parts: Iterable[Html]) -> str:
-    """The whole page."""
-    body = "\n".join(map(_escape, parts))
+    """Returns a whole page, with the style sheet in its head and `parts` as its body."""
+    body = "\n".join(_escape(part) for part in parts)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">\n'
         '<meta name="viewport" content="width=device-width,initial-scale=1">\n'
@@ -73,70 +80,96 @@ def document(title: str, parts: Iterable[Html]) -> str:
 
 
 def section(title: str, *parts: Html) -> Html:
-    """A heading over `parts`, or nothing if they are all empty."""
-    return tag("section", tag("h2", title), *parts) if any(parts) else Html()
+    """Returns `parts` under a heading, or nothing if they are all empty."""
+    if not any(parts):
+        return Html()
+    return tag("section", tag("h2", title), *parts)
 
 
 def grid(kind: str, cards: Sequence[Html]) -> Html:
-    """Cards side by side. `kind` is "tiles", "plots" or "tables"."""
-    return tag("div", *cards, kind=f"grid {kind}") if any(cards) else Html()
+    """Lays cards out side by side. `kind` sets their width: "tiles", "plots" or "tables"."""
+    if not any(cards):
+        return Html()
+    return tag("div", *cards, kind=f"grid {kind}")
 
 
 def card(title: str, content: Html, note: str = "") -> Html:
-    """A box with a title."""
-    return tag("div", tag("h3", title), tag("small", note) if note else "", content, kind="card")
+    """Returns a box with a title, a note in small type if there is one, and the content."""
+    top = [tag("h3", title)]
+    if note:
+        top.append(tag("small", note))
+    return tag("div", *top, content, kind="card")
 
 
 def tile(label: str, value: str, *notes: str) -> Html:
-    """One figure in large type."""
-    below = (tag("small", note) for note in notes)
+    """Returns a box with one value in large type, its label above and any notes below."""
+    below = [tag("small", note) for note in notes]
     return tag("div", tag("small", label), tag("b", value), *below, kind="card")
 
 
 def plot(title: str, svg: bytes) -> Html:
-    """A card with an embedded image."""
+    """Returns a card with an embedded SVG image."""
     source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
     return card(title, Html(f'<img alt="Plot: {_escape(title)}" src="{source}">'))
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> Html:
-    """A table that scrolls under its head when long. Text columns come first, then numbers."""
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> Html:
+    """Returns a table that scrolls under its headings when it is long.
 
-    def line(name: str, cells: Sequence[object]) -> Html:
-        kinds = ("text" if index < text_columns else "" for index in range(len(cells)))
-        return tag("tr", *(tag(name, cell, kind=kind) for cell, kind in zip(cells, kinds)))
+    The first `text_columns` columns are set flush left, and the others flush right as numbers.
+    """
+    head = Html()
+    if headings:
+        head = tag("thead", _table_row("th", headings, text_columns))
+    body = [_table_row("td", row, text_columns) for row in rows]
+    return tag("div", tag("table", head, tag("tbody", *body)), kind="scroll")
 
-    body = tag("tbody", *(line("td", row) for row in rows))
-    header = tag("thead", line("th", head)) if head else ""
-    return tag("div", tag("table", header, body), kind="scroll")
+
+def _table_row(cell_tag: str, values: Sequence[object], text_columns: int) -> Html:
+    text_cells = [tag(cell_tag, value, kind="text") for value in values[:text_columns]]
+    number_cells = [tag(cell_tag, value) for value in values[text_columns:]]
+    return tag("tr", *text_cells, *number_cells)
 
 
 def with_bar(text: str, share: float) -> Html:
-    """`text`, and a bar filled to `share`; an empty one for NaN."""
-    filled = tag("i", style=f"width:{share:.0%}") if share > 0 else ""
-    return tag("span", text, tag("span", filled, kind="bar"))
+    """Returns `text` beside a bar that is filled to `share`, from 0 to 1. NaN leaves it empty."""
+    filling = Html()
+    if share > 0:
+        filling = tag("i", style=f"width:{share:.0%}")
+    return tag("span", text, tag("span", filling, kind="bar"))
 
 
 def matrix(names: Sequence[str], counts: Sequence[Sequence[int]]) -> Html:
-    """A confusion matrix shaded by each cell's share of its row: blue if right, else orange."""
-    upright = "upright" if len(names) * max(map(len, names)) > 50 else ""
-    head = tag("tr", tag("th"), *(tag("th", tag("span", name), kind=upright) for name in names))
+    """Returns a confusion matrix as a shaded table, from counts by [true, predicted] class."""
+    letters_across = len(names) * max(len(name) for name in names)
+    heading_kind = "upright" if letters_across > _MOST_LETTERS_ACROSS else ""
+    headings = [tag("th", tag("span", name), kind=heading_kind) for name in names]
+    head = tag("thead", tag("tr", tag("th"), *headings))
     rows = []
     for true, (name, row) in enumerate(zip(names, counts)):
-        cells = [_shaded(count, sum(row), said == true) for said, count in enumerate(row)]
-        rows.append(tag("tr", tag("th", name, title=name), *cells))
-    content = tag("table", tag("thead", head), tag("tbody", *rows), kind="matrix")
+        cells = [tag("th", name, title=name)]
+        for predicted, count in enumerate(row):
+            cells.append(_shaded_cell(count, sum(row), correct=predicted == true))
+        rows.append(tag("tr", *cells))
+    content = tag("table", head, tag("tbody", *rows), kind="matrix")
     return tag("div", content, kind="wide")
 
 
-def _shaded(count: int, total: int, right: bool) -> Html:
+def _shaded_cell(count: int, row_total: int, *, correct: bool) -> Html:
+    """Returns a cell that is shaded by its share of the row: blue if correct, and else orange."""
     if not count:
         return tag("td", "0", style="background:#f8fafc;color:#b6c0ce")
     # The root keeps a rare confusion visible.
-    depth = (count / total) ** 0.5
-    colour = f"rgba({'37,99,235' if right else '234,88,12'},{depth:.2f})"
-    return tag("td", f"{count:,}", style=f"background:{colour}" + ";color:#fff" * (depth > 0.75))
+    opacity = (count / row_total) ** 0.5
+    colour = _BLUE_RGB if correct else _ORANGE_RGB
+    style = f"background:rgba({colour},{opacity:.2f})"
+    if opacity > _DARK_OPACITY:
+        style += ";color:#fff"
+    return tag("td", f"{count:,}", style=style)
 
 
 def _escape(value: object) -> str:
-    return value if isinstance(value, Html) else html.escape(printable(value))
+    """Returns `Html` as it is, and anything else as text that cannot act as markup."""
+    if isinstance(value, Html):
+        return value
+    return html.escape(printable(value))

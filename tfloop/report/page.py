@@ -4,23 +4,23 @@ import importlib
 import math
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfloop.analysis import curves
 from tfloop.analysis.evaluation import Evaluation
 from tfloop.errors import InputError, listing
-from tfloop.report import findings, markup, value_sections
+from tfloop.report import markup, presenters
 from tfloop.report.markup import Html, tag
-from tfloop.report.series import History
+from tfloop.report.series import History, Record
 from tfloop.run_dir.time_use import TimeUse
 from tfloop.util.formats import duration, number
 from tfloop.util.lazy import require
 
 _MOST_CURVES = 12
 _MOST_EPOCHS = 300
-_LABELS = {
+# The titles of the metrics, in the order of their tiles.
+_METRIC_TITLES = {
     "auc_pr": "Average precision",
     "auc_roc": "AUC-ROC",
     "accuracy": "Accuracy",
@@ -34,13 +34,14 @@ _LABELS = {
     "perplexity": "Perplexity",
     "examples": "Examples",
 }
-_VITALS = {
+# What is plotted after the metrics, to show whether the training was healthy.
+_DIAGNOSTIC_TITLES = {
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "examples_per_second": "Examples a second",
     "input_wait": "Share of time waiting for input",
 }
-_SPEEDS = {
+_SPEED_TITLES = {
     "examples_per_second": "Examples a second",
     "tokens_per_second": "Tokens a second",
     "steps_per_second": "Steps a second",
@@ -49,64 +50,85 @@ _SPEEDS = {
 }
 
 
+class Plotting(NamedTuple):
+    """Whether a page can have plots.
+
+    Attributes:
+        plots: The module `report.plots`, or None if matplotlib is not installed.
+        remarks: In that case, a paragraph for the page that says how to install it.
+    """
+
+    plots: ModuleType | None
+    remarks: list[Html]
+
+
 def render(
     *,
     title: str,
-    records: Sequence[dict[str, Any]],
+    records: Sequence[Record],
     settings: Mapping[str, object],
     assessment: Evaluation | None = None,
     scored_on: str = "",
     best: Mapping[str, Any] | None = None,
     time_use: TimeUse | None = None,
 ) -> str:
-    """The page, to be saved as UTF-8. It has no script and loads nothing.
+    """Returns a run's page, to be saved as UTF-8. It has no script and loads nothing.
 
-    `records` are the rows of metrics.jsonl. `scored_on` says in words which data `assessment` is
-    of. `best` holds the `monitor`, `value`, `step` and `epoch` of the best weights. Without
-    matplotlib the page has its tables but no plots.
+    Without matplotlib the page has its tables but no plots.
+
+    Args:
+        title: The run's name.
+        records: The rows of metrics.jsonl.
+        settings: The run's settings by name.
+        assessment: The evaluation of the model. Without one, the page shows the logged metrics.
+        scored_on: Words that say which data was evaluated.
+        best: The `monitor`, `value`, `step` and `epoch` of the best weights.
+        time_use: What the run spent its time on.
     """
-    history, best = History(records), best or {}
+    history = History(records)
+    best = best or {}
     plots, remarks = plotting()
-    parts = [tag("h1", title), tag("p", _progress(history, best)), *remarks]
+    parts = [tag("h1", title), tag("p", _progress_sentences(history, best)), *remarks]
     if assessment is None:
-        parts += [_logged_headline(history, best), _training(history, best, plots)]
+        parts.append(_logged_headline(history, best.get("step")))
     else:
-        parts += [_headline(assessment, scored_on), _training(history, best, plots)]
-        if assessment.scored.regression:
-            parts += value_sections.sections(assessment.scored, assessment.per_class, plots)
-        else:
-            parts += [
-                _ranking(assessment, plots),
-                findings.errors(assessment),
-                findings.classes(assessment),
-            ]
-    return markup.document(title, [*parts, _speed(history), _time(time_use), _settings(settings)])
+        parts.append(_evaluated_headline(assessment, scored_on))
+    parts.append(_training_section(history, best.get("step"), plots))
+    if assessment is not None:
+        parts += presenters.for_kind(assessment.scored.kind).sections(assessment, plots)
+    parts.append(_speed_section(history))
+    parts.append(_time_section(time_use))
+    parts.append(_settings_section(settings))
+    return markup.document(title, parts)
 
 
-def plotting() -> tuple[ModuleType | None, list[Html]]:
-    """The module `plots`; or without matplotlib, a remark for the page."""
+def plotting() -> Plotting:
+    """Imports the module that draws the plots, if matplotlib is installed."""
     try:
         require("matplotlib.figure", extra="report", purpose="Drawing this page's plots")
     except InputError as error:
-        return None, [tag("p", error)]
-    return importlib.import_module("tfloop.report.plots"), []
+        return Plotting(plots=None, remarks=[tag("p", error)])
+    return Plotting(plots=importlib.import_module("tfloop.report.plots"), remarks=[])
 
 
-def fragment(title: str, records: Sequence[dict[str, Any]]) -> str:
-    """The learning curves alone, with no style sheet, for a notebook."""
-    history, figures = History(records), []
-    if plots := plotting()[0]:
-        for name in history.metrics()[:_MOST_CURVES]:
-            lines = history.series(name, "train"), history.series(name, "epoch")
-            card = markup.plot(
-                _LABELS.get(name, name), plots.over_steps(*lines, history.series(f"val_{name}"))
-            )
-            figures.append(tag("div", card, style="display:inline-block;width:360px"))
-    heading = tag("p", tag("b", title), " ", _progress(history, {}))
-    return tag("div", heading, *figures, _epochs(history, unfolded=not figures))
+def fragment(title: str, records: Sequence[Record]) -> str:
+    """Returns a run's learning curves as a piece of HTML for a notebook, with no style sheet."""
+    history = History(records)
+    plots = plotting().plots
+    boxes = []
+    if plots is not None:
+        for card in _learning_curves(history, plots, best_step=None):
+            boxes.append(tag("div", card, style="display:inline-block;width:360px"))
+    heading = tag("p", tag("b", title), " ", _progress_sentences(history, best={}))
+    return tag("div", heading, *boxes, _epoch_table(history, unfolded=not boxes))
 
 
-def _progress(history: History, best: Mapping[str, Any]) -> str:
+def _metric_title(name: str) -> str:
+    return _METRIC_TITLES.get(name, name)
+
+
+def _progress_sentences(history: History, best: Mapping[str, Any]) -> str:
+    """Says how far the run has got, and where its best weights are from."""
     sentences = []
     if history.has("step"):
         sentences.append(f"Trained to {_position(history.records[-1])}.")
@@ -117,135 +139,162 @@ def _progress(history: History, best: Mapping[str, Any]) -> str:
 
 
 def _position(row: Mapping[str, Any]) -> str:
-    epoch = "" if row.get("epoch") is None else f" (epoch {number(row['epoch'])})"
-    return f"step {number(row.get('step'))}{epoch}"
+    """Words a row's place in the run, such as "step 1,200 (epoch 3)"."""
+    step = f"step {number(row.get('step'))}"
+    if row.get("epoch") is None:
+        return step
+    return f"{step} (epoch {number(row['epoch'])})"
 
 
-def _headline(assessment: Evaluation, scored_on: str) -> Html:
-    figures, many = assessment.metrics, len(assessment.scored.classes) > 1
-    names = [name for name in _LABELS if name in figures]
-    names += [name for name in figures if name not in _LABELS and not name.endswith("_micro")]
-    tiles = []
-    for name in names:
-        low, high = assessment.intervals.get(name, (math.nan, math.nan))
-        notes = [] if math.isnan(low) else [f"{low:.3f} – {high:.3f}"]
-        if many and f"{name}_micro" in figures:
-            notes.append(f"micro {number(figures[f'{name}_micro'])}")
-        tiles.append(markup.tile(_LABELS.get(name, name), number(figures[name]), *notes))
-    means, parts = (
-        ("Means over", "outputs")
-        if assessment.scored.regression
-        else ("Macro means over", "classes")
-    )
-    sentences = [
-        f"Scored on {scored_on.rstrip('.')}." if scored_on else "",
-        f"{means} {len(assessment.scored.classes):,} {parts}." if many else "",
-        "Ranges are 95% bootstrap intervals over clips." if assessment.intervals else "",
-    ]
-    return tag("section", tag("p", " ".join(sentences).strip()), markup.grid("tiles", tiles))
+def _evaluated_headline(evaluation: Evaluation, scored_on: str) -> Html:
+    """Returns the top of the page: a tile for each metric, under a line that explains them."""
+    names = [name for name in _METRIC_TITLES if name in evaluation.metrics]
+    for name in evaluation.metrics:
+        if name not in _METRIC_TITLES and not name.endswith("_micro"):
+            names.append(name)
+    tiles = [_metric_tile(evaluation, name) for name in names]
+
+    scores = evaluation.scored
+    sentences = []
+    if scored_on:
+        sentences.append(f"Scored on {scored_on.rstrip('.')}.")
+    if len(scores.classes) > 1:
+        means = presenters.for_kind(scores.kind).means
+        sentences.append(f"{means} over {len(scores.classes):,} {scores.kind.columns}.")
+    if evaluation.intervals:
+        sentences.append("Ranges are 95% bootstrap intervals over clips.")
+    return tag("section", tag("p", " ".join(sentences)), markup.grid("tiles", tiles))
 
 
-def _logged_headline(history: History, best: Mapping[str, Any]) -> Html:
-    """Without an assessment: the best validation, or the last, or else the last training row."""
-    row, prefix, source = history.validation(best.get("step")), "val_", "Validation"
+def _metric_tile(evaluation: Evaluation, name: str) -> Html:
+    """Returns a metric's tile, with its interval and its micro average where it has them."""
+    notes = []
+    low, high = evaluation.intervals.get(name, (math.nan, math.nan))
+    if not math.isnan(low):
+        notes.append(f"{low:.3f} – {high:.3f}")
+    micro = evaluation.metrics.get(f"{name}_micro")
+    if micro is not None and len(evaluation.scored.classes) > 1:
+        notes.append(f"micro {number(micro)}")
+    return markup.tile(_metric_title(name), number(evaluation.metrics[name]), *notes)
+
+
+def _logged_headline(history: History, best_step: int | None) -> Html:
+    """Returns the top of a page that has no evaluation, with tiles of the logged metrics.
+
+    They are those of the best validation, or else of the last one, or else of the last row.
+    """
+    row = history.validation(best_step)
+    prefix = "val_"
+    source = "Validation"
     if row is None:
-        row, prefix, source = history.records[-1] if history.records else {}, "", "Training"
-    tiles = [
-        markup.tile(_LABELS.get(name, name), number(row[prefix + name]))
-        for name in history.metrics()
-        if row.get(prefix + name) is not None
-    ]
+        row = history.records[-1] if history.records else {}
+        prefix = ""
+        source = "Training"
+    tiles = []
+    for name in history.metrics():
+        value = row.get(prefix + name)
+        if value is not None:
+            tiles.append(markup.tile(_metric_title(name), number(value)))
     if not tiles:
         return tag("p", "No figures have been logged.")
     note = tag("p", f"{source} figures at {_position(row)}.")
     return tag("section", note, markup.grid("tiles", tiles))
 
 
-def _training(history: History, best: Mapping[str, Any], plots: ModuleType | None) -> Html:
+def _training_section(history: History, best_step: int | None, plots: ModuleType | None) -> Html:
+    """Returns the section with the learning curves, the diagnostics and the table of epochs."""
     cards = []
     if plots is not None:
-        for name in history.metrics()[:_MOST_CURVES]:
-            logged, epochs = history.series(name, "train"), history.series(name, "epoch")
-            image = plots.over_steps(
-                logged, epochs, history.series(f"val_{name}"), best.get("step")
-            )
-            cards.append(markup.plot(_LABELS.get(name, name), image))
-        cards += [
-            markup.plot(label, plots.over_steps(history.series(name)))
-            for name, label in _VITALS.items()
-            if history.has(name)
-        ]
-    table = _epochs(history, unfolded=plots is None)
+        cards = _learning_curves(history, plots, best_step)
+        for name, title in _DIAGNOSTIC_TITLES.items():
+            if history.has(name):
+                cards.append(markup.plot(title, plots.over_steps(history.series(name))))
+    table = _epoch_table(history, unfolded=plots is None)
     return markup.section("Training", markup.grid("plots", cards), table)
 
 
-def _epochs(history: History, unfolded: bool) -> Html:
+def _learning_curves(history: History, plots: ModuleType, best_step: int | None) -> list[Html]:
+    """Returns a card for each metric, which plots it in training and on validation data."""
+    cards = []
+    for name in history.metrics()[:_MOST_CURVES]:
+        image = plots.over_steps(
+            logged=history.series(name, "train"),
+            epochs=history.series(name, "epoch"),
+            valid=history.series(f"val_{name}"),
+            best_step=best_step,
+        )
+        cards.append(markup.plot(_metric_title(name), image))
+    return cards
+
+
+def _epoch_table(history: History, *, unfolded: bool) -> Html:
+    """Returns a table of each epoch's metrics, which the reader can fold away.
+
+    Of very many epochs only every nth is shown, counted back from the last.
+    """
     if not history.epochs:
         return Html()
-    stride = math.ceil(len(history.epochs) / _MOST_EPOCHS)
     keys = ["epoch", "step"]
-    keys += [key for name in history.metrics() for key in (name, f"val_{name}") if history.has(key)]
-    rows = [[number(row.get(key), 4) for key in keys] for row in history.epochs[::-stride][::-1]]
-    summary = "Figures by epoch" + (f" (one in {stride:,})" if stride > 1 else "")
-    content = markup.table(keys, rows, text_columns=0)
-    return tag("details", tag("summary", summary), content, kind="card", open="open" * unfolded)
+    for name in history.metrics():
+        keys += [key for key in (name, f"val_{name}") if history.has(key)]
+    stride = math.ceil(len(history.epochs) / _MOST_EPOCHS)
+    rows = []
+    for epoch in reversed(history.epochs[::-stride]):
+        rows.append([number(epoch.get(key), 4) for key in keys])
+    summary = "Figures by epoch"
+    if stride > 1:
+        summary += f" (one in {stride:,})"
+    table = markup.table(keys, rows, text_columns=0)
+    state = "open" if unfolded else ""
+    return tag("details", tag("summary", summary), table, kind="card", open=state)
 
 
-def _ranking(assessment: Evaluation, plots: ModuleType | None) -> Html:
-    if plots is None or (traced := curves.trace(assessment.scored)) is None:
-        return Html()
-    if len(assessment.per_class) > 1:
-        values = np.array([row["auc_pr"] for row in assessment.per_class])
-        title, labels = "Classes by average precision", ("average precision", "classes")
-    else:
-        values = assessment.scored.probabilities[:, :1].ravel()
-        title, labels = "Clips by probability", ("probability", "clips")
-    cards = [
-        markup.plot("ROC curve", plots.roc(traced[0])),
-        markup.plot("Precision-recall curve", plots.precision_recall(traced[1])),
-        markup.plot(title, plots.histogram(values[~np.isnan(values)], *labels)),
-    ]
-    return markup.section("Ranking", markup.grid("plots", cards))
-
-
-def _speed(history: History) -> Html:
+def _speed_section(history: History) -> Html:
+    """Returns the section with the run's median speeds and the time that its epochs took."""
     tiles = []
-    for key, label in _SPEEDS.items():
+    for key, title in _SPEED_TITLES.items():
         if history.has(key):
             # The median passes over the first steps, which include compiling.
             median = float(np.median(history.series(key).values))
             value = f"{median:.0%}" if key == "input_wait" else number(median, 1)
-            tiles.append(markup.tile(label, value, "median"))
-    seconds = history.series("seconds", "epoch").values
-    if seconds.size:
-        each = f"{duration(float(np.median(seconds)))} an epoch"
-        tiles.append(markup.tile("Time", duration(float(seconds.sum())), each))
+            tiles.append(markup.tile(title, value, "median"))
+    epoch_seconds = history.series("seconds", "epoch").values
+    if epoch_seconds.size:
+        total = duration(float(epoch_seconds.sum()))
+        usual = duration(float(np.median(epoch_seconds)))
+        tiles.append(markup.tile("Time", total, f"{usual} an epoch"))
     return markup.section("Speed", markup.grid("tiles", tiles))
 
 
-def _time(time_use: TimeUse | None) -> Html:
+def _time_section(time_use: TimeUse | None) -> Html:
+    """Returns the section with each activity's share of the time, and a word on a slow worker."""
     if time_use is None:
         return Html()
-    tiles = [
-        markup.tile(activity.capitalize(), f"{share:.0%}", duration(share * time_use.total))
-        for activity, share in time_use.shares().items()
-    ]
-    straggler = [tag("p", time_use.straggler)] if time_use.straggler else []
-    return markup.section("Where the time went", markup.grid("tiles", tiles), *straggler)
+    tiles = []
+    for activity, share in time_use.shares().items():
+        spent = duration(share * time_use.total)
+        tiles.append(markup.tile(activity.capitalize(), f"{share:.0%}", spent))
+    parts = [markup.grid("tiles", tiles)]
+    if time_use.straggler:
+        parts.append(tag("p", time_use.straggler))
+    return markup.section("Where the time went", *parts)
 
 
-def _settings(settings: Mapping[str, object]) -> Html:
-    rows = [[name, _setting(value)] for name, value in settings.items()]
-    half = (len(rows) + 1) // 2
-    cards = [
-        tag("div", markup.table([], part, text_columns=2), kind="card")
-        for part in (rows[:half], rows[half:])
-        if part
-    ]
+def _settings_section(settings: Mapping[str, object]) -> Html:
+    """Returns the section with the settings, in two tables side by side."""
+    rows = [[name, _setting_text(value)] for name, value in settings.items()]
+    middle = math.ceil(len(rows) / 2)
+    cards = []
+    for half in (rows[:middle], rows[middle:]):
+        if half:
+            table = markup.table(headings=[], rows=half, text_columns=2)
+            cards.append(tag("div", table, kind="card"))
     return markup.section("Settings", markup.grid("tables", cards))
 
 
-def _setting(value: object) -> str:
+def _setting_text(value: object) -> str:
+    if value is None:
+        return "-"
     if isinstance(value, list | tuple):
         return listing(value, most=20)
-    return "-" if value is None else str(value)
+    return str(value)

@@ -6,12 +6,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+# A row of metrics.jsonl. Its "event" is "train" at a log interval, "epoch" or "valid".
+Record = dict[str, Any]
+
+# The metrics that are shown first, in this order.
 _LEADING = ("loss", "recent_loss", "auc_pr", "auc_roc", "accuracy", "f1", "perplexity")
+# What is logged but gets no learning curve, by its name and by the end of its name.
 _NOT_LEARNING = frozenset(
-    {"event", "step", "epoch", "time", "examples", "tokens", "seconds", "skipped_steps"}
-    | {"ms_per_step", "steps_per_second", "examples_per_second", "tokens_per_second"}
-    | {"input_wait", "learning_rate", "grad_norm", "auc_roc_micro", "auc_pr_micro"}
+    {
+        "event",
+        "step",
+        "epoch",
+        "time",
+        "examples",
+        "tokens",
+        "seconds",
+        "skipped_steps",
+        "ms_per_step",
+        "steps_per_second",
+        "examples_per_second",
+        "tokens_per_second",
+        "input_wait",
+        "learning_rate",
+        "grad_norm",
+    }
 )
+_NOT_LEARNING_ENDINGS = ("_examples", "_tokens", "_micro")
 
 
 class Series(NamedTuple):
@@ -22,52 +42,70 @@ class Series(NamedTuple):
 
 
 class History:
-    """A run's records, in which any value may be None or absent."""
+    """What a run has logged. In its records any value may be None or absent.
 
-    def __init__(self, records: Sequence[dict[str, Any]]) -> None:
+    Attributes:
+        records: All rows, in order.
+        epochs: The rows that were logged at the ends of epochs.
+    """
+
+    def __init__(self, records: Sequence[Record]) -> None:
         self.records = records
         self.epochs = [row for row in records if row.get("event") == "epoch"]
         self._events = np.array([str(row.get("event")) for row in records], dtype=str)
-        self._keys = set().union(*records)
+        self._keys: set[str] = set().union(*records)
         self._columns: dict[str, np.ndarray] = {}
 
     def series(self, key: str, *events: str) -> Series:
-        """The values of `key` in the rows of these events, or in all rows."""
-        steps, values = self._column("step"), self._column(key)
+        """Returns the finite values of `key` in the rows of these events, or else in all rows."""
+        steps = self._column("step")
+        values = self._column(key)
         keep = np.isfinite(steps) & np.isfinite(values)
         if events:
             keep &= np.isin(self._events, events)
         return Series(steps[keep], values[keep])
 
     def has(self, key: str) -> bool:
-        """Whether any row has a number for `key`."""
-        return key in self._keys and bool(self.series(key).values.size)
+        """Tells whether any row has a finite number for `key`."""
+        return key in self._keys and self.series(key).values.size > 0
 
     def metrics(self) -> list[str]:
-        """The names, without `val_`, of the figures that show learning; the user's come last."""
-        names = {key.removeprefix("val_") for key in self._keys} - _NOT_LEARNING
-        names = {name for name in names if not name.endswith(("_examples", "_tokens", "_micro"))}
-        ordered = [name for name in _LEADING if name in names] + sorted(names - set(_LEADING))
-        return [name for name in ordered if self.has(name) or self.has(f"val_{name}")]
+        """Returns the names, without `val_`, of the logged metrics that show learning.
 
-    def validation(self, step: object = None) -> dict[str, Any] | None:
-        """The row of the validation at `step`, failing that of the last one."""
-        rows = [
-            row
-            for row in self.records
-            if row.get("event") != "train" and any(key.startswith("val_") for key in row)
-        ]
-        rows = [row for row in rows if row.get("step") == step] or rows
-        return rows[-1] if rows else None
+        The usual ones come first, and then the others in alphabetical order.
+        """
+        names = {key.removeprefix("val_") for key in self._keys} - _NOT_LEARNING
+        names = {name for name in names if not name.endswith(_NOT_LEARNING_ENDINGS)}
+        leading = [name for name in _LEADING if name in names]
+        others = sorted(names.difference(_LEADING))
+        return [name for name in leading + others if self.has(name) or self.has(f"val_{name}")]
+
+    def validation(self, step: int | None = None) -> Record | None:
+        """Returns the row of the validation at `step`, or else that of the last one, if any."""
+        validations = [row for row in self.records if _is_validation(row)]
+        at_step = [row for row in validations if row.get("step") == step]
+        if at_step:
+            return at_step[-1]
+        if validations:
+            return validations[-1]
+        return None
 
     def _column(self, key: str) -> np.ndarray:
+        """Returns every row's value of `key`, with NaN where a row has no number."""
         if key not in self._keys:
             return np.full(len(self.records), math.nan)
         if key not in self._columns:
-            values = [row.get(key) for row in self.records]
-            try:
-                column = np.fromiter((math.nan if v is None else v for v in values), float)
-            except (TypeError, ValueError):
-                column = np.array([v if isinstance(v, int | float) else math.nan for v in values])
-            self._columns[key] = column
+            self._columns[key] = _as_floats([row.get(key) for row in self.records])
         return self._columns[key]
+
+
+def _is_validation(row: Record) -> bool:
+    return row.get("event") != "train" and any(key.startswith("val_") for key in row)
+
+
+def _as_floats(values: list[Any]) -> np.ndarray:
+    """Converts logged values to floats, with NaN for those that are no numbers."""
+    try:
+        return np.fromiter((math.nan if value is None else value for value in values), float)
+    except (TypeError, ValueError):  # Testing every value's type is slower, and seldom needed.
+        return np.array([value if isinstance(value, int | float) else math.nan for value in values])

@@ -1,71 +1,94 @@
-"""An assessment as text for the terminal, and as CSV."""
+"""An evaluation as text for the terminal, and as CSV."""
 
 import csv
 import io
 import math
 from collections.abc import Mapping
 
+from tfloop.analysis import measurers
 from tfloop.analysis.evaluation import Evaluation
 from tfloop.storage.text import csv_text
 from tfloop.util.formats import number, printable
 from tfloop.util.tables import aligned
 
 _LONGEST_NAME = 40
+_ELLIPSIS = "..."
 # The terminal leaves these to the CSV, so that a row fits on a line.
-_CSV_ONLY = ("class", "precision_tuned", "recall_tuned")
+_CSV_ONLY = ("precision_tuned", "recall_tuned")
 
 
-def summary_text(assessment: Evaluation, most_classes: int = 30) -> str:
-    """The headline figures, then every class, or the weakest if there are over `most_classes`."""
-    headline = []
-    for name, value in assessment.metrics.items():
-        low, high = assessment.intervals.get(name, (math.nan, math.nan))
-        interval = "" if math.isnan(low) else f"95% interval {number(low, 4)} to {number(high, 4)}"
-        headline.append([printable(name), number(value, 4), interval])
-    lines = aligned(headline)
+def summary_text(evaluation: Evaluation, most_classes: int = 30) -> str:
+    """Returns the overall metrics and a table of the classes, as text for the terminal.
 
-    rows = assessment.per_class
-    heading = []
-    if len(rows) > most_classes:
-        rows = assessment.weakest(most_classes)
-        what = "outputs, by r2" if assessment.scored.regression else "classes, by auc_pr"
-        heading = [f"The {len(rows)} weakest of {len(assessment.per_class):,} {what}:"]
-    if rows:
-        keys = [key for key in rows[0] if key not in _CSV_ONLY]
-        body = [[_name(row["class"]), *(number(row[key]) for key in keys)] for row in rows]
-        lines += [
-            "",
-            *heading,
-            *aligned([["output" if assessment.scored.regression else "class", *keys], *body]),
-        ]
-
-    undefined = sum(math.isnan(row.get("auc_roc", 0)) for row in assessment.per_class)
-    if undefined:
-        lines += [
-            "",
-            f"The macro AUCs leave out {undefined:,} of {len(assessment.per_class):,} classes, "
-            "for lack of positives or of negatives.",
-        ]
+    If there are more than `most_classes` classes, the table holds only the weakest.
+    """
+    lines = _overall_lines(evaluation)
+    class_lines = _class_lines(evaluation, most_classes)
+    if class_lines:
+        lines += ["", *class_lines]
+    without_auc = sum(math.isnan(row.get("auc_roc", 0)) for row in evaluation.per_class)
+    if without_auc:
+        lines.append("")
+        lines.append(
+            f"The macro AUCs leave out {without_auc:,} of {len(evaluation.per_class):,} classes, "
+            "for lack of positives or of negatives."
+        )
     return "\n".join(lines)
 
 
-def plain(figures: Mapping[str, float]) -> str:
-    """The figures of a task without classes."""
-    return "\n".join(aligned([[printable(k), number(v, 4)] for k, v in figures.items()]))
+def plain(metrics: Mapping[str, float]) -> str:
+    """Returns a line for each metric. It serves the tasks that have no `Evaluation`."""
+    rows = [[printable(name), number(value, 4)] for name, value in metrics.items()]
+    return "\n".join(aligned(rows))
 
 
-def per_class_csv(assessment: Evaluation) -> str:
-    """A row per class, in class order and at full precision. Undefined figures are empty."""
+def per_class_csv(evaluation: Evaluation) -> str:
+    """Returns CSV with a row for each class, at full precision. Undefined metrics are empty."""
     text = io.StringIO()
     writer = csv.writer(text)
-    keys = [key for key in assessment.per_class[0] if key != "class"]
+    keys = [key for key in evaluation.per_class[0] if key != "class"]
     writer.writerow(["class", *keys])
-    for row in assessment.per_class:
-        figures = ("" if math.isnan(row[key]) else row[key] for key in keys)
-        writer.writerow([csv_text(row["class"]), *figures])
+    for row in evaluation.per_class:
+        cells = ["" if math.isnan(row[key]) else row[key] for key in keys]
+        writer.writerow([csv_text(row["class"]), *cells])
     return text.getvalue()
 
 
-def _name(name: str) -> str:
+def _overall_lines(evaluation: Evaluation) -> list[str]:
+    """Returns a line for each overall metric, with its interval if it has one."""
+    rows = []
+    for name, value in evaluation.metrics.items():
+        low, high = evaluation.intervals.get(name, (math.nan, math.nan))
+        interval = ""
+        if not math.isnan(low):
+            interval = f"95% interval {number(low, 4)} to {number(high, 4)}"
+        rows.append([printable(name), number(value, 4), interval])
+    return aligned(rows)
+
+
+def _class_lines(evaluation: Evaluation, most_classes: int) -> list[str]:
+    """Returns the table of all classes or, under a line that says so, of the weakest ones."""
+    kind = evaluation.scored.kind
+    rows = evaluation.per_class
+    lines = []
+    if len(rows) > most_classes:
+        total = len(rows)
+        rows = evaluation.weakest(most_classes)
+        metric = measurers.for_kind(kind).ranked_by
+        lines.append(f"The {len(rows)} weakest of {total:,} {kind.columns}, by {metric}:")
+    if not rows:
+        return []
+    keys = [key for key in rows[0] if key != "class" and key not in _CSV_ONLY]
+    table = [[kind.column, *keys]]
+    for row in rows:
+        cells = [number(row[key]) for key in keys]
+        table.append([_short_name(row["class"]), *cells])
+    return lines + aligned(table)
+
+
+def _short_name(name: str) -> str:
+    """Makes a class's name printable, and cuts it short if it is long."""
     name = printable(name)
-    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return name[: _LONGEST_NAME - len(_ELLIPSIS)] + _ELLIPSIS

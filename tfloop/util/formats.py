@@ -5,27 +5,44 @@ import re
 
 # Control characters, line separators, changes of writing direction and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# Floats from these sizes on are written without decimals, and with an exponent.
+_LARGE = 1000
+_HUGE = 1e9
 
 
 def printable(value: object) -> str:
-    """`value` as one line, with anything that could steer a terminal written as an escape."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value))
+    """Returns `value` as one line of text, with escapes for all that could steer a terminal."""
+    return _UNPRINTABLE.sub(_as_escape, str(value))
+
+
+def _as_escape(match: re.Match[str]) -> str:
+    return ascii(match[0]).strip("'")
 
 
 def number(value: object, decimals: int = 3) -> str:
-    """A count with separators, a figure with fixed decimals, or a dash for no number."""
+    """Formats an integer with separators, a float with fixed decimals, and all else as a dash.
+
+    NaN is a dash too. A large float loses its decimals, and one that is huge or too small for
+    them gets an exponent.
+    """
     if isinstance(value, int):
         return f"{value:,}"
     if not isinstance(value, float) or math.isnan(value):
         return "-"
-    if abs(value) >= 1e9 or 0 < abs(value) < 10**-decimals:
+    size = abs(value)
+    if size >= _HUGE or 0 < size < 10**-decimals:
         return f"{value:.1e}"
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.{decimals}f}"
+    if size >= _LARGE:
+        return f"{value:,.0f}"
+    return f"{value:.{decimals}f}"
 
 
 def duration(seconds: float) -> str:
-    """A length of time, in its two largest units."""
+    """Formats a length of time in its two largest units, such as "1 min 30 s"."""
     if seconds < 60:
         return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+    minutes, seconds_left = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {seconds_left} s"
+    hours, minutes_left = divmod(minutes, 60)
+    return f"{hours} h {minutes_left} min"
