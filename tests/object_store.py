@@ -24,13 +24,18 @@ from typing import NamedTuple
 
 HOST = "127.0.0.1"
 BUCKET = "tfloop-test"
-KEY, READ_ONLY_KEY, SECRET = "dummy-writer", "dummy-reader", "dummy-secret"
 PUBLIC = "tfloop-public"  # A bucket that anybody may read.
+KEY = "dummy-writer"
+READ_ONLY_KEY = "dummy-reader"
+SECRET = "dummy-secret"
+
+_SERVICES = ("s3", "master", "volume", "filer")
+_LONGEST_START_SECONDS = 120
 _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Slow down.</Message></Error>"
 
 
 def free_ports(count):
-    """Below the range from which the kernel serves outgoing connections."""
+    """Returns unused ports, from below the range that the kernel gives to outgoing connections."""
     ports = set()
     while len(ports) < count:
         port = random.SystemRandom().randrange(12_000, 30_000)
@@ -43,49 +48,73 @@ def free_ports(count):
 @contextlib.contextmanager
 def seaweed():
     """Runs SeaweedFS with the two buckets, and gives its S3 port once it has warmed up (15 s)."""
-    names = [
-        f"{part}.port{kind}"
-        for part in ("s3", "master", "volume", "filer")
-        for kind in ("", ".grpc")
-    ]
-    ports = dict(zip(names, free_ports(len(names))))
-    rights = {KEY: ["Admin", "Read", "Write", "List"], READ_ONLY_KEY: ["Read", "List"]}
-    identities = [
-        {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
-        for key, actions in rights.items()
-    ]
-    identities.append({"name": "anonymous", "actions": [f"Read:{PUBLIC}", f"List:{PUBLIC}"]})
+    port_flags = []
+    for service in _SERVICES:
+        port_flags += [f"{service}.port", f"{service}.port.grpc"]
+    port_by_flag = dict(zip(port_flags, free_ports(len(port_flags))))
     with tempfile.TemporaryDirectory(prefix="seaweed-") as folder:
-        Path(folder, "s3.json").write_text(json.dumps({"identities": identities}))
-        command = [
-            *("weed", "server", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}"),
-            *("-s3", f"-s3.ip.bind={HOST}", f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0"),
-            *(f"-s3.localSocket={folder}/s3.sock", f"-filer.localSocket={folder}/filer.sock"),
-            *("-master.telemetry=false", "-master.volumeSizeLimitMB=1024", "-volume.max=100"),
-            *("-master.peers=none", "-volume.minFreeSpace=0"),
-            *(f"-{name}={port}" for name, port in ports.items()),
-        ]
+        Path(folder, "s3.json").write_text(json.dumps({"identities": _identities()}))
         log = Path(folder, "log")
         with open(log, "wb") as output:
-            settings = {"PATH": os.environ["PATH"]}
             server = subprocess.Popen(
-                command, cwd=folder, env=settings, stdout=output, stderr=output
+                _server_command(folder, port_by_flag),
+                cwd=folder,
+                env={"PATH": os.environ["PATH"]},
+                stdout=output,
+                stderr=output,
             )
         try:
-            _make_buckets(ports["s3.port"], server, log)
-            yield ports["s3.port"]
+            _make_buckets(port_by_flag["s3.port"], server, log)
+            yield port_by_flag["s3.port"]
         finally:
             server.kill()
             server.wait()
-            for name, port in ports.items():  # It has no flag that puts these elsewhere.
-                Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(True)
+            for flag, port in port_by_flag.items():  # It has no flag that puts these elsewhere.
+                service = flag.partition(".")[0]
+                Path(f"/tmp/seaweedfs-{service}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
-def _make_buckets(port, server, log):
+def _identities():
+    """Returns the server's users and their rights, in SeaweedFS's format."""
+    rights_by_key = {KEY: ["Admin", "Read", "Write", "List"], READ_ONLY_KEY: ["Read", "List"]}
+    identities = []
+    for key, rights in rights_by_key.items():
+        credentials = {"accessKey": key, "secretKey": SECRET}
+        identities.append({"name": key, "credentials": [credentials], "actions": rights})
+    identities.append({"name": "anonymous", "actions": [f"Read:{PUBLIC}", f"List:{PUBLIC}"]})
+    return identities
+
+
+def _server_command(folder, port_by_flag):
+    """Returns the command for a server that listens only on loopback and sends no telemetry."""
+    port_arguments = [f"-{flag}={port}" for flag, port in port_by_flag.items()]
+    return [
+        "weed",
+        "server",
+        f"-dir={folder}",
+        f"-ip={HOST}",
+        f"-ip.bind={HOST}",
+        "-s3",
+        f"-s3.ip.bind={HOST}",
+        f"-s3.config={folder}/s3.json",
+        "-s3.port.iceberg=0",
+        f"-s3.localSocket={folder}/s3.sock",
+        f"-filer.localSocket={folder}/filer.sock",
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=1024",
+        "-volume.max=100",
+        "-master.peers=none",
+        "-volume.minFreeSpace=0",
+        *port_arguments,
+    ]
+
+
+def plain_client(port):
+    """Returns botocore's client for the server at `port`, to see it without tfloop's code."""
     import botocore.config
     import botocore.session
 
-    client = botocore.session.Session().create_client(
+    return botocore.session.Session().create_client(
         "s3",
         "us-east-1",
         endpoint_url=f"http://{HOST}:{port}",
@@ -93,7 +122,12 @@ def _make_buckets(port, server, log):
         aws_secret_access_key=SECRET,
         config=botocore.config.Config(retries={"total_max_attempts": 1}),
     )
-    deadline = time.monotonic() + 120
+
+
+def _make_buckets(port, server, log):
+    """Makes both buckets with an object "ready" in each, trying until the server has started."""
+    client = plain_client(port)
+    deadline = time.monotonic() + _LONGEST_START_SECONDS
     for bucket in (BUCKET, PUBLIC):
         while True:
             try:
@@ -108,15 +142,32 @@ def _make_buckets(port, server, log):
 
 
 class Request(NamedTuple):
+    """One entry of the proxy's log.
+
+    Attributes:
+        method: The HTTP method.
+        path: The path with its query.
+        range: The Range header, if there was one.
+        bytes: The lengths of the request's body and the answer's, added up.
+        fault: The kind of fault that the request met, if any.
+    """
+
     method: str
-    path: str  # With its query.
+    path: str
     range: str | None
-    bytes: int  # Of both bodies.
+    bytes: int
     fault: str | None
 
 
 @dataclasses.dataclass
 class Fault:
+    """A rule for spoiling requests. `Proxy.fail` explains its first five fields.
+
+    Attributes:
+        over: Set once the fault has been ended.
+        met: Set once a request has met the fault.
+    """
+
     kind: str
     times: float
     method: str | None
@@ -125,20 +176,36 @@ class Fault:
     over: threading.Event = dataclasses.field(default_factory=threading.Event)
     met: threading.Event = dataclasses.field(default_factory=threading.Event)
 
+    def applies_to(self, method, path):
+        """Tells whether the fault still lasts, and is meant for such requests."""
+        if not self.times or self.method not in (None, method):
+            return False
+        return re.search(self.path, path) is not None
+
     def end(self):
+        """Spoils no more requests, and frees those that are stalled or held."""
         self.times = 0
         self.over.set()
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """Passes requests on after `delay` seconds, or drops them while `down`. Lists them in `log`."""
+    """Passes requests on to the server at the port `upstream`, inside a `with` block.
+
+    Attributes:
+        delay: The seconds by which every request is held up.
+        down: While it is true, every request is dropped.
+        log: The requests so far.
+        environment: The variables that lead a client to this proxy, with dummy keys.
+    """
 
     request_queue_size = 256
 
     def __init__(self, upstream):
         super().__init__((HOST, 0), _Handler)
-        self.upstream, self.delay, self.down, self.log = upstream, 0.0, False, []
-        self._faults, self._guard, self._draws = [], threading.Lock(), random.Random(0)
+        self.upstream = upstream
+        self.delay = 0.0
+        self.down = False
+        self.log = []
         self.environment = {
             "AWS_ENDPOINT_URL": f"http://{HOST}:{self.server_port}",
             "AWS_ACCESS_KEY_ID": KEY,
@@ -149,9 +216,15 @@ class Proxy(http.server.ThreadingHTTPServer):
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "no_proxy": HOST,
         }
+        self._faults = []
+        self._faults_lock = threading.Lock()
+        self._random = random.Random(0)
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        serving = threading.Thread(
+            target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True
+        )
+        serving.start()
         return self
 
     def __exit__(self, *error):
@@ -160,83 +233,127 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.server_close()
 
     def fail(self, kind, times=float("inf"), method=None, path="", share=1.0):
-        """Spoils a `share` of the requests whose path matches the expression `path`.
+        """Begins to spoil requests, and returns the `Fault`.
 
-        "throttle" answers 503 SlowDown. "cut" passes the request on, and closes the connection
-        halfway through the answer. "drop" closes it at once. "stall" never answers. "hold" lets
-        the request go on when the fault is ended.
+        Args:
+            kind: "throttle" answers 503 SlowDown. "cut" passes the request on, and closes the
+                connection halfway through the answer. "drop" closes it at once. "stall" never
+                answers. "hold" lets the request go on when the fault is ended.
+            times: How many requests to spoil.
+            method: The HTTP method of those requests, or None for any.
+            path: A regular expression that is searched for in their path and query.
+            share: The chance that a request which fits is spoiled.
         """
         assert kind in ("throttle", "cut", "drop", "stall", "hold")
-        self._faults.append(Fault(kind, times, method, path, share))
-        return self._faults[-1]
+        fault = Fault(kind, times, method, path, share)
+        self._faults.append(fault)
+        return fault
 
     def heal(self):
+        """Ends all faults, and an outage."""
         self.down = False
         for fault in self._faults:
             fault.end()
 
     def fault_for(self, method, path):
-        with self._guard:
+        """Returns the fault that spoils this request, and counts it; or None if there is none."""
+        with self._faults_lock:
             for fault in self._faults:
-                fits = fault.times and fault.method in (None, method)
-                if fits and re.search(fault.path, path) and self._draws.random() < fault.share:
+                if fault.applies_to(method, path) and self._random.random() < fault.share:
                     fault.times -= 1
                     fault.met.set()
                     return fault
         return None
 
     def handle_error(self, request, client_address):
-        """Clients that are killed or time out hang up."""
+        """Prints nothing, since clients that are killed or time out hang up all the time."""
+
+
+class _Answer(NamedTuple):
+    status: int
+    headers: list[tuple[str, object]]
+    body: bytes
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
+    """Serves one client's connection, over a connection of its own to the real server."""
+
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
     def setup(self):
         super().setup()
-        self.onward = http.client.HTTPConnection(HOST, self.server.upstream)
+        self.upstream = http.client.HTTPConnection(HOST, self.server.upstream)
 
     def finish(self):
-        self.onward.close()
+        self.upstream.close()
         super().finish()
 
     def relay(self):
-        proxy, length = self.server, int(self.headers.get("Content-Length", 0))
-        sent = self.rfile.read(length)
+        """Passes one request on and sends its answer back, unless a fault says otherwise."""
+        proxy = self.server
+        length = int(self.headers.get("Content-Length", 0))
+        request_body = self.rfile.read(length)
         fault = proxy.fault_for(self.command, self.path)
-        kind = "drop" if proxy.down or len(sent) < length else fault and fault.kind
+        kind = fault.kind if fault else None
+        client_has_gone = len(request_body) < length
+        if proxy.down or client_has_gone:
+            kind = "drop"
         time.sleep(proxy.delay)
         if kind in ("stall", "hold"):
             fault.over.wait()
-        status, headers, body = 503, [("Content-Length", len(_SLOW_DOWN))], b""
-        if kind == "throttle" and self.command != "HEAD":
-            body = _SLOW_DOWN
-        elif kind in (None, "cut", "hold"):
-            status, headers, body = self.ask(sent)
-        size = len(sent) + len(body)
-        proxy.log.append(Request(self.command, self.path, self.headers["Range"], size, kind))
+
         self.close_connection = kind in ("drop", "stall", "cut")
-        if kind in ("drop", "stall") or (kind == "cut" and not body):
+        if kind in ("drop", "stall"):
+            self.record(len(request_body), kind)
             return
-        self.send_response_only(status)
-        for name, value in headers:
+        answer = self.throttled() if kind == "throttle" else self.ask_upstream(request_body)
+        self.record(len(request_body) + len(answer.body), kind)
+        if kind != "cut":
+            self.send_answer(answer)
+        elif answer.body:
+            first_half = answer.body[: len(answer.body) // 2]
+            self.send_answer(answer._replace(body=first_half))
+
+    do_GET = relay
+    do_HEAD = relay
+    do_PUT = relay
+    do_POST = relay
+    do_DELETE = relay
+
+    def record(self, size, fault_kind):
+        request = Request(self.command, self.path, self.headers["Range"], size, fault_kind)
+        self.server.log.append(request)
+
+    def throttled(self):
+        """Returns S3's answer to too many requests. That to a HEAD has no body."""
+        body = b"" if self.command == "HEAD" else _SLOW_DOWN
+        return _Answer(503, [("Content-Length", len(_SLOW_DOWN))], body)
+
+    def ask_upstream(self, request_body):
+        """Sends this request to the real server, and returns its answer."""
+        # The Host header is signed, so it goes on as it came.
+        headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+        self.upstream.request(self.command, self.path, request_body or None, headers)
+        response = self.upstream.getresponse()
+        body = response.read()
+
+        answer_headers = []
+        for name, value in response.getheaders():
+            if name.lower() not in ("transfer-encoding", "connection", "content-length"):
+                answer_headers.append((name, value))
+        length = len(body)
+        if self.command == "HEAD":
+            length = response.getheader("Content-Length", 0)
+        answer_headers.append(("Content-Length", length))
+        return _Answer(response.status, answer_headers, body)
+
+    def send_answer(self, answer):
+        self.send_response_only(answer.status)
+        for name, value in answer.headers:
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if kind == "cut" else body)
-
-    def ask(self, sent):
-        # The Host header is signed, so it goes on as it came.
-        headers = {k: v for k, v in self.headers.items() if k.lower() != "expect"}
-        self.onward.request(self.command, self.path, sent or None, headers)
-        answer = self.onward.getresponse()
-        body = answer.read()
-        own = ("transfer-encoding", "connection", "content-length")
-        kept = [(k, v) for k, v in answer.getheaders() if k.lower() not in own]
-        length = answer.getheader("Content-Length", 0) if self.command == "HEAD" else len(body)
-        return answer.status, [*kept, ("Content-Length", length)], body
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+        self.wfile.write(answer.body)
 
     def log_message(self, *message):
         pass
@@ -244,6 +361,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def running():
-    """The server, behind a proxy."""
+    """Runs the server behind a proxy, and gives the proxy."""
     with seaweed() as port, Proxy(port) as proxy:
         yield proxy

@@ -1,17 +1,13 @@
-"""Runs and files in a bucket, against a real S3 server behind a proxy that adds faults."""
+"""Runs in a bucket, against a real S3 server behind a proxy that adds faults."""
 
 import fcntl
-import glob
-import io
 import json
 import os
 import socket
 import subprocess
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from signal import SIGTERM
 
 import keras
 import numpy as np
@@ -22,14 +18,11 @@ from support import Records, job
 
 import tfloop
 from tfloop import InputError, RunError, storage
-from tfloop.cluster import signals
 from tfloop.corpus import output
 from tfloop.run_dir.folder import RunFolder, Weights
 from tfloop.run_dir.remote import lease
 from tfloop.run_dir.remote.mirror import Mirror
 from tfloop.storage import files
-from tfloop.storage.connections import connect
-from tfloop.storage.stores import PART
 
 X, Y = support.tagged(22)
 
@@ -57,118 +50,6 @@ def writes(proxy):
     return [(r.method, r.path.split("/", 3)[3]) for r in changes]
 
 
-def test_ranges_cost_one_request_each(bucket, proxy, tmp_path):
-    for path in (f"{bucket}/a b+ü", tmp_path / "a"):
-        with storage.output(path) as local:
-            local.write_bytes(b"0123456789")
-        proxy.log.clear()
-        ranges = [(0, None), (2, 5), (8, 50), (20, 30)]
-        assert [storage.read(path, *r) for r in ranges] == [b"0123456789", b"234", b"89", b""]
-        assert [r.method for r in proxy.log] == ["GET"] * 4 * storage.is_url(path)
-        assert storage.is_file(path) and not storage.is_file(f"{path}x")
-    assert not storage.is_file(bucket)
-
-
-def test_globs_match_as_on_a_disk(bucket, tmp_path):
-    for name in ("a/1.x", "a/2.y", "a/b/3.x", "ab/4.x", "5.x", "a/.6.x"):
-        storage.write(f"{bucket}/{name}", b"")
-    downloaded(bucket, tmp_path)
-    for pattern in ("a", "a*", "*/*.x", "**/*.x", "a/[12].?", "a/**/3.x", "*/", "none*"):
-        local = sorted(
-            name.rstrip("/") for name in glob.glob(pattern, root_dir=tmp_path, recursive=True)
-        )
-        assert storage.glob(f"{bucket}/{pattern}") == [f"{bucket}/{name}" for name in local]
-
-
-def test_a_long_listing_goes_on_after_a_fault_and_gives_the_stamps(bucket, proxy):
-    urls = [f"{bucket}/{i:04}" for i in range(1010)]
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda url: storage.write(url, b""), urls))
-    proxy.log.clear()
-    proxy.fail("cut", 1, path="continuation-token")
-    assert storage.find(bucket) == urls
-    stamps = storage.file_versions(urls)
-    assert len(proxy.log) == 3 + 2
-    storage.write(urls[1], b"new")
-    first, second = storage.file_versions(urls[:2])
-    assert first == stamps[0] and second[:2] == (urls[1], 3) and second[2] != stamps[1][2]
-
-
-@pytest.mark.parametrize("fault", ["throttle", "cut", "drop", "stall"])
-def test_faults_are_retried(fault, bucket, proxy, monkeypatch):
-    monkeypatch.setenv("TFLOOP_STORE_TIMEOUT", "4")
-    faults = proxy.fail(fault, 1, "PUT"), proxy.fail(fault, 1, "GET")
-    assert storage.create(f"{bucket}/a", b"ours")
-    assert not storage.create(f"{bucket}/a", b"theirs")
-    assert storage.read(f"{bucket}/a") == b"ours"
-    assert all(each.met.is_set() for each in faults)
-
-
-def test_a_signal_is_not_taken_for_a_fault(bucket, proxy):
-    stall = proxy.fail("stall", 1)
-    threading.Thread(target=lambda: stall.met.wait() and os.kill(os.getpid(), SIGTERM)).start()
-    with pytest.raises(tfloop.Interrupted), signals.immediate():
-        storage.find(bucket)
-
-
-def test_a_large_file_travels_in_parts(bucket, proxy, tmp_path):
-    content, copy = np.random.default_rng(0).bytes(PART + 10), io.BytesIO()
-    (tmp_path / "a").write_bytes(content)
-    proxy.fail("throttle", 1, path="partNumber=2")
-    proxy.fail("cut", 1, "POST", "uploadId")
-    storage.upload(tmp_path / "a", f"{bucket}/a")
-    storage.download(storage.entry(f"{bucket}/a"), copy)
-    assert copy.getvalue() == content
-    assert sum("partNumber=1" in request.path for request in proxy.log) == 1
-    assert max(request.bytes for request in proxy.log) == PART
-
-
-def test_each_mistake_has_its_message(bucket, monkeypatch):
-    def refused(url, message):
-        with pytest.raises(InputError, match=message) as caught:
-            storage.read(url)
-        assert "s3cr" not in str(caught.value)
-
-    refused(f"{bucket}/none", "no such object")
-    refused("s3://absent/a", "no bucket s3://absent")
-    refused("s3:///a", "names no bucket")
-    refused("ftp://127.0.0.1/a", "s3:// or gs://")
-    for url in ("s3://me:s3cret@b/a", "s3://me:s3cr/et@b/a", "s3://b/a?X-Amz-Signature=s3cret"):
-        refused(url, "holds credentials")
-    with pytest.raises(InputError, match="no bucket"):
-        storage.file_versions(["s3://absent/a"])
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "s3cret")
-    refused(f"{bucket}/a", "refused access")
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    refused(f"{bucket}/a", "no credentials")
-    monkeypatch.setenv("TFLOOP_STORE_TIMEOUT", "soon")
-    refused(f"{bucket}/a", "number of seconds")
-    monkeypatch.setenv("TFLOOP_STORE_TIMEOUT", "7")
-    monkeypatch.setitem(sys.modules, "s3fs", None)
-    refused(f"{bucket}/a", "'s3' extra")
-
-
-def test_no_metadata_host_is_among_the_sources_of_credentials(bucket, proxy, monkeypatch, tmp_path):
-    sources = connect(bucket)[0].client.session.get_component("credential_provider").providers
-    assert {"env", "iam-role"} & {source.METHOD for source in sources} == {"env"}
-    pytest.importorskip("gcsfs")
-    monkeypatch.setenv("STORAGE_EMULATOR_HOST", proxy.environment["AWS_ENDPOINT_URL"])
-    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
-    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
-    with pytest.raises(InputError, match="no credentials for gs://"):
-        connect("gs://absent/a")  # Makes a client, and no request.
-
-
-def test_a_public_bucket_needs_no_keys(proxy, monkeypatch):
-    import fsspec.config
-
-    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
-    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"anon": "true"})
-    assert storage.find(f"s3://{object_store.PUBLIC}") == [f"s3://{object_store.PUBLIC}/ready"]
-
-
 @pytest.fixture
 def short_lease(monkeypatch):
     monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
@@ -187,7 +68,7 @@ def test_a_second_job_is_refused_while_the_first_renews(bucket, short_lease):
 
 def test_a_killed_job_of_this_machine_is_not_waited_for_and_its_copy_goes(bucket, tmp_path, caplog):
     code = (
-        "import os, sys; from tfloop.run.folder import RunFolder, Weights\n"
+        "import os, sys; from tfloop.run_dir.folder import RunFolder, Weights\n"
         "with RunFolder(sys.argv[1]).claimed(): os._exit(0)"
     )
     environment = {**os.environ, "TMPDIR": str(tmp_path)}

@@ -1,14 +1,21 @@
-"""Files by path or by URL. Any thread may call these, and none needs TensorFlow."""
+"""Files by path, or by the URL of an object in a bucket.
+
+Any thread may call these functions, and none of them needs TensorFlow. Each request to a store is
+repeated while it fails in a way that may pass; see `failures`.
+"""
 
 from tfloop.storage.failures import Missing, Refused, guarded
-from tfloop.storage.listings import entries, entry, file_versions, find, glob
+from tfloop.storage.globs import glob
+from tfloop.storage.listings import entries, entry, find
 from tfloop.storage.objects import create, delete, download, is_file, read, upload, write
 from tfloop.storage.scratch import output, shown, staging, stand_in
 from tfloop.storage.stores import Entry
 from tfloop.storage.urls import absolute, checked, is_url, names_folder
+from tfloop.storage.versions import FileVersion, file_versions
 
 __all__ = [
     "Entry",
+    "FileVersion",
     "Missing",
     "Refused",
     "absolute",

@@ -10,11 +10,18 @@ from typing import TypeVar
 from tfloop.errors import InputError, RunError, log
 
 T = TypeVar("T")
-_FIRST_CONTACT = 15.0  # A store that never answered is more likely misnamed than down.
-_LONGEST_PAUSE = 5.0
-_REMEMBERED = 30.0
-# Of its own, so that a failure leaves the draws of the user's program as they were.
-_JITTER = random.SystemRandom()
+
+# A store that has never answered is more likely misnamed than down, so it gets less time.
+_FIRST_CONTACT_SECONDS = 15.0
+_WARN_AFTER_SECONDS = 15.0
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 5.0
+# For so long after giving up, a request gets one try only. Otherwise each request that is made on
+# the way out of the program would wait as long again.
+_HOPELESS_SECONDS = 30.0
+
+# Not the global generator, so that a failure leaves the draws of the user's program as they were.
+_jitter = random.SystemRandom()
 _guard: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar(
     "guard", default=None
 )
@@ -25,11 +32,15 @@ class Missing(InputError):
 
 
 class Refused(InputError):
-    """The store does not let these credentials do that."""
+    """The store denies the request to these credentials."""
 
 
 class Transient(Exception):
-    """A failure that may pass: throttling, a server's error, a time-out or a cut connection."""
+    """A failure that may pass: throttling, a server's error, a time-out or a cut connection.
+
+    Attributes:
+        answered: Whether the failure was an answer from the store, which proves that it exists.
+    """
 
     def __init__(self, cause: str, *, answered: bool) -> None:
         super().__init__(cause)
@@ -38,7 +49,10 @@ class Transient(Exception):
 
 @contextlib.contextmanager
 def guarded(check: Callable[[], None] | None) -> Iterator[None]:
-    """Calls `check` before each try of this thread's requests, so that it can call them off."""
+    """Calls `check` before each try of each request that this thread makes inside the block.
+
+    `check` calls the request off by raising. None lifts the guard of an enclosing block.
+    """
     token = _guard.set(check)
     try:
         yield
@@ -46,43 +60,71 @@ def guarded(check: Callable[[], None] | None) -> Iterator[None]:
         _guard.reset(token)
 
 
+def _ask_guard() -> None:
+    """Calls the check of the enclosing `guarded` block, if there is one."""
+    check = _guard.get()
+    if check is not None:
+        with guarded(None):  # The check may make requests of its own.
+            check()
+
+
 class Retries:
-    """Repeats one store's requests until they have failed for `patience` seconds."""
+    """Repeats the requests to one store until one of them has failed for `patience` seconds."""
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._answered = self._warned = False
+        self._has_answered = False
+        self._has_warned = False
         self._hopeless_until = 0.0
 
     def run(self, url: object, request: Callable[[], T]) -> T:
-        began, pause = None, 0.1
+        """Returns the result of `request`, which is repeated while it raises `Transient`.
+
+        The pauses between the tries double. `url` only serves the messages.
+
+        Raises:
+            RunError: If the patience has run out.
+        """
+        failing_since = None
+        pause = _FIRST_PAUSE_SECONDS
         while True:
-            if check := _guard.get():
-                with guarded(None):  # It may make requests of its own.
-                    check()
+            _ask_guard()
             try:
                 result = request()
             except Transient as failure:
-                now = time.monotonic()
-                began = began or now
-                self._answered |= failure.answered
-                patience = self._patience if self._answered else min(self._patience, _FIRST_CONTACT)
-                if now >= began + patience or now < self._hopeless_until:
-                    # What is tried on the way out of the program must not wait as long again.
-                    self._hopeless_until = now + _REMEMBERED
-                    raise RunError(
-                        f"The store of {url} failed for {patience:g} s ({failure}). What was "
-                        "saved before is whole. Check the network and the store's address, and "
-                        "run the same command again; TFLOOP_STORE_TIMEOUT sets the seconds to wait."
-                    ) from None
-                if now > began + _FIRST_CONTACT and not self._warned:
-                    self._warned = True
-                    log.warning(f"The store of {url} fails ({failure}). Still trying.")
-                time.sleep(min(pause * _JITTER.uniform(0.5, 1.5), began + patience - now))
-                pause = min(2 * pause, _LONGEST_PAUSE)
+                if failing_since is None:
+                    failing_since = time.monotonic()
+                self._pause_or_give_up(url, failure, failing_since, pause)
+                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
             except (Missing, Refused, FileExistsError):
-                self._answered = True
+                self._has_answered = True
                 raise
             else:
-                self._answered, self._hopeless_until = True, 0.0
+                self._has_answered = True
+                self._hopeless_until = 0.0
                 return result
+
+    def _pause_or_give_up(
+        self, url: object, failure: Transient, failing_since: float, pause: float
+    ) -> None:
+        """Sleeps for about `pause` seconds after a failed try, or raises if the time is up."""
+        if failure.answered:
+            self._has_answered = True
+        patience = self._patience
+        if not self._has_answered:
+            patience = min(patience, _FIRST_CONTACT_SECONDS)
+        deadline = failing_since + patience
+
+        now = time.monotonic()
+        if now >= deadline or now < self._hopeless_until:
+            self._hopeless_until = now + _HOPELESS_SECONDS
+            raise RunError(
+                f"The store of {url} failed for {patience:g} s ({failure}). What was "
+                "saved before is whole. Check the network and the store's address, and "
+                "run the same command again; TFLOOP_STORE_TIMEOUT sets the seconds to wait."
+            ) from None
+        if now > failing_since + _WARN_AFTER_SECONDS and not self._has_warned:
+            self._has_warned = True
+            log.warning(f"The store of {url} fails ({failure}). Still trying.")
+        jittered_pause = pause * _jitter.uniform(0.5, 1.5)
+        time.sleep(min(jittered_pause, deadline - now))

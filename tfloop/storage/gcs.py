@@ -3,23 +3,29 @@
 import logging
 import os
 from collections.abc import Mapping
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from tfloop.errors import InputError, Interrupted
 from tfloop.storage.failures import Missing, Refused, Transient
-from tfloop.storage.stores import PART, Entry, Store
+from tfloop.storage.stores import PART_BYTES, Entry, Store
 from tfloop.storage.urls import Address
 
 
 class Gcs(Store):
+    """The store behind gs:// URLs.
+
+    gcsfs's own retries cannot be turned off. Every call has a time limit, which cuts them short.
+    """
+
     def __init__(self, patience: float, settings: Mapping[str, Any]) -> None:
+        """Makes the client. `settings` are those of fsspec's configuration."""
         from gcsfs.core import GCSFileSystem
 
         super().__init__(patience)
         token = settings.get("token") or _credentials_file()
-        # gcsfs logs a traceback for each failure, and its own retries cannot be turned off.
-        # The time limit of each call cuts them short.
+        # gcsfs logs a traceback for each failure.
         logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
         try:
             self.client = GCSFileSystem(
@@ -33,76 +39,91 @@ class Gcs(Store):
                 "with `gcloud auth application-default login`, or give another key file."
             ) from None
 
-    def get(self, at: Address, start: int, stop: int | None) -> bytes:
-        limit = self.time_for(PART if stop is None else stop - start)
-        return self.request(at, self.client.cat_file, str(at), start=start, end=stop, timeout=limit)
+    def get(self, address: Address, start: int, stop: int | None) -> bytes:
+        expected_size = PART_BYTES if stop is None else stop - start
+        limit = self.time_limit(expected_size)
+        return self.request(
+            address, self.client.cat_file, str(address), start=start, end=stop, timeout=limit
+        )
 
-    def head(self, at: Address) -> Entry:
-        found = self.request(at, self.client.info, str(at), timeout=self.time_for(0))
-        if found["type"] != "file":
-            raise self.explain(at, FileNotFoundError())
-        return _entry(found)
+    def head(self, address: Address) -> Entry:
+        info = self.request(address, self.client.info, str(address), timeout=self.time_limit(0))
+        if info["type"] != "file":
+            raise _missing(address)
+        return _entry_from(info)
 
-    def listed(self, prefix: Address, deep: bool) -> list[Entry]:
-        folder, _, start = prefix.key.rpartition("/")
-        call = self.client.find if deep else self.client.ls
+    def list_entries(self, prefix: Address, *, deep: bool) -> list[Entry]:
+        folder, _, start_of_name = prefix.key.rpartition("/")
+        list_folder = self.client.find if deep else self.client.ls
         try:
-            found = self.request(
+            listing = self.request(
                 prefix,
-                call,
+                list_folder,
                 f"{prefix.bucket}/{folder}",
-                prefix=start,
+                prefix=start_of_name,
                 detail=True,
-                timeout=self.time_for(PART),
+                timeout=self.time_limit(PART_BYTES),
             )
         except Missing:
             return []
-        entries = map(_entry, found.values() if deep else found)
+        if deep:
+            listing = listing.values()  # `find` gives a dict by name, and `ls` a list.
+        entries = [_entry_from(info) for info in listing]
         return [entry for entry in entries if entry.url.startswith(str(prefix))]
 
-    def put(self, at: Address, content: bytes, mode: str) -> None:
-        limit = self.time_for(len(content))
-        self.request(at, self.client.pipe_file, str(at), content, mode=mode, timeout=limit)
+    def put_in_parts(self, address: Address, path: Path, size: int) -> None:
+        self.request(
+            address,
+            self.client.put_file,
+            str(path),
+            str(address),
+            chunksize=PART_BYTES,
+            timeout=self.time_limit(size),
+        )
 
-    def put_in_parts(self, at: Address, path: Path, size: int) -> None:
-        limit = self.time_for(size)
-        self.request(at, self.client.put_file, str(path), str(at), chunksize=PART, timeout=limit)
-
-    def delete(self, at: Address) -> None:
-        self.request(at, self.client.rm_file, str(at), timeout=self.time_for(0))
-
-    def explain(self, at: Address, error: Exception) -> Exception:
+    def translate_error(self, address: Address, error: Exception) -> Exception:
         from google.auth.exceptions import RefreshError
 
         status = getattr(error, "code", None)
         if isinstance(error, FileNotFoundError):
-            return Missing(f"Cannot read {at}: there is no such object or bucket. Check the URL.")
-        if isinstance(error, FileExistsError) or status == 412:
-            return FileExistsError(str(at))
-        if status == 416:
-            return EOFError(str(at))
-        expired = isinstance(error, RefreshError) and not error.retryable
-        if expired or status in (401, 403) or str(error).startswith("Forbidden"):
+            return _missing(address)
+        if isinstance(error, FileExistsError) or status == HTTPStatus.PRECONDITION_FAILED:
+            return FileExistsError(str(address))
+        if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return EOFError(str(address))
+        has_expired = isinstance(error, RefreshError) and not error.retryable
+        is_denied = status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+        if has_expired or is_denied or str(error).startswith("Forbidden"):
             return Refused(
-                f"The store refused access to {at}. Check that the Google credentials are "
+                f"The store refused access to {address}. Check that the Google credentials are "
                 "current, and that they have the rights to this bucket."
             )
-        if isinstance(error, ValueError) or status == 400:
-            return InputError(f"The store rejected a request for {at}. Check the URL.")
-        said = f"HTTP {status}" if status else type(error).__name__
-        return Transient(said, answered=bool(status))
+        if isinstance(error, ValueError) or status == HTTPStatus.BAD_REQUEST:
+            return InputError(f"The store rejected a request for {address}. Check the URL.")
+        if status:
+            return Transient(f"HTTP {status}", answered=True)
+        return Transient(type(error).__name__, answered=False)
 
 
-def _entry(found: Mapping[str, Any]) -> Entry:
-    if found["type"] != "file":
-        return Entry(f"gs://{found['name'].rstrip('/')}/", 0, "")
-    return Entry(f"gs://{found['name']}", found["size"], str(found.get("generation")))
+def _missing(address: Address) -> Missing:
+    return Missing(f"Cannot read {address}: there is no such object or bucket. Check the URL.")
+
+
+def _entry_from(info: Mapping[str, Any]) -> Entry:
+    """Turns gcsfs's description of an object or a folder into an entry."""
+    url = f"gs://{info['name']}"
+    if info["type"] != "file":
+        return Entry.of_folder(url.rstrip("/") + "/")
+    return Entry(url, info["size"], version=str(info.get("generation")))
 
 
 def _credentials_file() -> str:
-    """Left to itself, gcsfs would go on to ask a host that the user did not name."""
-    gcloud = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
-    default = os.path.join(gcloud, "application_default_credentials.json")
+    """Returns the path of the user's Google credentials, or raises if there is no such file.
+
+    If gcsfs looked for them itself, it would go on to ask a host that the user did not name.
+    """
+    gcloud_folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
+    default = os.path.join(gcloud_folder, "application_default_credentials.json")
     path = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or default
     if not os.path.isfile(path):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Reading and writing one file. An object appears whole or not at all."""
+"""Reads and writes one file. An object in a bucket appears whole or not at all."""
 
 import contextlib
 import os
@@ -8,82 +8,119 @@ from typing import IO
 from tfloop.errors import InputError
 from tfloop.storage.connections import connect
 from tfloop.storage.failures import Missing
-from tfloop.storage.stores import PART, Entry
+from tfloop.storage.stores import PART_BYTES, Entry
 from tfloop.storage.urls import StrPath, is_url
 
 
 def read(path: StrPath, start: int = 0, stop: int | None = None) -> bytes:
-    """The bytes from `start` to `stop`, in one request. They are fewer only where the file ends."""
+    """Returns the bytes of a file or object from `start` to `stop`, by default to its end.
+
+    They are fewer only where the file ends before `stop`. For a URL this takes one request.
+    """
     if stop is not None and stop <= start:
         return b""
     if is_url(path):
-        store, at = connect(str(path))
-        try:
-            return store.get(at, start, stop)
-        except EOFError:
-            return b""
+        return _read_object(str(path), start, stop)
+    return _read_local_file(path, start, stop)
+
+
+def _read_object(url: str, start: int, stop: int | None) -> bytes:
+    store, address = connect(url)
+    try:
+        return store.get(address, start, stop)
+    except EOFError:  # The range begins past the end.
+        return b""
+
+
+def _read_local_file(path: StrPath, start: int, stop: int | None) -> bytes:
     try:
         with open(path, "rb") as file:
-            if start:
+            if start:  # A pipe can be read from its start, but cannot seek.
                 file.seek(start)
-            return file.read(-1 if stop is None else stop - start)
+            if stop is None:
+                return file.read()
+            return file.read(stop - start)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def is_file(path: StrPath) -> bool:
+    """Tells whether a file or an object of this name exists. A folder does not count."""
     if not is_url(path):
         return os.path.isfile(path)
-    store, at = connect(str(path))
+    store, address = connect(str(path))
+    if not address.key or address.key.endswith("/"):
+        return False
     try:
-        return bool(at.key) and not at.key.endswith("/") and bool(store.head(at))
+        store.head(address)
     except Missing:
         return False
+    return True
 
 
 def download(entry: Entry, file: IO[bytes]) -> None:
-    """Copies a listed object, or the one that has replaced it since, into an empty file."""
-    store, at = connect(entry.url)
-    while entry.size > PART:
-        for start in range(0, entry.size, PART):
-            file.write(read(entry.url, start, start + PART))
-        before, entry = entry, store.head(at)
-        if entry == before:
+    """Copies a listed object, or the one that has replaced it since, into an empty file.
+
+    A large object comes in parts. If it is replaced meanwhile, those may be of two versions, so the
+    download begins again. fsspec's `get_file` would not notice.
+    """
+    store, address = connect(entry.url)
+    while entry.size > PART_BYTES:
+        for start in range(0, entry.size, PART_BYTES):
+            file.write(read(entry.url, start, start + PART_BYTES))
+        current_entry = store.head(address)
+        if current_entry == entry:
             return
-        file.seek(0)  # The pieces may be of two versions.
+        entry = current_entry
+        file.seek(0)
         file.truncate()
     file.write(read(entry.url))
 
 
 def write(url: str, content: bytes) -> None:
-    store, at = connect(url)
-    store.put(at, content, "overwrite")
+    """Writes an object, in place of any that has this URL."""
+    store, address = connect(url)
+    store.put(address, content, mode="overwrite")
 
 
 def create(url: str, content: bytes) -> bool:
-    """Writes an object unless there is one. `content` must be like no other writer's."""
-    store, at = connect(url)
+    """Writes an object unless there is one already, and tells whether this call wrote it.
+
+    Of several writers that try at once, only one succeeds. Each must give different `content`,
+    since that is how a writer knows its object again.
+    """
+    store, address = connect(url)
     try:
-        store.put(at, content, "create")
+        store.put(address, content, mode="create")
     except FileExistsError:
-        # It may be ours, from a try whose answer was lost.
-        with contextlib.suppress(Missing):
+        # The object may be ours, from a try whose answer was lost.
+        try:
             return read(url) == content
-        return False
+        except Missing:
+            return False
     return True
 
 
 def upload(path: Path, url: str, size: int | None = None) -> None:
-    """Copies a local file. With `size`, what was appended after so many bytes may be left out."""
-    size = path.stat().st_size if size is None else size
-    if size > PART:
-        store, at = connect(url)
-        store.put_in_parts(at, path, size)
+    """Copies a local file to a URL.
+
+    Args:
+        path: The file.
+        url: The object to write or replace.
+        size: For a file that is still growing, how many of its bytes must arrive. Those after them
+            may be left out. By default it is the file's present size.
+    """
+    if size is None:
+        size = path.stat().st_size
+    if size > PART_BYTES:
+        store, address = connect(url)
+        store.put_in_parts(address, path, size)
     else:
-        write(url, read(path, 0, size))
+        write(url, read(path, stop=size))
 
 
 def delete(url: str) -> None:
-    store, at = connect(url)
+    """Deletes an object, if there is one."""
+    store, address = connect(url)
     with contextlib.suppress(Missing):
-        store.delete(at)
+        store.delete(address)

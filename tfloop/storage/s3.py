@@ -1,151 +1,211 @@
-"""Amazon S3 and the servers that speak its protocol, through s3fs."""
+"""Amazon S3 and the servers that speak its protocol, through s3fs.
+
+Listings and uploads in parts are made here, one request at a time. s3fs's `find` and `put_file`
+can only be repeated as a whole, so that one failure would send every page or part again, and a
+job could not look at its lease between the parts.
+"""
 
 import contextlib
+import math
 import os
 from collections.abc import Mapping
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from tfloop.errors import InputError, RunError, one_line, without_passwords
 from tfloop.storage.failures import Missing, Refused, Transient
-from tfloop.storage.stores import CONNECTIONS, PART, Entry, Store
+from tfloop.storage.stores import PART_BYTES, Entry, Store
 from tfloop.storage.urls import Address
 
-_MOST_PARTS = 10_000
-_PASSING = {
-    *("SlowDown", "RequestTimeout", "Throttling", "ThrottlingException", "IncompleteBody"),
-    *("InternalError", "BadDigest", "XAmzContentSHA256Mismatch", "ConditionalRequestConflict"),
+_MOST_CONNECTIONS = 64
+_MOST_PARTS = 10_000  # S3's limit for one object.
+_LONGEST_CONNECT_SECONDS = 5.0
+_TRANSIENT_CODES = {
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "InternalError",
     "OperationAborted",
+    "RequestTimeout",
+    "SlowDown",
+    "Throttling",
+    "ThrottlingException",
+    "XAmzContentSHA256Mismatch",
 }
-_BAD_KEYS = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
+_BAD_TOKEN_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
 
 
 class S3(Store):
+    """The store behind s3:// URLs."""
+
     def __init__(self, patience: float, settings: Mapping[str, Any]) -> None:
+        """Makes the client, and no request. `settings` are those of fsspec's configuration."""
         import s3fs
         from aiobotocore.session import AioSession
 
         super().__init__(patience)
         session = AioSession(profile=settings.get("profile"))
-        if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "false":
-            # It would ask a host that the user did not name.
+        may_ask_metadata_host = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
+        if not may_ask_metadata_host:
+            # This source of credentials would ask a host that the user did not name.
             session.get_component("credential_provider").remove("iam-role")
+        # The retries of botocore and s3fs are off, so that only those of `request` apply.
         self.client = s3fs.S3FileSystem(
             anon=str(settings.get("anon")).lower() in ("true", "1"),
             session=session,
             skip_instance_cache=True,
             use_listings_cache=False,
             config_kwargs={
-                "connect_timeout": min(5.0, self.silence),
-                "read_timeout": self.silence,
-                "max_pool_connections": CONNECTIONS,
+                "connect_timeout": min(_LONGEST_CONNECT_SECONDS, self.silence_seconds),
+                "read_timeout": self.silence_seconds,
+                "max_pool_connections": _MOST_CONNECTIONS,
                 **settings.get("config_kwargs", {}),
                 "retries": {"total_max_attempts": 1},
             },
         )
         self.client.retries = 1
 
-    def get(self, at: Address, start: int, stop: int | None) -> bytes:
-        return self.request(at, self.client.cat_file, str(at), start=start, end=stop)
+    def get(self, address: Address, start: int, stop: int | None) -> bytes:
+        return self.request(address, self.client.cat_file, str(address), start=start, end=stop)
 
-    def head(self, at: Address) -> Entry:
-        found = self._call(at, "head_object", Key=at.key)
-        return Entry(str(at), found["ContentLength"], found["ETag"].strip('"'))
+    def head(self, address: Address) -> Entry:
+        # Not s3fs's `info`, which goes on to list the bucket if the object is missing.
+        answer = self._call_api(address, "head_object", Key=address.key)
+        return Entry(str(address), answer["ContentLength"], _version_in(answer))
 
-    def listed(self, prefix: Address, deep: bool) -> list[Entry]:
-        # Page by page, or one failure would begin a long listing anew.
-        root, found = f"s3://{prefix.bucket}/", []
-        query = {"Prefix": prefix.key} if deep else {"Prefix": prefix.key, "Delimiter": "/"}
+    def list_entries(self, prefix: Address, *, deep: bool) -> list[Entry]:
+        root = f"s3://{prefix.bucket}/"
+        query = {"Prefix": prefix.key}
+        if not deep:
+            query["Delimiter"] = "/"
+        entries = []
         while True:
-            page = self._call(prefix, "list_objects_v2", **query)
+            page = self._call_api(prefix, "list_objects_v2", **query)
             for item in page.get("Contents", ()):
-                found.append(Entry(root + item["Key"], item["Size"], item["ETag"].strip('"')))
-            found += [
-                Entry(root + item["Prefix"], 0, "") for item in page.get("CommonPrefixes", ())
-            ]
+                entries.append(Entry(root + item["Key"], item["Size"], _version_in(item)))
+            for folder in page.get("CommonPrefixes", ()):
+                entries.append(Entry.of_folder(root + folder["Prefix"]))
             if not page.get("IsTruncated"):
-                return found
+                return entries
             query["ContinuationToken"] = page["NextContinuationToken"]
 
-    def put(self, at: Address, content: bytes, mode: str) -> None:
-        limit = self.time_for(len(content))
-        self.request(at, self.client.pipe_file, str(at), content, mode=mode, timeout=limit)
-
-    def put_in_parts(self, at: Address, path: Path, size: int) -> None:
-        begun = self._call(at, "create_multipart_upload", Key=at.key)
-        upload = {"Key": at.key, "UploadId": begun["UploadId"]}
-        length, parts = max(PART, -(-size // _MOST_PARTS)), []
+    def put_in_parts(self, address: Address, path: Path, size: int) -> None:
+        answer = self._call_api(address, "create_multipart_upload", Key=address.key)
+        upload_id = answer["UploadId"]
         try:
-            with open(path, "rb") as file:
-                for number, start in enumerate(range(0, size, length), 1):
-                    part = {"PartNumber": number, "Body": file.read(min(length, size - start))}
-                    sent = self._call(
-                        at, "upload_part", timeout=self.time_for(length), **upload, **part
-                    )
-                    parts.append({"PartNumber": number, "ETag": sent["ETag"]})
-            try:
-                self._call(
-                    at, "complete_multipart_upload", MultipartUpload={"Parts": parts}, **upload
-                )
-            except Missing:
-                # An earlier try may have completed it, with only the answer lost.
-                if self.head(at).size != size:
-                    raise
+            parts = self._send_parts(address, upload_id, path, size)
+            self._join_parts(address, upload_id, parts, size)
         except Exception:
+            # S3 would keep the parts, and bill for them.
             with contextlib.suppress(InputError, RunError):
-                self._call(at, "abort_multipart_upload", **upload)
+                self._call_api(
+                    address, "abort_multipart_upload", Key=address.key, UploadId=upload_id
+                )
             raise
 
-    def delete(self, at: Address) -> None:
-        self._call(at, "delete_object", Key=at.key)
+    def _send_parts(
+        self, address: Address, upload_id: str, path: Path, size: int
+    ) -> list[dict[str, int | str]]:
+        """Uploads the first `size` bytes of a file, and returns each part's number and ETag."""
+        part_size = max(PART_BYTES, math.ceil(size / _MOST_PARTS))
+        parts = []
+        with open(path, "rb") as file:
+            for number, start in enumerate(range(0, size, part_size), 1):
+                answer = self._call_api(
+                    address,
+                    "upload_part",
+                    Key=address.key,
+                    UploadId=upload_id,
+                    PartNumber=number,
+                    Body=file.read(min(part_size, size - start)),
+                    timeout=self.time_limit(part_size),
+                )
+                parts.append({"PartNumber": number, "ETag": answer["ETag"]})
+        return parts
 
-    def _call(self, at: Address, method: str, **keywords: Any) -> Any:
-        extra = self.client.req_kw  # Who pays.
-        return self.request(at, self.client.call_s3, method, Bucket=at.bucket, **extra, **keywords)
+    def _join_parts(
+        self, address: Address, upload_id: str, parts: list[dict[str, int | str]], size: int
+    ) -> None:
+        """Ends an upload, so that its parts appear as one object of `size` bytes."""
+        try:
+            self._call_api(
+                address,
+                "complete_multipart_upload",
+                Key=address.key,
+                UploadId=upload_id,
+                MultipartUpload={"Parts": parts},
+            )
+        except Missing:
+            # An earlier try may have ended the upload, with only its answer lost.
+            if self.head(address).size != size:
+                raise
 
-    def explain(self, at: Address, error: Exception) -> Exception:
+    def _call_api(self, address: Address, method: str, **keywords: Any) -> dict[str, Any]:
+        """Makes one call of S3's API on the bucket of `address`, with retries."""
+        payer = self.client.req_kw  # Says that the requester pays, if the user has set that.
+        return self.request(
+            address, self.client.call_s3, method, Bucket=address.bucket, **payer, **keywords
+        )
+
+    def translate_error(self, address: Address, error: Exception) -> Exception:
         from botocore import exceptions
 
-        cause = error.__cause__ if hasattr(error.__cause__, "response") else error
-        if isinstance(cause, exceptions.ClientError):
-            status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-            return _answer(at, status, cause.response.get("Error", {}).get("Code", ""))
+        # s3fs turns the store's answer into an OSError, and keeps botocore's error as the cause.
+        original = error.__cause__ if hasattr(error.__cause__, "response") else error
+        if isinstance(original, exceptions.ClientError):
+            status = original.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+            code = original.response.get("Error", {}).get("Code", "")
+            return _error_for_answer(address, status, code)
         if isinstance(error, exceptions.NoCredentialsError | exceptions.PartialCredentialsError):
             return InputError(
-                f"There are no credentials for {at}. Set AWS_ACCESS_KEY_ID and "
+                f"There are no credentials for {address}. Set AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE; AWS_EC2_METADATA_DISABLED=false to use "
                 "this machine's role; or FSSPEC_S3_ANON=true for a public bucket."
             )
-        passing = exceptions.ConnectionError, exceptions.HTTPClientError
-        cut = exceptions.IncompleteReadError, exceptions.FlexibleChecksumError
-        settings = exceptions.BotoCoreError, ValueError, TypeError
-        if isinstance(error, settings) and not isinstance(error, passing + cut):
-            return InputError(
-                f"Cannot reach {at} with these AWS settings: {without_passwords(one_line(error))}"
-            )
+        network_errors = (
+            exceptions.ConnectionError,
+            exceptions.HTTPClientError,
+            exceptions.IncompleteReadError,
+            exceptions.FlexibleChecksumError,
+        )
+        client_errors = (exceptions.BotoCoreError, ValueError, TypeError)
+        if isinstance(error, client_errors) and not isinstance(error, network_errors):
+            cause = without_passwords(one_line(error))
+            return InputError(f"Cannot reach {address} with these AWS settings: {cause}")
         return Transient(type(error).__name__, answered=False)
 
 
-def _answer(at: Address, status: int, code: str) -> Exception:
-    said = f"HTTP {status}" if code in ("", str(status)) else f"HTTP {status}, {code}"
-    if code in _PASSING or status in (408, 429) or (status >= 500 and status != 501):
-        return Transient(said, answered=True)
+def _version_in(description: Mapping[str, Any]) -> str:
+    """Returns the ETag from S3's description of an object, without its quotes."""
+    return description["ETag"].strip('"')
+
+
+def _error_for_answer(address: Address, status: int, code: str) -> Exception:
+    """Returns the error to raise when S3 answers with this HTTP status and error code."""
+    answer = f"HTTP {status}"
+    if code not in ("", str(status)):
+        answer += f", {code}"
+    is_server_error = status >= 500 and status != HTTPStatus.NOT_IMPLEMENTED
+    is_busy = status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+    if code in _TRANSIENT_CODES or is_busy or is_server_error:
+        return Transient(answer, answered=True)
     if code == "NoSuchBucket":
         return InputError(
-            f"There is no bucket s3://{at.bucket}. Create it, or check AWS_ENDPOINT_URL."
+            f"There is no bucket s3://{address.bucket}. Create it, or check AWS_ENDPOINT_URL."
         )
-    if status == 404:
-        return Missing(f"Cannot read {at}: there is no such object. Check the URL.")
-    if status in (401, 403) or code in _BAD_KEYS:
+    if status == HTTPStatus.NOT_FOUND:
+        return Missing(f"Cannot read {address}: there is no such object. Check the URL.")
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) or code in _BAD_TOKEN_CODES:
         return Refused(
-            f"The store refused access to {at} ({said}). Check that the AWS credentials are "
+            f"The store refused access to {address} ({answer}). Check that the AWS credentials are "
             "current, and that they have the rights to this bucket."
         )
-    if status == 412:
-        return FileExistsError(str(at))
-    if status == 416:
-        return EOFError(str(at))
+    if status == HTTPStatus.PRECONDITION_FAILED:
+        return FileExistsError(str(address))
+    if status == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+        return EOFError(str(address))
     return InputError(
-        f"The store rejected a request for {at} ({said}). Check the URL, AWS_ENDPOINT_URL and "
-        "AWS_DEFAULT_REGION."
+        f"The store rejected a request for {address} ({answer}). Check the URL, AWS_ENDPOINT_URL "
+        "and AWS_DEFAULT_REGION."
     )

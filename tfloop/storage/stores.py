@@ -1,69 +1,118 @@
-"""What tfloop asks of an object store."""
+"""What tfloop asks of an object store, and what all stores do alike through fsspec."""
 
 import abc
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from tfloop.errors import Interrupted
 from tfloop.storage.failures import Retries
 from tfloop.storage.urls import Address
 
+if TYPE_CHECKING:
+    from fsspec.asyn import AsyncFileSystem
+
 T = TypeVar("T")
-CONNECTIONS = 64
-PART = 16 << 20  # Larger files travel in pieces, so that a failure costs only one.
+
+# Larger files travel in parts of this size, so that a failure costs only one part.
+PART_BYTES = 16 << 20
 _SLOWEST_BYTES_PER_SECOND = 20_000
+_SHORTEST_SILENCE_SECONDS = 1.0
+_LONGEST_SILENCE_SECONDS = 15.0
 
 
 class Entry(NamedTuple):
-    url: str  # Ends with a slash for a folder.
+    """An object or a folder, as a listing shows it.
+
+    Attributes:
+        url: Its URL, which ends with a slash for a folder.
+        size: Its length in bytes; 0 for a folder.
+        version: A text from the store that changes with the content; empty for a folder.
+    """
+
+    url: str
     size: int
-    version: str  # Changes with the content.
+    version: str
+
+    @classmethod
+    def of_folder(cls, url: str) -> "Entry":
+        """Returns the entry that stands for all objects under `url`, which ends with a slash."""
+        return cls(url, size=0, version="")
 
 
 class Store(abc.ABC):
-    """Each method tries again by itself, and raises only tfloop's errors and FileExistsError."""
+    """An fsspec file system, with tfloop's time limits, retries and messages around it.
+
+    Each method tries again by itself. It raises only tfloop's errors, EOFError for a range that
+    begins past an object's end, and FileExistsError for a name that is taken.
+
+    Attributes:
+        client: The file system, which the subclass makes.
+        silence_seconds: How long the store may send nothing before a request has timed out.
+    """
+
+    client: "AsyncFileSystem"
 
     def __init__(self, patience: float) -> None:
-        self.silence = min(15.0, max(1.0, patience / 4))  # After which a request has timed out.
+        """`patience` is the number of seconds for which a failing request is repeated."""
+        silence = max(_SHORTEST_SILENCE_SECONDS, patience / 4)  # Leaves time for several tries.
+        self.silence_seconds = min(silence, _LONGEST_SILENCE_SECONDS)
         self._retries = Retries(patience)
 
-    def request(self, at: Address, call: Callable[..., T], *args: Any, **keywords: Any) -> T:
-        def once() -> T:
+    def request(self, address: Address, call: Callable[..., T], *args: Any, **keywords: Any) -> T:
+        """Returns `call(*args, **keywords)`, with retries, and with its errors translated.
+
+        `call` is a method of the client, and `address` is what the messages name.
+        """
+
+        def try_once() -> T:
             try:
                 return call(*args, **keywords)
             except Interrupted:  # From a signal's handler.
                 raise
             except Exception as error:
                 # Without its cause, whose text may quote a key or a signature.
-                raise self.explain(at, error) from None
+                raise self.translate_error(address, error) from None
 
-        return self._retries.run(at, once)
+        return self._retries.run(address, try_once)
 
-    def time_for(self, size: int) -> float:
-        """The limit for sending `size` bytes, where no client notices a peer that stops reading."""
-        return 2 * self.silence + size / _SLOWEST_BYTES_PER_SECOND
+    def time_limit(self, size: int) -> float:
+        """Returns the seconds that one try may take in all, if it moves `size` bytes.
 
-    @abc.abstractmethod
-    def explain(self, at: Address, error: Exception) -> Exception:
-        """A client's error as one of `failures`, as EOFError for a range past the end, or as
-        FileExistsError for a name that is taken."""
+        No client would otherwise notice a peer that has stopped reading.
+        """
+        return 2 * self.silence_seconds + size / _SLOWEST_BYTES_PER_SECOND
 
-    @abc.abstractmethod
-    def get(self, at: Address, start: int, stop: int | None) -> bytes: ...
+    def put(self, address: Address, content: bytes, mode: Literal["overwrite", "create"]) -> None:
+        """Writes an object. The mode "create" raises FileExistsError if there is one already."""
+        limit = self.time_limit(len(content))
+        self.request(
+            address, self.client.pipe_file, str(address), content, mode=mode, timeout=limit
+        )
 
-    @abc.abstractmethod
-    def head(self, at: Address) -> Entry: ...
-
-    @abc.abstractmethod
-    def listed(self, prefix: Address, deep: bool) -> list[Entry]:
-        """The objects whose keys begin so; unless `deep`, folders stand for their content."""
-
-    @abc.abstractmethod
-    def put(self, at: Address, content: bytes, mode: str) -> None: ...
+    def delete(self, address: Address) -> None:
+        """Deletes an object. If there is none, some stores raise `Missing`."""
+        self.request(address, self.client.rm_file, str(address), timeout=self.time_limit(0))
 
     @abc.abstractmethod
-    def put_in_parts(self, at: Address, path: Path, size: int) -> None: ...
+    def get(self, address: Address, start: int, stop: int | None) -> bytes:
+        """Returns an object's bytes from `start` to `stop`, or to its end if that is None."""
 
     @abc.abstractmethod
-    def delete(self, at: Address) -> None: ...
+    def head(self, address: Address) -> Entry:
+        """Returns the entry of one object, or raises `Missing`."""
+
+    @abc.abstractmethod
+    def list_entries(self, prefix: Address, *, deep: bool) -> list[Entry]:
+        """Returns the objects whose URLs begin with `prefix`, in any order.
+
+        Unless `deep`, the objects in a subfolder are replaced by one entry for that folder.
+        """
+
+    @abc.abstractmethod
+    def put_in_parts(self, address: Address, path: Path, size: int) -> None:
+        """Uploads at least the first `size` bytes of a large file. The object appears whole."""
+
+    @abc.abstractmethod
+    def translate_error(self, address: Address, error: Exception) -> Exception:
+        """Returns the error to raise in place of the client's. `Transient` leads to a retry."""

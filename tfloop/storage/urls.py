@@ -1,4 +1,4 @@
-"""What a URL of a bucket is made of."""
+"""Tells URLs from paths, takes them apart, and refuses those that tfloop cannot use."""
 
 import os
 import re
@@ -8,8 +8,15 @@ from tfloop.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
+_BUCKET_NAME = re.compile(r"[\w.-]+", re.ASCII)
+_SECRET_IN_QUERY = re.compile(
+    r"[?&][\w-]*(signature|credential|token|key|keyid|secret)=", re.IGNORECASE
+)
+
 
 class Address(NamedTuple):
+    """The parts of the URL `scheme://bucket/key`. `str` joins them again."""
+
     scheme: str
     bucket: str
     key: str
@@ -19,20 +26,23 @@ class Address(NamedTuple):
 
 
 def is_url(path: StrPath) -> bool:
+    """Tells whether `path` is written as a URL, of any scheme."""
     return "://" in str(path)
 
 
 def absolute(path: StrPath) -> str:
-    """A name that holds in any working directory. A URL is checked, and stays as it is."""
+    """Returns a name that holds in any working directory. A URL is checked, and stays as it is."""
     text = checked(path)
-    return text if is_url(text) else os.path.abspath(text)
+    if is_url(text):
+        return text
+    return os.path.abspath(text)
 
 
 def checked(path: StrPath) -> str:
-    """A path or a URL as text. Refuses a URL that cannot be used."""
+    """Returns a path or URL as a string, or raises InputError for a URL that cannot be used."""
     text = os.fspath(path)
     if is_url(text):
-        address(text)
+        parse_url(text)
     elif text.startswith(("s3:/", "gs:/")):
         raise InputError(
             f"A path begins with {text[:4]}, like a URL that has lost a slash. Give URLs as "
@@ -42,27 +52,38 @@ def checked(path: StrPath) -> str:
 
 
 def names_folder(path: StrPath) -> bool:
-    """Whether no file can have this name. An object may have a folder's, but for its slash."""
-    if is_url(checked(path)):
-        return not address(str(path)).key.rpartition("/")[2]
-    return os.path.isdir(path)
+    """Tells whether `path` can only mean a folder, so that no file can be written under it.
+
+    That holds for a local folder that exists, and for a URL that ends with its bucket or with a
+    slash. Any other URL can name an object, even if a folder of that name exists too.
+    """
+    if not is_url(checked(path)):
+        return os.path.isdir(path)
+    key = parse_url(str(path)).key
+    return not key or key.endswith("/")
 
 
-def address(url: str) -> Address:
-    scheme, _, rest = url.partition("://")
-    bucket, _, key = rest.partition("/")
-    # A secret may hold a slash, so the colon before it counts as much as the @ after it.
-    signed = re.search(r"[?&][\w-]*(signature|credential|token|key|keyid|secret)=", rest, re.I)
-    if signed or "@" in bucket or (":" in bucket and "@" in key):
+def parse_url(url: str) -> Address:
+    """Splits a URL into its parts.
+
+    Raises:
+        InputError: If it holds credentials, has a scheme other than s3 and gs, or names no bucket.
+    """
+    scheme, _, location = url.partition("://")
+    bucket, _, key = location.partition("/")
+    # A password may hold a slash, which leaves its colon in `bucket` and the @ after it in `key`.
+    has_login = "@" in bucket or (":" in bucket and "@" in key)
+    if has_login or _SECRET_IN_QUERY.search(location):
         raise InputError(
             f"A URL ({scheme}://...) holds credentials, which tfloop would store with the run. "
             "Take them out, and give them in the environment; see docs/storage.md."
         )
     if scheme not in ("s3", "gs"):
+        without_query = url.partition("?")[0]
         raise InputError(
-            f"Cannot use {url.partition('?')[0]}: tfloop takes paths, and URLs that begin with "
+            f"Cannot use {without_query}: tfloop takes paths, and URLs that begin with "
             "s3:// or gs://. Mount that storage, or copy the files."
         )
-    if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
+    if not _BUCKET_NAME.fullmatch(bucket):
         raise InputError(f"{url} names no bucket. Write it as {scheme}://BUCKET/PATH.")
     return Address(scheme, bucket, key)

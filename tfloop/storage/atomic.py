@@ -1,0 +1,64 @@
+"""Writes local files so that each is whole or absent, whenever the process is killed."""
+
+import contextlib
+import os
+import tempfile
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from tfloop.errors import RunError
+from tfloop.storage.scratch import shown
+
+# The suffix of a file that is still being written, or that a killed process has left.
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError in the block into a RunError which says that `path` cannot be written."""
+    try:
+        yield
+    except BrokenPipeError:  # The output's reader has gone, which is no fault of the disk.
+        raise
+    except OSError as error:
+        name = shown(path)
+        is_stand_in = name != str(path)
+        if is_stand_in:
+            name = f"the copy of {name} in {tempfile.gettempdir()} (TMPDIR)"
+        raise RunError(
+            f"Cannot write {name}: {error.strerror or error}. What was saved before is whole; "
+            "make room or mend the permissions, and run the same command again."
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, keep_existing: bool = False) -> Iterator[IO[bytes]]:
+    """Gives a file to write, which takes the place of `path` once all of it is on the disk.
+
+    If the block raises, `path` stays as it was. Missing folders are made.
+
+    Args:
+        path: The file to write or replace.
+        keep_existing: Whether to drop the new file if `path` exists by the end of the block.
+    """
+    # Not the process id, which repeats across the nodes that share a folder.
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}{PARTIAL}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with open(partial, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            if not (keep_existing and path.exists()):
+                os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Writes or replaces a file in UTF-8. Characters that UTF-8 cannot hold become escapes."""
+    with replacing(path) as file:
+        file.write(text.encode(errors="backslashreplace"))

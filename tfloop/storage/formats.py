@@ -1,0 +1,129 @@
+"""The two kinds of file that tfloop stores: JSON, and archives of arrays.
+
+Both carry the number of their format, and those of a newer tfloop are refused. An archive is an
+.npz file with a JSON header beside its arrays. Reading one never unpickles anything.
+"""
+
+import json
+import math
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from tfloop.errors import InputError
+from tfloop.storage.atomic import replacing, write_text
+from tfloop.storage.scratch import shown
+
+# The number of the format that this version writes. It reads all earlier ones too.
+FORMAT = 3
+_HEADER_NAME = "header.json"
+_ARRAY_SUFFIX = ".npy"
+
+
+class Damaged(Exception):
+    """An archive is missing, is cut short, or fails its checksums."""
+
+
+class Archive(NamedTuple):
+    """The content of an archive: its JSON header, and its arrays by name."""
+
+    header: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Writes or replaces a JSON file, with the format's number added."""
+    text = strict_json({"format": FORMAT, **content}, indent=1)
+    write_text(path, text + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Returns what `write_json` was given, or raises InputError if the file cannot be read."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {shown(path)}: {cause}.") from error
+    _pop_format(content, path)
+    return content
+
+
+def strict_json(content: Mapping[str, Any], indent: int | None = None) -> str:
+    """Returns JSON in which top-level NaNs and infinities are null, so that any parser reads it."""
+    finite_content = dict(content)
+    for key, value in content.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            finite_content[key] = None
+    return json.dumps(finite_content, indent=indent)
+
+
+def write_archive(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+    """Writes or replaces an archive. The format's number is added to its header."""
+    header_text = json.dumps({"format": FORMAT, **header})
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(_HEADER_NAME), header_text)
+        for name, array in arrays.items():
+            with archive.open(name + _ARRAY_SUFFIX, "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, np.asarray(array), allow_pickle=False)
+
+
+def read_archive(path: Path) -> Archive:
+    """Returns the header and the arrays that `write_archive` was given.
+
+    Raises:
+        Damaged: If the file is missing or cannot be read whole.
+        InputError: If a newer tfloop wrote it.
+    """
+    try:
+        with zipfile.ZipFile(path) as archive:
+            header = json.loads(archive.read(_HEADER_NAME))
+            _pop_format(header, path)
+            return Archive(header, _read_arrays(archive))
+    except InputError:
+        raise
+    except Exception as error:  # Damage shows as nearly any error of zipfile, json or NumPy.
+        raise Damaged(f"{shown(path)} is damaged ({error})") from error
+
+
+def _read_arrays(archive: zipfile.ZipFile) -> dict[str, np.ndarray]:
+    """Returns the arrays of an open archive by name, and tests their checksums."""
+    arrays = {}
+    for member_name in archive.namelist():
+        if member_name == _HEADER_NAME:
+            continue
+        name = member_name.removesuffix(_ARRAY_SUFFIX)
+        with archive.open(member_name) as member:
+            arrays[name] = np.lib.format.read_array(member, allow_pickle=False)
+            member.read()  # The checksum is tested at the member's end.
+    return arrays
+
+
+def is_whole(path: Path) -> bool:
+    """Tells whether an archive exists and passes its checksums, without keeping its arrays."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            first_bad_member = archive.testzip()
+            return first_bad_member is None and _HEADER_NAME in archive.namelist()
+    except Exception:  # As in `read_archive`.
+        return False
+
+
+def begin_array(file: IO[bytes], shape: tuple[int, ...], dtype: npt.DTypeLike) -> None:
+    """Writes the header of an .npy file, whose rows can then follow a few at a time."""
+    header = {
+        "descr": np.dtype(dtype).str,
+        "fortran_order": False,
+        "shape": tuple(int(length) for length in shape),
+    }
+    np.lib.format.write_array_header_1_0(file, header)
+
+
+def _pop_format(content: dict[str, Any], path: Path) -> None:
+    """Takes the format's number out of `content`, and raises if it is too new to be read."""
+    number = content.pop("format", FORMAT)
+    if number > FORMAT:
+        raise InputError(f"{shown(path)} has format {number}, from a newer tfloop. Upgrade tfloop.")
