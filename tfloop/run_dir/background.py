@@ -7,11 +7,12 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
+# The newest writer of each folder, by the folder's real path.
 _writers: weakref.WeakValueDictionary[str, "BackgroundWriter"] = weakref.WeakValueDictionary()
 
 
 class BackgroundWriter:
-    """A queue of writes to one folder.
+    """A queue of writes to one folder, which a thread works through while there are any.
 
     The disk goes through the same states as if each write were done at once, only later. After a
     write has failed, none of those behind it is done.
@@ -19,52 +20,58 @@ class BackgroundWriter:
 
     def __init__(self, folder: Path) -> None:
         self._queue: collections.deque[Callable[[], None]] = collections.deque()
-        self._submitted = 0
-        self._finished = 0
+        self._submitted_count = 0
+        self._finished_count = 0  # With those that failed or were dropped.
         self._failure: Exception | None = None
         self._cancelled = False
-        self._change = threading.Condition()
+        self._condition = threading.Condition()  # Guards the queue and the counts.
         _writers[os.path.realpath(folder)] = self
 
     def submit(self, write: Callable[[], None]) -> int:
-        """Queues a write, and returns the number by which `wait` knows it."""
-        with self._change:
-            if self._finished == self._submitted:
+        """Queues a write, and returns its number, which `wait` takes as `until`."""
+        with self._condition:
+            is_idle = self._finished_count == self._submitted_count
+            if is_idle:
                 threading.Thread(target=self._work, name="tfloop-writer", daemon=True).start()
             self._queue.append(write)
-            self._submitted += 1
-            return self._submitted
+            self._submitted_count += 1
+            return self._submitted_count
 
     def wait(self, seconds: float | None = None, until: int | None = None) -> bool:
-        """Waits for the write numbered `until`, by default the last, and tells whether it is over.
+        """Waits for a write and all before it, and tells whether they are over.
 
-        It may have failed, which `check` tells.
+        A write that has failed is over too; `check` raises its error.
+
+        Args:
+            seconds: The longest time to wait, or None for no limit.
+            until: The number of the write, by default that of the last one so far.
         """
-        with self._change:
-            wanted = self._submitted if until is None else until
-            return self._change.wait_for(lambda: self._finished >= wanted, seconds)
+        with self._condition:
+            number = self._submitted_count if until is None else until
+            return self._condition.wait_for(lambda: self._finished_count >= number, seconds)
 
     def check(self) -> None:
-        """Raises the error of a write that has failed."""
+        """Raises the error of a write that has failed, if one has."""
         if self._failure:
             raise self._failure
 
     def cancel(self) -> None:
-        """Drops the writes that have not begun."""
+        """Drops the writes that have not begun, and all that are submitted later."""
         self._cancelled = True
 
     def _work(self) -> None:
-        more = True
-        while more:
+        """Does the queued writes, on a thread that ends when there are none left."""
+        has_more = True
+        while has_more:
             self._write_next()
-            with self._change:
-                self._finished += 1
-                more = self._finished < self._submitted
-                self._change.notify_all()
+            with self._condition:
+                self._finished_count += 1
+                has_more = self._finished_count < self._submitted_count
+                self._condition.notify_all()
 
     def _write_next(self) -> None:
         """Does one write. Its arrays are freed on return, before anyone hears that it is over."""
-        with self._change:
+        with self._condition:
             write = self._queue.popleft()
         if self._failure or self._cancelled:
             return
@@ -75,7 +82,7 @@ class BackgroundWriter:
 
 
 def wait_for_writes(folder: Path) -> None:
-    """Returns once all that this process has queued for `folder` is over."""
+    """Returns once all writes that this process has queued for `folder` are over."""
     writer = _writers.get(os.path.realpath(folder))
-    if writer:
+    if writer is not None:
         writer.wait()

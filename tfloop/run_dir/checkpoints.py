@@ -1,11 +1,10 @@
-"""A run's checkpoints: one archive each, whole or absent."""
+"""A run's checkpoints. Each is one archive, which is whole or absent."""
 
-import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,16 +16,43 @@ from tfloop.storage import files
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint that has been read.
+
+    Attributes:
+        path: Its file.
+        header: The state that is not arrays, such as the run's "progress".
+        arrays: The variables' values by name. Those in frozen.npz are not among them yet.
+    """
+
     path: Path
     header: dict[str, Any]
     arrays: dict[str, np.ndarray]
 
+    @classmethod
+    def read(cls, path: Path) -> "Checkpoint":
+        """Reads a checkpoint's file, or raises `files.Damaged`."""
+        header, arrays = files.read_archive(path)
+        return cls(path, header, arrays)
+
+
+class _NumberedFile(NamedTuple):
+    """A checkpoint's file, and the step or epoch in its name."""
+
+    number: int
+    path: Path
+
 
 class Checkpoints:
-    """`step-N.npz` files, of which the newest few stay, and `epoch-N.npz` files, which all do."""
+    """The folder of a run's checkpoints.
+
+    It holds `step-N.npz` files, of which the newest few stay, and `epoch-N.npz` files, which all
+    stay. If the run is in a bucket, `directory` lies in `mirror`, and its files are empty until
+    they are fetched.
+    """
 
     def __init__(self, directory: Path, mirror: Mirror | None = None) -> None:
-        self.directory, self._mirror = directory, mirror
+        self.directory = directory
+        self._mirror = mirror
 
     def save(
         self,
@@ -36,57 +62,100 @@ class Checkpoints:
         keep: int,
         lasting_epoch: int | None,
     ) -> None:
+        """Writes a checkpoint, and then removes those that are no longer needed.
+
+        Args:
+            step: The step that the run has reached.
+            header: The state that is not arrays.
+            arrays: The variables' values by name.
+            keep: How many `step-N.npz` files stay, this one included.
+            lasting_epoch: If given, the checkpoint is also written as that epoch's file.
+        """
         if lasting_epoch is not None:
             files.write_archive(self.directory / f"epoch-{lasting_epoch:05}.npz", header, arrays)
         files.write_archive(self.directory / f"step-{step:09}.npz", header, arrays)
-        stored = self._numbered("step")
+        self._prune(step, keep)
+
+    def _prune(self, step: int, keep: int) -> None:
+        """Removes all `step-N.npz` files but the newest `keep` of those up to `step`."""
+        step_files = self._numbered_files("step")
         # Any later ones were passed over as damaged, and would crowd out the good ones.
-        later = [path for number, path in stored if number > step]
-        for path in later + [path for number, path in stored if number <= step][keep:]:
+        later = [file.path for file in step_files if file.number > step]
+        up_to_step = [file.path for file in step_files if file.number <= step]
+        for path in later + up_to_step[keep:]:
             path.unlink(missing_ok=True)
             if self._mirror:
                 self._mirror.remove(path)
 
     def newest(self, *, warn: bool = True) -> Checkpoint | None:
-        """The newest checkpoint that is whole; None if none was ever written."""
-        candidates = self.paths()
-        for path in candidates:
-            if not self.fetch(path):
+        """Returns the newest checkpoint that is whole, or None if there is no checkpoint.
+
+        With `warn`, each damaged one that is passed over is logged.
+
+        Raises:
+            InputError: If there are checkpoints, and all are damaged.
+        """
+        paths = self.paths()
+        if not paths:
+            return None
+        for path in paths:
+            if not self.fetch(path):  # A running job has pruned it, so there are newer ones.
                 return self.newest(warn=warn)
             try:
-                return Checkpoint(path, *files.read_archive(path))
+                return Checkpoint.read(path)
             except files.Damaged as damage:
                 if warn:
                     log.warning(f"The checkpoint {damage}. Falling back to the one before.")
-        if candidates:
-            raise InputError(
-                f"Every checkpoint in {storage.shown(self.directory)} is damaged. Restore one from "
-                "a backup, or start again in another model_dir."
-            )
-        return None
+        raise InputError(
+            f"Every checkpoint in {storage.shown(self.directory)} is damaged. Restore one from "
+            "a backup, or start again in another model_dir."
+        )
 
     def at(self, step: int) -> Checkpoint | None:
-        """A whole checkpoint of that step, if there is one."""
-        named = [path for number, path in self._numbered("step") if number == step]
-        for path in filter(self.fetch, named + [path for _, path in self._numbered("epoch")]):
-            with contextlib.suppress(files.Damaged):
-                checkpoint = Checkpoint(path, *files.read_archive(path))
-                if checkpoint.header["progress"]["step"] == step:
-                    return checkpoint
+        """Returns a whole checkpoint that was written at `step`, or None if there is none."""
+        candidates = [file.path for file in self._numbered_files("step") if file.number == step]
+        # Only its header tells at which step an epoch's file was written.
+        candidates += [file.path for file in self._numbered_files("epoch")]
+        for path in candidates:
+            if not self.fetch(path):
+                continue
+            try:
+                checkpoint = Checkpoint.read(path)
+            except files.Damaged:
+                continue
+            if checkpoint.header["progress"]["step"] == step:
+                return checkpoint
         return None
 
     def paths(self) -> list[Path]:
-        """Newest first. Their files can be read after `fetch`."""
-        return [path for kind in ("step", "epoch") for _, path in self._numbered(kind)]
+        """Returns the files of the steps and then those of the epochs, each kind newest first.
+
+        Call `fetch` before reading one.
+        """
+        numbered_files = self._numbered_files("step") + self._numbered_files("epoch")
+        return [file.path for file in numbered_files]
 
     def fetch(self, path: Path) -> bool:
-        """Downloads a checkpoint that is in a bucket. False if it has been pruned there."""
-        return not self._mirror or self._mirror.fetch(path)
+        """Makes a checkpoint's file readable, by downloading it if the run is in a bucket.
+
+        Returns False if it has been pruned from the bucket since it was listed.
+        """
+        if self._mirror is None:
+            return True
+        return self._mirror.fetch(path)
 
     def fetch_newest(self) -> list[Path]:
-        """The newest one's file, whole or not, if there is one."""
-        return list(filter(self.fetch, self.paths()[:1]))
+        """Fetches the newest checkpoint's file, whole or not. Returns a list of it, or of none."""
+        paths = self.paths()
+        if paths and self.fetch(paths[0]):
+            return [paths[0]]
+        return []
 
-    def _numbered(self, kind: str) -> list[tuple[int, Path]]:
-        matches = (re.fullmatch(rf"{kind}-(\d+)\.npz", p.name) for p in self.directory.glob("*"))
-        return sorted(((int(m[1]), self.directory / m[0]) for m in matches if m), reverse=True)
+    def _numbered_files(self, kind: Literal["step", "epoch"]) -> list[_NumberedFile]:
+        """Returns the files of one kind, with the highest number first."""
+        numbered_files = []
+        for path in self.directory.glob("*"):
+            match = re.fullmatch(rf"{kind}-(\d+)\.npz", path.name)
+            if match:
+                numbered_files.append(_NumberedFile(int(match[1]), path))
+        return sorted(numbered_files, reverse=True)

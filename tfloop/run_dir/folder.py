@@ -1,10 +1,10 @@
-"""Where things are in a run's folder."""
+"""A run's folder: where its files are, who may write them, and how its weights are read."""
 
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -17,40 +17,72 @@ from tfloop.run_dir.remote.mirror import mirror_of
 from tfloop.storage import files
 from tfloop.util.lock import locked
 
+T = TypeVar("T")
+
+# The group in an archive for what layers store besides their weights, such as a vocabulary.
 LAYER_STATE = "layer_state"
 
 
 class Weights(NamedTuple):
-    header: dict[str, Any]  # Their `step`; for the best, also its `monitor`, `value` and `epoch`.
-    values: list[np.ndarray]  # In the order of `model.weights`.
+    """The weights of a run's model at one step.
+
+    Attributes:
+        header: Their `step`; for the best weights also the `monitor`, its `value` and the `epoch`.
+        values: The arrays, in the order of `model.weights`.
+        layer_state: The arrays of the group `LAYER_STATE`, by their names in an archive.
+    """
+
+    header: dict[str, Any]
+    values: list[np.ndarray]
     layer_state: Mapping[str, np.ndarray]
 
 
 class LostBest(InputError):
-    """A run had best weights, and has them no more."""
+    """A run's best weights are missing or damaged, and no checkpoint holds them."""
 
 
-def numbered(group: str, arrays: Sequence[Any]) -> dict[str, Any]:
-    """Names for storing a list of arrays in an archive."""
-    return {f"{group}/{i:05}": array for i, array in enumerate(arrays)}
+def numbered(group: str, arrays: Sequence[T]) -> dict[str, T]:
+    """Returns a list's items by their names in an archive: "group/00000", "group/00001", ..."""
+    return {f"{group}/{index:05}": array for index, array in enumerate(arrays)}
 
 
 def members(group: str, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """The list that `numbered` stored."""
+    """Picks one group out of an archive's arrays, as the list that `numbered` was given."""
     return [arrays[name] for name in sorted(arrays) if name.startswith(f"{group}/")]
 
 
 class RunFolder:
-    """Its paths are local. For a URL they lie in a copy, which is fresh when this is made.
+    """The files of one run, on a disk or in a bucket.
+
+    All its paths are local. For a run in a bucket they lie in this process's copy of the folder,
+    which is brought up to date when a `RunFolder` is made.
 
     Attributes:
+        path: The local folder.
         place: The folder as the user knows it: a path, or the URL.
+        flags: The flags of `train`, as a flagfile.
+        metrics: The history, with a row for each log, validation and epoch.
+        model: The description of the model, the task and the optimizer.
+        data_spec: How records become examples, and the classes.
+        report: The report's page.
+        command: The note that `train` writes last, by which it knows that the run is done.
+        identity: The run's identity in MLflow, so that a resumed job logs to the same run.
+        time_use: Where the run's time went.
+        best: The best weights.
+        thresholds: The decision thresholds for the best weights.
+        frozen: The arrays that are stored once for all archives.
+        checkpoints: The checkpoints.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._mirror = mirror = mirror_of(storage.checked(path))
-        self.path = mirror.path if mirror else Path(path).expanduser()
-        self.place: Path | str = mirror.url if mirror else self.path
+        self._mirror = mirror_of(storage.checked(path))
+        self.place: Path | str
+        if self._mirror:
+            self.path = self._mirror.path
+            self.place = self._mirror.url
+        else:
+            self.path = Path(path).expanduser()
+            self.place = self.path
         self.flags = self.path / "flags.cfg"
         self.metrics = self.path / "metrics.jsonl"
         self.model = self.path / "model.json"
@@ -62,51 +94,73 @@ class RunFolder:
         self.best = self.path / "best" / "weights.npz"
         self.thresholds = self.path / "best" / "thresholds.json"
         self.frozen = FrozenArrays(self.path / "frozen.npz")
-        self.checkpoints = Checkpoints(self.path / "checkpoints", mirror)
+        self.checkpoints = Checkpoints(self.path / "checkpoints", self._mirror)
         self.refresh()
 
     @property
     def in_bucket(self) -> bool:
+        """Whether the run lies in a bucket, so that `path` is only a copy."""
         return self._mirror is not None
 
     def exists(self) -> bool:
-        return self._mirror.exists if self._mirror else self.path.exists()
+        """Tells whether the folder exists. In a bucket it does if the last refresh saw objects."""
+        if self._mirror:
+            return self._mirror.exists
+        return self.path.exists()
 
     def refresh(self) -> None:
-        """Catches up with this process's own saves, and with what others wrote to the bucket."""
+        """Waits for this process's queued writes, and fetches what others wrote to the bucket."""
         background.wait_for_writes(self.path)
         if self._mirror:
             self._mirror.refresh()
 
     def upload(self) -> None:
-        """During a claim: begins to send the files to the bucket, as they are now."""
+        """Begins to send the files, as they are now, to the bucket, and returns at once.
+
+        It does nothing for a local run, or outside `claimed`.
+        """
         if self._mirror:
             self._mirror.push()
 
     def uploaded(self, seconds: float | None = None) -> bool:
-        """Waits so long for the uploads, and tells whether they are done. Raises if one gave up."""
-        uploads = self._mirror and self._mirror.uploads
-        return uploads.wait(seconds) if uploads else True
+        """Waits up to `seconds` for the uploads, and tells whether all have arrived.
+
+        None waits without a limit. If an upload has failed for good, this raises its error.
+        """
+        uploads = self._mirror.uploads if self._mirror else None
+        if uploads is None:
+            return True
+        return uploads.wait(seconds)
 
     def publishing(self, path: Path) -> contextlib.AbstractContextManager[None]:
-        """Wraps the writing of a file that needs no claim."""
-        return self._mirror.publishing(path) if self._mirror else contextlib.nullcontext()
+        """Returns a context for writing `path` with or without a claim, as for the report.
+
+        If the run is in a bucket, the context sees to it that the file is uploaded.
+        """
+        if self._mirror:
+            return self._mirror.publishing(path)
+        return contextlib.nullcontext()
 
     def remove(self, path: Path) -> None:
+        """Removes one of the run's files, if it exists. In a bucket, the next upload does that."""
         path.unlink(missing_ok=True)
         if self._mirror:
             self._mirror.remove(path)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Makes this process the folder's one writer, and clears what a killed one left."""
-        with contextlib.ExitStack() as stack:
+        """Makes this process the folder's one writer, and clears what a killed one has left.
+
+        Raises:
+            InputError: If another job has claimed the folder, or if it cannot be written.
+        """
+        with contextlib.ExitStack() as locks:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                held = stack.enter_context(locked(self.path / ".lock", wait=False))
+                has_file_locks = locks.enter_context(locked(self.path / ".lock", wait=False))
                 if self._mirror:
-                    stack.enter_context(self._mirror.claimed())
-                elif not held:
+                    locks.enter_context(self._mirror.claimed())
+                elif not has_file_locks:
                     log.warning(f"{self.path} has no file locks; a second job is not noticed.")
             except BlockingIOError:
                 raise InputError(
@@ -114,15 +168,24 @@ class RunFolder:
                 ) from None
             except OSError as error:
                 raise InputError(f"Cannot use model_dir {self.place}: {error.strerror}.") from error
-            for directory in (self.path, self.best.parent, self.checkpoints.directory):
-                for leftover in directory.glob(f".*{files.PARTIAL}"):
-                    leftover.unlink(missing_ok=True)
+            self._remove_partial_files()
             yield
 
+    def _remove_partial_files(self) -> None:
+        for directory in (self.path, self.best.parent, self.checkpoints.directory):
+            for leftover in directory.glob(f".*{files.PARTIAL}"):
+                leftover.unlink(missing_ok=True)
+
     def clear_for_new_run(self) -> None:
-        """Drops what a run left that was killed before its first checkpoint, and nothing more."""
-        epochs = sum(row.get("event") == "epoch" for row in history.read(self.metrics))
-        if epochs > 1 or (self.best.exists() and self.report.exists()):
+        """Removes what is left of a run that was killed before its first checkpoint.
+
+        Raises:
+            InputError: If the earlier run got further than that, and has lost its checkpoints.
+        """
+        epoch_count = sum(row.get("event") == "epoch" for row in history.read(self.metrics))
+        # The first epoch's row is written before its checkpoint, so one row proves nothing.
+        had_checkpoints = epoch_count > 1 or (self.best.exists() and self.report.exists())
+        if had_checkpoints:
             raise InputError(
                 f"{self.place} holds a run whose checkpoints are gone, so it cannot go on, and a "
                 "new run would overwrite it. Use another model_dir."
@@ -132,67 +195,98 @@ class RunFolder:
         self.remove(self.time_use)
 
     def require_run(self, flag: str) -> None:
+        """Raises InputError if the folder holds no weights. The message blames `flag`."""
         if not self.best.exists() and not self.checkpoints.paths():
             cause = "holds no checkpoint" if self.path.is_dir() else "is not a folder"
             raise InputError(f"{flag}: {self.place} {cause}. It must be the model_dir of a run.")
 
     def save_best(self, weights: Weights, frozen: Iterable[str] = ()) -> None:
+        """Writes or replaces the best weights. `frozen` is as for `without_frozen`."""
         arrays = {**numbered("weights", weights.values), **weights.layer_state}
-        files.write_archive(self.best, *self.without_frozen(weights.header, arrays, frozen))
+        archive = self.without_frozen(weights.header, arrays, frozen)
+        files.write_archive(self.best, archive.header, archive.arrays)
 
     def without_frozen(
         self, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray], frozen: Iterable[str]
-    ) -> tuple[dict[str, Any], Mapping[str, np.ndarray]]:
-        """`frozen` names the variables that have not changed; layers' own state seldom does."""
-        return self.frozen.without(header, arrays, [*frozen, *_layer_state(arrays)])
+    ) -> files.Archive:
+        """Returns an archive's header and arrays, less the arrays that frozen.npz holds too.
+
+        `frozen` names the variables that have not been trained. The layers' state is compared as
+        well, since it seldom changes.
+        """
+        likely_unchanged = [*frozen, *_layer_state_in(arrays)]
+        return self.frozen.without(header, arrays, likely_unchanged)
 
     def weights(self, which: str) -> Weights:
-        """The model's "best" or "last" weights."""
+        """Returns the model's "best" or "last" weights."""
         if which not in ("best", "last"):
             raise InputError(f"which must be 'best' or 'last', not {which!r}.")
         self.require_run("model_dir")
-        loss = f"{storage.shown(self.best)} is missing"
-        if which == "best" and self.best.exists():
-            try:
-                header, arrays = files.read_archive(self.best)
-                self.frozen.fill(header, arrays, {})
-                return _weights(header, arrays)
-            except files.Damaged as damage:
-                loss = str(damage)
+        if which == "best":
+            return self._best_weights()
+        return self._last_weights()
+
+    def _last_weights(self) -> Weights:
+        """Returns the weights in the newest checkpoint as they were trained, not their averages."""
         checkpoint = self.checkpoints.newest()
         if checkpoint is None:
-            raise InputError(f"{loss}." if which == "best" else f"{self.place} has no checkpoint.")
-        self.frozen.fill(checkpoint.header, checkpoint.arrays, {})
-        progress = checkpoint.header["progress"]
-        if which == "last":
-            return _weights({"step": progress["step"]}, checkpoint.arrays)
-        if not progress["best"]:
+            raise InputError(f"{self.place} has no checkpoint.")
+        self.frozen.fill(checkpoint.header, checkpoint.arrays, spare={})
+        step = checkpoint.header["progress"]["step"]
+        return _weights_in(checkpoint.arrays, header={"step": step})
+
+    def _best_weights(self) -> Weights:
+        """Returns the best weights from their file, or from a checkpoint if that is unreadable."""
+        if not self.best.exists():
+            return self._best_from_checkpoints(fault=f"{storage.shown(self.best)} is missing")
+        try:
+            header, arrays = files.read_archive(self.best)
+        except files.Damaged as damage:
+            return self._best_from_checkpoints(fault=str(damage))
+        self.frozen.fill(header, arrays, spare={})
+        return _weights_in(arrays, header)
+
+    def _best_from_checkpoints(self, fault: str) -> Weights:
+        """Returns the weights from the checkpoint of the best step, or of the last if none is best.
+
+        `fault` tells the user why the file of the best weights does not serve.
+        """
+        newest = self.checkpoints.newest()
+        if newest is None:
+            raise InputError(f"{fault}.")
+        self.frozen.fill(newest.header, newest.arrays, spare={})
+        progress = newest.header["progress"]
+        best = progress["best"]
+        if not best:
             if progress["validated_step"]:
                 log.warning(f"No validation of {self.place} was finite, so its last weights serve.")
-            return _as_validated({"step": progress["step"]}, checkpoint)
-        if not (checkpoint := self.checkpoints.at(progress["best"]["step"])):
+            return _weights_as_validated(newest, header={"step": progress["step"]})
+
+        checkpoint = self.checkpoints.at(best["step"])
+        if checkpoint is None:
             raise LostBest(
-                f"{loss}, and no checkpoint holds those best weights. --weights=last, or "
+                f"{fault}, and no checkpoint holds those best weights. --weights=last, or "
                 "load_model(which='last'), gives the newest."
             )
-        log.warning(f"{loss}. Taking the same best weights from {storage.shown(checkpoint.path)}.")
-        self.frozen.fill(checkpoint.header, checkpoint.arrays, {})
-        return _as_validated(progress["best"], checkpoint)
+        log.warning(f"{fault}. Taking the same best weights from {storage.shown(checkpoint.path)}.")
+        self.frozen.fill(checkpoint.header, checkpoint.arrays, spare={})
+        return _weights_as_validated(checkpoint, header=best)
 
 
-def _weights(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> Weights:
-    return Weights(header, members("weights", arrays), _layer_state(arrays))
+def _weights_in(arrays: Mapping[str, np.ndarray], header: dict[str, Any]) -> Weights:
+    """Picks the model's weights out of an archive's arrays, and gives them this header."""
+    return Weights(header, members("weights", arrays), _layer_state_in(arrays))
 
 
-def _layer_state(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _layer_state_in(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: array for name, array in arrays.items() if name.startswith(f"{LAYER_STATE}/")}
 
 
-def _as_validated(header: dict[str, Any], checkpoint: Checkpoint) -> Weights:
-    """A checkpoint's weights, with the moving averages in their places."""
-    weights = _weights(header, checkpoint.arrays)
-    for place, average in zip(
-        checkpoint.header["averaged"], members("averages", checkpoint.arrays)
-    ):
-        weights.values[place] = average
+def _weights_as_validated(checkpoint: Checkpoint, header: dict[str, Any]) -> Weights:
+    """Returns a checkpoint's weights, each replaced by its moving average if it has one."""
+    weights = _weights_in(checkpoint.arrays, header)
+    averaged_indices = checkpoint.header["averaged"]
+    averages = members("averages", checkpoint.arrays)
+    for index, average in zip(averaged_indices, averages):
+        weights.values[index] = average
     return weights

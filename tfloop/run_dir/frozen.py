@@ -1,4 +1,8 @@
-"""frozen.npz: arrays that are the same in many of a run's archives, and so are stored once."""
+"""frozen.npz: arrays that are the same in many of a run's archives, and so are stored once.
+
+Its header has the content hash of each array under "checksums". An archive that leaves some of
+these arrays out has their hashes in its own header, under "frozen".
+"""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,61 +16,93 @@ from tfloop.storage import files
 from tfloop.util.content_hashes import content_hash
 
 Arrays = Mapping[str, np.ndarray]
-# Less than this is not worth a checkpoint's needing a second file.
+# To save less than this is not worth making a checkpoint depend on a second file.
 _LEAST_BYTES = 256 << 10
-
-
-class FrozenArrays:
-    """An archive leaves out an array only if it has the checksum of the one that is stored here.
-
-    So a weight that changes after all, as by a callback, is saved like any other.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._checksums: dict[str, str] = {}
-
-    def keep(self, arrays: Arrays) -> None:
-        """For the run's one writer, before it saves: stores these, unless the file is whole."""
-        self._checksums = {}
-        try:
-            self._checksums = files.read_archive(self.path)[0]["checksums"]
-        except files.Damaged:
-            if sum(array.nbytes for array in arrays.values()) >= _LEAST_BYTES:
-                checksums = {name: content_hash([array]) for name, array in arrays.items()}
-                files.write_archive(self.path, {"checksums": checksums}, arrays)
-                self._checksums = checksums
-
-    def without(
-        self, header: Mapping[str, Any], arrays: Arrays, frozen: Iterable[str]
-    ) -> tuple[dict[str, Any], Arrays]:
-        """An archive's header and arrays, less those of `frozen` that are stored here."""
-        known = {name: self._checksums[name] for name in frozen if name in self._checksums}
-        same = {n: c for n, c in known.items() if n in arrays and content_hash([arrays[n]]) == c}
-        rest = {name: array for name, array in arrays.items() if name not in same}
-        return {**header, "frozen": same} if same else dict(header), rest
-
-    def fill(self, header: dict[str, Any], arrays: dict[str, np.ndarray], spare: Arrays) -> None:
-        """The reverse, in place. `spare` arrays serve too, if they are the same."""
-        wanted = header.pop("frozen", {})
-        arrays.update(
-            {n: a for n, a in spare.items() if n in wanted and content_hash([a]) == wanted[n]}
-        )
-        if not (lacking := wanted.keys() - arrays.keys()):
-            return
-        fault = "is not this run's"
-        try:
-            theirs, stored = files.read_archive(self.path)
-            if all(theirs["checksums"].get(name) == wanted[name] for name in lacking):
-                arrays.update({name: stored[name] for name in lacking})
-                return
-        except files.Damaged:
-            fault = "is damaged" if self.path.exists() else "is missing"
-        raise LostFrozen(
-            f"{storage.shown(self.path)} {fault}, and the run's frozen weights were in it. "
-            "Continuing the run from the same pretrained weights writes it again."
-        )
 
 
 class LostFrozen(InputError):
     """An archive needs arrays that frozen.npz no longer holds."""
+
+
+class FrozenArrays:
+    """Takes the arrays that frozen.npz holds out of a run's archives, and puts them back.
+
+    An array is left out only if it has the content hash of the one that is stored. So a weight that
+    changes after all, as by a callback, is saved like any other.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._stored_hashes: dict[str, str] = {}  # By the arrays' names. `keep` sets them.
+
+    def keep(self, arrays: Arrays) -> None:
+        """Writes frozen.npz with these arrays, unless it is there and whole, or they are small.
+
+        The run's one writer calls this before it saves. Until then, `without` leaves nothing out.
+        """
+        self._stored_hashes = {}
+        try:
+            self._stored_hashes = files.read_archive(self.path).header["checksums"]
+        except files.Damaged:
+            total_bytes = sum(array.nbytes for array in arrays.values())
+            if total_bytes >= _LEAST_BYTES:
+                hashes = {name: content_hash([array]) for name, array in arrays.items()}
+                files.write_archive(self.path, {"checksums": hashes}, arrays)
+                self._stored_hashes = hashes
+
+    def without(
+        self, header: Mapping[str, Any], arrays: Arrays, frozen: Iterable[str]
+    ) -> files.Archive:
+        """Returns an archive's header and arrays, less the arrays that frozen.npz holds too.
+
+        `frozen` names the arrays that are expected to be unchanged. Only those are compared.
+        """
+        left_out = {}
+        for name in frozen:
+            if name not in arrays or name not in self._stored_hashes:
+                continue
+            if content_hash([arrays[name]]) == self._stored_hashes[name]:
+                left_out[name] = self._stored_hashes[name]
+        new_header = dict(header)
+        if left_out:
+            new_header["frozen"] = left_out
+        remaining = {name: array for name, array in arrays.items() if name not in left_out}
+        return files.Archive(new_header, remaining)
+
+    def fill(self, header: dict[str, Any], arrays: dict[str, np.ndarray], spare: Arrays) -> None:
+        """Undoes `without` in place: adds the arrays that an archive has left out.
+
+        Args:
+            header: The archive's header, which loses its entry "frozen".
+            arrays: The archive's arrays, to which the others are added.
+            spare: Arrays that are at hand. One with the right name and content hash serves in place
+                of the stored one, so that a run can go on after frozen.npz was lost.
+
+        Raises:
+            LostFrozen: If an array is neither among the spare ones nor in frozen.npz.
+        """
+        wanted_hashes = header.pop("frozen", {})
+        for name, array in spare.items():
+            if name in wanted_hashes and content_hash([array]) == wanted_hashes[name]:
+                arrays[name] = array
+        lacking = {name: wanted_hashes[name] for name in wanted_hashes if name not in arrays}
+        if lacking:
+            arrays.update(self._read(lacking))
+
+    def _read(self, hashes: Mapping[str, str]) -> dict[str, np.ndarray]:
+        """Returns the stored arrays that have these names and content hashes, or raises."""
+        try:
+            stored = files.read_archive(self.path)
+        except files.Damaged:
+            fault = "is damaged" if self.path.exists() else "is missing"
+            raise self._lost(fault) from None
+        stored_hashes = stored.header["checksums"]
+        if any(stored_hashes.get(name) != hashes[name] for name in hashes):
+            raise self._lost("is not this run's")
+        return {name: stored.arrays[name] for name in hashes}
+
+    def _lost(self, fault: str) -> LostFrozen:
+        return LostFrozen(
+            f"{storage.shown(self.path)} {fault}, and the run's frozen weights were in it. "
+            "Continuing the run from the same pretrained weights writes it again."
+        )

@@ -1,4 +1,4 @@
-"""metrics.jsonl: one strict-JSON object a line, flushed as written."""
+"""metrics.jsonl: a run's history, with a line of strict JSON for each log, validation and epoch."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from tfloop.storage import files
 
-# What a record holds besides the figures of the model.
+# The keys of a row that measure time, and so differ between two runs that are otherwise the same.
 TIMINGS = (
     "ms_per_step",
     "steps_per_second",
@@ -21,32 +21,45 @@ TIMINGS = (
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """The rows of the file, less any that a crash tore."""
+    """Returns the rows of the file, less any that a crash has torn. A missing file has none."""
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
     return rows
 
 
 class Writer:
-    """Appends rows, after dropping those that came after the checkpoint being resumed."""
+    """Appends rows to the file."""
 
     def __init__(self, path: Path, rows: int, step: int) -> None:
+        """Opens the file, and drops the rows that came after the checkpoint being resumed.
+
+        Args:
+            path: The file, which is made if it is missing.
+            rows: How many rows had been written at the checkpoint.
+            step: The checkpoint's step.
+        """
         self._path = path
-        kept = [row for row in read(path)[:rows] if row["step"] <= step]
-        files.write_text(path, "".join(files.strict_json(row) + "\n" for row in kept))
+        first_rows = read(path)[:rows]
+        kept_lines = [files.strict_json(row) + "\n" for row in first_rows if row["step"] <= step]
+        files.write_text(path, "".join(kept_lines))
         self._file = open(path, "ab")  # noqa: SIM115
 
     def write(self, record: Mapping[str, Any]) -> None:
+        """Appends a row, which other processes can read at once."""
         with files.writing(self._path):
             self._file.write(files.strict_json(record).encode() + b"\n")
             self._file.flush()
 
     def sync(self) -> None:
+        """Returns once all rows are on the disk, where they outlast a crash of the machine."""
         with files.writing(self._path):
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # A full disk was reported by `write`.
+        """Closes the file. It raises nothing, since `write` has reported a full disk already."""
+        with contextlib.suppress(OSError):
             self._file.close()

@@ -5,45 +5,74 @@ from typing import Any, NamedTuple
 
 
 class Position(NamedTuple):
-    epoch: int  # From 1.
-    in_epoch: int  # Batches taken since the epoch began.
-    in_run: int  # Batches taken since the run began.
+    """A place in the training data, from which a feed can go on.
+
+    Attributes:
+        epoch: The epoch's number, from 1.
+        in_epoch: The batches taken since the epoch began.
+        in_run: The batches taken since the run began.
+    """
+
+    epoch: int
+    in_epoch: int
+    in_run: int
 
 
 @dataclasses.dataclass
 class Progress:
-    """The host's part of a run's state. Checkpoints store these fields by name."""
+    """The part of a run's state that the host keeps. Checkpoints store these fields by name.
+
+    A step is one update of the weights. It takes several batches if gradients are accumulated.
+
+    Attributes:
+        step: The steps taken since the run began.
+        epoch: The number of the epoch under way, or between two epochs of the next. The first is 1.
+        epoch_steps: The steps taken in that epoch.
+        epoch_batches: The batches taken in that epoch.
+        batches: The batches taken since the run began.
+        rows: The number of rows in metrics.jsonl.
+        logged_step: The step of the last log, or 0 before the first.
+        validated_step: The step of the last validation, or 0 before the first.
+        validation: The metrics of the last validation.
+        best: The `step`, `epoch`, `monitor` and `value` of the best weights, if there are any yet.
+        stale: The number of validations since `mark` was set, which early stopping goes by.
+        mark: The last monitored value that beat the mark before it by `min_delta`.
+        logged_sums: The running sums of the loss at the last log.
+        history: The metrics of each epoch that has ended.
+    """
 
     step: int = 0
-    epoch: int = 1  # The one under way, or the next.
+    epoch: int = 1
     epoch_steps: int = 0
     epoch_batches: int = 0
     batches: int = 0
-    rows: int = 0  # Of metrics.jsonl.
+    rows: int = 0
     logged_step: int = 0
     validated_step: int = 0
-    validation: dict[str, float] = dataclasses.field(default_factory=dict)  # The newest figures.
+    validation: dict[str, float] = dataclasses.field(default_factory=dict)
     best: dict[str, Any] | None = None
-    stale: int = 0  # Validations since the mark.
-    mark: float | None = None  # The last monitored value that was better by `min_delta`.
-    # The loss's sums at the last log.
+    stale: int = 0
+    mark: float | None = None
     logged_sums: list[float] = dataclasses.field(default_factory=list)
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
 
     @property
     def position(self) -> Position:
-        return Position(self.epoch, self.epoch_batches, self.batches)
-
-    def advance(self, steps: int, batches: int) -> None:
-        self.step += steps
-        self.epoch_steps += steps
-        self.batches += batches
-        self.epoch_batches += batches
+        """The place in the training data at which the next batch lies."""
+        return Position(self.epoch, in_epoch=self.epoch_batches, in_run=self.batches)
 
     @property
     def logged_in_epoch(self) -> bool:
         """Whether the last log was in the epoch under way."""
-        return self.logged_step > self.step - self.epoch_steps
+        steps_before_epoch = self.step - self.epoch_steps
+        return self.logged_step > steps_before_epoch
+
+    def advance(self, steps: int, batches: int) -> None:
+        """Counts more steps and batches as taken, both in the run and in the epoch."""
+        self.step += steps
+        self.epoch_steps += steps
+        self.batches += batches
+        self.epoch_batches += batches
 
     def restart_epoch(self) -> None:
         """Goes back to the first batch of the epoch under way. The steps taken stay counted."""
@@ -51,5 +80,6 @@ class Progress:
         self.epoch_batches = 0
 
     def next_epoch(self) -> None:
+        """Goes on to the first batch of the next epoch."""
         self.epoch += 1
         self.restart_epoch()

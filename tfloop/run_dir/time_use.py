@@ -1,6 +1,5 @@
 """time.json: where the time of a run went."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -38,20 +37,21 @@ class TimeUse:
 
     def shares(self) -> dict[str, float]:
         """Returns each activity's share of the total, by its name in words."""
-        total = self.total or 1
+        total = self.total or 1  # If no time has passed, all shares are 0.
         return {words: self.seconds.get(name, 0) / total for name, words in ACTIVITIES.items()}
 
 
 def read(path: Path) -> TimeUse | None:
     """Returns what the file holds, or None if it is absent or damaged, which harms no run."""
-    with contextlib.suppress(InputError, KeyError):
+    try:
         stored = files.read_json(path)
         return TimeUse(stored["seconds"], stored["straggler"])
-    return None
+    except (InputError, KeyError):
+        return None
 
 
 def add(path: Path, job: TimeUse) -> None:
-    """Adds a job's seconds to those of the jobs before it. The straggler is this job's."""
-    earlier = read(path) or TimeUse({})
+    """Adds a job's seconds to those in the file, and replaces the straggler with this job's."""
+    earlier = read(path) or TimeUse(seconds={})
     seconds = {name: job.seconds[name] + earlier.seconds.get(name, 0) for name in ACTIVITIES}
     files.write_json(path, {"seconds": seconds, "straggler": job.straggler})

@@ -1,7 +1,8 @@
 """The lock of a run in a bucket, where no kernel notices that a holder has died.
 
-Each holder creates the next numbered object, which only one can do, and keeps rewriting it. The
-highest number holds the run. No clock is compared with another machine's.
+A job takes the run by creating the next numbered object in `.lease/`, which only one job can do.
+The highest number holds the run. The holder keeps rewriting its object, and one that stays
+unchanged for long enough counts as abandoned. No clock is compared with another machine's.
 """
 
 import contextlib
@@ -17,133 +18,186 @@ from typing import Any
 from tfloop import storage
 from tfloop.errors import InputError, RunError, log
 
-RENEW_SECONDS, EXPIRY_SECONDS = 5.0, 20.0
-# This process's former leases, of which the store may not have heard the end.
-_ended: set[str] = set()
+RENEW_SECONDS = 5.0
+EXPIRY_SECONDS = 20.0
+_LOOKS_PER_RENEWAL = 5  # How often a waiting job reads the lease between two renewals.
+
+# The ids of this process's former leases, whose release may not have reached the store.
+_ended_ids: set[str] = set()
 
 
 class Lease:
-    """Held inside `with`, which raises BlockingIOError if another job has it."""
+    """The right to write the run at a URL, held for the length of a `with` block.
+
+    Entering the block raises BlockingIOError if another job holds the run.
+    """
 
     def __init__(self, url: str) -> None:
-        self._url, self._number, self._lost = url, 0, False
-        self._holder = {"id": uuid.uuid4().hex, "pid": os.getpid(), "system": _system()}
-        self._beats, self._ending = itertools.count(), threading.Event()
-        self._renewer = threading.Thread(target=self._renew, name="tfloop-lease", daemon=True)
+        self._url = url
+        self._id = uuid.uuid4().hex
+        self._holder = {"id": self._id, "pid": os.getpid(), "system": _system_id()}
+        self._number = 0  # Of this lease's object, once it is taken.
+        self._is_lost = False
+        self._beats = itertools.count()
+        self._ending = threading.Event()
+        self._renewer = threading.Thread(
+            target=self._keep_renewing, name="tfloop-lease", daemon=True
+        )
 
     def __enter__(self) -> "Lease":
-        earlier = self._numbers()
-        self._number = max(earlier, default=0) + 1
-        if earlier:
-            self._outwait(max(earlier))
+        earlier_numbers = self._stored_numbers()
+        self._number = max(earlier_numbers, default=0) + 1
+        if earlier_numbers:
+            self._wait_until_over(max(earlier_numbers))
         try:
-            # The second look is for a number that was free only because it had been cleared away.
-            if not storage.create(self._name(self._number), self._content()) or self._succeeded():
-                raise BlockingIOError
-            for number in earlier:
-                storage.delete(self._name(number))
+            self._take()
+            for number in earlier_numbers:
+                storage.delete(self._object_url(number))
         except BaseException:
-            _ended.add(str(self._holder["id"]))
+            _ended_ids.add(self._id)
             raise
         self._renewer.start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._ending.set()
-        _ended.add(str(self._holder["id"]))
+        _ended_ids.add(self._id)
         self._renewer.join(RENEW_SECONDS)
-        deadline = time.monotonic() + RENEW_SECONDS
-
-        def in_time() -> None:  # A lease that is not released expires.
-            if self._lost or time.monotonic() > deadline:
-                raise RunError
-
-        with contextlib.suppress(InputError, RunError), storage.guarded(in_time):
-            storage.write(self._name(self._number), self._content(released=True))
+        self._release()
 
     def check(self) -> None:
-        """Raises if a successor has been seen. Makes no request."""
-        if self._lost:
+        """Raises RunError if another job has been seen to hold the run. It makes no request."""
+        if self._is_lost:
             raise RunError(
                 f"Another job has taken over {self._url}, after this one had not reached the store "
                 f"for {EXPIRY_SECONDS:g} s. This one stops, and writes nothing more there."
             )
 
     def confirm(self) -> None:
-        """Asks the store, and raises if there is a successor."""
-        self._lost = self._lost or self._succeeded()
+        """Asks the store whether another job has taken the run over, and raises RunError if so."""
+        if not self._is_lost and self._has_successor():
+            self._is_lost = True
         self.check()
 
-    def _renew(self) -> None:
-        def wanted() -> None:
+    def _take(self) -> None:
+        """Creates this lease's object, or raises BlockingIOError if another job was quicker."""
+        if not storage.create(self._object_url(self._number), self._next_content()):
+            raise BlockingIOError
+        # The number may have been free only because a later holder had cleared it away.
+        if self._has_successor():
+            raise BlockingIOError
+
+    def _keep_renewing(self) -> None:
+        """Rewrites this lease's object at intervals, on a thread, until it ends or is lost."""
+
+        def stop_if_ending() -> None:
             if self._ending.is_set():
                 raise RunError
 
-        while not self._ending.wait(RENEW_SECONDS) and not self._lost:
-            # Whether an outage ends the run is for the uploads to find.
-            with contextlib.suppress(InputError, RunError), storage.guarded(wanted):
+        while not self._ending.wait(RENEW_SECONDS) and not self._is_lost:
+            # A failure here does not end the run. If the outage lasts, an upload will fail too.
+            with contextlib.suppress(InputError, RunError), storage.guarded(stop_if_ending):
                 self.confirm()
-                storage.write(self._name(self._number), self._content())
+                storage.write(self._object_url(self._number), self._next_content())
 
-    def _outwait(self, number: int) -> None:
-        """Returns once that lease is over."""
-        first = now = self._read(number)
-        if not _is_over(first):
-            log.warning(
-                f"{self._url} is held by another job, or by one that was killed. Waiting up to "
-                f"{EXPIRY_SECONDS:g} s to see which."
-            )
+    def _release(self) -> None:
+        """Marks this lease as released. It tries only briefly, since the lease expires anyway."""
+        deadline = time.monotonic() + RENEW_SECONDS
+
+        def stop_if_lost_or_late() -> None:
+            if self._is_lost or time.monotonic() > deadline:
+                raise RunError
+
+        with contextlib.suppress(InputError, RunError), storage.guarded(stop_if_lost_or_late):
+            storage.write(self._object_url(self._number), self._next_content(released=True))
+
+    def _wait_until_over(self, number: int) -> None:
+        """Returns once an earlier lease has been released, has lost its holder, or has expired.
+
+        Raises:
+            BlockingIOError: If it is renewed meanwhile, which shows that its job is alive.
+        """
+        first_content = self._read(number)
+        if _is_over(first_content):
+            return
+        log.warning(
+            f"{self._url} is held by another job, or by one that was killed. Waiting up to "
+            f"{EXPIRY_SECONDS:g} s to see which."
+        )
         deadline = time.monotonic() + EXPIRY_SECONDS
-        while not _is_over(now):
-            if now != first:
-                raise BlockingIOError
-            if time.monotonic() > deadline:
+        while time.monotonic() <= deadline:
+            time.sleep(RENEW_SECONDS / _LOOKS_PER_RENEWAL)
+            content = self._read(number)
+            if _is_over(content):
                 return
-            time.sleep(RENEW_SECONDS / 5)
-            now = self._read(number)
+            if content != first_content:
+                raise BlockingIOError
 
     def _read(self, number: int) -> dict[str, Any]:
+        """Returns the content of a lease's object, or an empty dict if it is no JSON object.
+
+        Raises:
+            BlockingIOError: If the object is gone, because a later holder has cleared it away.
+        """
         try:
-            return dict(json.loads(storage.read(self._name(number))))
-        except storage.Missing:  # A successor has cleared it away.
+            text = storage.read(self._object_url(number))
+        except storage.Missing:
             raise BlockingIOError from None
-        except InputError:
-            raise
+        try:
+            return dict(json.loads(text))
         except (ValueError, TypeError):
             return {}
 
-    def _succeeded(self) -> bool:
-        return max(self._numbers(), default=0) > self._number
+    def _has_successor(self) -> bool:
+        """Tells whether the bucket holds a lease with a higher number than this one."""
+        return any(number > self._number for number in self._stored_numbers())
 
-    def _numbers(self) -> list[int]:
-        names = (url.rpartition("/")[2] for url in storage.find(f"{self._url}/.lease"))
+    def _stored_numbers(self) -> list[int]:
+        """Returns the numbers of all of the run's leases in the bucket."""
+        names = [url.rpartition("/")[2] for url in storage.find(f"{self._url}/.lease")]
         return [int(name) for name in names if name.isdecimal()]
 
-    def _name(self, number: int) -> str:
+    def _object_url(self, number: int) -> str:
         return f"{self._url}/.lease/{number:09}"
 
-    def _content(self, released: bool = False) -> bytes:
-        state = {**self._holder, "beat": next(self._beats), "released": released}
-        return json.dumps(state).encode()
+    def _next_content(self, *, released: bool = False) -> bytes:
+        """Returns what to write to this lease's object. Its "beat" differs at every call."""
+        content = {**self._holder, "beat": next(self._beats), "released": released}
+        return json.dumps(content).encode()
 
 
-def _system() -> str | None:
-    """The same for all processes to which a process id means the same."""
+def _system_id() -> str | None:
+    """Returns a text that processes share only if they see the same process ids.
+
+    It names the machine's boot and the namespace of the ids. Without Linux's /proc it is None.
+    """
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        pid_namespace = os.readlink("/proc/self/ns/pid")
     except OSError:
         return None
+    return f"{boot_id} {pid_namespace}"
 
 
-def _is_over(lease: dict[str, Any]) -> bool:
-    if lease.get("released") or lease.get("id") in _ended:
+def _is_over(content: dict[str, Any]) -> bool:
+    """Tells whether a lease with this content is known to be over, without waiting for it."""
+    if content.get("released") or content.get("id") in _ended_ids:
         return True
-    if not lease.get("system") or lease["system"] != _system():
-        return False
+    system_id = content.get("system")
+    if not system_id or system_id != _system_id():
+        return False  # Its process cannot be seen from here.
+    return _is_dead(content["pid"])
+
+
+def _is_dead(pid: int) -> bool:
+    """Tells whether a process of this machine is known to have ended."""
     try:
-        os.getpgid(lease["pid"])
-        # A killed process that its parent has not collected yet.
-        return Path(f"/proc/{lease['pid']}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
+        os.getpgid(pid)
+        status_line = Path(f"/proc/{pid}/stat").read_text()
+    except ProcessLookupError:
+        return True
+    except OSError:
+        return False
+    # The state follows the command's name, which stands in parentheses.
+    state = status_line.rpartition(")")[2].split()[0]
+    return state == "Z"  # A zombie has been killed, but not yet collected by its parent.

@@ -1,129 +1,160 @@
-"""The local copy of a run's folder in a bucket. The bucket is what counts."""
+"""The local copy of a run's folder in a bucket.
+
+The bucket holds the run, and the copy may be thrown away. A file's name is here always its path
+inside the run's folder, such as "best/weights.npz".
+"""
 
 import contextlib
 import os
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from tfloop import storage
 from tfloop.errors import InputError, RunError, log
 from tfloop.run_dir.remote.lease import Lease
-from tfloop.run_dir.remote.uploads import Mark, Synced, Uploads
+from tfloop.run_dir.remote.uploads import CopyVersion, Synced, Uploads
 from tfloop.storage import files
 from tfloop.util.pools import Pool
 
 _CHECKPOINT = re.compile(r"checkpoints/(step|epoch)-\d+\.npz")
-_OURS = re.compile(
+# The files that tfloop itself keeps in a run's folder. Every copy has them.
+_RUN_FILE = re.compile(
     r"flags\.cfg|metrics\.jsonl|report\.html|frozen\.npz|(model|data|command|tracking|time)\.json"
     rf"|best/(weights\.npz|thresholds\.json)|{_CHECKPOINT.pattern}"
 )
-# What trackers and callbacks may go on with.
-_CONTINUED = re.compile(r"(tensorboard/events\.out\.tfevents\.)?[^./][^/]*")
-_LARGEST_CONTINUED = 16 << 20
+# The files that trackers and callbacks may go on with: TensorBoard's events, and any file at the
+# top that is not hidden. Only the copy of the run's writer has them.
+_CALLBACK_FILE = re.compile(r"(tensorboard/events\.out\.tfevents\.)?[^./][^/]*")
+_LARGEST_CALLBACK_FILE_BYTES = 16 << 20
+
+# The folders to list; "" is the top. Checkpoints come first: whatever a running job has uploaded
+# before one of them is then in the later listings too.
+_READERS_FOLDERS = ("checkpoints/", "best/", "")
+_WRITERS_FOLDERS = ("checkpoints/", "best/", "tensorboard/", "")
+_DOWNLOAD_THREADS = 8
+
+# By process id and URL, so that a forked child makes copies of its own.
 _mirrors: dict[tuple[int, str], "Mirror"] = {}
-_making = threading.Lock()
+_mirrors_lock = threading.Lock()
 
 
 def mirror_of(place: str | os.PathLike[str]) -> "Mirror | None":
-    """This process's copy of a URL, by that URL or by its own path. None for any other path."""
-    with _making:
-        if not storage.is_url(place):
-            return next((m for m in _mirrors.values() if m.path == Path(place)), None)
-        key = os.getpid(), str(place).rstrip("/")
-        if key not in _mirrors:
-            _mirrors[key] = Mirror(key[1])
-        return _mirrors[key]
+    """Returns this process's copy of a run in a bucket, or None if `place` is an ordinary path.
+
+    `place` is the run's URL, for which the first call makes an empty copy, or that copy's path.
+    """
+    with _mirrors_lock:
+        if storage.is_url(place):
+            url = str(place).rstrip("/")
+            key = (os.getpid(), url)
+            if key not in _mirrors:
+                _mirrors[key] = Mirror(url)
+            return _mirrors[key]
+        for mirror in _mirrors.values():
+            if mirror.path == Path(place):
+                return mirror
+        return None
 
 
 class Mirror:
-    """A checkpoint is an empty file here until it is fetched.
+    """A local folder that follows a run's folder in a bucket, or during a claim leads it.
+
+    Checkpoints are large and seldom needed, so each is an empty file here until it is fetched.
 
     Attributes:
-        uploads: While this process holds the run.
+        url: The folder in the bucket.
+        path: The local folder.
+        exists: Whether the bucket held anything under `url` at the last refresh.
+        uploads: The queue of uploads while this process has claimed the run, and otherwise None.
     """
 
     def __init__(self, url: str) -> None:
-        self.url, self.path = url, storage.stand_in(url)
+        self.url = url
+        self.path = storage.stand_in(url)
         self.path.mkdir()
         self.exists = False
         self.uploads: Uploads | None = None
-        self._synced: dict[str, Synced] = {}
-        # Noted, not inferred: a file that a cleaner took from here must stay in the bucket.
+        self._synced: dict[str, Synced] = {}  # By name.
+        # Removals are noted, not inferred from a file's absence: one that a cleaner of temporary
+        # files took from here must stay in the bucket.
         self._removed: set[str] = set()
         self._lock = threading.RLock()
 
     def refresh(self, *, to_write: bool = False) -> None:
-        """Takes over the bucket's state, unless this process is the one that writes it."""
+        """Makes the copy match the bucket. During this process's own claim it does nothing.
+
+        With `to_write`, the files of trackers and callbacks are downloaded too.
+        """
         with self._lock:
             if self.uploads:
                 return
-            # Checkpoints first: what a running job uploads before one is then there too.
-            folders = ["checkpoints/", "best/", *["tensorboard/"] * to_write, ""]
-            found = {
-                entry.url[len(self.url) + 1 :]: entry
-                for folder in folders
-                for entry in storage.entries(f"{self.url}/{folder}", deep=False)
-            }
-            self.exists, self._removed = bool(found), set()
-            for path in [*self.path.glob("*"), *self.path.glob("*/*")]:
-                if _OURS.fullmatch(name := self._name(path)) and name not in found:
-                    path.unlink()
-            for name in self._synced.keys() - found.keys():
-                if f"{os.path.dirname(name)}/".lstrip("/") in folders:
-                    del self._synced[name]
-                    (self.path / name).unlink(missing_ok=True)
-            stale = [entry for name, entry in found.items() if self._wants(name, entry, to_write)]
-            with Pool(8) as pool:
-                list(pool.map(self._pull, stale))
+            folders = _WRITERS_FOLDERS if to_write else _READERS_FOLDERS
+            entry_by_name = self._list_bucket(folders)
+            self.exists = bool(entry_by_name)
+            self._removed = set()
+            self._drop_unlisted_files(entry_by_name.keys(), folders)
+            wanted = [entry for entry in entry_by_name.values() if self._needs(entry, to_write)]
+            with Pool(_DOWNLOAD_THREADS) as pool:
+                list(pool.map(self._pull, wanted))  # Taking the results raises any error.
 
     def fetch(self, path: Path) -> bool:
-        """Fills in a checkpoint. False if a running job has pruned it; then there are newer."""
+        """Downloads a checkpoint if its file is still an empty placeholder.
+
+        Returns False if a running job has pruned it from the bucket. The copy is then refreshed, so
+        that it shows the newer checkpoints.
+        """
         with self._lock:
-            known = self._synced.get(self._name(path))
-            if (
-                known
-                and known.mark == Mark.of(path)
-                and known.entry.size
-                and not path.stat().st_size
-            ):
-                self._pull(known.entry, whole=True)
+            synced = self._synced.get(self._name_of_path(path))
+            if synced is not None and _is_placeholder(path, synced):
+                self._pull(synced.entry, even_checkpoint=True)
             if path.exists():
                 return True
             self.refresh()
             return False
 
     def remove(self, path: Path) -> None:
-        """Has the next upload delete that file's object."""
+        """Notes that a local file was removed on purpose, so that `push` deletes its object."""
         with self._lock:
-            self._removed.add(self._name(path))
+            self._removed.add(self._name_of_path(path))
 
     def push(self) -> None:
+        """Queues the upload of the copy as it is now. Outside a claim it does nothing."""
         with self._lock:
-            if self.uploads:
-                if self.uploads.wait(0):  # Nothing under way can bring back what is deleted.
-                    self._removed &= self._synced.keys()
-                self.uploads.add(self._removed)
+            if self.uploads is None:
+                return
+            is_idle = self.uploads.wait(seconds=0)
+            if is_idle:
+                # No upload under way can bring an object back, so forget those that are deleted.
+                self._removed &= self._synced.keys()
+            self.uploads.add(self._removed)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the lease, and at the end waits until the bucket has all that was written."""
+        """Holds the run's lease, and at the end waits until the bucket has all that was written.
+
+        It waits after an error in the block too, but not after a KeyboardInterrupt.
+
+        Raises:
+            BlockingIOError: If another job holds the lease.
+        """
         with Lease(self.url) as lease:
             with self._lock:
                 self.refresh(to_write=True)
-                self.uploads = uploads = Uploads(self.path, self.url, self._synced, lease)
+                uploads = Uploads(self.path, self.url, self._synced, lease)
+                self.uploads = uploads
             try:
+                yield
+            except Exception as error:
                 try:
-                    yield
-                except Exception as error:
-                    try:
-                        self.push()
-                        uploads.wait()
-                    except RunError as failure:  # It must not hide why the run ended.
-                        if str(failure) != str(error):
-                            log.warning(str(failure))
-                    raise
+                    self.push()
+                    uploads.wait()
+                except RunError as upload_failure:  # It must not hide why the run ended.
+                    if str(upload_failure) != str(error):
+                        log.warning(str(upload_failure))
+                raise
+            else:
                 self.push()
                 uploads.wait()
             finally:
@@ -132,34 +163,83 @@ class Mirror:
 
     @contextlib.contextmanager
     def publishing(self, path: Path) -> Iterator[None]:
-        """Uploads what the block writes to `path`: at once, or in its turn during a claim."""
+        """Uploads the file that the block writes to `path`, and keeps a refresh from undoing it.
+
+        During a claim the upload is left to the next `push`.
+        """
         with self._lock:
             yield
-            if not self.uploads:
-                url = f"{self.url}/{self._name(path)}"
+            if self.uploads is None:
+                url = f"{self.url}/{self._name_of_path(path)}"
                 try:
                     storage.upload(path, url)
                 except InputError as error:
                     raise RunError(f"Cannot write {url}. {error}") from error
 
-    def _name(self, path: Path) -> str:
+    def _name_of_path(self, path: Path) -> str:
         return path.relative_to(self.path).as_posix()
 
-    def _wants(self, name: str, entry: storage.Entry, to_write: bool) -> bool:
-        known = self._synced.get(name)
-        if _OURS.fullmatch(name):
-            return known != (entry, Mark.of(self.path / name))
-        continued = _CONTINUED.fullmatch(name) and entry.size <= _LARGEST_CONTINUED
-        return bool(to_write and continued) and not (known and known.entry == entry)
+    def _name_of_entry(self, entry: storage.Entry) -> str:
+        return entry.url.removeprefix(f"{self.url}/")
 
-    def _pull(self, entry: storage.Entry, whole: bool = False) -> None:
-        name = entry.url[len(self.url) + 1 :]
+    def _list_bucket(self, folders: Collection[str]) -> dict[str, storage.Entry]:
+        """Lists these folders of the run in turn, and returns their entries by name."""
+        entry_by_name = {}
+        for folder in folders:
+            for entry in storage.entries(f"{self.url}/{folder}", deep=False):
+                entry_by_name[self._name_of_entry(entry)] = entry
+        return entry_by_name
+
+    def _drop_unlisted_files(self, listed_names: Collection[str], folders: Collection[str]) -> None:
+        """Removes the local files that a listing of `folders` shows the bucket not to have.
+
+        Those are tfloop's own files, and any others that the bucket once had.
+        """
+        for path in [*self.path.glob("*"), *self.path.glob("*/*")]:
+            name = self._name_of_path(path)
+            if _RUN_FILE.fullmatch(name) and name not in listed_names:
+                path.unlink()
+        for name in list(self._synced):
+            if name not in listed_names and _folder_of(name) in folders:
+                del self._synced[name]
+                (self.path / name).unlink(missing_ok=True)
+
+    def _needs(self, entry: storage.Entry, to_write: bool) -> bool:
+        """Tells whether an object belongs in the copy, and is missing or out of date there."""
+        name = self._name_of_entry(entry)
+        synced = self._synced.get(name)
+        if _RUN_FILE.fullmatch(name):
+            # Local changes count too, and are undone.
+            return synced != Synced(entry, CopyVersion.of(self.path / name))
+        if not to_write or not _CALLBACK_FILE.fullmatch(name):
+            return False
+        if entry.size > _LARGEST_CALLBACK_FILE_BYTES:
+            return False
+        return synced is None or synced.entry != entry
+
+    def _pull(self, entry: storage.Entry, *, even_checkpoint: bool = False) -> None:
+        """Downloads an object into the copy. A checkpoint by default only gets an empty file."""
+        name = self._name_of_entry(entry)
         path = self.path / name
         try:
             with files.replacing(path) as file:
-                if whole or not _CHECKPOINT.fullmatch(name):
+                if even_checkpoint or not _CHECKPOINT.fullmatch(name):
                     storage.download(entry, file)
-            self._synced[name] = Synced(entry, Mark.of(path))
-        except storage.Missing:  # Deleted since it was listed.
+            self._synced[name] = Synced(entry, CopyVersion.of(path))
+        except storage.Missing:  # It was deleted since it was listed.
             self._synced.pop(name, None)
             path.unlink(missing_ok=True)
+
+
+def _folder_of(name: str) -> str:
+    """Returns a name up to and with its last slash, which is "" for a file at the top."""
+    folder, slash, _ = name.rpartition("/")
+    return folder + slash
+
+
+def _is_placeholder(path: Path, synced: Synced) -> bool:
+    """Tells whether `path` is still the empty file that was made for an object with content."""
+    version = CopyVersion.of(path)
+    if version is None or version != synced.local_version:
+        return False
+    return version.size == 0 and synced.entry.size > 0

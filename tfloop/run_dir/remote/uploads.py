@@ -1,4 +1,8 @@
-"""Sends a run's files to its bucket beside the training, in an order that any kill may cut."""
+"""Sends a run's files to its bucket while the training goes on.
+
+They are sent in such an order that a kill at any moment leaves a run that can continue. A file's
+name is here always its path inside the run's folder, such as "best/weights.npz".
+"""
 
 import dataclasses
 import os
@@ -14,18 +18,26 @@ from tfloop.errors import InputError, RunError
 from tfloop.run_dir.remote.lease import Lease
 from tfloop.storage import files
 
-_STEP = "checkpoints/step-"
+_STEP_PREFIX = "checkpoints/step-"
+_EPOCH_PREFIX = "checkpoints/epoch-"
+_FROZEN_NAME = "frozen.npz"  # The best weights and the checkpoints need it, so it goes first.
+_COMMAND_NAME = "command.json"  # It says that the run is done, so it goes last.
 
 
-class Mark(NamedTuple):
-    """Changes when a local file does, but not when it gets another link."""
+class CopyVersion(NamedTuple):
+    """The version of a file in the local copy of a run.
+
+    It changes when the file does. Unlike a `storage.FileVersion`, it stays the same when the file
+    gets another hard link, as it does in a snapshot.
+    """
 
     inode: int
     size: int
-    modified: int
+    mtime_ns: int
 
     @classmethod
-    def of(cls, path: Path) -> "Mark | None":
+    def of(cls, path: Path) -> "CopyVersion | None":
+        """Returns the present version of a file, or None if it does not exist."""
         try:
             status = path.stat()
         except FileNotFoundError:
@@ -34,85 +46,127 @@ class Mark(NamedTuple):
 
 
 class Synced(NamedTuple):
-    """An object, and the local file that was the same."""
+    """An object in the bucket, and the version of the local file that corresponds to it."""
 
     entry: storage.Entry
-    mark: Mark | None
+    local_version: CopyVersion | None
 
 
 @dataclasses.dataclass
 class _Snapshot:
-    links: Path  # A folder of hard links, which outlast the replacing and pruning of the files.
-    changed: dict[str, Mark]
+    """How the local folder differed from the bucket at one moment.
+
+    Attributes:
+        links: A folder with a hard link to each changed file. The links keep the content, even if
+            the run replaces or prunes the files before they are sent.
+        changed: The versions of the files to send, by name.
+        removed: The names of the objects to delete.
+    """
+
+    links: Path
+    changed: dict[str, CopyVersion]
     removed: list[str]
+
+    def discard(self) -> None:
+        shutil.rmtree(self.links, ignore_errors=True)
 
 
 class Uploads:
-    """Brings `url` to the state of the folder `path`, and keeps `synced` up to date."""
+    """Takes snapshots of a run's local folder, and applies them to the bucket on a thread.
+
+    Once an upload has failed for good, nothing more is written to the bucket.
+    """
 
     def __init__(self, path: Path, url: str, synced: dict[str, Synced], lease: Lease) -> None:
-        self._path, self._url, self._synced, self._lease = path, url, synced, lease
+        """Makes an empty queue.
+
+        Args:
+            path: The local folder.
+            url: The folder in the bucket.
+            synced: What the bucket is known to hold, by name. The uploads update it in place.
+            lease: This job's lease, which is confirmed before every write.
+        """
+        self._path = path
+        self._url = url
+        self._synced = synced
+        self._lease = lease
         self._queue: list[_Snapshot] = []  # The one under way, and at most one that waits.
         self._failure: Exception | None = None
-        self._change = threading.Condition()
+        self._condition = threading.Condition()  # Guards the queue.
 
     def add(self, removed: Collection[str]) -> None:
-        """Takes the files as they are now, and returns at once."""
+        """Queues a snapshot of the files as they are now, in place of one that is still waiting.
+
+        `removed` names the files whose objects are to be deleted.
+        """
         self.check()
         with files.writing(self._path):
-            snapshot = self._snapshot(removed)
-        with self._change:
+            snapshot = self._take_snapshot(removed)
+        with self._condition:
             # The first is never replaced. So a new run's first checkpoint arrives before a history
             # of two epochs, which without one would be taken for a run that has lost them.
-            outdated, self._queue[1:] = self._queue[1:], [snapshot]
+            outdated = self._queue[1:]
+            self._queue[1:] = [snapshot]
             if len(self._queue) == 1:
                 threading.Thread(target=self._work, name="tfloop-uploads", daemon=True).start()
-        for old in outdated:
-            shutil.rmtree(old.links, ignore_errors=True)
+        for outdated_snapshot in outdated:
+            outdated_snapshot.discard()
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether all that was added has arrived."""
-        with self._change:
-            done = self._change.wait_for(lambda: not self._queue, seconds)
+        """Waits up to `seconds` for the queued snapshots, and tells whether all have arrived.
+
+        None waits without a limit. Afterwards it raises as `check` does.
+        """
+        with self._condition:
+            is_done = self._condition.wait_for(lambda: not self._queue, seconds)
         self.check()
-        return done
+        return is_done
 
     def check(self) -> None:
+        """Raises if an upload has failed for good or was cancelled, or if the lease is lost."""
         if self._failure:
             raise self._failure
         self._lease.check()
 
     def cancel(self) -> None:
-        self._failure = self._failure or RunError(f"The uploads to {self._url} were cancelled.")
+        """Stops the uploads before their next request."""
+        if self._failure is None:
+            self._failure = RunError(f"The uploads to {self._url} were cancelled.")
 
-    def _snapshot(self, removed: Collection[str]) -> _Snapshot:
+    def _take_snapshot(self, removed: Collection[str]) -> _Snapshot:
+        """Links each file that the bucket lacks in its present version into a new folder."""
         links = Path(tempfile.mkdtemp(prefix=".snapshot-", dir=self._path.parent))
         changed = {}
-        for name in self._names():
-            mark = Mark.of(self._path / name)
-            if mark and not self._has(name, mark):
-                (links / name).parent.mkdir(parents=True, exist_ok=True)
-                try:
-                    _link(self._path / name, links / name)
-                except FileNotFoundError:  # A callback's thread has just removed it.
-                    continue
-                changed[name] = mark
-        gone = [name for name in sorted(removed) if not (self._path / name).exists()]
-        return _Snapshot(links, changed, gone)
+        for name in self._local_names():
+            version = CopyVersion.of(self._path / name)
+            if version is None or self._bucket_has(name, version):
+                continue
+            link = links / name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                _link_or_copy(self._path / name, link)
+            except FileNotFoundError:  # A callback's thread has just removed it.
+                continue
+            changed[name] = version
+        still_removed = [name for name in sorted(removed) if not (self._path / name).exists()]
+        return _Snapshot(links, changed, still_removed)
 
-    def _names(self) -> Iterator[str]:
-        for parent, _, names in os.walk(self._path):
-            for path in (Path(parent, name) for name in names):
-                if path.is_file() and path.name != ".lock" and path.suffix != files.PARTIAL:
+    def _local_names(self) -> Iterator[str]:
+        """Yields the names of all local files but the lock and those that are being written."""
+        for folder, _, file_names in os.walk(self._path):
+            for file_name in file_names:
+                path = Path(folder, file_name)
+                if path.is_file() and file_name != ".lock" and path.suffix != files.PARTIAL:
                     yield path.relative_to(self._path).as_posix()
 
-    def _has(self, name: str, mark: Mark) -> bool:
-        known = self._synced.get(name)
-        return known is not None and known.mark == mark
+    def _bucket_has(self, name: str, version: CopyVersion) -> bool:
+        synced = self._synced.get(name)
+        return synced is not None and synced.local_version == version
 
     def _work(self) -> None:
-        more = True
-        while more:
+        """Applies the queued snapshots, on a thread that ends when there are none left."""
+        has_more = True
+        while has_more:
             snapshot = self._queue[0]
             try:
                 self._apply(snapshot)
@@ -120,56 +174,74 @@ class Uploads:
                 self._failure = RunError(f"{error} What was saved before is whole.")
             except Exception as error:
                 self._failure = error
-            shutil.rmtree(snapshot.links, ignore_errors=True)
-            with self._change:
+            snapshot.discard()
+            with self._condition:
                 del self._queue[0]
-                more = bool(self._queue)
-                self._change.notify_all()
+                has_more = bool(self._queue)
+                self._condition.notify_all()
 
     def _apply(self, snapshot: _Snapshot) -> None:
-        """A checkpoint follows all that it relies on, and precedes the removal of older ones."""
+        """Brings the bucket to the state of a snapshot.
+
+        A checkpoint arrives after all that it relies on, and before any older one is deleted.
+        """
         names = sorted(snapshot.changed)
-        steps = [name for name in reversed(names) if name.startswith(_STEP)]
-        epochs = [name for name in names if name.startswith("checkpoints/epoch-")]
-        last = [name for name in names if name == "command.json"]
-        others = sorted(set(names) - {*steps, *epochs, *last}, key=lambda n: (n != "frozen.npz", n))
-        self._delete([name for name in snapshot.removed if not name.startswith(_STEP)])
+        steps = [name for name in reversed(names) if name.startswith(_STEP_PREFIX)]  # Newest first.
+        epochs = [name for name in names if name.startswith(_EPOCH_PREFIX)]
+        others = sorted(set(names) - {*steps, *epochs, _FROZEN_NAME, _COMMAND_NAME})
+
+        for name in snapshot.removed:
+            if not name.startswith(_STEP_PREFIX):
+                self._delete(name)
+        if _FROZEN_NAME in names:
+            self._send(snapshot, _FROZEN_NAME)
         for name in others + epochs + steps[:1]:
             self._send(snapshot, name)
-        for name in steps[1:]:  # Only for falling back on, so a newer one goes before them.
-            if len(self._queue) == 1:
+        for name in steps[1:]:
+            # The older steps are only for falling back on, so a newer snapshot goes before them.
+            newer_is_waiting = len(self._queue) > 1
+            if not newer_is_waiting:
                 self._send(snapshot, name)
-        for name in last:
-            self._send(snapshot, name)
-        self._delete([name for name in snapshot.removed if name.startswith(_STEP)])
+        if _COMMAND_NAME in names:
+            self._send(snapshot, _COMMAND_NAME)
+        for name in snapshot.removed:
+            if name.startswith(_STEP_PREFIX):
+                self._delete(name)
 
     def _send(self, snapshot: _Snapshot, name: str) -> None:
-        mark, link, url = snapshot.changed[name], snapshot.links / name, f"{self._url}/{name}"
-        if self._has(name, mark):
+        """Uploads one file of a snapshot, unless an earlier snapshot has sent it meanwhile."""
+        version = snapshot.changed[name]
+        if self._bucket_has(name, version):
             return
+        link = snapshot.links / name
+        url = f"{self._url}/{name}"
         try:
-            with storage.guarded(self._may_write):
-                storage.upload(link, url, mark.size)
+            with storage.guarded(self._check_right_to_write):
+                storage.upload(link, url, version.size)
         except InputError:
-            if link.stat().st_size >= mark.size:
-                raise
-            return  # A callback is rewriting it in place. The next snapshot has it.
-        self._synced[name] = Synced(storage.entry(url), mark)
+            has_shrunk = link.stat().st_size < version.size
+            if has_shrunk:  # A callback is rewriting it in place. The next snapshot has it.
+                return
+            raise
+        self._synced[name] = Synced(storage.entry(url), version)
 
-    def _delete(self, names: list[str]) -> None:
-        for name in names:
-            if name in self._synced:
-                with storage.guarded(self._may_write):
-                    storage.delete(f"{self._url}/{name}")
-                self._synced.pop(name, None)
+    def _delete(self, name: str) -> None:
+        """Deletes a file's object, if the bucket is known to have one."""
+        if name not in self._synced:
+            return
+        with storage.guarded(self._check_right_to_write):
+            storage.delete(f"{self._url}/{name}")
+        self._synced.pop(name, None)
 
-    def _may_write(self) -> None:
+    def _check_right_to_write(self) -> None:
+        """Raises if the uploads have ended, or if the store shows that another job has the run."""
         self.check()
         self._lease.confirm()
 
 
-def _link(path: Path, link: Path) -> None:
+def _link_or_copy(path: Path, link: Path) -> None:
+    """Makes `link` a hard link to a file, or a copy where the file system has no hard links."""
     try:
         os.link(path.resolve(), link)
-    except OSError:  # Not every file system has hard links.
+    except OSError:
         shutil.copyfile(path, link)
