@@ -24,44 +24,79 @@ class Interrupted(Exception):
 
 
 def nearest(word: str, choices: Iterable[str], template: str = "{!r}") -> str:
-    """' Did you mean ...?' with the closest choice, or nothing if none is close."""
-    close = difflib.get_close_matches(word, list(choices), n=1)
-    return f" Did you mean {template.format(close[0])}?" if close else ""
+    """Returns " Did you mean ...?" with the choice closest to `word`, or "" if none is close.
+
+    `template` formats that choice.
+    """
+    close_choices = difflib.get_close_matches(word, list(choices), n=1)
+    if not close_choices:
+        return ""
+    return f" Did you mean {template.format(close_choices[0])}?"
 
 
 def listing(items: Sequence[object], most: int = 10, separator: str = ", ") -> str:
-    """The first few items, and how many more there are."""
-    shown = separator.join(str(item) for item in items[:most])
-    return shown if len(items) <= most else f"{shown}{separator}and {len(items) - most:,} more"
+    """Returns the first `most` items as text for a message, and says how many more there are."""
+    text = separator.join(str(item) for item in items[:most])
+    left_out = len(items) - most
+    if left_out > 0:
+        text += f"{separator}and {left_out:,} more"
+    return text
 
 
 def one_line(error: BaseException) -> str:
-    """An error's message without the colours and the list of arguments that Keras adds."""
-    text = re.sub(r"\x1b\[\d+m", "", str(error)).split("Arguments received")[0]
-    return " ".join(text.split())
+    """Returns an error's message on one line, without the colours and arguments that Keras adds."""
+    without_colours = re.sub(r"\x1b\[\d+m", "", str(error))
+    without_arguments = without_colours.partition("Arguments received")[0]
+    return " ".join(without_arguments.split())
 
 
 def in_users_code(error: BaseException) -> str:
-    """' at FILE, line N: Kind: message', with the last place that is in no library."""
-    libraries = ("site-packages", "dist-packages", "<frozen", f"{Path(__file__).parent}/")
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not any(name in frame.filename for name in libraries)]
-    place = f" at {theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
-    return f"{place}: {type(error).__name__}: {one_line(error)}"
+    """Describes an error that arose in a user's code, as " at FILE, line N: Kind: message".
+
+    The place is the innermost one of the traceback that lies neither in tfloop nor in an installed
+    package. If there is none, the text begins at the colon.
+    """
+    description = f": {type(error).__name__}: {one_line(error)}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not _is_in_library(frame.filename):
+            return f" at {frame.filename}, line {frame.lineno}{description}"
+    return description
+
+
+def _is_in_library(filename: str) -> bool:
+    """Tells whether a source file belongs to tfloop, an installed package or Python's importer."""
+    tfloop_folder = f"{Path(__file__).parent}/"
+    signs = ("site-packages", "dist-packages", "<frozen", tfloop_folder)
+    return any(sign in filename for sign in signs)
 
 
 def public_uri(uri: str) -> str:
-    """A URI without user, password and query, however they are spelled."""
-    scheme, mark, rest = uri.partition("://") if "://" in uri else ("", "", uri)
-    place = re.split(r"[?;#]", rest)[0]
-    # An @ after such a sign may end a password or lie inside one, so nothing is safe to keep.
-    return scheme + mark + ("" if "@" in rest[len(place) :] else place.rpartition("@")[2])
+    """Returns a URI without its user, password and query, however they are spelled."""
+    prefix = ""
+    rest = uri
+    if "://" in uri:
+        scheme, _, rest = uri.partition("://")
+        prefix = f"{scheme}://"
+    before_query = re.split(r"[?;#]", rest)[0]
+    query = rest.removeprefix(before_query)
+    if "@" in query:
+        # What looks like the query may be the end of a password, so nothing is safe to keep.
+        return prefix
+    without_login = before_query.rpartition("@")[2]
+    return prefix + without_login
 
 
 def without_passwords(text: str, uri: str = "") -> str:
-    """`text` with each URI made public, and without any piece of the secrets in `uri`."""
+    """Returns `text` with each URI in it cut down by `public_uri`.
+
+    If a `uri` is given, each word of its secret parts is also replaced by *** wherever it stands.
+    """
     text = re.sub(r"\w+://\S*", lambda match: public_uri(match[0]), text)
-    public = set(re.findall(r"\w+", public_uri(uri)))
-    for word in sorted(set(re.findall(r"\w+", uri)) - public, key=len, reverse=True):
-        text = re.sub(rf"(?<![^\W\d]){word}(?![^\W\d])", "***", text)
+    all_words = set(re.findall(r"\w+", uri))
+    public_words = set(re.findall(r"\w+", public_uri(uri)))
+    # The longest first, since a secret word may hold a shorter one.
+    secret_words = sorted(all_words - public_words, key=len, reverse=True)
+    letter = r"[^\W\d]"
+    for word in secret_words:
+        text = re.sub(rf"(?<!{letter}){word}(?!{letter})", "***", text)
     return text

@@ -1,11 +1,16 @@
-"""The flagfile format: read as people type it, written so that it reads back unchanged."""
+"""The flagfile format: read as people type it, and written so that it reads back unchanged.
+
+Each line is `--name=value`, `--name value`, `--name` or a comment. A value is a list of parts with
+commas between them, and each part may stand in quotes. `$NAME` and `${NAME}` are replaced from the
+environment, except inside straight single quotes.
+"""
 
 import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from tfloop import storage
 from tfloop.errors import InputError
@@ -13,16 +18,31 @@ from tfloop.storage.text import read_text
 
 # Word processors turn "--" into one of these dashes, and straight quotes into curly ones.
 DASHES = "-\u2010\u2011\u2012\u2013\u2014\u2212"
-_QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
-_FLAG = re.compile(rf"[{DASHES}]{{1,2}}([A-Za-z_][\w-]*)(\s*=\s*|\s+|$)(.*)")
-_SECOND_FLAG = re.compile(r"(^|\s)(--|[\u2013\u2014]-?)[A-Za-z]")
-_VARIABLE = re.compile(r"\$(?:(\$)|\{(\w+)\}|([A-Za-z_]\w*))")
-_PLAIN = re.compile(r"[\w./:+*?@%=-]*")
+_CLOSING_QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+_NO_BREAK_SPACE = "\u00a0"
+_ZERO_WIDTH_SPACE = "\u200b"
+
+_FLAG = re.compile(
+    rf"[{DASHES}]{{1,2}}(?P<name>[A-Za-z_][\w-]*)(?P<separator>\s*=\s*|\s+|$)(?P<rest>.*)"
+)
+_START_OF_FLAG = re.compile(r"(^|\s)(--|[\u2013\u2014]-?)[A-Za-z]")
+_TRAILING_BACKSLASH = re.compile(r"\s+\\$")
+_COMMA_OR_COMMENT = re.compile(r",|\s+#")
+_TEXT_AFTER_QUOTE = re.compile(r"[^\s,#]+")
+_VARIABLE = re.compile(r"\$(?:\$|\{(?P<braced>\w+)\}|(?P<bare>[A-Za-z_]\w*))")
+_NEEDS_NO_QUOTES = re.compile(r"[\w./:+*?@%=-]*")
 
 
 @dataclasses.dataclass(frozen=True)
 class Given:
-    """One flag as it was given. `items` is its value split at commas, for list flags."""
+    """One flag as it was given, before its value is converted or checked.
+
+    Attributes:
+        name: Its name, without the leading dashes.
+        value: Its value, or None if it has none, as in `--overwrite`.
+        items: The value split at its commas, for a flag that takes a list.
+        where: The file and line that it came from, or "" if it came from no file.
+    """
 
     name: str
     value: str | None
@@ -30,112 +50,181 @@ class Given:
     where: str = ""
 
     def error(self, message: str) -> InputError:
-        return InputError(f"{self.where}: {message}" if self.where else message)
+        """Returns an error with this message, after the flag's file and line if it has any."""
+        if self.where:
+            return InputError(f"{self.where}: {message}")
+        return InputError(message)
+
+
+class _Part(NamedTuple):
+    """A piece of a value between two commas.
+
+    Attributes:
+        text: The piece without its quotes.
+        quote: The quote that opened it, or "" if there was none.
+    """
+
+    text: str
+    quote: str
 
 
 def read(path: str | Path, parents: tuple[str, ...] = ()) -> Iterator[Given]:
-    """The flags of a file and of the flagfiles that it names, in order."""
+    """Yields the flags of a file in order. A line `--flagfile=...` yields those of that file.
+
+    Args:
+        path: The file's path or URL.
+        parents: The real paths of the flagfiles that include this one, to detect a cycle.
+    """
     file = os.path.expanduser(storage.checked(path))
-    real = file if storage.is_url(file) else os.path.realpath(file)
-    if real in parents:
+    real_path = file if storage.is_url(file) else os.path.realpath(file)
+    if real_path in parents:
         raise InputError(f"The flagfile {path} includes itself.")
-    variables = {**os.environ, "FLAGFILE_DIR": os.path.dirname(real)}
-    lines = read_text(file, "flagfile").replace("\u00a0", " ").replace("\u200b", "").split("\n")
-    for number, line in enumerate(lines, 1):
-        line = line.strip()
+    variables = {**os.environ, "FLAGFILE_DIR": os.path.dirname(real_path)}
+    text = read_text(file, "flagfile")
+    text = text.replace(_NO_BREAK_SPACE, " ").replace(_ZERO_WIDTH_SPACE, "")
+    for number, raw_line in enumerate(text.split("\n"), 1):
+        line = raw_line.strip()
         if not line or line.startswith(("#", "//")):
             continue
         where = f"{storage.shown(path)}, line {number}"
         try:
-            given = dataclasses.replace(_parse_line(line, variables), where=where)
-            if given.name == "flagfile":
-                yield from read(given.value or "", (*parents, real))
+            flag = _parse_line(line, variables)
+            if flag.name == "flagfile":
+                yield from read(flag.value or "", parents=(*parents, real_path))
             else:
-                yield given
+                yield dataclasses.replace(flag, where=where)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
 
 
 def _parse_line(line: str, variables: Mapping[str, str]) -> Given:
+    """Returns the flag on a line that is neither blank nor a comment."""
     # Lines pasted from a shell command end in a backslash.
-    match = _FLAG.fullmatch(re.sub(r"\s+\\$", "", line))
+    match = _FLAG.fullmatch(_TRAILING_BACKSLASH.sub("", line))
     if not match:
         raise InputError(f"{line!r} is not a flag. Write --name=value, or start a comment with #.")
-    name, joint, rest = match[1].replace("-", "_"), match[2], match[3]
-    if rest.startswith("#") and joint != "=":
-        rest = ""
-    if not rest:
-        return Given(name, "" if "=" in joint else None)
-    parts = list(_split(rest))
+    name = match["name"].replace("-", "_")
+    separator = match["separator"]
+    rest = match["rest"]
+    # Right after an equals sign, as in --colour=#fff, a # begins the value.
+    is_comment = rest.startswith("#") and separator != "="
+    if rest and not is_comment:
+        return _flag_with_value(name, _split_into_parts(rest), variables)
+    if "=" in separator:
+        return Given(name, value="")
+    return Given(name, value=None)
+
+
+def _flag_with_value(name: str, parts: list[_Part], variables: Mapping[str, str]) -> Given:
+    """Returns the flag whose value has these parts, with the variables in them replaced."""
     if len(parts) == 1:  # Quotes around a whole list do not make it one item.
-        parts = [(text, parts[0][1]) for text in parts[0][0].split(",")]
-    texts: list[str] = []
-    items: list[str] = []
-    for text, quote in parts:
-        texts.append(text if quote == "'" else _expand(text, variables))
-        if quote != "'" and "$" in text and "FLAGFILE_DIR" not in text:
-            items += split_list(texts[-1])  # A variable may hold a list.
+        whole = parts[0]
+        parts = [_Part(text, whole.quote) for text in whole.text.split(",")]
+    texts = []
+    items = []
+    for part in parts:
+        if part.quote == "'":
+            texts.append(part.text)
+            items.append(part.text)
+            continue
+        text = _replace_variables(part.text, variables)
+        texts.append(text)
+        # A variable may hold a list. But a comma in the name of the flagfile's folder is no list.
+        if "$" in part.text and "FLAGFILE_DIR" not in part.text:
+            items.extend(split_list(text))
         else:
-            items.append(texts[-1] if quote == "'" else texts[-1].strip())
+            items.append(text.strip())
     value = ",".join(texts)
-    return Given(name, value if parts[-1][1] else value.strip(), tuple(items))
+    if not parts[-1].quote:
+        value = value.strip()
+    return Given(name, value, tuple(items))
 
 
-def _split(rest: str) -> Iterator[tuple[str, str]]:
-    """The comma-separated parts of a value, each with the quote that it stood in."""
+def _split_into_parts(text: str) -> list[_Part]:
+    """Splits a value at the commas that stand outside quotes, and drops a comment after it."""
+    parts = []
     while True:
-        if (quote := rest.lstrip()[:1]) in _QUOTES:
-            closer = _QUOTES[quote]
-            # A doubled quote stands for itself.
-            match = re.match(rf"\s*.((?:[^{closer}]|{closer}{closer})*){closer}(.*)", rest)
-            if not match:
-                raise InputError(f"the quote in {rest!r} is never closed.")
-            text, rest = match[1].replace(closer * 2, closer), match[2]
-            if tail := re.match(r"[^\s,#]+", rest):  # "$DATA"/train
-                text, rest = text + tail[0], rest[tail.end() :]
-            yield text, quote
+        if text.lstrip()[:1] in _CLOSING_QUOTES:
+            part, rest = _take_quoted_part(text)
         else:
-            end = re.search(r",|\s+#|$", rest).start()  # type: ignore[union-attr]
-            text, rest = rest[:end], rest[end:]
-            if _SECOND_FLAG.search(text):
-                raise InputError("two flags stand on one line. Give each a line of its own.")
-            yield text, ""
+            part, rest = _take_unquoted_part(text)
+        parts.append(part)
         rest = rest.strip()
         if not rest or rest.startswith("#"):
-            return
+            return parts
         if not rest.startswith(","):
             raise InputError(f"{rest!r} follows the closing quote. Give each flag its own line.")
-        rest = rest[1:]
+        text = rest.removeprefix(",")
 
 
-def _expand(text: str, variables: Mapping[str, str]) -> str:
-    def look_up(match: re.Match[str]) -> str:
-        name = match[2] or match[3]
-        if name and name not in variables:
+def _take_quoted_part(text: str) -> tuple[_Part, str]:
+    """Returns the quoted part with which `text` begins, and the text after it."""
+    quote = text.lstrip()[0]
+    closer = _CLOSING_QUOTES[quote]
+    doubled = closer * 2  # Inside the quotes, this stands for one.
+    # The dot is the opening quote. If that is never closed, a space before it serves as the opener.
+    pattern = rf"\s*.(?P<inside>(?:[^{closer}]|{doubled})*){closer}(?P<rest>.*)"
+    match = re.match(pattern, text)
+    if not match:
+        raise InputError(f"the quote in {text!r} is never closed.")
+    content = match["inside"].replace(doubled, closer)
+    rest = match["rest"]
+    # As in a shell, "$DATA"/train is one part.
+    continuation = _TEXT_AFTER_QUOTE.match(rest)
+    if continuation:
+        content += continuation[0]
+        rest = rest[continuation.end() :]
+    return _Part(content, quote), rest
+
+
+def _take_unquoted_part(text: str) -> tuple[_Part, str]:
+    """Returns the part up to the first comma or comment in `text`, and the text after it."""
+    content = _COMMA_OR_COMMENT.split(text, maxsplit=1)[0]
+    if _START_OF_FLAG.search(content):
+        raise InputError("two flags stand on one line. Give each a line of its own.")
+    return _Part(content, quote=""), text.removeprefix(content)
+
+
+def _replace_variables(text: str, variables: Mapping[str, str]) -> str:
+    """Replaces `$NAME` and `${NAME}` by the variable's value, and `$$` by a dollar sign."""
+
+    def replacement(match: re.Match[str]) -> str:
+        name = match["braced"] or match["bare"]
+        if not name:
+            return "$"
+        if name not in variables:
             raise InputError(f"${name} is not set. Set it, or write $$ for a dollar sign.")
-        return variables[name] if name else "$"
+        return variables[name]
 
-    return _VARIABLE.sub(look_up, text)
+    return _VARIABLE.sub(replacement, text)
 
 
 def split_list(value: str) -> tuple[str, ...]:
+    """Splits a value at every comma, and strips the items."""
     return tuple(item.strip() for item in value.split(","))
 
 
-def render(values: Mapping[str, Any]) -> str:
-    """A flagfile that sets these flags. None and empty lists are left out."""
-    return "".join(
-        f"--{name}={_render_value(value)}\n"
-        for name, value in values.items()
-        if value is not None and value != ()
-    )
+def render(values: Mapping[str, object]) -> str:
+    """Returns the text of a flagfile that sets these flags. None and () are left out."""
+    lines = []
+    for name, value in values.items():
+        if value is not None and value != ():
+            lines.append(f"--{name}={render_value(value)}\n")
+    return "".join(lines)
 
 
-def _render_value(value: Any) -> str:
+def render_value(value: object) -> str:
+    """Returns a flag's value as it is written in a flagfile, in quotes where it needs them."""
     if isinstance(value, tuple | list):
-        # A last comma says that those inside the quotes separate nothing.
-        lone = len(value) == 1 and "," in str(value[0])
-        return ",".join(_render_value(item) for item in value) + "," * lone
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    plain = _PLAIN.fullmatch(text) and not text.startswith("--")
-    return text if plain else "'" + text.replace("'", "''") + "'"
+        text = ",".join(render_value(item) for item in value)
+        if len(value) == 1 and "," in str(value[0]):
+            # Without a last comma, this would be read as a whole list in quotes.
+            text += ","
+        return text
+    text = str(value)
+    if isinstance(value, bool):
+        text = text.lower()
+    if _NEEDS_NO_QUOTES.fullmatch(text) and not text.startswith("--"):
+        return text
+    escaped = text.replace("'", "''")
+    return f"'{escaped}'"

@@ -1,4 +1,4 @@
-"""Short texts by which data is known again, wherever its files have moved."""
+"""Content hashes: short texts by which data is known again, wherever its files have moved."""
 
 import zlib
 from collections.abc import Iterable
@@ -7,13 +7,25 @@ import numpy as np
 
 
 def content_hash(arrays: Iterable[np.ndarray]) -> str:
-    digest = 0
+    """Returns the CRC-32 of the arrays' bytes, as eight hex digits. Shapes do not count.
+
+    Runs store these hashes, so the result for given arrays must never change.
+    """
+    crc = 0
     for array in arrays:
-        plain = np.array(array.tolist()) if array.dtype.kind == "O" else np.ascontiguousarray(array)
-        digest = zlib.crc32(plain.reshape(-1).view(np.uint8).data, digest)
-    return f"{digest:08x}"
+        if array.dtype.kind == "O":
+            # Its bytes are only pointers, so the objects' values go into an array of their own.
+            contiguous = np.array(array.tolist())
+        else:
+            contiguous = np.ascontiguousarray(array)
+        raw_bytes = contiguous.reshape(-1).view(np.uint8)
+        crc = zlib.crc32(raw_bytes.data, crc)
+    return f"{crc:08x}"
 
 
 def same_data(stored: str, now: str) -> bool:
-    """Format 1 stored only the first part of today's fingerprints."""
+    """Tells whether the hash that a run has stored for its data fits the one that is computed now.
+
+    Such a hash has several parts, of which format 1 stored only the first.
+    """
     return now.startswith(stored)

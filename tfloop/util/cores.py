@@ -4,5 +4,10 @@ import os
 
 
 def available_cores() -> int:
-    """The cores that this process may run on. A batch job is given fewer than its machine has."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns the number of cores that this process may run on.
+
+    A batch job is given fewer than its machine has.
+    """
+    if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

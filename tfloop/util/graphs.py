@@ -9,12 +9,17 @@ import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+_CALL_OPS = {"PartitionedCall", "StatefulPartitionedCall"}
 
-def traced(function: Callable[..., Any], *arguments: Any, xla: bool = False) -> Any:
-    """Returns `function` as a `tf.function`, with its first arguments bound.
 
-    As a partial it has its own count of traces, so that TensorFlow does not take one trace for
-    each of several replicas or trainers for retracing, and warn.
+def traced(
+    function: Callable[..., Any], *arguments: Any, xla: bool = False
+) -> tf.types.experimental.PolymorphicFunction:
+    """Returns `function` as a `tf.function` without AutoGraph, with its first arguments bound.
+
+    TensorFlow warns when one function is traced often, as a method is for several replicas or
+    trainers. A partial has its own count of traces, which avoids that false alarm. With `xla`, the
+    function is compiled.
     """
     bound = functools.partial(function, *arguments)
     bound.__name__ = function.__name__  # type: ignore[attr-defined]
@@ -33,19 +38,22 @@ def can_read_clock() -> bool:
 
 
 def ops_of(graph: tf.Graph) -> set[str]:
-    """Returns the kinds of op in a graph and in the functions that it calls."""
-    ops = {node.op for node in _nodes(graph.as_graph_def())}
-    return ops - {"PartitionedCall", "StatefulPartitionedCall"}
+    """Returns the kinds of op in a graph and in the functions that it calls, but for the calls."""
+    ops = {node.op for node in _all_nodes(graph.as_graph_def())}
+    return ops - _CALL_OPS
 
 
 def has_fixed_shapes(graph: tf.Graph) -> bool:
     """Tells whether the shape of every tensor in a graph and in its functions is fully known."""
-    nodes = _nodes(graph.as_graph_def(add_shapes=True))
-    shapes = [shape for node in nodes for shape in node.attr["_output_shapes"].list.shape]
-    return all(tf.TensorShape(shape).is_fully_defined() for shape in shapes)
+    for node in _all_nodes(graph.as_graph_def(add_shapes=True)):
+        for shape in node.attr["_output_shapes"].list.shape:
+            if not tf.TensorShape(shape).is_fully_defined():
+                return False
+    return True
 
 
-def _nodes(definition: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
+def _all_nodes(definition: tf.compat.v1.GraphDef) -> list[tf.compat.v1.NodeDef]:
+    """Returns the nodes of a graph and of all functions in its library."""
     nodes = list(definition.node)
     for function in definition.library.function:
         nodes += function.node_def

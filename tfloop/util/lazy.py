@@ -9,25 +9,41 @@ from tfloop.errors import InputError
 from tfloop.util.backend import require_keras_3_on_tensorflow
 
 
-def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
-    """A module `__getattr__` that finds each name in the module that `homes` gives for it."""
+def exports(package: str, module_by_name: Mapping[str, str]) -> Callable[[str], Any]:
+    """Returns a `__getattr__` for a package, which imports each public name when it is asked for.
 
-    def find(name: str) -> Any:
-        if name not in homes:
+    Args:
+        package: The package's full name.
+        module_by_name: For each public name, the module that defines it. If the name stands for a
+            submodule, it is that submodule.
+    """
+
+    def get_attribute(name: str) -> Any:
+        if name not in module_by_name:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         require_keras_3_on_tensorflow()
-        module = importlib.import_module(homes[name])
-        return module if homes[name] == f"{package}.{name}" else getattr(module, name)
+        module_name = module_by_name[name]
+        module = importlib.import_module(module_name)
+        if module_name == f"{package}.{name}":
+            return module
+        return getattr(module, name)
 
-    return find
+    return get_attribute
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
-    """Imports an optional dependency, or says which extra brings it."""
+    """Imports an optional dependency, or raises an InputError that says how to install it.
+
+    Args:
+        module: The module to import.
+        extra: The extra of tfloop that installs it.
+        purpose: What needs it, as the subject of the message's first sentence.
+    """
     try:
         return importlib.import_module(module)
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError) as error:  # An OSError comes from a missing shared library.
+        package = module.partition(".")[0]
         raise InputError(
-            f"{purpose} needs the package {module.partition('.')[0]} ({error}). Install tfloop's "
+            f"{purpose} needs the package {package} ({error}). Install tfloop's "
             f"'{extra}' extra: pip install '.[{extra}]' in its checkout."
         ) from error

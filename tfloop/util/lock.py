@@ -6,19 +6,28 @@ import fcntl
 from collections.abc import Iterator
 from pathlib import Path
 
+# How a file system says that it has no locks.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
 
 @contextlib.contextmanager
 def locked(path: Path, *, wait: bool) -> Iterator[bool]:
-    """Holds `path`, and tells whether its file system has locks at all.
+    """Holds the exclusive lock of the file `path` during the block. The file is made if need be.
 
-    Without `wait`, raises BlockingIOError if another process has it.
+    If another process holds the lock, this waits for it, or without `wait` raises BlockingIOError.
+
+    Yields:
+        True, or False if the file system has no locks. The block then runs without one.
     """
+    operation = fcntl.LOCK_EX
+    if not wait:
+        operation |= fcntl.LOCK_NB
     with open(path, "a") as file:
-        held = True
+        is_held = True
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(file, operation)
         except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            if error.errno not in _NO_LOCKS:
                 raise
-            held = False
-        yield held
+            is_held = False
+        yield is_held

@@ -6,12 +6,17 @@ from typing import Any
 
 
 class Pool(ThreadPoolExecutor):
-    """Python's pools refuse work from then on, though a user's thread may still be training."""
+    """A thread pool that does the work on the caller's thread when its own threads cannot.
+
+    Python's pools refuse work once the main thread has returned, though a thread of the user's may
+    still be training.
+    """
 
     def submit(self, work: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Future:
         try:
             return super().submit(work, *arguments, **keywords)
         except RuntimeError:
-            done: Future = Future()
-        done.set_result(work(*arguments, **keywords))
-        return done
+            pass  # The work is done below, so that its own errors are not chained to this one.
+        future: Future = Future()
+        future.set_result(work(*arguments, **keywords))
+        return future

@@ -13,7 +13,10 @@ from collections.abc import Iterator
 
 from tfloop.util.backend import require_keras_3_on_tensorflow
 
-quiet = False  # Set by the commands. A program's logging is its own affair.
+_STDERR_DESCRIPTOR = 2
+
+# Whether to silence TensorFlow. Only the commands set it: a program's logging is its own affair.
+quiet = False
 _job_began: contextvars.ContextVar[float] = contextvars.ContextVar("job_began")
 
 
@@ -33,23 +36,32 @@ def beginning_of_job() -> float:
 
 
 def load_tensorflow() -> None:
-    """Setting TF_CPP_MIN_LOG_LEVEL brings the noise back."""
+    """Checks Keras's settings and, in a command, imports TensorFlow with its logs silenced.
+
+    A user who sets TF_CPP_MIN_LOG_LEVEL keeps the logs. Then, and outside the commands, the import
+    is left to the first module that needs it.
+    """
     require_keras_3_on_tensorflow()
     if not quiet or "TF_CPP_MIN_LOG_LEVEL" in os.environ or "tensorflow" in sys.modules:
         return
-    os.environ.update(
-        TF_CPP_MIN_LOG_LEVEL="3", GRPC_VERBOSITY=os.environ.get("GRPC_VERBOSITY", "NONE")
-    )
-    # Some of it is written by C++ before that variable is read.
-    sys.stderr.flush()
-    stderr = os.dup(2)
-    with tempfile.TemporaryFile() as noise:
-        os.dup2(noise.fileno(), 2)
-        try:
-            importlib.import_module("tensorflow")
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # Fatal errors only.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    with _stderr_discarded():  # Some lines are written by C++ before those variables are read.
+        importlib.import_module("tensorflow")
     gc.freeze()  # Or every full collection stops training to walk through TensorFlow's modules.
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     logging.getLogger("absl").setLevel(logging.ERROR)
+
+
+@contextlib.contextmanager
+def _stderr_discarded() -> Iterator[None]:
+    """Discards all that the process writes to stderr during the block, from C++ too."""
+    sys.stderr.flush()
+    real_stderr = os.dup(_STDERR_DESCRIPTOR)
+    with tempfile.TemporaryFile() as sink:
+        os.dup2(sink.fileno(), _STDERR_DESCRIPTOR)
+        try:
+            yield
+        finally:
+            os.dup2(real_stderr, _STDERR_DESCRIPTOR)
+            os.close(real_stderr)

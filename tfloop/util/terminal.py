@@ -5,25 +5,28 @@ import sys
 import textwrap
 from typing import TextIO
 
-# A notebook has no size, and scrolls sideways.
+# Columns and lines for a notebook, which has no size and scrolls sideways.
 _UNKNOWN_SIZE = (200, 24)
 
 
 def columns() -> int:
     """Returns how many characters a line may have without wrapping."""
-    return shutil.get_terminal_size(_UNKNOWN_SIZE).columns - 1
+    width = shutil.get_terminal_size(fallback=_UNKNOWN_SIZE).columns
+    return width - 1  # Some terminals wrap as soon as the last column is filled.
 
 
 def wrapped(line: str, *, indent: int = 0, stream: TextIO | None = None) -> str:
     """Breaks a line between words, if `stream`, by default stdout, is a terminal.
 
-    The lines after the first are indented by `indent` spaces.
+    The lines after the first are indented by `indent` spaces. Text that has line breaks already
+    stays as it is.
     """
-    if not (stream or sys.stdout).isatty() or "\n" in line:
+    stream = stream or sys.stdout
+    if not stream.isatty() or "\n" in line:
         return line
     return textwrap.fill(
         line,
-        columns(),
+        width=columns(),
         subsequent_indent=" " * indent,
         break_long_words=False,
         break_on_hyphens=False,
