@@ -5,7 +5,7 @@ OLD_PYTHON ?= python3.10
 BIN = $(VENV)/bin
 PYTEST = -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow lint test-gpu test-old test-oracle bench soak soak-s3 docs
+.PHONY: demo test test-slow lint test-gpu test-old test-oracle bench soak soak-s3 docs site hooks
 
 $(VENV)/.audio: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -14,6 +14,10 @@ $(VENV)/.audio: setup.cfg
 
 $(VENV)/.dev: $(VENV)/.audio
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+$(VENV)/.docs: $(VENV)/.audio
+	$(BIN)/python -m pip install --quiet --editable '.[docs]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.dev
@@ -83,3 +87,10 @@ soak-s3: $(VENV)/.dev
 
 docs: $(VENV)/.audio
 	$(BIN)/python docs/write_flags.py
+
+# The theme's notice about MkDocs 2 does not apply, since setup.cfg excludes that version.
+site: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 TF_CPP_MIN_LOG_LEVEL=2 $(BIN)/python -m mkdocs build
+
+hooks: $(VENV)/.dev
+	$(BIN)/pre-commit install
