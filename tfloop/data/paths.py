@@ -1,124 +1,199 @@
-"""From files, folders and globs to a list of files that is the same on every worker."""
+"""Turns files, folders and globs into a list of files that is the same on every worker."""
 
 import functools
 import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from tfloop import storage
+from tfloop.data import split_names
 from tfloop.errors import InputError
 from tfloop.storage.text import rejoined
+from tfloop.util import folder_walk
 from tfloop.util.pools import Pool
 
 _NOT_RECORDS = (".txt", ".csv", ".tsv", ".json", ".cfg", ".md", ".yaml", ".index", "_SUCCESS")
-_LOOKS_AT_ONCE = 16
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("valid", "val", "validation", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
-}
+_PARALLEL_REQUESTS = 16
+
+# One pattern, several in one text with commas between them, or a list.
+Patterns = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+
+class _Match(NamedTuple):
+    """A file or a folder that a pattern names. A folder comes with all the files below it."""
+
+    path: str
+    files_inside: list[str] | None = None
 
 
 def natural_key(text: str) -> tuple[list[object], str]:
-    """A sort key that puts 2 before 10."""
-    parts = re.split(r"([0-9]+)", text.casefold())
-    return [int(part) if i % 2 else part for i, part in enumerate(parts)], text
+    """Returns a sort key that ignores case and puts "a2" before "a10"."""
+    parts: list[object] = []
+    for position, part in enumerate(re.split(r"([0-9]+)", text.casefold())):
+        is_number = position % 2 == 1
+        parts.append(int(part) if is_number else part)
+    return parts, text
 
 
 def records_among(names: Sequence[str]) -> list[str]:
-    """The files of a folder that are TFRecords, going by their names."""
-    names = [name for name in names if not name.endswith(_NOT_RECORDS)]
-    return [name for name in names if "tfrec" in os.path.basename(name).lower()] or names
+    """Picks the TFRecords among a folder's files.
+
+    Those are the files with "tfrec" in their names or, if there are none, all but the documents.
+    """
+    candidates = [name for name in names if not name.endswith(_NOT_RECORDS)]
+    named_as_records = [name for name in candidates if "tfrec" in os.path.basename(name).lower()]
+    return named_as_records or candidates
 
 
 def expand(
-    patterns: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    patterns: Patterns,
     what: str = "files",
     choose: Callable[[Sequence[str]], list[str]] = records_among,
 ) -> list[str]:
-    """The files that the patterns name, in their order. `choose` picks among a folder's files."""
-    matches = functools.cache(_matches)  # Each look into a bucket is a request.
+    """Returns the files that the patterns name, each once, in the order of the patterns.
+
+    Args:
+        patterns: Paths or URLs of files and folders, or globs.
+        what: The flag or argument that gave the patterns, for messages.
+        choose: Picks the wanted files from all those below a folder.
+
+    Raises:
+        InputError: If a pattern names no file.
+    """
+    matches_of = functools.cache(_matches)  # Each look into a bucket is a request.
+    files_by_absolute_path: dict[str, str] = {}
+    for pattern in _separate(patterns, matches_of):
+        matches = matches_of(pattern)
+        files = []
+        for match in matches:
+            if match.files_inside is None:
+                files.append(match.path)
+            else:
+                files += choose(match.files_inside)
+        if not files:
+            raise InputError(f"{what}: {_why_no_files(pattern, matches)}")
+        for file in files:
+            files_by_absolute_path.setdefault(storage.absolute(file), file)
+    if not files_by_absolute_path:
+        raise InputError(f"{what}: no files were given.")
+    return list(files_by_absolute_path.values())
+
+
+def _separate(patterns: Patterns, matches_of: Callable[[str], list[_Match]]) -> list[str]:
+    """Returns single patterns. A comma separates them, unless it is part of a name that exists."""
     if isinstance(patterns, str | os.PathLike):
         text = os.fspath(patterns)
-        patterns = [text] if matches(text) else [part.strip() for part in text.split(",")]
-    found: dict[str, str] = {}
-    texts = [os.fspath(pattern) for pattern in patterns]
-    if len(urls := [text for text in texts if storage.is_url(text)]) > 1:
-        with Pool(_LOOKS_AT_ONCE) as pool:
-            list(pool.map(matches, urls))
-    for pattern in texts if all(map(matches, texts)) else rejoined(texts, ",", matches):
-        files = []
-        for match, inside in matches(pattern):
-            files += [match] if inside is None else choose(inside)
-        if not files:
-            cause = "holds no such files" if matches(pattern) else "matches no file"
-            anchored = os.path.isabs(pattern) or storage.is_url(pattern)
-            start = "" if anchored else f" Relative paths start at {os.getcwd()}."
-            raise InputError(f"{what}: {pattern} {cause}.{start}")
-        for file in files:
-            found.setdefault(storage.absolute(file), file)
-    if not found:
-        raise InputError(f"{what}: no files were given.")
-    return list(found.values())
+        if matches_of(text):
+            return [text]
+        parts = [part.strip() for part in text.split(",")]
+    else:
+        parts = [os.fspath(pattern) for pattern in patterns]
+
+    urls = [part for part in parts if storage.is_url(part)]
+    if len(urls) > 1:
+        with Pool(_PARALLEL_REQUESTS) as pool:
+            list(pool.map(matches_of, urls))  # This fills its cache.
+
+    if all(matches_of(part) for part in parts):
+        return parts
+    return rejoined(parts, ",", matches_of)
+
+
+def _why_no_files(pattern: str, matches: list[_Match]) -> str:
+    cause = "holds no such files" if matches else "matches no file"
+    message = f"{pattern} {cause}."
+    if not os.path.isabs(pattern) and not storage.is_url(pattern):
+        message += f" Relative paths start at {os.getcwd()}."
+    return message
 
 
 def prepared_config(patterns: Iterable[str]) -> str | None:
-    """The data.cfg of a folder that `prepare` wrote, if one is among the patterns."""
-    configs = (os.path.join(pattern, "data.cfg") for pattern in patterns)
-    return next(filter(storage.is_file, configs), None)
+    """Returns the data.cfg of the first pattern that is a folder written by `prepare`, or None."""
+    for pattern in patterns:
+        config = os.path.join(pattern, "data.cfg")
+        if storage.is_file(config):
+            return config
+    return None
 
 
 def splits_among(files: Sequence[str]) -> dict[str, list[str]]:
-    """The files by the split that their names or folders speak of; "" for those of none."""
-    shared = os.path.commonpath([os.path.dirname(_from_root(file)) for file in files])
-    splits: dict[str, list[str]] = {}
-    for file in files:
-        words = re.findall(r"[a-z]+", _from_root(file)[len(shared) :].lower())
-        split = next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), "")
-        splits.setdefault(split, []).append(file)
-    return splits
+    """Sorts files by the split that their names or folders speak of. The rest go under "".
+
+    The folders that all the files share are not looked at.
+    """
+    full_paths = [_as_absolute_path(file) for file in files]
+    shared_folder = os.path.commonpath([os.path.dirname(path) for path in full_paths])
+    names = [split_names.split_name_in(path[len(shared_folder) :]) for path in full_paths]
+    split_of_name = split_names.splits_named(set(names))
+
+    files_by_split: dict[str, list[str]] = {}
+    for file, name in zip(files, names):
+        files_by_split.setdefault(split_of_name.get(name, ""), []).append(file)
+    return files_by_split
 
 
-def _from_root(file: str) -> str:
-    return os.path.abspath("/" * storage.is_url(file) + file)
+def _as_absolute_path(file: str) -> str:
+    """Spells a path or a URL as an absolute path, so that `os.path` can compare them."""
+    if storage.is_url(file):
+        file = f"/{file}"
+    return os.path.abspath(file)
 
 
-def _matches(pattern: str) -> list[tuple[str, list[str] | None]]:
-    """Each file that a pattern names, and each folder with the files in it."""
-    if not storage.is_url(pattern):
-        return [(name, _walk(name) if os.path.isdir(name) else None) for name in _glob(pattern)]
+def _matches(pattern: str) -> list[_Match]:
+    """Returns the files and folders that one pattern names."""
+    if storage.is_url(pattern):
+        return _matches_in_bucket(pattern)
+    matches = []
+    for path in _local_glob(pattern):
+        if os.path.isdir(path):
+            matches.append(_Match(path, _local_files_below(path)))
+        else:
+            matches.append(_Match(path))
+    return matches
+
+
+def _matches_in_bucket(pattern: str) -> list[_Match]:
+    """Tries a URL as an object, then as a folder, and last as a glob."""
     if storage.is_file(pattern):
-        return [(pattern, None)]
-    if inside := _objects_in(pattern):
-        return [(pattern, inside)]
-    names = storage.glob(pattern)
-    folders = set(storage.glob(f"{pattern}/")) if names else ()
-    return [(name, _objects_in(name) if name in folders else None) for name in names]
+        return [_Match(pattern)]
+    objects = _objects_below(pattern)
+    if objects:
+        return [_Match(pattern, objects)]
+    urls = storage.glob(pattern)
+    if not urls:
+        return []
+
+    folders = set(storage.glob(f"{pattern}/"))
+    matches = []
+    for url in urls:
+        if url in folders:
+            matches.append(_Match(url, _objects_below(url)))
+        else:
+            matches.append(_Match(url))
+    return matches
 
 
-def _objects_in(folder: str) -> list[str]:
-    return [url for url in storage.find(folder) if "/." not in url[len(folder.rstrip("/")) :]]
+def _objects_below(folder: str) -> list[str]:
+    """Returns the URLs at any depth below a bucket's folder, without the hidden ones."""
+    prefix_length = len(folder.rstrip("/"))
+    return [url for url in storage.find(folder) if "/." not in url[prefix_length:]]
 
 
-def _glob(pattern: str) -> list[str]:
+def _local_glob(pattern: str) -> list[str]:
+    """Returns the sorted paths that match. What exists is meant literally, even with brackets."""
     pattern = os.path.expanduser(pattern)
     if os.path.exists(pattern):
         return [pattern]
-    # A folder that exists is meant literally, even with brackets in its name.
-    folder = os.path.dirname(pattern)
-    while folder and not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
-    return sorted(glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True))
+    existing_folder = os.path.dirname(pattern)
+    while existing_folder and not os.path.isdir(existing_folder):
+        existing_folder = os.path.dirname(existing_folder)
+    rest = pattern[len(existing_folder) :]
+    return sorted(glob.glob(glob.escape(existing_folder) + rest, recursive=True))
 
 
-def _walk(folder: str) -> list[str]:
-    files, seen = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # By a second link, or one that leads up.
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        files += [os.path.join(parent, name) for name in names if not name.startswith(".")]
-    return sorted(files)
+def _local_files_below(folder: str) -> list[str]:
+    """Returns the files at any depth, without hidden ones. Stored runs rest on this order."""
+    files = folder_walk.walk(folder, each_folder_once=True)
+    return sorted(file.path for file in files if not file.hidden)

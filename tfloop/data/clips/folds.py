@@ -8,15 +8,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfloop.data import splitting
 from tfloop.data.clips.clips import RecordClips
 from tfloop.data.labels.labels import Labels
 from tfloop.data.paths import natural_key
+from tfloop.data.records import keys
 from tfloop.errors import InputError, listing, log
 
-_RANGES = 10  # Into which a regression's first label is cut, to be spread like classes.
+_REGRESSION_STRATA = 10
+_SEGMENT_TIMES = re.compile(r"@[\d.]+-[\d.]+$")  # The end of an id such as "a.wav@1.5-3".
 
 
 class Split(NamedTuple):
+    """The clips of one fold.
+
+    Attributes:
+        train: The clips to train on.
+        valid: The clips that pick the best weights, or None if none were asked for.
+        held_out: The clips that the fold is scored on.
+        how: A few words for the user on where the folds came from.
+    """
+
     train: RecordClips
     valid: RecordClips | None
     held_out: RecordClips
@@ -31,89 +43,118 @@ def split(
     group_key: str | None,
     fold_key: str | None,
 ) -> Split:
-    """`fold` counts from 1. Validation clips are taken from the other folds, in whole groups."""
-    groups, strata = _groups(clips, group_key), _strata(clips)
-    if (homes := _own_folds(clips, folds, fold_key)) is not None:
-        how = "the data's own"
-    elif (count := groups.max() + 1) < folds:
-        raise InputError(
-            f"--folds={folds} needs as many groups, but the clips are in {count}. "
-            "--group_key=none lets every clip go its own way."
-        )
-    else:
-        homes, how = _spread(groups, strata, folds), f"stratified, over {count:,} groups"
-    rest, valid = np.flatnonzero(homes != fold - 1), None
-    if valid_fraction:
-        inner = np.unique(groups[rest], return_inverse=True)[1]
-        inner = inner if inner.any() else np.arange(len(rest))
-        if len(rest) < 2:
-            raise InputError(f"Fold {fold} leaves too few clips to train and validate on.")
-        parts = min(max(round(1 / valid_fraction), 2), inner.max() + 1)
-        chosen = _spread(inner, strata.of_clips(rest), parts) < max(
-            round(valid_fraction * parts), 1
-        )
-        rest, valid = rest[~chosen], clips.subset(rest[chosen])
-    return Split(clips.subset(rest), valid, clips.subset(np.flatnonzero(homes == fold - 1)), how)
+    """Divides the clips for one fold, by the records' own folds or else by drawing them.
+
+    Args:
+        clips: The clips of all folds.
+        folds: The number of folds.
+        fold: The fold to hold out, counted from 1.
+        valid_fraction: The share of the other folds to validate on, taken in whole groups.
+        group_key: The feature that names a clip's group. None means the usual one, if the records
+            have it, and "none" means no feature.
+        fold_key: The feature that names a clip's fold, given in the same way.
+    """
+    groups = _group_numbers(clips, group_key)
+    strata = _strata(clips)
+    fold_of_clip = _stored_folds(clips, folds, fold_key)
+    origin = "the data's own"
+    if fold_of_clip is None:
+        num_groups = groups.max() + 1
+        if num_groups < folds:
+            raise InputError(
+                f"--folds={folds} needs as many groups, but the clips are in {num_groups}. "
+                "--group_key=none lets every clip go its own way."
+            )
+        fold_of_clip = splitting.spread(groups, strata, folds)
+        origin = f"stratified, over {num_groups:,} groups"
+
+    held_out = clips.subset(np.flatnonzero(fold_of_clip == fold - 1))
+    rest = np.flatnonzero(fold_of_clip != fold - 1)
+    if not valid_fraction:
+        return Split(train=clips.subset(rest), valid=None, held_out=held_out, how=origin)
+
+    if len(rest) < 2:
+        raise InputError(f"Fold {fold} leaves too few clips to train and validate on.")
+    is_valid = _validation_mask(groups[rest], strata.of_clips(rest), valid_fraction)
+    train = clips.subset(rest[~is_valid])
+    valid = clips.subset(rest[is_valid])
+    return Split(train=train, valid=valid, held_out=held_out, how=origin)
 
 
-def _feature(clips: RecordClips, key: str | None, usual: str) -> list[str] | None:
-    if key == "none" or not (key or clips.index.has_feature(usual)):
+def _validation_mask(groups: np.ndarray, strata: Labels, fraction: float) -> np.ndarray:
+    """Marks the clips to validate on. Groups stay whole, unless there is only one."""
+    distinct, renumbered = np.unique(groups, return_inverse=True)
+    if len(distinct) == 1:
+        renumbered = np.arange(len(groups))
+    return splitting.hold_out_parts(renumbered, strata, fraction)
+
+
+def _feature_texts(clips: RecordClips, key: str | None, usual_key: str) -> list[str] | None:
+    """Returns each clip's one value of a feature as text, or None if no feature is to be used.
+
+    Args:
+        clips: The clips to look up.
+        key: The feature that the user named, "none" for no feature, or None for the usual one.
+        usual_key: The feature that is used unasked if the records have it.
+    """
+    if key == "none":
         return None
-    stored = clips.index.feature(key or usual, f"{usual}_key")
-    if (wrong := stored.counts[clips.records] != 1).any():
-        first = clips.index.where(int(clips.records[wrong.argmax()]))
-        raise InputError(f"{first}: {key or usual!r} (--{usual}_key) must hold one value.")
-    values = np.zeros(len(stored.counts))
-    values[stored.rows] = stored.values
-    return [stored.words[int(v)] if stored.words else f"{v:.9g}" for v in values[clips.records]]
-
-
-def _groups(clips: RecordClips, key: str | None) -> np.ndarray:
-    """Without a feature for them, the segments of one recording are a group."""
-    names = _feature(clips, key, "group") or [
-        re.sub(r"@[\d.]+-[\d.]+$", "", i) for i in clips.ids()
-    ]
-    return np.unique(names, return_inverse=True)[1]
-
-
-def _own_folds(clips: RecordClips, folds: int, key: str | None) -> np.ndarray | None:
-    if (names := _feature(clips, key, "fold")) is None:
+    if not key and not clips.index.has_feature(usual_key):
         return None
-    places = {name: i for i, name in enumerate(sorted(set(names), key=natural_key))}
-    if len(places) == folds:
-        return np.array([places[name] for name in names])
-    misfit = f"The records have {len(places)} folds ({listing(list(places))}), not --folds={folds}"
+    key = key or usual_key
+    flag = f"{usual_key}_key"
+    feature = clips.index.feature(key, flag)
+
+    is_faulty = feature.counts[clips.records] != 1
+    if is_faulty.any():
+        place = clips.index.where(int(clips.records[is_faulty.argmax()]))
+        raise InputError(f"{place}: {key!r} (--{flag}) must hold one value.")
+
+    record_values = np.zeros(len(feature.counts))
+    record_values[feature.rows] = feature.values
+    clip_values = record_values[clips.records]
+    if feature.words:
+        return [feature.words[int(value)] for value in clip_values]
+    return [f"{value:.9g}" for value in clip_values]
+
+
+def _group_numbers(clips: RecordClips, key: str | None) -> np.ndarray:
+    """Numbers each clip's group. Without a feature for that, a group is a recording's segments."""
+    names = _feature_texts(clips, key, keys.GROUP)
+    if not names:
+        names = [_SEGMENT_TIMES.sub("", clip_id) for clip_id in clips.ids()]
+    _, numbers = np.unique(names, return_inverse=True)
+    return numbers
+
+
+def _stored_folds(clips: RecordClips, folds: int, key: str | None) -> np.ndarray | None:
+    """Returns the fold, from 0, that each clip's record names, or None if folds must be drawn."""
+    clip_folds = _feature_texts(clips, key, keys.FOLD)
+    if clip_folds is None:
+        return None
+    names = sorted(set(clip_folds), key=natural_key)
+    if len(names) == folds:
+        numbers = {name: number for number, name in enumerate(names)}
+        return np.array([numbers[name] for name in clip_folds])
+
+    mismatch = f"The records have {len(names)} folds ({listing(names)}), not --folds={folds}"
     if key:
-        raise InputError(f"{misfit}.")
-    log.warning(f"{misfit}, so new ones are drawn.")
+        raise InputError(f"{mismatch}.")
+    log.warning(f"{mismatch}, so new ones are drawn.")
     return None
 
 
 def _strata(clips: RecordClips) -> Labels:
-    labels, classes, rows = clips.labels, clips.spec.classes, np.arange(len(clips))
+    """Returns what to spread evenly: the classes, or equally full ranges of the first output."""
+    labels = clips.labels
+    classes = clips.spec.classes
     assert labels and classes
-    if not classes.regression:
+    if classes.kind.has_classes:
         return labels
-    ranks = np.argsort(np.argsort(labels.dense(rows)[:, 0], kind="stable"))
-    return Labels((len(rows), _RANGES), rows, ranks * _RANGES // len(rows), np.ones(len(rows)))
 
-
-def _spread(groups: np.ndarray, labels: Labels, parts: int) -> np.ndarray:
-    """Each clip's part. A group goes to the part that has least of its classes and of all clips."""
-    count, width = groups.max() + 1, labels.shape[1] + 1
-    rows = np.concatenate([groups[labels.rows], groups])
-    columns = np.concatenate([labels.columns, np.full(len(groups), width - 1)])
-    cells, sizes = np.unique(rows * width + columns, return_counts=True)
-    owners, classes = np.divmod(cells, width)
-    edges, totals = np.searchsorted(owners, np.arange(count + 1)), np.bincount(classes, sizes)
-    shares = sizes / totals[classes]
-    # Those that hold most of some class go first, while there is room to even them out.
-    order = np.lexsort(
-        (np.random.RandomState(0).permutation(count), -np.maximum.reduceat(shares, edges[:-1]))
-    )
-    held, homes = np.zeros((parts, width)), np.zeros(count, int)
-    for group in order.tolist():
-        own = slice(edges[group], edges[group + 1])
-        homes[group] = home = (held[:, classes[own]] * shares[own]).sum(1).argmin()
-        held[home, classes[own]] += shares[own]
-    return homes[groups]
+    num_clips = len(clips)
+    rows = np.arange(num_clips)
+    first_output = labels.dense(rows)[:, 0]
+    ranks = np.argsort(np.argsort(first_output, kind="stable"))
+    strata = ranks * _REGRESSION_STRATA // num_clips
+    return Labels((num_clips, _REGRESSION_STRATA), rows, strata, np.ones(num_clips))

@@ -1,0 +1,62 @@
+"""The three splits, and the names that data sets give them in files, folders and columns."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+TRAIN = "train"
+VALID = "valid"
+TEST = "test"
+SPLITS = (TRAIN, VALID, TEST)
+
+# Which split these two mean depends on the names beside them.
+_DEV = "dev"
+_EVAL = "eval"
+
+# From each spelling to the usual one.
+_SPELLINGS = {
+    **dict.fromkeys(("train", "training", "trn"), TRAIN),
+    **dict.fromkeys(("valid", "val", "validation", "validate", "validating"), VALID),
+    **dict.fromkeys(("test", "testing", "tst"), TEST),
+    **dict.fromkeys(("dev", "devel", "development"), _DEV),
+    **dict.fromkeys(("eval", "evaluation", "evaluate"), _EVAL),
+}
+_ENDING = re.compile(r"[-_ ]?(set|data)$")  # As in "train_set".
+
+
+def splits_named(names: Iterable[str]) -> dict[str, str]:
+    """Returns the split that each name means, and leaves out the names that mean none.
+
+    Give all of a data set's names at once, since "dev" and "eval" are read by their company.
+    Data sets come as train/dev/test, dev/eval, train/eval and train/eval/test.
+    """
+    usual_names = {}
+    for name in names:
+        usual = _usual_spelling(name)
+        if usual:
+            usual_names[name] = usual
+
+    present = set(usual_names.values())
+    meanings = {TRAIN: TRAIN, VALID: VALID, TEST: TEST, _DEV: VALID, _EVAL: TEST}
+    if TRAIN not in present:
+        meanings[_DEV] = TRAIN
+    if present - {TRAIN} == {_EVAL, TEST}:
+        meanings[_EVAL] = VALID
+    return {name: meanings[usual] for name, usual in usual_names.items()}
+
+
+def last_split_name(names: Sequence[str]) -> str:
+    """Returns the last of the names that means a split, or "" if none does."""
+    for name in reversed(names):
+        if _usual_spelling(name):
+            return name
+    return ""
+
+
+def split_name_in(path: str) -> str:
+    """Returns the last word of a path that means a split: "dev" for "set/dev-01.csv", or ""."""
+    words = re.findall(r"[a-z]+", path.lower())
+    return last_split_name(words)
+
+
+def _usual_spelling(name: str) -> str | None:
+    return _SPELLINGS.get(_ENDING.sub("", name.casefold()))
