@@ -16,7 +16,7 @@ import pytest
 import soundfile
 import tensorflow as tf
 
-from tfloop import InputError
+from tfloop import InputError, prepare_data
 from tfloop.corpus import folders, inspection, shards
 from tfloop.corpus.settings import PrepareSettings
 from tfloop.experiment.preparation import run
@@ -104,6 +104,17 @@ def test_class_folders_become_exact_shuffled_records(tmp_path, capsys):
         "id_key": "id",
         "sample_rate": "8000",
     }
+
+
+def test_verbose_0_prints_nothing_but_still_warns(capsys, caplog):
+    two_classes()
+    record("in/rare/0.wav")
+    prepare_data(audio_dir="in", output_dir="quiet", verbose=0)
+    assert capsys.readouterr().out == ""
+    assert caplog.messages == ["Classes with no validation example: rare."]
+    prepare_data(audio_dir="in", output_dir="out")
+    assert "Prepared a multiclass task" in capsys.readouterr().out
+    assert contents("quiet") == contents("out")
 
 
 def test_split_folders_and_a_class_called_train():

@@ -1,1 +1,1 @@
-"""From recordings and their labels to shards: listing, cutting, splitting and writing."""
+"""Turns recordings and their labels into shards. `pipeline.py` takes the stages in order."""

@@ -1,33 +1,71 @@
-"""Clips from a folder whose subfolders are classes."""
+"""Lists the recordings in a folder, and makes clips of them if its subfolders are classes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn
 
-from tfloop.corpus.entries import Clip, describe_splits, printable, splits_named, tidy
+from tfloop.corpus.clip import Clip
+from tfloop.corpus.names import describe_splits, printable, tidy
+from tfloop.data.split_names import TRAIN, splits_named
 from tfloop.decoding import formats
 from tfloop.errors import InputError, listing, log
+from tfloop.util import folder_walk
 
 _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information")
 
 
-def read(folder: str) -> tuple[list[Clip], list[str]]:
-    """The clips under `folder`, and lines that say how it was understood."""
-    others: list[str] = []
-    names = list(recordings(folder, others))
-    others = [printable(os.path.relpath(path, folder)) for path in others]
-    formats.warn_of_others(others)
-    if not names:
-        raise InputError(f"--audio_dir={folder} holds no audio or video file in a known format.")
-    splits = _split_folders(folder, names)
-    depth = 1 if splits else 0
-    clips, loose = [], []
-    for name in names:
-        parts = name.split("/")
-        if len(parts) < depth + 2:
-            loose.append(name)
+class Contents(NamedTuple):
+    """The files at any depth below a folder, as relative paths with forward slashes.
+
+    Attributes:
+        recordings: The audio and video files that are not hidden.
+        others: The other files that are not hidden, and hidden ones that are named as audio.
+    """
+
+    recordings: list[str]
+    others: list[str]
+
+
+def contents(folder: str) -> Contents:
+    """Sorts the files below a folder into recordings and others."""
+    recordings = []
+    others = []
+    files = folder_walk.walk(
+        folder, each_folder_once=False, ignore=_is_clutter, on_error=_refuse_unlistable
+    )
+    for file in files:
+        if file.hidden:
+            if formats.named_as_audio(file.path):
+                others.append(printable(file.relative))
+        elif formats.is_recording(file.path):
+            recordings.append(file.relative)
         else:
-            labels, split = (tidy(parts[depth]),), splits.get(parts[0], "train")
-            clips.append(Clip(os.path.join(folder, name), printable(name), labels, split))
+            others.append(printable(file.relative))
+    return Contents(recordings, others)
+
+
+def read(folder: str) -> tuple[list[Clip], list[str]]:
+    """Returns a clip for each recording in a class folder, and notes on how that was understood.
+
+    The class folders are either right in `folder`, or in its folders for the splits.
+    """
+    recordings, others = contents(folder)
+    formats.warn_of_others(others)
+    if not recordings:
+        raise InputError(f"--audio_dir={folder} holds no audio or video file in a known format.")
+    split_of_folder = _split_folders(folder, recordings)
+    class_depth = 1 if split_of_folder else 0
+
+    clips = []
+    loose = []
+    for name in recordings:
+        label = _class_folder(name, class_depth)
+        if label is None:
+            loose.append(name)
+            continue
+        split = split_of_folder.get(_top_folder(name), TRAIN)
+        path = os.path.join(folder, name)
+        clips.append(Clip(path=path, name=printable(name), labels=(label,), split=split))
     if not clips:
         raise InputError(
             f"The recordings in --audio_dir={folder} are not in class folders. Put them in one "
@@ -35,51 +73,58 @@ def read(folder: str) -> tuple[list[Clip], list[str]]:
         )
     if loose:
         log.warning(f"Left out, as no class folder holds them: {listing(loose, 5)}.")
-    folders = {tidy(parts[depth]) for name in others if len(parts := name.split("/")) > depth + 1}
-    if empty := sorted(folders - {clip.labels[0] for clip in clips}):
-        log.warning(f"These folders hold no recording, so they are no classes: {listing(empty)}.")
-    passed = [f"Passed over {len(others):,} file(s) that are no recordings."] * bool(others)
-    return clips, [*describe_splits(splits), *passed]
+    _warn_of_folders_without_recordings(clips, others, class_depth)
+
+    notes = describe_splits(split_of_folder)
+    if others:
+        notes.append(f"Passed over {len(others):,} file(s) that are no recordings.")
+    return clips, notes
 
 
-def recordings(
-    folder: str, others: list[str] | None = None, above: tuple[str, ...] = ()
-) -> Iterator[str]:
-    """The paths from `folder` of the recordings at any depth, without hidden ones.
-
-    `others` receives the files that were passed over.
-    """
-    real = os.path.realpath(folder)
-    if real in above:  # A link that leads back up.
-        return
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise InputError(f"Cannot list {folder} for --audio_dir: {error.strerror}.") from error
-    for entry in entries:
-        hidden = entry.name.startswith(".")
-        if entry.name in _CLUTTER or entry.name.startswith("._"):
-            continue
-        if entry.is_dir():
-            inside = () if hidden else recordings(entry.path, others, (*above, real))
-            yield from (f"{entry.name}/{name}" for name in inside)
-        elif not hidden and formats.is_recording(entry.path):
-            yield entry.name
-        elif others is not None and (not hidden or formats.named_as_audio(entry.name)):
-            others.append(entry.path)
+def _is_clutter(name: str) -> bool:
+    """Tells whether an operating system or a file server has left a file or folder behind."""
+    return name in _CLUTTER or name.startswith("._")
 
 
-def _split_folders(folder: str, names: list[str]) -> dict[str, str]:
-    """The split of each top folder, or nothing if the top folders are classes."""
-    tops = {name.partition("/")[0] for name in names if "/" in name}
-    splits = splits_named(tops)
-    others = sorted(tops - set(splits))
-    if not others:
-        return splits
+def _refuse_unlistable(error: OSError) -> NoReturn:
+    raise InputError(f"Cannot list {error.filename} for --audio_dir: {error.strerror}.") from error
+
+
+def _top_folder(name: str) -> str:
+    return name.partition("/")[0]
+
+
+def _class_folder(name: str, class_depth: int) -> str | None:
+    """Returns the folder at a depth of a file's relative path, or None if the file lies higher."""
+    parents = name.split("/")[:-1]
+    if len(parents) <= class_depth:
+        return None
+    return tidy(parents[class_depth])
+
+
+def _split_folders(folder: str, recordings: Sequence[str]) -> dict[str, str]:
+    """Returns the split that each top folder means, or nothing if the top folders are classes."""
+    top_folders = {_top_folder(name) for name in recordings if "/" in name}
+    split_of_folder = splits_named(top_folders)
+    other_folders = sorted(top_folders - set(split_of_folder))
+    if not other_folders:
+        return split_of_folder
+
     # Beside 'dog' and 'rain', 'train' is a class, unless it and a 'test' hold class folders.
-    if len(set(splits) & {name.partition("/")[0] for name in names if name.count("/") > 1}) > 1:
+    with_subfolders = {_top_folder(name) for name in recordings if name.count("/") > 1}
+    if len(with_subfolders.intersection(split_of_folder)) > 1:
         raise InputError(
-            f"--audio_dir={folder} holds the splits {listing(sorted(splits))}, but also "
-            f"{listing(others)}. Move those into a split's folder, or out of --audio_dir."
+            f"--audio_dir={folder} holds the splits {listing(sorted(split_of_folder))}, but also "
+            f"{listing(other_folders)}. Move those into a split's folder, or out of --audio_dir."
         )
     return {}
+
+
+def _warn_of_folders_without_recordings(
+    clips: Sequence[Clip], other_files: Sequence[str], class_depth: int
+) -> None:
+    classes = {clip.labels[0] for clip in clips}
+    class_folders = {_class_folder(name, class_depth) for name in other_files}
+    unused = sorted(name for name in class_folders - classes if name is not None)
+    if unused:
+        log.warning(f"These folders hold no recording, so they are no classes: {listing(unused)}.")

@@ -1,4 +1,4 @@
-"""A quick look at every recording, so that bad input is reported before the long work."""
+"""Takes a quick look at every recording, so that bad input is reported before the long work."""
 
 import dataclasses
 import hashlib
@@ -7,46 +7,71 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from tfloop.corpus import parallel
-from tfloop.corpus.entries import Clip
+from tfloop.corpus.clip import Clip
 from tfloop.decoding import sound
 from tfloop.errors import InputError, listing, log
 from tfloop.util import lazy
-from tfloop.util.progress import progress
+from tfloop.util.progress import progress_bar
 
-HIGHEST_DEFAULT_RATE = 22050
-_SAMPLED_BYTES = 16384
+_HIGHEST_DEFAULT_RATE = 22050
+_HASHED_PIECE_BYTES = 16384
+_HASH_BYTES = 12
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Recording:
+    """What is known of a readable file before it is decoded.
+
+    Attributes:
+        facts: Its length and rate, and how to decode it.
+        content_hash: A hash of its size and of three pieces of it, which its copies share.
+    """
+
     facts: sound.Facts
-    fingerprint: bytes  # The same for copies of a file.
+    content_hash: bytes
 
 
 def survey(clips: Sequence[Clip], workers: int, *, skip: bool) -> dict[str, Recording]:
-    """The readable recordings by path. With `skip`, the others are a warning and no error."""
+    """Inspects the clips' recordings, and returns the readable ones by path.
+
+    Args:
+        clips: The clips, of which several may share a recording.
+        workers: How many recordings are opened at once.
+        skip: Whether unreadable recordings get a warning instead of an error.
+    """
     lazy.require("soundfile", extra="audio", purpose="Reading recordings")
-    files = list({clip.path: clip for clip in reversed(clips)}.values())[::-1]
-    found, faults = {}, []
-    update = progress(len(files), "recordings checked")
-    for done, (clip, result) in enumerate(parallel.attempt(_inspect, files, workers), 1):
-        if isinstance(result, InputError):
-            faults.append(clip.about(str(result)))
-        else:
-            found[clip.path] = result
-        update(done)
-    if not found:
-        hint = " If the paths start at another folder, give it as --audio_dir."
-        raise InputError(
-            f"None of the recordings can be read.{hint if files[0].line else ''}\n  "
-            + listing(faults, 5, "\n  ")
-        )
-    report_unreadable(faults, f"{len(files):,} recordings", skip=skip)
-    sound.warn_of_flaws({path: recording.facts for path, recording in found.items()})
-    return found
+    first_clips = _first_clip_of_each_recording(clips)
+    recordings = {}
+    faults = []
+    with progress_bar(len(first_clips), "recordings checked") as advance:
+        for clip, result in parallel.map_in_order(_inspect, first_clips, workers):
+            if isinstance(result, InputError):
+                faults.append(clip.with_line(str(result)))
+            else:
+                recordings[clip.path] = result
+            advance(1)
+
+    if not recordings:
+        message = "None of the recordings can be read."
+        if first_clips[0].line:  # The paths come from a manifest.
+            message += " If the paths start at another folder, give it as --audio_dir."
+        raise InputError(f"{message}\n  " + listing(faults, 5, "\n  "))
+    report_unreadable(faults, f"{len(first_clips):,} recordings", skip=skip)
+    sound.warn_of_flaws({path: recording.facts for path, recording in recordings.items()})
+    return recordings
+
+
+def _first_clip_of_each_recording(clips: Sequence[Clip]) -> list[Clip]:
+    """Returns one clip for each path, in the order in which the paths occur for the last time."""
+    clip_of_path = {clip.path: clip for clip in reversed(clips)}
+    return list(reversed(clip_of_path.values()))
 
 
 def report_unreadable(faults: Sequence[str], total: str, *, skip: bool) -> None:
+    """Lists the faults, if there are any: in a warning with `skip`, and otherwise in an error.
+
+    `total` says among how many they were found, as in "20 clips".
+    """
     if not faults:
         return
     lines = listing(faults, 50, "\n  ")
@@ -59,25 +84,37 @@ def report_unreadable(faults: Sequence[str], total: str, *, skip: bool) -> None:
 
 
 def choose_rate(recordings: Mapping[str, Recording], wanted: int | None) -> tuple[int, str]:
-    """The rate to write, and a line that says why."""
+    """Returns the sample rate to write, and a note that says why.
+
+    Unless one is `wanted`, it is the recordings' most common rate, up to a limit.
+    """
     counts = Counter(recording.facts.rate for recording in recordings.values())
-    rates = sorted(counts, key=lambda own: (counts[own], own), reverse=True)
-    rate = wanted or min(rates[0], HIGHEST_DEFAULT_RATE)
-    if rates == [rate]:
-        return rate, f"Sample rate: {rate} Hz, the recordings' own."
+    most_common_first = sorted(counts, key=lambda rate: (counts[rate], rate), reverse=True)
+    chosen = wanted or min(most_common_first[0], _HIGHEST_DEFAULT_RATE)
+    if most_common_first == [chosen]:
+        return chosen, f"Sample rate: {chosen} Hz, the recordings' own."
+
     lazy.require("soxr", extra="audio", purpose="Resampling")
-    sources = listing([f"{own} Hz ({counts[own]:,})" for own in rates], 5)
-    hint = "" if wanted else " --sample_rate sets another."
-    return rate, f"Sample rate: {rate} Hz, from recordings at {sources}.{hint}"
+    sources = [f"{rate} Hz ({counts[rate]:,})" for rate in most_common_first]
+    note = f"Sample rate: {chosen} Hz, from recordings at {listing(sources, 5)}."
+    if not wanted:
+        note += " --sample_rate sets another."
+    return chosen, note
 
 
 def _inspect(clip: Clip) -> Recording:
-    if not (facts := sound.examine(clip.path)).frames:
+    facts = sound.examine(clip.path)
+    if not facts.frames:
         raise InputError(f"Cannot read {clip.path}: it holds no samples.")
-    size, parts = os.path.getsize(clip.path), []
-    with open(clip.path, "rb") as file:
-        for offset in (0, size // 2, max(0, size - _SAMPLED_BYTES)):
+    return Recording(facts, _sampled_hash(clip.path))
+
+
+def _sampled_hash(path: str) -> bytes:
+    """Hashes a file's size and a piece each from its start, its middle and its end."""
+    size = os.path.getsize(path)
+    hasher = hashlib.sha256(b"%d " % size)
+    with open(path, "rb") as file:
+        for offset in (0, size // 2, max(0, size - _HASHED_PIECE_BYTES)):
             file.seek(offset)
-            parts.append(file.read(_SAMPLED_BYTES))
-    fingerprint = hashlib.sha256(b"".join([b"%d " % size, *parts])).digest()[:12]
-    return Recording(facts, fingerprint)
+            hasher.update(file.read(_HASHED_PIECE_BYTES))
+    return hasher.digest()[:_HASH_BYTES]

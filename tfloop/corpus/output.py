@@ -1,54 +1,86 @@
-"""The output folder: filled whole or not at all, and never at the cost of the user's files."""
+"""Fills the output folder whole or not at all, and never at the cost of the user's files."""
 
 import contextlib
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tfloop import storage
+from tfloop.data.records import keys
+from tfloop.data.split_names import TRAIN, VALID
 from tfloop.errors import InputError, listing
+from tfloop.label_kinds import LabelKind
+from tfloop.util import console
 
-_MARK = "# Prepared by tfloop, format 1"
-_STAGE = ".tfloop-partial-"
-# In a bucket, it tells the shards of an upload that was cut short from the user's own.
-_UPLOADING = ".tfloop-uploading"
-_BESIDE = r"classes\.txt|data\.cfg|tfloop\.index"
-_OURS = re.compile(rf"(train|valid|test)-\d{{5}}-of-\d{{5}}\.tfrecord|{_BESIDE}")
-_IN_THE_WAY = re.compile(rf"(train|valid|test)-.*\.tfrecord|{_BESIDE}")
+CONFIG_FILE = "data.cfg"
+_CLASSES_FILE = "classes.txt"
+_CONFIG_FIRST_LINE = "# Prepared by tfloop, format 1"
+_STAGE_PREFIX = ".tfloop-partial-"
+# In a bucket, this file tells the shards of an upload that was cut short from the user's own.
+_UPLOADING_FILE = ".tfloop-uploading"
+
+_BESIDE_SHARDS = r"classes\.txt|data\.cfg|tfloop\.index"
+_WRITTEN_BY_PREPARE = re.compile(
+    rf"(train|valid|test)-\d{{5}}-of-\d{{5}}\.tfrecord|{_BESIDE_SHARDS}"
+)
+# These would be replaced, or would match the globs in data.cfg.
+_IN_THE_WAY = re.compile(rf"(train|valid|test)-.*\.tfrecord|{_BESIDE_SHARDS}")
 
 
 def check(folder: Path | str, *, overwrite: bool) -> list[str]:
-    """The names of the files of an earlier `prepare` to be replaced, with data.cfg first."""
+    """Checks that the output may go to a folder, and returns the names to delete there first.
+
+    Those are the files of an earlier `prepare`, beginning with data.cfg.
+
+    Raises:
+        InputError: If the user's own files are in the way, or earlier output without `overwrite`.
+    """
     present = _names_in(folder)
-    names = sorted(name for name in present if _IN_THE_WAY.fullmatch(name))
-    config, cut_short = f"{folder}/data.cfg", _UPLOADING in present and "data.cfg" not in present
-    prepared = cut_short or (storage.is_file(config) and _MARK.encode() in storage.read(config))
-    if foreign := [name for name in names if not (prepared and _OURS.fullmatch(name))]:
+    in_the_way = sorted(name for name in present if _IN_THE_WAY.fullmatch(name))
+    upload_was_cut = _UPLOADING_FILE in present and CONFIG_FILE not in present
+
+    users_files = in_the_way
+    if upload_was_cut or _has_prepared_config(folder):
+        users_files = [name for name in in_the_way if not _WRITTEN_BY_PREPARE.fullmatch(name)]
+    if users_files:
         raise InputError(
-            f"--output_dir={folder} holds {listing(foreign, 5)}, which would be replaced or "
+            f"--output_dir={folder} holds {listing(users_files, 5)}, which would be replaced or "
             "mistaken for the output. Move those files, or choose another folder."
         )
-    if names and not (overwrite or cut_short):
+    if in_the_way and not overwrite and not upload_was_cut:
         raise InputError(
             f"--output_dir={folder} already holds prepared data. Give --overwrite to replace it, "
             "or choose another folder."
         )
-    return sorted(names, key=lambda name: name != "data.cfg")
+    return sorted(in_the_way, key=lambda name: name != CONFIG_FILE)
 
 
 def _names_in(folder: Path | str) -> list[str]:
+    """Returns the names right in a local or remote folder, which need not exist."""
     if storage.is_url(folder):
-        return [entry.url.rpartition("/")[2] for entry in storage.entries(f"{folder}/", deep=False)]
-    if os.path.exists(folder) and not os.path.isdir(folder):
+        entries = storage.entries(f"{folder}/", deep=False)
+        return [entry.url.rpartition("/")[2] for entry in entries]
+    if not os.path.exists(folder):
+        return []
+    if not os.path.isdir(folder):
         raise InputError(f"--output_dir={folder} is a file. Give a folder.")
-    return os.listdir(folder) if os.path.exists(folder) else []
+    return os.listdir(folder)
+
+
+def _has_prepared_config(folder: Path | str) -> bool:
+    config = f"{folder}/{CONFIG_FILE}"
+    return storage.is_file(config) and _CONFIG_FIRST_LINE.encode() in storage.read(config)
 
 
 def staged(folder: Path | str, *, overwrite: bool) -> contextlib.AbstractContextManager[Path]:
-    """A hidden folder to write in. Its files move to `folder` if the block ends well."""
+    """Gives a temporary folder to write in, whose files move to `folder` if the block ends well.
+
+    The old data.cfg goes first and the new one comes last, so that neither ever stands beside
+    only a part of its shards.
+    """
     if storage.is_url(folder):
         return _staged_for_bucket(str(folder), overwrite)
     return _staged_inside(Path(folder), overwrite)
@@ -56,63 +88,78 @@ def staged(folder: Path | str, *, overwrite: bool) -> contextlib.AbstractContext
 
 @contextlib.contextmanager
 def _staged_for_bucket(url: str, overwrite: bool) -> Iterator[Path]:
-    trial = f"{url}/{_STAGE}trial"  # A refusal must come before the hours of decoding.
+    """Stages on the local disk, and uploads at the end."""
+    trial = f"{url}/{_STAGE_PREFIX}trial"  # A refusal must come before the hours of decoding.
     storage.write(trial, b"")
     storage.delete(trial)
     with storage.staging(url) as stage:
         stage.mkdir()
         yield stage
-        earlier = check(url, overwrite=overwrite)
-        storage.write(f"{url}/{_UPLOADING}", b"")
-        for name in earlier:
+        earlier_names = check(url, overwrite=overwrite)
+        storage.write(f"{url}/{_UPLOADING_FILE}", b"")
+        for name in earlier_names:
             storage.delete(f"{url}/{name}")
-        new = sorted(stage.iterdir(), key=lambda file: file.name == "data.cfg")
-        print(f"Uploading {len(new):,} files to {url}.")
-        for file in new:
+        new_files = _files_with_config_last(stage)
+        console.say(f"Uploading {len(new_files):,} files to {url}.")
+        for file in new_files:
             storage.upload(file, f"{url}/{file.name}")
-        storage.delete(f"{url}/{_UPLOADING}")
+        storage.delete(f"{url}/{_UPLOADING_FILE}")
 
 
 @contextlib.contextmanager
 def _staged_inside(folder: Path, overwrite: bool) -> Iterator[Path]:
-    new = not folder.exists()
+    """Stages in a hidden subfolder, and renames at the end."""
+    folder_is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for stale in folder.glob(f"{_STAGE}*"):  # Left by a run that was killed.
+        for stale in folder.glob(f"{_STAGE_PREFIX}*"):  # Left by a run that was killed.
             shutil.rmtree(stale)
-        stage = Path(tempfile.mkdtemp(prefix=_STAGE, dir=folder))
+        stage = Path(tempfile.mkdtemp(prefix=_STAGE_PREFIX, dir=folder))
     except OSError as error:
         raise InputError(f"Cannot write to --output_dir={folder}: {error.strerror}.") from error
     try:
         yield stage
-        # data.cfg goes first and comes last, so it never stands beside a part of the shards.
         for name in check(folder, overwrite=overwrite):
             (folder / name).unlink()
-        for file in sorted(stage.iterdir(), key=lambda file: file.name == "data.cfg"):
+        for file in _files_with_config_last(stage):
             file.rename(folder / file.name)
     finally:
         shutil.rmtree(stage, ignore_errors=True)
-        if new and not any(folder.iterdir()):
+        if folder_is_new and not any(folder.iterdir()):
             folder.rmdir()
+
+
+def _files_with_config_last(stage: Path) -> list[Path]:
+    return sorted(stage.iterdir(), key=lambda file: file.name == CONFIG_FILE)
 
 
 def write_config(
     folder: Path,
+    *,
+    kind: LabelKind,
     classes: Sequence[str],
-    task: str,
     rate: int,
     splits: Collection[str],
-    more: list[str],
+    more_flags: Sequence[str],
 ) -> None:
-    """Writes classes.txt and data.cfg. `more` are further flags."""
-    lines = [
-        _MARK,
-        *(f"--{s}_files=$FLAGFILE_DIR/{s}-*.tfrecord" for s in ("train", "valid") if s in splits),
-        "--class_names=$FLAGFILE_DIR/classes.txt",
-        f"--task={task}",
-        *(f"--{key}_key={key}" for key in ("audio", "label", "id")),
+    """Writes classes.txt, and the flagfile data.cfg that trains on the shards of `splits`."""
+    lines = [_CONFIG_FIRST_LINE]
+    for split in (TRAIN, VALID):
+        if split in splits:
+            lines.append(f"--{split}_files=$FLAGFILE_DIR/{split}-*.tfrecord")
+    lines += [
+        f"--class_names=$FLAGFILE_DIR/{_CLASSES_FILE}",
+        f"--task={kind.name}",
+        f"--audio_key={keys.AUDIO}",
+        f"--label_key={keys.LABEL}",
+        f"--id_key={keys.ID}",
         f"--sample_rate={rate}",
-        *more,
+        *more_flags,
     ]
-    for name, content in (("classes.txt", classes), ("data.cfg", lines)):
-        (folder / name).write_bytes("".join(f"{line}\n" for line in content).encode())
+    _write_lines(folder / _CLASSES_FILE, classes)
+    _write_lines(folder / CONFIG_FILE, lines)
+
+
+def _write_lines(file: Path, lines: Iterable[str]) -> None:
+    text = "".join(f"{line}\n" for line in lines)
+    file.write_bytes(text.encode())

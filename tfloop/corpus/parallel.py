@@ -1,31 +1,37 @@
-"""Work spread over threads, in order and in bounded memory, and its progress."""
+"""Spreads work over threads, in order and in bounded memory."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from tfloop.errors import InputError
-from tfloop.util import startup
-from tfloop.util.progress import progress
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_BYTES_AHEAD = 256_000_000
+_MOST_BYTES_AHEAD = 256_000_000
+_MOST_ITEMS_AHEAD_PER_WORKER = 4
 
 
-def attempt(
+def map_in_order(
     work: Callable[[Item], Result],
     items: Iterable[Item],
     workers: int,
-    size: Callable[[Item], int] = lambda item: 0,
+    bytes_of: Callable[[Item], int] = lambda item: 0,
 ) -> Iterator[tuple[Item, Result | InputError]]:
-    """Each item with its result or its InputError. `size` is the memory that an item takes."""
+    """Yields each item with the result of `work` on it, or with the InputError that it raised.
+
+    Args:
+        work: The function to run in the threads.
+        items: Its arguments, in the order in which they are yielded.
+        workers: The number of threads.
+        bytes_of: Estimates the memory that an item takes, which limits how far threads run ahead.
+    """
+    most_pending = _MOST_ITEMS_AHEAD_PER_WORKER * workers
     pending: deque[tuple[Item, Future[Result]]] = deque()
 
-    def oldest() -> tuple[Item, Result | InputError]:
+    def finish_oldest() -> tuple[Item, Result | InputError]:
         item, future = pending.popleft()
         try:
             return item, future.result()
@@ -33,22 +39,13 @@ def attempt(
             return item, InputError(str(error))  # Without the traceback, which holds the samples.
 
     with ThreadPoolExecutor(workers) as pool:
-        held = 0
+        bytes_ahead = 0
         for item in items:
-            held += size(item)
-            while pending and (len(pending) >= 4 * workers or held > _BYTES_AHEAD):
-                held -= size(pending[0][0])
-                yield oldest()
+            bytes_ahead += bytes_of(item)
+            while pending and (len(pending) >= most_pending or bytes_ahead > _MOST_BYTES_AHEAD):
+                oldest_item = pending[0][0]
+                bytes_ahead -= bytes_of(oldest_item)
+                yield finish_oldest()
             pending.append((item, pool.submit(work, item)))
         while pending:
-            yield oldest()
-
-
-def bar(total: int) -> Callable[[int], None]:
-    """A progress bar on a terminal, and plain lines in a log."""
-    if not sys.stdout.isatty():
-        return progress(total, "clips")
-    startup.load_tensorflow()
-    import tensorflow as tf
-
-    return tf.keras.utils.Progbar(total, unit_name="clip").update
+            yield finish_oldest()

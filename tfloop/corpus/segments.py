@@ -1,4 +1,4 @@
-"""Annotated stretches of long recordings, and the negatives between them."""
+"""Fits annotated segments to their recordings, and cuts negatives from between them."""
 
 import dataclasses
 import math
@@ -6,78 +6,110 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from tfloop.corpus.entries import Clip, natural, tidy
+from tfloop.corpus.clip import Clip, Span
 from tfloop.corpus.inspection import Recording
-from tfloop.corpus.settings import Cutting
+from tfloop.corpus.names import sorted_names, tidy
+from tfloop.corpus.settings import NegativeSettings
 from tfloop.errors import InputError, listing, log
 
 _ROUNDING_SECONDS = 0.1  # An end this far past the recording's is not worth a warning.
+_SHORTEST_NEGATIVE_SECONDS = 0.01
 
 
 def cut(
-    clips: Sequence[Clip], recordings: Mapping[str, Recording], cutting: Cutting
+    clips: Sequence[Clip], recordings: Mapping[str, Recording], settings: NegativeSettings
 ) -> tuple[list[Clip], list[str]]:
-    """The clips to write, and lines that say what was done."""
-    clips = [_settled(clip, recordings[clip.path].facts.seconds) for clip in clips]
-    lengths = [clip.span[1] - clip.span[0] for clip in clips if clip.span]
-    if cutting.negatives and not lengths:
+    """Returns the clips with their final spans and labels, and notes on what was done."""
+    result = [_resolve_span(clip, recordings[clip.path].facts.seconds) for clip in clips]
+    notes: list[str] = []
+    if any(clip.span for clip in result):
+        result, notes = _cut_segments(result, recordings, settings)
+    elif settings.negatives:
         raise InputError("--negatives needs a manifest with start and end columns.")
-    notes = []
-    if lengths:
-        by_recording = defaultdict(list)
-        for clip in _fit(clips, recordings):
-            by_recording[clip.path].append(clip)
-        piece = cutting.negative_seconds or max(round(statistics.median(lengths), 2), 0.01)
-        clips, gained, added = [], 0, 0
-        for path, rows in by_recording.items():
-            seconds = recordings[path].facts.seconds
-            if cutting.negatives:
-                # A row with neither times nor label only says that nothing else happens.
-                marked = [clip for clip in rows if clip.span or clip.labels]
-                gaps = _gaps(sorted(_span(clip, seconds) for clip in marked), seconds, piece)
-                negatives = [dataclasses.replace(rows[0], labels=(), span=gap) for gap in gaps]
-                clips += negatives
-                rows, added = marked, added + len(negatives)
-            shared = _share_labels(rows, seconds)
-            gained += sum(new.labels != old.labels for new, old in zip(shared, rows))
-            clips += shared
-        if gained:
-            notes.append(f"Overlaps: {gained:,} segments also took the labels of another.")
-        if cutting.negatives:
-            notes.append(f"Negatives: {added:,} clips of up to {piece:g} s between the segments.")
-    if fill := tidy(cutting.negative_label or ""):
-        clips = [c if c.labels else dataclasses.replace(c, labels=(fill,)) for c in clips]
-    return list(clips), notes
+
+    negative_label = tidy(settings.negative_label or "")
+    if negative_label:
+        result = [
+            dataclasses.replace(clip, labels=clip.labels or (negative_label,)) for clip in result
+        ]
+    return result, notes
 
 
-def _settled(clip: Clip, seconds: float) -> Clip:
-    """With the span that its row means, now that the recording's length is known."""
+def _resolve_span(clip: Clip, recording_seconds: float) -> Clip:
+    """Gives a clip the span that its row means, now that the recording's length is known."""
     if not clip.span:
         return clip
-    start, end = clip.span
-    if clip.slack and seconds <= end - start + clip.slack:
+    if clip.slack and recording_seconds <= clip.span.seconds + clip.slack:
         return dataclasses.replace(clip, span=None)
-    return dataclasses.replace(clip, span=(start, seconds)) if end == math.inf else clip
+    if clip.span.end == math.inf:
+        return dataclasses.replace(clip, span=Span(clip.span.start, recording_seconds))
+    return clip
 
 
-def _span(clip: Clip, seconds: float) -> tuple[float, float]:
-    return clip.span or (0.0, seconds)
+def _cut_segments(
+    clips: Sequence[Clip], recordings: Mapping[str, Recording], settings: NegativeSettings
+) -> tuple[list[Clip], list[str]]:
+    """Shares labels between overlapping segments, and adds negatives if they are wanted."""
+    negative_seconds = settings.negative_seconds or _median_seconds(clips)
+    clips_by_path = defaultdict(list)
+    for clip in _fit_to_recordings(clips, recordings):
+        clips_by_path[clip.path].append(clip)
+
+    result = []
+    num_negatives = 0
+    num_relabelled = 0
+    for path, segments in clips_by_path.items():
+        recording_seconds = recordings[path].facts.seconds
+        if settings.negatives:
+            template = segments[0]
+            # A row with neither times nor label only says that nothing else happens.
+            segments = [clip for clip in segments if clip.span or clip.labels]
+            covered = sorted(_span_of(clip, recording_seconds) for clip in segments)
+            for gap in _pieces_of_gaps(covered, recording_seconds, negative_seconds):
+                result.append(dataclasses.replace(template, labels=(), span=gap))
+                num_negatives += 1
+        relabelled = _share_labels(segments, recording_seconds)
+        num_relabelled += sum(new.labels != old.labels for new, old in zip(relabelled, segments))
+        result += relabelled
+
+    notes = []
+    if num_relabelled:
+        notes.append(f"Overlaps: {num_relabelled:,} segments also took the labels of another.")
+    if settings.negatives:
+        notes.append(
+            f"Negatives: {num_negatives:,} clips of up to {negative_seconds:g} s between the "
+            "segments."
+        )
+    return result, notes
 
 
-def _fit(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> list[Clip]:
-    """The clips, with no segment reaching past the end of its recording."""
-    fitted, outside, shortened = [], [], []
+def _median_seconds(clips: Sequence[Clip]) -> float:
+    """Returns the median length of the segments, in whole hundredths of a second."""
+    median = statistics.median(clip.span.seconds for clip in clips if clip.span)
+    return max(round(median, 2), _SHORTEST_NEGATIVE_SECONDS)
+
+
+def _span_of(clip: Clip, recording_seconds: float) -> Span:
+    return clip.span or Span(0.0, recording_seconds)
+
+
+def _fit_to_recordings(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> list[Clip]:
+    """Shortens segments that end after their recording, and refuses those that start after it."""
+    fitted = []
+    outside = []
+    shortened = []
     for clip in clips:
-        recording = recordings[clip.path].facts
-        start, end = _span(clip, recording.seconds)
-        fault = clip.about(f"{clip.id}, in a recording of {recording.seconds:g} s")
-        if round(start * recording.rate) >= recording.frames:
-            outside.append(fault)
-        elif end > recording.seconds:
-            if end > recording.seconds + _ROUNDING_SECONDS:
-                shortened.append(fault)
-            clip = dataclasses.replace(clip, span=(start, recording.seconds))
+        facts = recordings[clip.path].facts
+        span = _span_of(clip, facts.seconds)
+        description = clip.with_line(f"{clip.id}, in a recording of {facts.seconds:g} s")
+        if round(span.start * facts.rate) >= facts.frames:
+            outside.append(description)
+        elif span.end > facts.seconds:
+            if span.end > facts.seconds + _ROUNDING_SECONDS:
+                shortened.append(description)
+            clip = dataclasses.replace(clip, span=Span(span.start, facts.seconds))
         fitted.append(clip)
+
     if outside:
         raise InputError(
             "These segments start after their recording ends. Times are in seconds from its "
@@ -90,28 +122,41 @@ def _fit(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> list[Cli
     return fitted
 
 
-def _share_labels(clips: Sequence[Clip], seconds: float) -> list[Clip]:
-    """Segments that overlap for half of the shorter one are each labelled as both."""
-    spans = [_span(clip, seconds) for clip in clips]
+def _share_labels(clips: Sequence[Clip], recording_seconds: float) -> list[Clip]:
+    """Gives each segment of a recording the labels of those that it overlaps well with."""
+    spans = [_span_of(clip, recording_seconds) for clip in clips]
     labels = [set(clip.labels) for clip in clips]
-    running: list[int] = []
-    for i in sorted(range(len(clips)), key=spans.__getitem__):
-        start, end = spans[i]
-        running = [j for j in running if spans[j][1] > start]
-        for j in running:
-            if 2 * (min(end, spans[j][1]) - start) >= min(end - start, spans[j][1] - spans[j][0]):
-                labels[i].update(clips[j].labels)
-                labels[j].update(clips[i].labels)
-        running.append(i)
-    return [dataclasses.replace(c, labels=tuple(natural(each))) for c, each in zip(clips, labels)]
+    still_open: list[int] = []  # The earlier segments that reach into the current one.
+    for current in sorted(range(len(clips)), key=lambda index: spans[index]):
+        still_open = [index for index in still_open if spans[index].end > spans[current].start]
+        for earlier in still_open:
+            if _overlap_well(spans[earlier], spans[current]):
+                labels[current].update(clips[earlier].labels)
+                labels[earlier].update(clips[current].labels)
+        still_open.append(current)
+    return [
+        dataclasses.replace(clip, labels=tuple(sorted_names(clip_labels)))
+        for clip, clip_labels in zip(clips, labels)
+    ]
 
 
-def _gaps(
-    spans: Sequence[tuple[float, float]], seconds: float, piece: float
-) -> Iterator[tuple[float, float]]:
-    """Pieces of what the sorted `spans` leave free. A rest under half a piece is dropped."""
-    at = 0.0
-    for start, end in [*spans, (seconds, seconds)]:
-        for i in range(int((start - at) / piece + 0.5)):
-            yield at + i * piece, min(at + (i + 1) * piece, start)
-        at = max(at, end)
+def _overlap_well(earlier: Span, later: Span) -> bool:
+    """Tells whether two spans overlap for at least half of the shorter one."""
+    overlap = min(earlier.end, later.end) - later.start
+    return 2 * overlap >= min(earlier.seconds, later.seconds)
+
+
+def _pieces_of_gaps(
+    covered: Sequence[Span], recording_seconds: float, piece_seconds: float
+) -> Iterator[Span]:
+    """Cuts what the sorted spans leave free into pieces. A rest under half a piece is dropped."""
+    end_of_recording = Span(recording_seconds, recording_seconds)
+    gap_start = 0.0
+    for span in [*covered, end_of_recording]:
+        gap_end = span.start
+        num_pieces = int((gap_end - gap_start) / piece_seconds + 0.5)
+        for piece in range(num_pieces):
+            start = gap_start + piece * piece_seconds
+            end = gap_start + (piece + 1) * piece_seconds
+            yield Span(start, min(end, gap_end))
+        gap_start = max(gap_start, span.end)

@@ -71,7 +71,7 @@ class ManifestSettings:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cutting:
+class NegativeSettings:
     """What becomes of the stretches that no segment covers."""
 
     negatives: bool = option(
@@ -84,9 +84,14 @@ class Cutting:
         None, "A class for every clip that has no label, such as 'background'."
     )
 
+    @property
+    def wants_negatives(self) -> bool:
+        """Whether the user expects clips in which no class is present."""
+        return bool(self.negatives or self.negative_label)
+
 
 @dataclasses.dataclass(frozen=True)
-class PrepareSettings(Cutting, ManifestSettings):
+class PrepareSettings(NegativeSettings, ManifestSettings):
     """What to read, how to cut and split it, and where to write it."""
 
     output_dir: str = option(
@@ -115,3 +120,4 @@ class PrepareSettings(Cutting, ManifestSettings):
     workers: int | None = option(
         None, "How many recordings are read at once. By default one per core, up to 16.", least=1
     )
+    verbose: int = option(1, "0 prints nothing but warnings.", least=0)

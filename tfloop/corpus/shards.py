@@ -1,40 +1,65 @@
-"""Clips decoded and written as shuffled TFRecord shards."""
+"""Decodes clips and writes them as shuffled TFRecord shards.
+
+TensorFlow is imported only for writing, so that bad input is reported without waiting for it.
+"""
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
-from tfloop.corpus import parallel, splits, wav
-from tfloop.corpus.entries import SPLITS, Clip, lot, natural
+from tfloop.corpus import parallel, validation_split, wav
+from tfloop.corpus.clip import Clip, shuffle_key
 from tfloop.corpus.inspection import Recording
+from tfloop.corpus.names import sorted_names
+from tfloop.data.records import keys
+from tfloop.data.split_names import SPLITS
 from tfloop.errors import InputError, RunError, listing
 from tfloop.util import startup
+from tfloop.util.progress import progress_bar
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 SHARD_BYTES = 128_000_000
 _MOST_AUDIO_BYTES = 255_000_000  # Training refuses records over 256 MB.
+_WORKING_BYTES_PER_SAMPLE = 16  # The sample as a float, and its copies on the way into a record.
+_HASH_BYTES = 12
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Written:
-    """A clip that is in a shard."""
+class WrittenClip:
+    """A clip that is in a shard.
+
+    Attributes:
+        clip: What was to be written.
+        seconds: The length of the audio that was written.
+        content_hash: A hash of that audio, or None if it is digital silence.
+    """
 
     clip: Clip
     seconds: float
-    digest: bytes | None  # Of its samples. None for digital silence.
+    content_hash: bytes | None
+
+
+class _Record(NamedTuple):
+    serialized: bytes
+    written: WrittenClip
 
 
 def check_sizes(clips: Sequence[Clip], recordings: Mapping[str, Recording], rate: int) -> None:
     """Refuses clips that are too long for one record."""
-    most = _MOST_AUDIO_BYTES / (2 * rate)
-    if long := [clip.about(clip.id) for clip in clips if _seconds(clip, recordings) > most]:
+    most_seconds = _MOST_AUDIO_BYTES / (wav.BYTES_PER_SAMPLE * rate)
+    too_long = [
+        clip.with_line(clip.id) for clip in clips if _seconds(clip, recordings) > most_seconds
+    ]
+    if too_long:
         raise InputError(
-            f"A record holds at most 256 MB, or {most / 60:.0f} minutes at {rate} Hz, and these "
-            "clips are longer. Cut them with a manifest's start and end columns, or lower "
-            "--sample_rate.\n  " + listing(long, 10, "\n  ")
+            f"A record holds at most 256 MB, or {most_seconds / 60:.0f} minutes at {rate} Hz, and "
+            "these clips are longer. Cut them with a manifest's start and end columns, or lower "
+            "--sample_rate.\n  " + listing(too_long, 10, "\n  ")
         )
 
 
@@ -47,58 +72,37 @@ def write(
     seed: int,
     workers: int,
     shard_bytes: int = SHARD_BYTES,
-) -> tuple[list[Written], list[str]]:
-    """Writes shards and their index. Returns the clips in them, and what failed with each other."""
+) -> tuple[list[WrittenClip], list[str]]:
+    """Writes the shards of each split to a folder, and then their index.
+
+    Returns:
+        The clips that were written, and a message for each one that could not be decoded.
+    """
     startup.load_tensorflow()
     import tensorflow as tf
 
     from tfloop.data.index.building import index_shards
 
-    groups, has_folds = splits.group_names(clips, recordings), any(clip.fold for clip in clips)
+    def place_in_output(clip: Clip) -> tuple[int, bytes]:
+        return SPLITS.index(clip.split), shuffle_key(seed, "order", clip.id)
 
-    masked = natural(n for c in clips for n in c.labels) if any(c.unknown for c in clips) else []
-
-    def convert(clip: Clip) -> tuple[bytes, Written]:
-        audio = wav.encode(clip, recordings[clip.path].facts, rate)
-        example = tf.train.Example()
-        feature = example.features.feature
-        feature["audio"].bytes_list.value.append(audio)
-        feature["id"].bytes_list.value.append(clip.id.encode())
-        feature["group"].bytes_list.value.append(groups[clip].encode())
-        if has_folds:
-            feature["fold"].bytes_list.value.append(clip.fold.encode())
-        if masked:
-            feature["known"].int64_list.value.extend(int(n not in clip.unknown) for n in masked)
-        if clip.values:
-            feature["label"].float_list.value.extend(
-                np.nan if v is None else v for _, v in clip.values
-            )
-        else:
-            feature["label"].bytes_list.SetInParent()
-            feature["label"].bytes_list.value.extend(label.encode() for label in clip.labels)
-        pcm = np.frombuffer(audio, "<i2", offset=wav.HEADER.size)
-        digest = hashlib.sha256(audio).digest()[:12] if pcm.any() else None
-        return example.SerializeToString(deterministic=True), Written(clip, len(pcm) / rate, digest)
-
-    def memory(clip: Clip) -> int:
-        # The samples as floats, and the copies on their way into a record.
-        return int(_seconds(clip, recordings) * 16 * rate)
-
-    order = sorted(clips, key=lambda clip: (SPLITS.index(clip.split), lot(seed, "order", clip.id)))
-    written, faults = [], []
-    update = parallel.bar(len(order))
-    series = {split: _Series(folder, split, shard_bytes, tf.io.TFRecordWriter) for split in SPLITS}
+    encoder = _RecordEncoder(clips, recordings, rate)
+    shuffled = sorted(clips, key=place_in_output)
+    writers = {split: _SplitWriter(folder, split, shard_bytes) for split in SPLITS}
+    written = []
+    faults = []
     try:
-        results = parallel.attempt(convert, order, workers, memory)
-        for done, (clip, result) in enumerate(results, 1):
-            if isinstance(result, InputError):
-                faults.append(clip.about(str(result)))
-            else:
-                series[clip.split].add(result[0])
-                written.append(result[1])
-            update(done)
-        for each in series.values():
-            each.finish()
+        results = parallel.map_in_order(encoder.encode, shuffled, workers, encoder.working_bytes)
+        with progress_bar(len(shuffled), "clips") as advance:
+            for clip, result in results:
+                if isinstance(result, InputError):
+                    faults.append(clip.with_line(str(result)))
+                else:
+                    writers[clip.split].add(result.serialized)
+                    written.append(result.written)
+                advance(1)
+        for writer in writers.values():
+            writer.finish()
     except tf.errors.OpError as error:
         raise RunError(f"Cannot write the shards: {error.message}") from error
     index_shards(folder)
@@ -106,30 +110,97 @@ def write(
 
 
 def _seconds(clip: Clip, recordings: Mapping[str, Recording]) -> float:
-    return clip.span[1] - clip.span[0] if clip.span else recordings[clip.path].facts.seconds
+    if clip.span:
+        return clip.span.seconds
+    return recordings[clip.path].facts.seconds
 
 
-class _Series:
-    """The shards of one split. They get their names at the end, when their number is known."""
+class _RecordEncoder:
+    """Makes the records of a set of clips, all with the same features. Threads may share it."""
 
-    def __init__(self, folder: Path, split: str, shard_bytes: int, opener: Any) -> None:
-        self._stem, self._shard_bytes, self._opener = folder / split, shard_bytes, opener
-        self._writer: Any = None
-        self._count = self._size = 0
+    def __init__(
+        self, clips: Sequence[Clip], recordings: Mapping[str, Recording], rate: int
+    ) -> None:
+        self._recordings = recordings
+        self._rate = rate
+        self._group_names = validation_split.group_names(clips, recordings)
+        self._has_folds = any(clip.fold for clip in clips)
+        self._mask_classes: list[str] = []  # It stays empty if records need no mask.
+        if any(clip.unknown for clip in clips):
+            self._mask_classes = sorted_names(label for clip in clips for label in clip.labels)
+
+    def working_bytes(self, clip: Clip) -> int:
+        """Estimates the memory that it takes to encode a clip."""
+        return int(_seconds(clip, self._recordings) * _WORKING_BYTES_PER_SAMPLE * self._rate)
+
+    def encode(self, clip: Clip) -> _Record:
+        """Decodes a clip, and returns its record along with what the summary needs to know."""
+        wav_file = wav.encode(clip, self._recordings[clip.path].facts, self._rate)
+        samples = wav.samples_of(wav_file)
+        content_hash = None
+        if samples.any():
+            content_hash = hashlib.sha256(wav_file).digest()[:_HASH_BYTES]
+        written = WrittenClip(clip, len(samples) / self._rate, content_hash)
+        serialized = self._example(clip, wav_file).SerializeToString(deterministic=True)
+        return _Record(serialized, written)
+
+    def _example(self, clip: Clip, wav_file: bytes) -> "tf.train.Example":
+        import tensorflow as tf
+
+        example = tf.train.Example()
+        features = example.features.feature
+        features[keys.AUDIO].bytes_list.value.append(wav_file)
+        features[keys.ID].bytes_list.value.append(clip.id.encode())
+        features[keys.GROUP].bytes_list.value.append(self._group_names[clip].encode())
+        if self._has_folds:
+            features[keys.FOLD].bytes_list.value.append(clip.fold.encode())
+        if self._mask_classes:
+            mask = [int(name not in clip.unknown) for name in self._mask_classes]
+            features[keys.KNOWN].int64_list.value.extend(mask)
+
+        label = features[keys.LABEL]
+        if clip.targets:
+            for _, value in clip.targets:
+                label.float_list.value.append(math.nan if value is None else value)
+        else:
+            label.bytes_list.SetInParent()  # The feature keeps its type even if it stays empty.
+            label.bytes_list.value.extend(name.encode() for name in clip.labels)
+        return example
+
+
+class _SplitWriter:
+    """Writes one split's shards. They get their names at the end, when their number is known."""
+
+    def __init__(self, folder: Path, split: str, shard_bytes: int) -> None:
+        self._folder = folder
+        self._split = split
+        self._shard_bytes = shard_bytes
+        self._open_shard: tf.io.TFRecordWriter | None = None
+        self._bytes_in_shard = 0
+        self._num_shards = 0
 
     def add(self, record: bytes) -> None:
-        if self._writer is None or self._size + len(record) > self._shard_bytes:
-            self._close()
-            self._writer = self._opener(f"{self._stem}-{self._count}")
-            self._count, self._size = self._count + 1, 0
-        self._writer.write(record)
-        self._size += len(record)
+        """Appends a record to the open shard, or to a new one if it would not fit."""
+        import tensorflow as tf
+
+        if self._open_shard is None or self._bytes_in_shard + len(record) > self._shard_bytes:
+            self._close_shard()
+            self._open_shard = tf.io.TFRecordWriter(str(self._temporary_path(self._num_shards)))
+            self._num_shards += 1
+            self._bytes_in_shard = 0
+        self._open_shard.write(record)
+        self._bytes_in_shard += len(record)
 
     def finish(self) -> None:
-        self._close()
-        for i in range(self._count):
-            Path(f"{self._stem}-{i}").rename(f"{self._stem}-{i:05}-of-{self._count:05}.tfrecord")
+        """Closes the last shard, and gives all of them their final names."""
+        self._close_shard()
+        for number in range(self._num_shards):
+            name = f"{self._split}-{number:05}-of-{self._num_shards:05}.tfrecord"
+            self._temporary_path(number).rename(self._folder / name)
 
-    def _close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
+    def _temporary_path(self, number: int) -> Path:
+        return self._folder / f"{self._split}-{number}"
+
+    def _close_shard(self) -> None:
+        if self._open_shard is not None:
+            self._open_shard.close()

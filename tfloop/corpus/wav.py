@@ -1,25 +1,52 @@
-"""A clip as a record stores it: a mono 16-bit WAV file."""
+"""Encodes a clip as a record stores it: as a mono 16-bit WAV file."""
 
 import struct
 
 import numpy as np
 
-from tfloop.corpus.entries import Clip
+from tfloop.corpus.clip import Clip
 from tfloop.decoding import sound
 from tfloop.errors import InputError
 
-HEADER = struct.Struct("<4sI8sIHHIIHH4sI")
+BYTES_PER_SAMPLE = 2
+_HEADER_BYTES = 44
+_FULL_SCALE = 32768
+_PCM_FORMAT = 1
 
 
 def encode(clip: Clip, facts: sound.Facts, rate: int) -> bytes:
-    """The clip's audio at `rate`."""
+    """Decodes a clip from its recording, and returns it as a WAV file at `rate`."""
     samples, _ = sound.decode(clip.path, rate, clip.span, facts)
     if not len(samples):
         raise InputError(f"Cannot read {clip.id}: it holds no samples.")
+
     # Float files, lossy codecs and resampling can pass full scale, and clipping would distort.
     peak = max(1.0, float(samples.max()), -float(samples.min()))
-    samples *= np.float32(32768 / peak)
-    pcm = np.clip(np.rint(samples, out=samples), -32768, 32767, out=samples).astype("<i2")
-    layout = (16, 1, 1, rate, 2 * rate, 2, 16)
-    header = HEADER.pack(b"RIFF", 36 + pcm.nbytes, b"WAVEfmt ", *layout, b"data", pcm.nbytes)
-    return header + pcm.data
+    # A clip may be long, so all of this works in place.
+    samples *= np.float32(_FULL_SCALE / peak)
+    np.rint(samples, out=samples)
+    np.clip(samples, -_FULL_SCALE, _FULL_SCALE - 1, out=samples)
+    pcm = samples.astype("<i2")
+    return _header(rate, pcm.nbytes) + pcm.data
+
+
+def samples_of(wav_file: bytes) -> np.ndarray:
+    """Returns the 16-bit samples of a file that `encode` made, without copying them."""
+    return np.frombuffer(wav_file, "<i2", offset=_HEADER_BYTES)
+
+
+def _header(rate: int, data_bytes: int) -> bytes:
+    """Returns all that comes before the samples."""
+    channels = 1
+    bytes_per_second = BYTES_PER_SAMPLE * rate
+    bits = 8 * BYTES_PER_SAMPLE
+    layout = struct.pack(
+        "<HHIIHH", _PCM_FORMAT, channels, rate, bytes_per_second, BYTES_PER_SAMPLE, bits
+    )
+    chunks = b"WAVE" + _chunk_start(b"fmt ", len(layout)) + layout
+    chunks += _chunk_start(b"data", data_bytes)
+    return _chunk_start(b"RIFF", len(chunks) + data_bytes) + chunks
+
+
+def _chunk_start(name: bytes, size: int) -> bytes:
+    return name + struct.pack("<I", size)

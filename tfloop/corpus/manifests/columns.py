@@ -1,200 +1,299 @@
-"""Which column of a manifest means what."""
+"""Decides which column of a manifest means what, and tells the user."""
 
 import dataclasses
 import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from tfloop.corpus.manifests import label_cells
-from tfloop.corpus.manifests.readers import annotations, delimited, json_lines
-from tfloop.corpus.manifests.table import Table, heading
+from tfloop.corpus.manifests import column_names, label_cells
+from tfloop.corpus.manifests.table import RECORDING_COLUMN, Table, heading
 from tfloop.corpus.settings import ManifestSettings
 from tfloop.decoding.formats import named_as_audio
 from tfloop.errors import InputError, listing, log
 
-_OTHER_NAMES = {
-    "path": ("file", "filename", "filepath", "fname", "audiopath", "audiofile", "audiofilepath"),
-    "label": ("labels", "class", "classname", "category", "tags"),
-}
-# Columns that would change the records, but are too uncertain to be used unasked.
-_LOOKALIKES = {
-    "--split_column": "splits|set|subset|partition",
-    "--start_column and --end_column": "(start|begin|onset|offset)(time)?(ms)?",
-    "--label_column, which takes several": r"(label|tag)\d+",
-}
+# This many columns of 0 and 1 are taken for the labels, whatever other columns there are.
 _MANY_TAGS = 10
+_ID_NAME = re.compile(r"(\b|_)id$")
+_NOT_A_LABELS_HEADING = re.compile(r"(id|index|speaker|artist|group|start|end|duration)$")
+_MOST_NAMES_LISTED = 3
 
 
-@dataclasses.dataclass
-class Columns:
-    """Indices. A segment has an `end` or a `duration`."""
+class TimeColumns(NamedTuple):
+    """The indices of the columns that give segments. At most one of `end` and `duration` is set."""
 
-    path: int
-    label: list[int]
-    split: int | None = None
-    fold: int | None = None
     start: int | None = None
     end: int | None = None
     duration: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    """The index of the column in each role, or None if no column has it."""
+
+    path: int
+    labels: list[int]
+    split: int | None
+    fold: int | None
+    times: TimeColumns
     group: int | None = None
 
 
-def path_names(source: ManifestSettings) -> list[str]:
-    return [source.path_column or "path", *_OTHER_NAMES["path"]]
+def choose(table: Table, settings: ManifestSettings) -> Columns:
+    """Finds the columns for all roles but the group, which depends on the rows' splits."""
+    path = _path_column(table, settings)
+    labels = _label_columns(table, settings, path)
+    return Columns(
+        path=path,
+        labels=labels,
+        split=optional_column(table, "split", settings.split_column, labels),
+        fold=optional_column(table, "fold", settings.fold_column, labels),
+        times=_time_columns(table, settings, labels),
+    )
 
 
-def known_names(source: ManifestSettings) -> list[str]:
-    """Those by which a header is recognized."""
-    labels = [*(source.label_column or ["label"]), *_OTHER_NAMES["label"]]
-    return [*path_names(source), *labels, "split"]
+def optional_column(
+    table: Table, role: str, flag_value: str | None, label_columns: Sequence[int]
+) -> int | None:
+    """Returns the column for a role that a table need not have, or None.
+
+    Args:
+        table: The table to look in.
+        role: Such as "split". It is also the column's usual name.
+        flag_value: The column that the user named, "none" for no column, or None if not given.
+        label_columns: These get no other role unasked, as a tag may be called 'group' or 'start'.
+    """
+    if flag_value is None:
+        index = table.find(table.roles.get(role, role))
+        if index in label_columns:
+            return None
+        return index
+    if _is_turned_off(flag_value):
+        return None
+    return table.require(flag_value, f"{role}_column")
 
 
-def choose(sheet: Table, source: ManifestSettings) -> Columns:
-    """All but the group, which depends on the splits."""
-    path = _path(sheet, source.path_column)
-    found = Columns(path, _labels(sheet, source, path))
-    found.split = optional(sheet, "split", source.split_column, found.label)
-    found.fold = optional(sheet, "fold", source.fold_column, found.label)
-    if "none" not in ((source.start_column or "").lower(), (source.end_column or "").lower()):
-        _times(sheet, source, found)
-    return found
-
-
-def optional(sheet: Table, role: str, name: str | None, labels: Sequence[int]) -> int | None:
-    if name is None:
-        found = sheet.find(sheet.roles.get(role, role))
-        return None if found in labels else found  # A tag may be called 'group' or 'start'.
-    return None if name.lower() == "none" else sheet.require(name, f"{role}_column")
-
-
-def _by_name(sheet: Table, role: str) -> int | None:
-    if (found := sheet.find(sheet.roles.get(role, role))) is not None:
-        return found
-    others = [i for other in _OTHER_NAMES[role] if (i := sheet.find(other)) is not None]
-    return others[0] if len(others) == 1 else None
-
-
-def _path(sheet: Table, name: str | None) -> int:
-    if name is not None:
-        return sheet.require(name, "path_column")
-    if (found := _by_name(sheet, "path")) is not None:
-        return found
-    files = [
-        i
-        for i, cell in enumerate(sheet.rows[0][1])
-        if named_as_audio(cell) and all(named_as_audio(own) for own in sheet.column(i) if own)
-    ]
-    return files[0] if len(files) == 1 else _lacking(sheet, "path")
-
-
-def has_paths(sheet: Table, source: ManifestSettings) -> bool:
+def has_paths(table: Table, settings: ManifestSettings) -> bool:
+    """Tells whether a table has a column of recordings."""
     try:
-        return _path(sheet, source.path_column) >= 0
+        _path_column(table, settings)
     except InputError:
         return False
+    return True
 
 
-def _lacking(sheet: Table, role: str) -> int:
-    if sheet.layout == delimited.NO_HEADER:
-        cells = [f"{i} ({cell})" for i, cell in enumerate(sheet.rows[0][1], 1)]
+def _is_turned_off(flag_value: str | None) -> bool:
+    return flag_value is not None and flag_value.lower() == "none"
+
+
+def _column_by_name(table: Table, role: str) -> int | None:
+    """Returns the column with a role's own name, or else the only one named by a synonym."""
+    index = table.find(table.roles.get(role, role))
+    if index is not None:
+        return index
+    lookups = [table.find(synonym) for synonym in column_names.SYNONYMS[role]]
+    candidates = [index for index in lookups if index is not None]
+    if len(candidates) == 1:
+        return candidates[0]
+    return None
+
+
+def _require_role(table: Table, role: str) -> int:
+    """Returns the column with a role's own name, or raises an error that asks for the flag."""
+    if not table.kind.has_header:
+        first_cells = enumerate(table.rows[0].cells, 1)
+        choices = [f"{number} ({cell})" for number, cell in first_cells]
         raise InputError(
-            f"{sheet.path} has no header, so give the number of its {role} column as "
-            f"--{role}_column: {listing(cells)}."
+            f"{table.path} has no header, so give the number of its {role} column as "
+            f"--{role}_column: {listing(choices)}."
         )
-    return sheet.require(role, f"{role}_column")
+    return table.require(role, f"{role}_column")
 
 
-def _labels(sheet: Table, source: ManifestSettings, path: int) -> list[int]:
-    if source.label_column:
-        return [i for name in source.label_column for i in _named_labels(sheet, name)]
-    if sheet.layout in annotations.LAYOUTS:
-        name = annotations.label_column(sheet)
-        return [sheet.require(name, "label_column")] if name else []
-    found = _by_name(sheet, "label")
-    if found is not None and not label_cells.are_ticks(sheet.column(found)):
-        return [found]
-    tags = _tag_columns(sheet, source, path)
-    if len(tags) >= (2 if found is None else _MANY_TAGS):
-        return tags
-    return [_lacking(sheet, "label") if found is None else found]
+def _path_column(table: Table, settings: ManifestSettings) -> int:
+    """Finds the column of paths by the flag, by its name, or by the audio suffixes in it."""
+    if settings.path_column is not None:
+        return table.require(settings.path_column, "path_column")
+    index = _column_by_name(table, "path")
+    if index is not None:
+        return index
 
-
-def _named_labels(sheet: Table, name: str) -> Sequence[int]:
-    if ".." not in name or name in sheet.header:
-        return [sheet.require(name, "label_column")]
-    first, last = sorted(sheet.require(end, "label_column") for end in name.split("..", 1))
-    return range(first, last + 1)
-
-
-def _tag_columns(sheet: Table, source: ManifestSettings, path: int) -> list[int]:
-    """The columns of 0 and 1, unless another could as well hold the labels."""
-    given = (source.split_column or "split", source.fold_column or "fold", source.group_column)
-    taken = {heading(name) for name in (*given, source.start_column, source.end_column) if name}
-    tags, rivals = [], 0
-    for i, name in enumerate(sheet.header):
-        cells = sheet.column(i)
-        if i == path or heading(name) in taken or not name or not any(cells):
+    candidates = []
+    for index, first_cell in enumerate(table.rows[0].cells):
+        if not named_as_audio(first_cell):
             continue
-        if label_cells.are_ticks(cells) and not re.search(r"(\b|_)id$", name.lower()):
-            tags.append(i)
-        elif not re.search(r"(id|index|speaker|artist|group|start|end|duration)$", heading(name)):
-            rivals += 1
-    return tags if len(tags) >= _MANY_TAGS or not rivals else []
+        if all(named_as_audio(cell) for cell in table.column(index) if cell):
+            candidates.append(index)
+    if len(candidates) == 1:
+        return candidates[0]
+    return _require_role(table, "path")
 
 
-def _times(sheet: Table, source: ManifestSettings, found: Columns) -> None:
-    start = optional(sheet, "start", source.start_column, found.label)
-    end = optional(sheet, "end", source.end_column, found.label)
-    in_json = sheet.layout == json_lines.LAYOUT
-    if in_json and start is None and end is None and sheet.find("onset") is None:
-        start = sheet.find("offset")
-    if end is None and (in_json or start is not None):
-        found.duration = optional(sheet, "duration", None, found.label)
-    found.start, found.end = start, end
-    open_ended = in_json and start is not None and sheet.header[start] == "offset"
-    if (start is None) != (end is None) and found.duration is None and not open_ended:
-        has, lacks = ("end", "start") if start is None else ("start", "end")
-        raise InputError(
-            f"{sheet.path} has a column for the {has} of segments, but none for the {lacks}. Name "
-            f"it with --{lacks}_column, or keep recordings whole with --start_column=none."
-        )
+def _label_columns(table: Table, settings: ManifestSettings, path_column: int) -> list[int]:
+    """Finds the one column that holds labels, or the several that each stand for a class."""
+    if settings.label_column:
+        return [index for name in settings.label_column for index in _named_columns(table, name)]
+    if table.kind.find_label_column:
+        name = table.kind.find_label_column(table)
+        if not name:
+            return []
+        return [table.require(name, "label_column")]
+
+    named = _column_by_name(table, "label")
+    if named is not None and not label_cells.are_ticks(table.column(named)):
+        return [named]
+    tags = _tag_columns(table, settings, path_column)
+    if named is None and len(tags) >= 2:
+        return tags
+    if named is None:
+        return [_require_role(table, "label")]
+    # A column of 0 and 1 that is called 'label' or 'class' may be just one of many tags.
+    if len(tags) >= _MANY_TAGS:
+        return tags
+    return [named]
 
 
-def require_in_each(tables: Sequence[Table], sheet: Table, found: Columns) -> None:
-    """Without its labels, all of one file's clips would count as negatives."""
+def _named_columns(table: Table, name: str) -> Sequence[int]:
+    """Returns the columns that one value of --label_column means: one, or a range FIRST..LAST."""
+    if ".." not in name or name in table.header:
+        return [table.require(name, "label_column")]
+    ends = [table.require(end, "label_column") for end in name.split("..", 1)]
+    return range(min(ends), max(ends) + 1)
+
+
+def _tag_columns(table: Table, settings: ManifestSettings, path_column: int) -> list[int]:
+    """Returns the columns of 0 and 1; or none if they are few and another could hold the labels."""
+    names_with_other_roles = (
+        settings.split_column or "split",
+        settings.fold_column or "fold",
+        settings.group_column,
+        settings.start_column,
+        settings.end_column,
+    )
+    taken = {heading(name) for name in names_with_other_roles if name}
+
+    tags = []
+    has_rival = False
+    for index, name in enumerate(table.header):
+        cells = table.column(index)
+        if index == path_column or heading(name) in taken or not name or not any(cells):
+            continue
+        if label_cells.are_ticks(cells) and not _ID_NAME.search(name.lower()):
+            tags.append(index)
+        elif not _NOT_A_LABELS_HEADING.search(heading(name)):
+            has_rival = True
+    if has_rival and len(tags) < _MANY_TAGS:
+        return []
+    return tags
+
+
+def _time_columns(
+    table: Table, settings: ManifestSettings, label_columns: Sequence[int]
+) -> TimeColumns:
+    """Finds the columns that give segments, and refuses a start without an end, or the reverse."""
+    if _is_turned_off(settings.start_column) or _is_turned_off(settings.end_column):
+        return TimeColumns()
+    uses_offsets = table.kind.uses_offsets
+    start = optional_column(table, "start", settings.start_column, label_columns)
+    end = optional_column(table, "end", settings.end_column, label_columns)
+    # Beside an 'onset', 'offset' means the end.
+    if uses_offsets and start is None and end is None and table.find("onset") is None:
+        start = table.find("offset")
+
+    if end is not None:
+        if start is None:
+            raise _half_a_segment(table, has="end", lacks="start")
+        return TimeColumns(start=start, end=end)
+    if start is None and not uses_offsets:  # A duration alone is the recording's.
+        return TimeColumns()
+
+    duration = optional_column(table, "duration", flag_value=None, label_columns=label_columns)
+    if start is not None and duration is None:
+        runs_to_the_end = uses_offsets and table.header[start] == "offset"
+        if not runs_to_the_end:
+            raise _half_a_segment(table, has="start", lacks="end")
+    return TimeColumns(start=start, duration=duration)
+
+
+def _half_a_segment(table: Table, *, has: str, lacks: str) -> InputError:
+    return InputError(
+        f"{table.path} has a column for the {has} of segments, but none for the {lacks}. Name "
+        f"it with --{lacks}_column, or keep recordings whole with --start_column=none."
+    )
+
+
+def require_in_each(tables: Sequence[Table], joined: Table, columns: Columns) -> None:
+    """Refuses a table that lacks one of the essential columns of the joined tables.
+
+    Without its labels, all of one file's clips would count as negatives.
+    """
+    if joined.kind.marks_events:
+        return
+    essential = {"path": [columns.path], "label": columns.labels}
+    if columns.times.start is not None and not joined.kind.uses_offsets:
+        essential["start"] = [columns.times.start]
     for table in tables:
-        times = [] if table.layout == json_lines.LAYOUT or found.start is None else [found.start]
-        for role, used in (("path", [found.path]), ("label", found.label), ("start", times)):
-            names = [sheet.header[i] for i in used]
-            events = table.layout in annotations.LAYOUTS
-            if not events and (lacking := [name for name in names if table.find(name) is None]):
+        for role, indices in essential.items():
+            names = [joined.header[index] for index in indices]
+            lacking = [name for name in names if table.find(name) is None]
+            if lacking:
                 raise InputError(
                     f"{table.path} lacks the {role} column {listing(lacking)}, which another "
                     "manifest has. Give them the same header, or leave it out of --manifest."
                 )
 
 
-def report(sheet: Table, found: Columns) -> str:
-    """A line on how the columns were understood. Warns of unused ones that seem to matter."""
-    roles: dict[str, Sequence[int | None]] = {
-        "path": [found.path],
-        "label": found.label,
-        "split": [found.split],
-        "group": [found.group],
-        "times": [found.start, found.end, found.duration],
-        "fold": [] if found.fold == found.split else [found.fold],
-    }
-    used = {role: [i for i in each if i is not None] for role, each in roles.items()}
-    taken = {i for each in used.values() for i in each}
-    unused = [name for i, name in enumerate(sheet.header) if name and i not in taken]
-    settled = [used["split"], used["times"], used["label"][1:]]
-    for (flags, pattern), done in zip(_LOOKALIKES.items(), settled):
-        if not done and (names := [n for n in unused if re.fullmatch(pattern, heading(n))]):
-            log.warning(f"The column {names[0]!r} is not used. To use it, give {flags}.")
+def describe(table: Table, columns: Columns) -> str:
+    """Returns a note on which columns are used for what, and which are not used."""
     parts = []
-    for role, each in used.items():
-        names = [repr(sheet.header[i]) for i in each]
-        if len(names) > 3:
+    for role, indices in _indices_by_role(columns).items():
+        names = [repr(table.header[index]) for index in indices]
+        if len(names) > _MOST_NAMES_LISTED:
             parts.append(f"{role} from {len(names)} columns ({names[0]} to {names[-1]})")
-        elif names and names != [repr(annotations.RECORDING)]:
+        elif names and names != [repr(RECORDING_COLUMN)]:
             parts.append(f"{role} from {' and '.join(names)}")
-    return f"Columns: {', '.join(parts)}." + (f" Not used: {listing(unused)}." if unused else "")
+    note = f"Columns: {', '.join(parts)}."
+    unused = _unused_names(table, columns)
+    if unused:
+        note += f" Not used: {listing(unused)}."
+    return note
+
+
+def warn_of_unused(table: Table, columns: Columns) -> None:
+    """Warns of columns that would change the records, but are too uncertain to be used unasked."""
+    unused = _unused_names(table, columns)
+
+    def warn_if_any_fits(pattern: str, flags: str) -> None:
+        fitting = [name for name in unused if re.fullmatch(pattern, heading(name))]
+        if fitting:
+            log.warning(f"The column {fitting[0]!r} is not used. To use it, give {flags}.")
+
+    if columns.split is None:
+        warn_if_any_fits("splits|set|subset|partition", "--split_column")
+    if columns.times == TimeColumns():
+        warn_if_any_fits(
+            "(start|begin|onset|offset)(time)?(ms)?", "--start_column and --end_column"
+        )
+    if len(columns.labels) < 2:
+        warn_if_any_fits(r"(label|tag)\d+", "--label_column, which takes several")
+
+
+def _indices_by_role(columns: Columns) -> dict[str, list[int]]:
+    """Returns the columns that are used, under the words by which `describe` calls their roles."""
+    candidates: dict[str, Sequence[int | None]] = {
+        "path": [columns.path],
+        "label": columns.labels,
+        "split": [columns.split],
+        "group": [columns.group],
+        "times": columns.times,
+    }
+    if columns.fold != columns.split:
+        candidates["fold"] = [columns.fold]
+    return {
+        role: [index for index in indices if index is not None]
+        for role, indices in candidates.items()
+    }
+
+
+def _unused_names(table: Table, columns: Columns) -> list[str]:
+    used = {index for indices in _indices_by_role(columns).values() for index in indices}
+    return [name for index, name in enumerate(table.header) if name and index not in used]

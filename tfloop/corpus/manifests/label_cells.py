@@ -1,146 +1,241 @@
-"""The labels in a manifest's cells."""
+"""Reads the labels in a manifest's cells: names, lists of names, ticks or numbers.
+
+A *tick* is a cell that says whether its column's class is present, such as 1, 0, "yes" or "x".
+"""
 
 import ast
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from tfloop.corpus.entries import natural, tidy
-from tfloop.corpus.manifests.readers import annotations
-from tfloop.corpus.manifests.table import Table
+from tfloop.corpus.clip import Target
+from tfloop.corpus.manifests.table import Row, Table, error_at
+from tfloop.corpus.names import sorted_names, tidy
 from tfloop.errors import listing, log
 
-_TICKS = {"1": True, "true": True, "yes": True, "x": True}
-_TICKS |= {"0": False, "false": False, "no": False, "": False}
+_PRESENT_TICKS = {"1", "true", "yes", "x"}
+_ABSENT_TICKS = {"0", "false", "no", ""}
+_UNKNOWN_TICKS = {"-1", "?", "na", "n/a", "nan"}
+_TICKS = _PRESENT_TICKS | _ABSENT_TICKS | _UNKNOWN_TICKS
+# What spreadsheets and scripts write where there is no value.
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "-", "?", "#ref!", "#value!", "#name?"}
 
-_UNKNOWN = {"-1", "?", "na", "n/a", "nan"}  # Among ticks.
-
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
-_MOST_GRADES = 20
+_MOST_GRADES = 20  # Up to this many distinct numbers are taken for classes.
+
+_SEPARATORS_BY_NAME = {"none": "", "space": " ", "comma": ","}
+_SURE_SEPARATORS = ";|"
+_LIST_OF_OBJECTS = '["{'  # That is how a JSON list of objects begins, once it is in a cell.
 
 
-def whole(text: str) -> str:
-    """'3.0' as '3': a column of whole numbers turns to floats once it has a gap."""
+class RowLabels(NamedTuple):
+    """What one row says of its clip. The fields are those of `Clip`."""
+
+    labels: tuple[str, ...] = ()
+    unknown: tuple[str, ...] = ()
+    targets: tuple[Target, ...] = ()
+
+
+def read(
+    table: Table, columns: Sequence[int], *, separator: str | None, regression: bool | None
+) -> tuple[list[RowLabels], list[str]]:
+    """Returns the labels of each row, and notes on how they were understood.
+
+    Args:
+        table: The manifest.
+        columns: The indices of the columns that hold labels.
+        separator: The value of --label_separator, or None to guess it.
+        regression: Whether the labels are numbers to predict, or None to guess it.
+    """
+    names = [tidy(table.header[index]) for index in columns]
+    rows = [Row(line, [cells[index] for index in columns]) for line, cells in table.rows]
+    distinct_cells = {cell for row in rows for cell in row.cells}
+
+    if regression is None and not table.kind.marks_events:
+        regression = _look_like_measurements(distinct_cells)
+    if regression:
+        note = "Labels: numbers, for a regression. --noregression takes them for classes."
+        return [_read_targets(row, names) for row in rows], [note]
+    if len(columns) > 1 and are_ticks(distinct_cells):
+        return _read_ticks(rows, names, distinct_cells), ["Labels: each label column is a class."]
+
+    lists = _parse_lists(distinct_cells)
+    _refuse_objects(rows)
+    plain_cells = distinct_cells - lists.keys()
+    if not plain_cells and _are_tick_lists(lists.values()):
+        return _read_tick_lists(rows, lists), ["Labels: each place in a list is a class, from 0."]
+
+    if separator is None:
+        separator = _guess_separator(rows, plain_cells, one_label_a_row=table.kind.marks_events)
+    separator = _SEPARATORS_BY_NAME.get(separator.lower(), separator)
+    notes = []
+    if separator:
+        notes.append(f"Labels: separated at {separator!r}.")
+    for cell in plain_cells:
+        lists[cell] = cell.split(separator) if separator else [cell]
+    return _read_names(rows, lists), notes
+
+
+def without_point_zero(text: str) -> str:
+    """Returns "3" for "3.0", since a column of whole numbers turns to floats once it has a gap."""
     return re.sub(r"^(-?\d+)\.0$", r"\1", text)
 
 
 def are_ticks(cells: Iterable[str]) -> bool:
-    words = {whole(cell.casefold()) for cell in set(cells)}
-    return words <= _TICKS.keys() | _UNKNOWN
+    """Tells whether every cell says no more than present, absent or unknown."""
+    return all(_as_tick(cell) in _TICKS for cell in set(cells))
 
 
-def unknown(table: Table, columns: Sequence[int]) -> list[tuple[str, ...]]:
-    """For each row, the classes that nobody listened for, if each column is a class."""
-    distinct = {cells[i] for _, cells in table.rows for i in columns}
-    marks = {cell for cell in distinct if whole(cell.casefold()) in _UNKNOWN}
-    if not marks or len(columns) < 2 or not are_ticks(distinct):
-        return [()] * len(table.rows)
-    names = {i: tidy(table.header[i]) for i in columns}
-    return [tuple(names[i] for i in columns if cells[i] in marks) for _, cells in table.rows]
+def _as_tick(cell: str) -> str:
+    return without_point_zero(cell.casefold())
 
 
-def read(
-    table: Table, columns: Sequence[int], separator: str | None
-) -> tuple[list[tuple[str, ...]], list[str]]:
-    """The labels of each row, and lines that say how they were understood."""
-    rows = [[cells[i] for i in columns] for _, cells in table.rows]
-    distinct = {cell for row in rows for cell in row}
-    if len(columns) > 1 and are_ticks(distinct):
-        names = [tidy(table.header[i]) for i in columns]
-        ticks = {cell: _TICKS.get(whole(cell.casefold())) for cell in distinct}
-        ticked = ([ticks[cell] for cell in row] for row in rows)
-        found = [tuple(name for name, tick in zip(names, row) if tick) for row in ticked]
-        return found, ["Labels: each label column is a class."]
-    parts = {cell: _as_list(cell) for cell in distinct}
-    plain = {cell for cell in distinct if parts.get(cell) is None}
-    if nested := [line for (line, _), row in zip(table.rows, rows) if '["{' in "".join(row)]:
-        raise table.error(nested[0], "labels must be names, not objects. Give each event a row.")
-    lists = [[whole(item) for item in own or ()] for own in parts.values()]
-    widths = set(map(len, lists))
-    if len(widths) == 1 < min(widths) and set().union(*lists) == {"0", "1"}:
-        # As class numbers, such lists would all say the same.
-        hot = {
-            c: tuple(str(i) for i, v in enumerate(own) if v == "1") for c, own in zip(parts, lists)
-        }
-        return [hot[row[0]] for row in rows], ["Labels: each place in a list is a class, from 0."]
-    separator = _guess_separator(table, rows, plain) if separator is None else separator
-    separator = {"none": "", "space": " ", "comma": ","}.get(separator.lower(), separator)
-    parts |= {cell: cell.split(separator) if separator else [cell] for cell in plain}
-    labels = {cell: {whole(tidy(p)) for p in each or ()} - {""} for cell, each in parts.items()}
-    if missing := natural(n for each in labels.values() for n in each if n.casefold() in _MISSING):
-        log.warning(f"Taken as classes: {listing(missing)}. For no label, leave the cell empty.")
-    notes = [f"Labels: separated at {separator!r}."] if separator else []
-    return [tuple({name for cell in row for name in labels[cell]}) for row in rows], notes
+def _read_ticks(
+    rows: Sequence[Row], classes: Sequence[str], distinct_cells: set[str]
+) -> list[RowLabels]:
+    """Reads rows that have a tick for each of the classes."""
+    present_cells = {cell for cell in distinct_cells if _as_tick(cell) in _PRESENT_TICKS}
+    unknown_cells = {cell for cell in distinct_cells if _as_tick(cell) in _UNKNOWN_TICKS}
+    result = []
+    for row in rows:
+        present = [name for name, cell in zip(classes, row.cells) if cell in present_cells]
+        unknown = []
+        if unknown_cells:
+            unknown = [name for name, cell in zip(classes, row.cells) if cell in unknown_cells]
+        result.append(RowLabels(labels=tuple(present), unknown=tuple(unknown)))
+    return result
 
 
-def numbers(table: Table, columns: Sequence[int], wanted: bool | None) -> list[tuple] | None:
-    """The values of each row, as `Clip` holds them, if the labels are those of a regression."""
-    if wanted is False:
-        return None
-    rows = []
-    for line, cells in table.rows:
-        row = []
-        for i in columns:
-            cell = cells[i].strip()
-            absent = not cell or cell.casefold() in _MISSING
-            if not absent and not _NUMBER.fullmatch(cell):
-                if wanted:
-                    raise table.error(line, f"{cell!r} is no number, which --regression needs.")
-                return None
-            row.append((tidy(table.header[i]), None if absent else float(cell.replace(",", "."))))
-        rows.append(tuple(row))
-    distinct = {value for row in rows for _, value in row if value is not None}
-    # A comma may as well part two classes.
-    commas = any("," in cells[i] for _, cells in table.rows for i in columns)
-    likely = len(distinct) > _MOST_GRADES and any(value % 1 for value in distinct) and not commas
-    return rows if wanted or likely else None
+def _is_missing(text: str) -> bool:
+    return not text or text.casefold() in _MISSING
 
 
-def warn_of_lookalikes(classes: Sequence[str]) -> None:
-    """Warns of classes that are probably one class typed in two ways."""
-    alike = defaultdict(list)
-    for name in classes:
-        alike[re.sub(r"[ _]|(?<=\w)-|^0+(?=\d)", "", name.casefold())].append(repr(name))
-    if pairs := [" and ".join(names) for names in alike.values() if len(names) > 1]:
-        log.warning(
-            f"These are kept as separate classes: {listing(pairs, 5, '; ')}. If they are the "
-            "same, spell them the same."
-        )
+def _look_like_measurements(distinct_cells: set[str]) -> bool:
+    """Tells whether all values are numbers, too many for grades, and not all of them whole."""
+    values = set()
+    for cell in distinct_cells:
+        text = cell.strip()
+        if _is_missing(text):
+            continue
+        if "," in text or not _NUMBER.fullmatch(text):  # A comma may as well part two classes.
+            return False
+        values.add(float(text))
+    return len(values) > _MOST_GRADES and any(value % 1 for value in values)
 
 
-def _as_list(cell: str) -> list[str] | None:
-    """The items of a list as Python or JSON writes it."""
-    if not re.fullmatch(r"\[.*\]", cell):
-        return None
-    try:
-        items = ast.literal_eval(cell)
-    except (ValueError, SyntaxError):
-        return None
-    return [str(item) for item in items]
+def _read_targets(row: Row, names: Sequence[str]) -> RowLabels:
+    """Reads a row of a regression, which has a number or a gap under each of the names."""
+    targets = []
+    for name, cell in zip(names, row.cells):
+        text = cell.strip()
+        if _is_missing(text):
+            targets.append(Target(name, None))
+        elif _NUMBER.fullmatch(text):
+            targets.append(Target(name, float(text.replace(",", "."))))
+        else:
+            raise error_at(row.line, f"{text!r} is no number, which --regression needs.")
+    return RowLabels(targets=tuple(targets))
 
 
-def _guess_separator(table: Table, rows: list[list[str]], cells: set[str]) -> str:
-    marks = [mark for mark in ";|" if any(mark in cell for cell in cells)]
+def _parse_lists(cells: Iterable[str]) -> dict[str, list[str]]:
+    """Returns the items of those cells that hold a list, as Python or JSON writes one."""
+    lists = {}
+    for cell in cells:
+        if not re.fullmatch(r"\[.*\]", cell):
+            continue
+        try:
+            items = ast.literal_eval(cell)
+        except (ValueError, SyntaxError):
+            continue
+        lists[cell] = [str(item) for item in items]
+    return lists
+
+
+def _refuse_objects(rows: Sequence[Row]) -> None:
+    for row in rows:
+        if _LIST_OF_OBJECTS in "".join(row.cells):
+            raise error_at(row.line, "labels must be names, not objects. Give each event a row.")
+
+
+def _are_tick_lists(lists: Iterable[list[str]]) -> bool:
+    """Tells whether the lists are equally long rows of 0 and 1, such as [0, 1, 0].
+
+    As lists of class numbers, those would all say the same.
+    """
+    lengths = set()
+    values: set[str] = set()
+    for items in lists:
+        lengths.add(len(items))
+        values.update(without_point_zero(item) for item in items)
+    return len(lengths) == 1 and min(lengths) > 1 and values == {"0", "1"}
+
+
+def _read_tick_lists(rows: Sequence[Row], lists: Mapping[str, list[str]]) -> list[RowLabels]:
+    """Reads rows whose first cell is a list of 0 and 1. The classes are the places in it."""
+    labels_of_cell = {}
+    for cell, items in lists.items():
+        places = [place for place, item in enumerate(items) if without_point_zero(item) == "1"]
+        labels_of_cell[cell] = RowLabels(labels=tuple(str(place) for place in places))
+    return [labels_of_cell[row.cells[0]] for row in rows]
+
+
+def _read_names(rows: Sequence[Row], parts_of_cell: Mapping[str, list[str]]) -> list[RowLabels]:
+    """Reads rows of class names, given what each distinct cell has been separated into."""
+    names_of_cell = {}
+    for cell, parts in parts_of_cell.items():
+        names_of_cell[cell] = {without_point_zero(tidy(part)) for part in parts} - {""}
+
+    classes = {name for names in names_of_cell.values() for name in names}
+    doubtful = sorted_names(name for name in classes if _is_missing(name))
+    if doubtful:
+        log.warning(f"Taken as classes: {listing(doubtful)}. For no label, leave the cell empty.")
+
+    result = []
+    for row in rows:
+        row_names = {name for cell in row.cells for name in names_of_cell[cell]}
+        result.append(RowLabels(labels=tuple(row_names)))
+    return result
+
+
+def _guess_separator(rows: Sequence[Row], cells: set[str], *, one_label_a_row: bool) -> str:
+    """Returns what separates the labels in the cells, or "" if nothing does. Asks if in doubt.
+
+    Args:
+        rows: The label cells of all rows, to point to the first doubtful one.
+        cells: The distinct cells that are not written as lists.
+        one_label_a_row: Whether a doubtful comma is surely part of a name.
+    """
+    marks = [mark for mark in _SURE_SEPARATORS if any(mark in cell for cell in cells)]
     if len(marks) == 1:
         return marks[0]
-    doubtful = {cell for cell in cells if re.search("[;|]" if marks else ",", cell)}
-    if not doubtful:
+    if marks:
+        _ask_for_separator(rows, doubtful_cells=cells, marks=marks)
+
+    with_comma = {cell for cell in cells if "," in cell}
+    if not with_comma:
         return ""
-    if not marks:
-        # 'dog,cat' is two labels if both also stand alone; 'Chicken, rooster' may be one.
-        alone = {tidy(cell) for cell in cells - doubtful}
-        doubtful = {cell for cell in doubtful if not {*map(tidy, cell.split(","))} <= alone}
-        if not doubtful:
-            return ","
-        if table.layout in annotations.LAYOUTS:  # There, each event has a row of its own.
-            return ""
-    line, cell = next(
-        (line, cell) for (line, _), row in zip(table.rows, rows) for cell in row if cell in doubtful
-    )
-    mark = next(mark for mark in marks or "," if mark in cell)
-    raise table.error(
-        line,
-        f"{cell!r} could be one label or several. Give --label_separator='{mark}' to separate "
-        "labels there, or --label_separator=none to keep each cell whole.",
-    )
+    # 'dog,cat' is two labels if both also stand alone; 'Chicken, rooster' may be one.
+    standing_alone = {tidy(cell) for cell in cells - with_comma}
+    doubtful = set()
+    for cell in with_comma:
+        if any(tidy(part) not in standing_alone for part in cell.split(",")):
+            doubtful.add(cell)
+    if not doubtful:
+        return ","
+    if not one_label_a_row:
+        _ask_for_separator(rows, doubtful_cells=doubtful, marks=[","])
+    return ""
+
+
+def _ask_for_separator(rows: Sequence[Row], doubtful_cells: set[str], marks: list[str]) -> None:
+    """Raises an error about the first of the doubtful cells that holds one of the marks."""
+    for row in rows:
+        for cell in row.cells:
+            marks_in_cell = [mark for mark in marks if mark in cell]
+            if cell in doubtful_cells and marks_in_cell:
+                raise error_at(
+                    row.line,
+                    f"{cell!r} could be one label or several. Give "
+                    f"--label_separator='{marks_in_cell[0]}' to separate labels there, or "
+                    "--label_separator=none to keep each cell whole.",
+                )

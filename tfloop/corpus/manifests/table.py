@@ -2,44 +2,110 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from tfloop.corpus.entries import Line
+from tfloop.corpus.clip import Line
 from tfloop.errors import InputError, listing, nearest
+
+# The column that is added to a table whose file does not itself list the recordings' paths.
+RECORDING_COLUMN = "Recording"
+
+_UNIT_OF_SECONDS = re.compile(r"[(\[_ ](s|secs?|seconds)[)\]]?\s*$")
 
 
 def heading(name: str) -> str:
-    """A column's name without case, spaces, punctuation or the unit 'seconds'."""
-    return re.sub(r"[\W_]", "", re.sub(r"[(\[_ ](s|secs?|seconds)[)\]]?\s*$", "", name.casefold()))
+    """Returns the form in which columns' names are compared: "begintime" for "Begin Time (s)".
+
+    Case, spaces, punctuation and a final unit of seconds are dropped.
+    """
+    without_unit = _UNIT_OF_SECONDS.sub("", name.casefold())
+    return re.sub(r"[\W_]", "", without_unit)
+
+
+@dataclasses.dataclass(frozen=True)
+class TableKind:
+    """How the rows of one kind of table are to be understood. The defaults are a plain CSV's.
+
+    Attributes:
+        name: What messages call it, with an article.
+        has_header: Whether the file names its columns. Otherwise they are called "1", "2" and so
+            on.
+        marks_events: Whether each row is one event that an annotator marked. It has at most one
+            label, and may have no label or no length.
+        named_after_recording: Whether a file bears its recording's name, so that a word such as
+            "test" in it means no split.
+        uses_offsets: Whether segments may be given by `offset` and `duration`, as in NeMo. Any row
+            may leave out either: an offset is then 0, and a duration all that is left.
+        precut_slack: Set if the times refer to an original, but files often come already cut. A
+            file counts as cut if it is at most this many seconds longer than its segment.
+        find_label_column: Replaces the usual search for the column of labels. It returns the
+            column's name, or None if the table has no labels.
+    """
+
+    name: str
+    has_header: bool = True
+    marks_events: bool = False
+    named_after_recording: bool = False
+    uses_offsets: bool = False
+    precut_slack: float | None = None
+    find_label_column: "Callable[[Table], str | None] | None" = None
+
+
+PLAIN = TableKind("a plain table")
+
+
+class Row(NamedTuple):
+    """A row's place in its file, and its cells as text. A cell with no value is ""."""
+
+    line: Line
+    cells: list[str]
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A header, and the rows below it with their places. All rows are equally long.
+    """A header and the rows below it, each with one cell for every column.
 
-    `roles` names the column of paths, labels and so on, where the layout settles it.
+    Attributes:
+        path: The file that it was read from.
+        header: The names of the columns.
+        kind: How its rows are to be understood.
+        rows: The rows. A cell may hold several labels as a JSON list.
+        roles: The name of the column for "path", "label", "split", "start" or "end", as far as
+            the reader knows it. The others are found by their usual names.
+        notes: Lines that tell the user how the file was understood.
+        decimal_commas: Whether the file was saved where a comma is the usual decimal mark.
     """
 
     path: str
-    delimiter: str
     header: list[str]
-    rows: list[tuple[Line, list[str]]]
-    layout: str = ""
+    kind: TableKind = PLAIN
+    rows: list[Row] = dataclasses.field(default_factory=list)
     roles: dict[str, str] = dataclasses.field(default_factory=dict)
     notes: list[str] = dataclasses.field(default_factory=list)
+    decimal_commas: bool = False
 
-    def error(self, line: Line, message: str) -> InputError:
-        return InputError(f"{line.file}, line {line.number}: {message}")
+    def add_row(self, line_number: int, cells: list[str]) -> None:
+        """Appends a row. Messages about it will give `line_number`, which counts from 1."""
+        self.rows.append(Row(Line(self.path, line_number), cells))
 
     def find(self, name: str) -> int | None:
-        """The index of a column, or None if there is none of that name."""
-        found = [i for i, cell in enumerate(self.header) if heading(cell) == heading(name)]
-        if len({tuple(self.column(i)) for i in found}) > 1:
-            raise InputError(f"{self.path} has {len(found)} columns named {name!r}. Rename one.")
-        return found[0] if found else None
+        """Returns the index of a column, or None if there is none of that name.
+
+        Several columns may have the name only if they hold the same cells.
+        """
+        wanted = heading(name)
+        indices = [index for index, column in enumerate(self.header) if heading(column) == wanted]
+        if not indices:
+            return None
+        if any(self.column(index) != self.column(indices[0]) for index in indices[1:]):
+            raise InputError(f"{self.path} has {len(indices)} columns named {name!r}. Rename one.")
+        return indices[0]
 
     def require(self, name: str, flag: str) -> int:
-        if (index := self.find(name)) is None:
+        """Returns the index of a column, or raises an error that points to a flag to name it."""
+        index = self.find(name)
+        if index is None:
             raise InputError(
                 f"{self.path} has no column {name!r}. Give --{flag} one of: "
                 f"{listing(self.header, 20)}.{nearest(name, self.header)}"
@@ -47,26 +113,50 @@ class Table:
         return index
 
     def column(self, index: int | None) -> list[str]:
-        """The cells of a column; empty ones for None."""
-        return ["" if index is None else cells[index] for _, cells in self.rows]
+        """Returns the cells of a column. For None, which is a missing column, all are empty."""
+        if index is None:
+            return [""] * len(self.rows)
+        return [row.cells[index] for row in self.rows]
+
+
+def error_at(line: Line, message: str) -> InputError:
+    """Returns an error whose message begins with the file and the line that it is about."""
+    return InputError(f"{line.file}, line {line.number}: {message}")
 
 
 def joined(tables: Sequence[Table]) -> Table:
-    """All the rows in one table. Columns are matched by name, and are empty where one lacks."""
-    first, header = tables[0], dict[str, str]()
+    """Returns all the rows in one table, with the columns matched by name.
+
+    A table that lacks a column gets empty cells there.
+    """
+    first = tables[0]
     if len(tables) == 1:
         return first
+
+    name_of_heading: dict[str, str] = {}
     for table in tables:
-        if table.layout != first.layout:
-            kinds = [f"{each.path} is {each.layout or 'a plain table'}" for each in (first, table)]
-            raise InputError(f"The manifests must be of one kind, but {' and '.join(kinds)}.")
-        header |= {heading(name): name for name in table.header if heading(name) not in header}
+        if table.kind != first.kind:
+            raise InputError(
+                f"The manifests must be of one kind, but {first.path} is {first.kind.name} and "
+                f"{table.path} is {table.kind.name}."
+            )
+        new_names = [name for name in table.header if heading(name) not in name_of_heading]
+        name_of_heading.update({heading(name): name for name in new_names})
+    header = list(name_of_heading.values())
+
     rows = []
     for table in tables:
-        places = [table.find(name) if key else None for key, name in header.items()]
-        for line, cells in table.rows:
-            rows.append(
-                (line._replace(named=True), ["" if i is None else cells[i] for i in places])
-            )
+        rows += _rows_under(header, table)
     notes = list(dict.fromkeys(note for table in tables for note in table.notes))
-    return dataclasses.replace(first, header=list(header.values()), rows=rows, notes=notes)
+    return dataclasses.replace(first, header=header, rows=rows, notes=notes)
+
+
+def _rows_under(header: list[str], table: Table) -> list[Row]:
+    """Rearranges a table's rows for another header, and has their lines name their file."""
+    # Columns without a name cannot be matched, so they stay empty.
+    sources = [table.find(name) if heading(name) else None for name in header]
+    rows = []
+    for line, cells in table.rows:
+        rearranged = ["" if index is None else cells[index] for index in sources]
+        rows.append(Row(line._replace(show_file=True), rearranged))
+    return rows

@@ -3,67 +3,117 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 
-from tfloop.corpus.entries import Line
+from tfloop.corpus.clip import Line
 from tfloop.corpus.manifests.file_finder import Finder
-from tfloop.corpus.manifests.readers.delimited import split_line
-from tfloop.corpus.manifests.table import Table, heading
-from tfloop.errors import InputError
+from tfloop.corpus.manifests.readers import csv_rows
+from tfloop.corpus.manifests.readers.reader import ManifestFile, Reader
+from tfloop.corpus.manifests.table import Table, TableKind, error_at, heading
 from tfloop.storage.text import read_text
 
-LAYOUT = "an AudioSet segment list"
-_NAMES = "class_labels_indices.csv"
-_HEADER = ["YTID", "start_seconds", "end_seconds", "positive_labels"]
-_ROW = re.compile(r'"?([^\s,;"]+)"?\s*[,;\t]\s*([\d.]+)\s*[,;\t]\s*([\d.]+)\s*[,;\t]\s*(.*)')
-_CLASS = re.compile(r"/[mgt]/\w+")
+# The times are those in the video, but the files often come cut.
+_KIND = TableKind("an AudioSet segment list", precut_slack=0.5)
+_COLUMN_OF_ROLE = {
+    "path": "YTID",
+    "start": "start_seconds",
+    "end": "end_seconds",
+    "label": "positive_labels",
+}
+_CLASS_LIST = "class_labels_indices.csv"
+
+_GAP = r"\s*[,;\t]\s*"
+_ROW = re.compile(
+    rf'"?(?P<video>[^\s,;"]+)"?{_GAP}(?P<start>[\d.]+){_GAP}(?P<end>[\d.]+){_GAP}(?P<classes>.*)'
+)
+_VIDEO_ID = re.compile(r"[\w-]+")
+_CLASS_ID = re.compile(r"/[mgt]/\w+")
+_COMMENT_OR_HEADER = re.compile(r'\s*"?(#|ytid\W)', re.IGNORECASE)
 
 
-def read(path: str, lines: list[str], finder: Finder) -> Table | None:
-    rows = (
-        (number, line.strip())
-        for number, line in enumerate(lines, 1)
-        if line.strip(",; \t") and not re.match(r'\s*"?(#|ytid\W)', line, re.IGNORECASE)
-    )
-    table, names = Table(path, ",", _HEADER, [], LAYOUT), {}
-    for number, line in rows:
-        row = _ROW.fullmatch(line)
-        if not row or not _CLASS.match(row[4].lstrip('"')):
-            if not table.rows:
-                return None
-            raise InputError(f"{path}, line {number}: a row holds {', '.join(_HEADER)}.")
-        if not table.rows:
-            if not re.fullmatch(r"[\w-]+", row[1]) or _has_other_header(lines[: number - 1]):
-                return None
-            names = _class_names(table)
-        labels = json.dumps([names.get(n, n) for n in _CLASS.findall(row[4])], ensure_ascii=False)
-        cells = [_file(finder, row[1], float(row[2]), float(row[3])), row[2], row[3], labels]
-        table.rows.append((Line(path, number), cells))
-    table.roles.update(zip(("path", "start", "end", "label"), _HEADER))
-    return table if table.rows else None
+class AudioSetReader(Reader):
+    """Reads a file whose first row is a video's id, two times and AudioSet's ids of classes."""
+
+    suffixes = (".csv",)
+
+    def recognizes(self, file: ManifestFile) -> bool:
+        first_row = next(_data_lines(file.lines), None)
+        if first_row is None:
+            return False
+        number, line = first_row
+        row = _parse_row(line)
+        if row is None or not _VIDEO_ID.fullmatch(row["video"]):
+            return False
+        lines_above = file.lines[: number - 1]
+        return not any(_is_other_header(above) for above in lines_above)
+
+    def read(self, file: ManifestFile) -> Table:
+        header = list(_COLUMN_OF_ROLE.values())
+        name_of_class, note = _class_names(os.path.dirname(file.path))
+        table = Table(file.path, header, _KIND, roles=dict(_COLUMN_OF_ROLE), notes=[note])
+        for number, line in _data_lines(file.lines):
+            row = _parse_row(line)
+            if row is None:
+                raise error_at(Line(file.path, number), f"a row holds {', '.join(header)}.")
+            name = _file_name(file.finder, row["video"], float(row["start"]), float(row["end"]))
+            class_ids = _CLASS_ID.findall(row["classes"])
+            labels = [name_of_class.get(class_id, class_id) for class_id in class_ids]
+            label_cell = json.dumps(labels, ensure_ascii=False)
+            table.add_row(number, [name, row["start"], row["end"], label_cell])
+        return table
 
 
-def _has_other_header(above: list[str]) -> bool:
-    return any(heading(line).startswith("ytid") and "positive" not in line for line in above)
+def _data_lines(lines: list[str]) -> Iterator[tuple[int, str]]:
+    """Yields the number and text of each line that is no header, comment or empty row."""
+    for number, line in enumerate(lines, 1):
+        if line.strip(",; \t") and not _COMMENT_OR_HEADER.match(line):
+            yield number, line.strip()
 
 
-def _class_names(table: Table) -> dict[str, str]:
-    path = os.path.join(os.path.dirname(table.path), _NAMES)
+def _parse_row(line: str) -> re.Match[str] | None:
+    """Returns a line's video, start, end and classes, or None if it is no row of AudioSet's."""
+    row = _ROW.fullmatch(line)
+    if row and _CLASS_ID.match(row["classes"].lstrip('"')):
+        return row
+    return None
+
+
+def _is_other_header(line: str) -> bool:
+    """Tells whether a line is the header of another table that also begins with videos' ids."""
+    return heading(line).startswith("ytid") and "positive" not in line
+
+
+def _class_names(folder: str) -> tuple[dict[str, str], str]:
+    """Returns each class id's name by AudioSet's class list, if a folder has it, and a note."""
+    path = os.path.join(folder, _CLASS_LIST)
     if not os.path.isfile(path):
-        table.notes.append(f"Labels: class ids. For names, put {_NAMES} beside the manifest.")
-        return {}
-    table.notes.append(f"Labels: named as in {path}.")
-    rows = (split_line(line, ",") for line in read_text(path, "class list").split("\n"))
-    return {row[1]: row[2] for row in rows if len(row) > 2}
+        return {}, f"Labels: class ids. For names, put {_CLASS_LIST} beside the manifest."
+    name_of_class = {}
+    for line in read_text(path, "class list").split("\n"):
+        cells = csv_rows.split_line(line, ",")
+        if len(cells) >= 3:
+            _, class_id, name = cells[:3]
+            name_of_class[class_id] = name
+    return name_of_class, f"Labels: named as in {path}."
 
 
-def _file(finder: Finder, video: str, start: float, end: float) -> str:
-    """Each download script names its files in another way."""
-    times = (
+def _file_name(finder: Finder, video: str, start: float, end: float) -> str:
+    """Returns the name under which a segment is there, or else the video's id.
+
+    Each download script names its files in another way.
+    """
+    endings = (
         f"_{start:.3f}_{end:.3f}",
         f"_{start * 1000:.0f}_{end * 1000:.0f}",
         f"_{start:.0f}_{end:.0f}",
         f"_{start:.1f}_{end:.1f}",
-        *(f"_{start:.3f}", f"_{start * 1000:.0f}", f"_{start:.0f}", ""),
+        f"_{start:.3f}",
+        f"_{start * 1000:.0f}",
+        f"_{start:.0f}",
+        "",
     )
-    names = (f"{prefix}{video}{suffix}" for suffix in times for prefix in ("", "Y"))
-    return next(filter(finder.lists, names), video)
+    for ending in endings:
+        for name in (f"{video}{ending}", f"Y{video}{ending}"):
+            if finder.has(name):
+                return name
+    return video

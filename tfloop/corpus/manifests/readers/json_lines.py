@@ -1,52 +1,92 @@
-"""One JSON object a clip, as NeMo and Hugging Face's audio folders have them."""
+"""JSON with one object for each clip, as NeMo and Hugging Face's audio folders have it."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from tfloop.corpus.entries import Line
-from tfloop.corpus.manifests.table import Table
-from tfloop.errors import InputError
+from tfloop.corpus.clip import Line
+from tfloop.corpus.manifests.readers.reader import ManifestFile, Reader
+from tfloop.corpus.manifests.table import Table, TableKind, error_at
 
-LAYOUT = "JSON"
-
-
-def read(path: str, lines: list[str]) -> Table | None:
-    start = "".join(lines[:9]).lstrip()
-    if not re.match(r'(\[\s*)?\{\s*"', start) and not path.lower().endswith((".json", ".jsonl")):
-        return None
-    objects = [(Line(path, number), dict(_cells(own))) for number, own in _objects(path, lines)]
-    header = list(dict.fromkeys(key for _, own in objects for key in own))
-    rows = [(line, [own.get(key, "") for key in header]) for line, own in objects]
-    return Table(path, ",", header, rows, LAYOUT)
+_KIND = TableKind("JSON", uses_offsets=True)
+_LINES_SEARCHED = 9
+_FIRST_OBJECT = re.compile(r'\s*(\[\s*)?\{\s*"')
+_START_OF_VALUE = re.compile(r"[^\s,\[\]]")  # An array's brackets and commas are passed over.
 
 
-def _objects(path: str, lines: list[str]) -> Iterator[tuple[int, dict]]:
-    """With their line numbers. They may span lines, and stand in an array or under one key."""
-    text, decoder, number, last = "\n".join(lines), json.JSONDecoder(strict=False), 1, 0
-    between = re.compile(r"[\s,\[\]]*")
-    at = between.match(text).end()  # type: ignore[union-attr]
-    while at < len(text):
-        number, last = number + text.count("\n", last, at), at
+class JsonReader(Reader):
+    """Reads objects that follow each other, or that stand in an array or under a single key.
+
+    Each key is a column. A nested one is named by its way down, as in "audio.path".
+    """
+
+    suffixes = (".json", ".jsonl")
+
+    def recognizes(self, file: ManifestFile) -> bool:
+        beginning = "".join(file.lines[:_LINES_SEARCHED])
+        return bool(_FIRST_OBJECT.match(beginning)) or file.path.lower().endswith(self.suffixes)
+
+    def read(self, file: ManifestFile) -> Table:
+        numbered_rows = []
+        for line_number, value in _top_level_objects(file):
+            for clip in _unwrapped(value):
+                numbered_rows.append((line_number, _flattened(clip)))
+        header = list(dict.fromkeys(key for _, cells in numbered_rows for key in cells))
+        table = Table(file.path, header, _KIND)
+        for line_number, cells in numbered_rows:
+            table.add_row(line_number, [cells.get(key, "") for key in header])
+        return table
+
+
+def _top_level_objects(file: ManifestFile) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each outermost object, which may span lines, with the number of its first line."""
+    text = "\n".join(file.lines)
+    decoder = json.JSONDecoder(strict=False)
+    line_number = 1
+    counted_up_to = 0
+    next_value = _START_OF_VALUE.search(text)
+    while next_value:
+        start = next_value.start()
+        line_number += text.count("\n", counted_up_to, start)
+        counted_up_to = start
+        line = Line(file.path, line_number)
         try:
-            value, at = decoder.raw_decode(text, at)
+            value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            raise InputError(f"{path}, line {number}: this is not JSON ({error.msg}).") from None
+            raise error_at(line, f"this is not JSON ({error.msg}).") from None
         if not isinstance(value, dict):
-            raise InputError(f"{path}, line {number}: each clip must be a JSON object, in braces.")
-        inside = next(iter(value.values())) if len(value) == 1 else None
-        wrapped = isinstance(inside, list) and all(isinstance(own, dict) for own in inside)
-        yield from ((number, own) for own in (inside or () if wrapped else [value]))
-        at = between.match(text, at).end()  # type: ignore[union-attr]
+            raise error_at(line, "each clip must be a JSON object, in braces.")
+        yield line_number, value
+        next_value = _START_OF_VALUE.search(text, end)
 
 
-def _cells(value: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, own in value.items():
-        if isinstance(own, dict):
-            yield from _cells(own, f"{prefix}{key}.")
-        elif isinstance(own, list):
-            items = [str(item) for item in own if item is not None]
-            yield prefix + key, json.dumps(items, ensure_ascii=False)
+def _unwrapped(value: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the clips in an object such as {"data": [{...}, ...]}, or else the object itself."""
+    if len(value) == 1:
+        (inside,) = value.values()
+        if isinstance(inside, list) and all(isinstance(item, dict) for item in inside):
+            return inside
+    return [value]
+
+
+def _flattened(clip: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """Returns an object's values as cells, by the names of their columns."""
+    cells = {}
+    for key, value in clip.items():
+        if isinstance(value, dict):
+            cells.update(_flattened(value, prefix=f"{prefix}{key}."))
         else:
-            yield prefix + key, "" if own is None or own != own else str(own).strip()
+            cells[prefix + key] = _as_cell(value)
+    return cells
+
+
+def _as_cell(value: Any) -> str:
+    """Returns a value as text. An array becomes a JSON list of texts, and null or NaN nothing."""
+    if isinstance(value, list):
+        items = [str(item) for item in value if item is not None]
+        return json.dumps(items, ensure_ascii=False)
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    return str(value).strip()

@@ -1,0 +1,102 @@
+"""The clip, which every stage of `prepare` passes on to the next."""
+
+import dataclasses
+import hashlib
+from typing import NamedTuple
+
+from tfloop.data.split_names import TRAIN
+
+
+class Line(NamedTuple):
+    """A place in a manifest, which messages print after the word "line".
+
+    Attributes:
+        file: The manifest's path.
+        number: The line's number, counted from 1.
+        show_file: Whether to print the file too, as is needed if there are several manifests.
+    """
+
+    file: str
+    number: int
+    show_file: bool = False
+
+    def __str__(self) -> str:
+        if self.show_file:
+            return f"{self.number} of {self.file}"
+        return str(self.number)
+
+
+class Span(NamedTuple):
+    """A stretch of a recording, in seconds from its beginning."""
+
+    start: float
+    end: float
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+
+class Target(NamedTuple):
+    """A number that a regression is to predict, with its column's name. None is unknown."""
+
+    name: str
+    value: float | None
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Clip:
+    """A recording, or a stretch of one, that becomes one record.
+
+    Attributes:
+        path: Where the recording can be opened.
+        name: Its path from the data's own folder, with forward slashes.
+        labels: The classes that are present.
+        split: One of `split_names.SPLITS`.
+        group: The name that the manifest gives to clips that must stay together, or "".
+        span: The stretch, or None for the whole recording.
+        line: The row of the manifest that the clip comes from, if there is a manifest.
+        fold: The manifest's fold for cross-validation, or "".
+        targets: The numbers of a regression, which has no `labels`.
+        unknown: The classes of which nobody has said whether they are present.
+        slack: If the recording is at most this many seconds longer than `span`, it is taken for
+            the clip itself, already cut.
+    """
+
+    path: str
+    name: str
+    labels: tuple[str, ...]
+    split: str = TRAIN
+    group: str = ""
+    span: Span | None = None
+    line: Line | None = None
+    fold: str = ""
+    targets: tuple[Target, ...] = ()
+    unknown: tuple[str, ...] = ()
+    slack: float | None = None
+
+    @property
+    def id(self) -> str:
+        """The record's id: the clip's name, and for a segment its times, as in "a.wav@1.5-3"."""
+        if self.span is None:
+            return self.name
+        return f"{self.name}@{_short_decimal(self.span.start)}-{_short_decimal(self.span.end)}"
+
+    def with_line(self, message: str) -> str:
+        """Puts the clip's line in the manifest, if it has one, before a message."""
+        if self.line:
+            return f"line {self.line}: {message}"
+        return message
+
+
+def shuffle_key(seed: int, purpose: str, clip_id: str) -> bytes:
+    """Returns a key that sorts clips at random, alike for any order of input and on any machine.
+
+    Each `purpose` gives an order of its own.
+    """
+    text = f"{seed}\0{purpose}\0{clip_id}"
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()
+
+
+def _short_decimal(seconds: float) -> str:
+    return f"{seconds:.6f}".rstrip("0").rstrip(".")

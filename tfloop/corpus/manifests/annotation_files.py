@@ -1,0 +1,126 @@
+"""Reads annotators' tables, which list no paths, and pairs each with its recordings."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+
+from tfloop.corpus import folders
+from tfloop.corpus.manifests import readers
+from tfloop.corpus.manifests.file_finder import Finders, common_folder
+from tfloop.corpus.manifests.readers.annotations import (
+    AnnotationReader,
+    RecordingSearch,
+    add_recording_column,
+)
+from tfloop.corpus.manifests.readers.reader import ManifestFile
+from tfloop.corpus.manifests.table import RECORDING_COLUMN, Table
+from tfloop.corpus.settings import ManifestSettings
+from tfloop.errors import InputError, listing, log
+
+_LAST_COLUMN = -1  # That is where the recordings are added.
+
+
+def read(
+    files: Sequence[ManifestFile], settings: ManifestSettings, finders: Finders
+) -> list[Table]:
+    """Returns the annotators' tables among the files, each with a last column of recordings.
+
+    The list is empty if there are none. Otherwise a blank file counts as such a table too, and
+    says that nothing happens in its recording.
+    """
+    reader_of_path = {}
+    tables = {}
+    for file in files:
+        if file.is_blank:
+            continue
+        reader = readers.reader_for(file)
+        if isinstance(reader, AnnotationReader):
+            reader_of_path[file.path] = reader
+            tables[file.path] = reader.read(file)
+    if not tables:
+        return []
+
+    _report_other_files([file for file in files if not file.is_blank and file.path not in tables])
+    paths = [file.path for file in files if file.is_blank or file.path in tables]
+    linked = _link(paths, tables, reader_of_path, settings, finders)
+    if len(linked) == 1:
+        _fall_back_on_only_recording(linked[0], finders.root(paths[0]))
+    _require_recordings(linked)
+    if len(linked) > 1:
+        _warn_of_recordings_without_table(linked, settings.audio_dir or common_folder(paths))
+    return linked
+
+
+def _report_other_files(files: Sequence[ManifestFile]) -> None:
+    """Warns of files of another kind in a folder, and refuses those that the user named."""
+    in_folders = [file.path for file in files if file.came_with_folder]
+    if in_folders:
+        programs = " nor ".join(f"{program}'s" for program in readers.annotation_programs())
+        log.warning(f"Not read, as they are neither {programs}: {listing(in_folders)}.")
+    named = [file.path for file in files if not file.came_with_folder]
+    if named:
+        raise InputError(f"The manifests must be of one kind, but {named[0]} is a plain table.")
+
+
+def _link(
+    paths: Sequence[str],
+    tables: Mapping[str, Table],
+    reader_of_path: Mapping[str, AnnotationReader],
+    settings: ManifestSettings,
+    finders: Finders,
+) -> list[Table]:
+    """Returns a table with its recordings for each path. `tables` lacks those of blank files."""
+    tables_folder = common_folder(paths)
+    model = max(tables.values(), key=lambda table: bool(table.rows))  # The first with rows, if any.
+    linked = []
+    for path in paths:
+        search = RecordingSearch(path, finders.for_annotations(path, tables_folder))
+        table = tables.get(path)
+        if table and table.rows:
+            reader_of_path[path].link(table, search, settings)
+        else:
+            table = _table_without_events(path, model, search.namesake)
+        linked.append(table)
+    return linked
+
+
+def _table_without_events(path: str, model: Table, recording: str | None) -> Table:
+    """Returns a table with the columns of `model`, and one row that only names a recording."""
+    header = [name for name in model.header if name != RECORDING_COLUMN]
+    table = dataclasses.replace(model, path=path, header=header, rows=[], roles=dict(model.roles))
+    table.add_row(1, [""] * len(header))
+    add_recording_column(table, [recording or ""])
+    return table
+
+
+def _fall_back_on_only_recording(table: Table, folder: str) -> None:
+    """Gives a table that found no recording the only one in a folder, if there is just one.
+
+    A program may name a table by itself, as in "Labels 1.txt".
+    """
+    if any(table.column(_LAST_COLUMN)):
+        return
+    recordings = folders.contents(folder).recordings
+    if len(recordings) == 1:
+        for row in table.rows:
+            row.cells[_LAST_COLUMN] = os.path.abspath(os.path.join(folder, recordings[0]))
+
+
+def _require_recordings(tables: Sequence[Table]) -> None:
+    unpaired = [table.path for table in tables if not all(table.column(_LAST_COLUMN))]
+    if unpaired:
+        raise InputError(
+            f"No recording, or more than one, has the name of {listing(unpaired)}. "
+            "Name each table after its recording, as a.txt or a.Table.1.selections.txt for a.wav, "
+            "and put it beside that, or give the recordings' folder as --audio_dir."
+        )
+
+
+def _warn_of_recordings_without_table(tables: Sequence[Table], folder: str) -> None:
+    annotated = {path for table in tables for path in table.column(_LAST_COLUMN)}
+    unused = []
+    for name in folders.contents(folder).recordings:
+        if os.path.abspath(os.path.join(folder, name)) not in annotated:
+            unused.append(name)
+    if unused:
+        log.warning(f"Left out {len(unused):,} recording(s) with no table: {listing(unused, 5)}.")

@@ -1,0 +1,57 @@
+"""Keeps, of the events that annotators marked, those that can become clips."""
+
+import dataclasses
+
+from tfloop.corpus.clip import Clip
+from tfloop.errors import InputError, listing, log
+
+_DEFAULT_CLASS = "event"
+
+
+def usable(clips: list[Clip], *, negatives: bool) -> tuple[list[Clip], list[str]]:
+    """Returns the clips without marks of no length, and notes on what was done.
+
+    If no event has a label, all get the class "event".
+
+    Args:
+        clips: One for each event, and one without a span for each recording with no events.
+        negatives: Whether the recordings with no events are wanted, to cut negatives from.
+    """
+    notes = []
+    clips = _without_points(clips)
+    without_events = [clip.name for clip in clips if not clip.span]
+    if without_events and not negatives:
+        notes.append(f"No events in {listing(without_events, 3)}. --negatives would use them.")
+        clips = [clip for clip in clips if clip.span]
+    if not clips:
+        raise InputError("The tables mark no stretch of a recording.")
+
+    if not any(_is_labelled(clip) for clip in clips):
+        notes.append(f"Labels: none is given, so each selection has the class {_DEFAULT_CLASS!r}.")
+        return [_with_default_class(clip) for clip in clips], notes
+    blank = [clip.line for clip in clips if clip.span and not _is_labelled(clip)]
+    if blank:
+        log.warning(f"Selections with no label count as negatives: line {listing(blank, 5)}.")
+    return clips, notes
+
+
+def _without_points(clips: list[Clip]) -> list[Clip]:
+    """Leaves out the marks of no length, with a warning."""
+    points = [clip.line for clip in clips if _is_point(clip)]
+    if points:
+        log.warning(f"Left out {len(points):,} mark(s) of no length: line {listing(points, 5)}.")
+    return [clip for clip in clips if not _is_point(clip)]
+
+
+def _is_point(clip: Clip) -> bool:
+    return clip.span is not None and clip.span.start == clip.span.end
+
+
+def _is_labelled(clip: Clip) -> bool:
+    return bool(clip.labels or clip.targets)
+
+
+def _with_default_class(clip: Clip) -> Clip:
+    if not clip.span:  # It stands for a recording with no events.
+        return clip
+    return dataclasses.replace(clip, labels=(_DEFAULT_CLASS,))

@@ -1,0 +1,197 @@
+"""Cuts delimited text into rows and cells, for the readers of CSV files and their like."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from tfloop.corpus.clip import Line
+from tfloop.corpus.manifests.readers.reader import ManifestFile
+from tfloop.corpus.manifests.table import Row, Table, error_at, heading
+from tfloop.decoding.formats import named_as_audio
+
+TITLE_LINES = 50  # A table must begin within this many lines.
+_DELIMITERS = ",;\t|"
+_LONGEST_LINE = 100_000  # The csv module refuses cells that are much longer.
+_FILE_SUFFIX = re.compile(r"\.\w+$")
+
+
+class Header(NamedTuple):
+    """A line that may be a table's header.
+
+    Attributes:
+        line_index: Its place among the file's lines, from 0.
+        delimiter: The character at which it was cut.
+        cells: Its cells, without empty ones at the end.
+    """
+
+    line_index: int
+    delimiter: str
+    cells: list[str]
+
+    @property
+    def names_a_recording(self) -> bool:
+        """Whether one of the cells is a recording's name."""
+        return bool(recording_columns(self.cells))
+
+    @property
+    def starts_with_a_recording(self) -> bool:
+        """Whether the first word is a recording's name, as in "a.wav dog"."""
+        return bool(self.cells) and named_as_audio(self.cells[0].partition(" ")[0])
+
+    @property
+    def is_data(self) -> bool:
+        """Whether the line is in fact a row, so that the table has no header."""
+        return self.names_a_recording or self.starts_with_a_recording
+
+
+class _Record(NamedTuple):
+    """The cells of a row, and the number of lines that it takes."""
+
+    cells: list[str]
+    num_lines: int
+
+
+def split_line(line: str, delimiter: str) -> list[str]:
+    """Cuts a single line into cells, minding quotes, and strips the cells."""
+    reader = csv.reader([line[:_LONGEST_LINE]], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip() for cell in next(reader)]
+
+
+def recording_columns(cells: Sequence[str]) -> set[int]:
+    """Returns the indices of the cells that end in an audio suffix."""
+    return {index for index, cell in enumerate(cells) if named_as_audio(cell.strip(' "'))}
+
+
+def find_header(lines: list[str], known_names: Iterable[str]) -> Header:
+    """Returns the line and the delimiter that look most like a header, below any title.
+
+    That is the line with the most of the known names or, if none has any, with the most cells.
+    """
+    known_headings = {heading(name) for name in known_names}
+    candidates = []
+    for line_index, line in enumerate(lines[:TITLE_LINES]):
+        for delimiter in _DELIMITERS:
+            cells = split_line(line, delimiter)
+            while cells and not cells[-1]:
+                cells.pop()
+            candidates.append(Header(line_index, delimiter, cells))
+    best = max(candidates, key=lambda candidate: _likelihood(candidate, known_headings))
+
+    # The longest line may be a row with many tags, below a header of unknown names.
+    if best.names_a_recording:
+        for candidate in candidates:
+            is_above = candidate.line_index < best.line_index
+            if is_above and candidate.delimiter == best.delimiter and len(candidate.cells) > 1:
+                return candidate
+    return best
+
+
+def _likelihood(candidate: Header, known_headings: set[str]) -> tuple[int, ...]:
+    """Returns a sort key that is larger for a likelier header. Of equal lines, the first wins."""
+    width = len(candidate.cells)
+    num_known = len(known_headings & {heading(cell) for cell in candidate.cells})
+    width_if_none_known = 0 if num_known else width
+    return width > 1, num_known, width_if_none_known, -candidate.line_index, width
+
+
+def read_rows(file: ManifestFile, delimiter: str, first_index: int, width: int) -> Iterator[Row]:
+    """Yields a file's rows with stripped cells, without empty rows and comments.
+
+    Args:
+        file: The file.
+        delimiter: What stands between cells. A space means any white space.
+        first_index: The line to start at, counted from 0.
+        width: The number of cells that a row is expected to have.
+    """
+    index = first_index
+    while index < len(file.lines):
+        record = _read_record(file, delimiter, index, width)
+        cells = [cell.strip() for cell in record.cells]
+        if any(cells) and not _is_comment(cells, width):
+            yield Row(Line(file.path, index + 1), cells)
+        index += record.num_lines
+
+
+def _is_comment(cells: list[str], width: int) -> bool:
+    """Tells a comment from a row whose first value begins with '#', such as a file's name."""
+    first_value = next(cell for cell in cells if cell)
+    if first_value.startswith("# ") and not _FILE_SUFFIX.search(first_value):
+        return True
+    return first_value.startswith("#") and len(cells) == 1 and width > 1
+
+
+def _read_record(file: ManifestFile, delimiter: str, index: int, width: int) -> _Record:
+    """Reads the row that starts at a line. Its quotes may enclose cells, or be stray ones."""
+    line = file.lines[index]
+    literal_cells = line.split() if delimiter == " " else line.split(delimiter)
+    if '"' not in line:
+        return _Record(literal_cells, num_lines=1)
+
+    record = _read_quoted(file.lines, delimiter, index, width, literal_cells)
+    if record:
+        return record
+    if delimiter == "\t":  # Most programs that write tabs give quotes no meaning.
+        return _Record(literal_cells, num_lines=1)
+    raise error_at(
+        Line(file.path, index + 1),
+        "a quote opens and is not closed in its row. Close or remove it.",
+    )
+
+
+def _read_quoted(
+    lines: list[str], delimiter: str, index: int, width: int, literal_cells: list[str]
+) -> _Record | None:
+    """Reads a row with quotes as CSV means them, or returns None if they seem to be stray ones.
+
+    `literal_cells` are those of its first line if quotes mean nothing.
+    """
+    try:
+        record = _parse_csv(lines, delimiter, index, strict=False)
+        if record.num_lines == 1 and not record.cells[-1].endswith("\n"):
+            lost_cells = len(record.cells) < width and len(literal_cells) == width
+            if delimiter == "\t" and lost_cells:  # A quote has swallowed a tab.
+                return None
+            return record
+        _parse_csv(lines, delimiter, index, strict=True)  # This raises if the quote never closes.
+    except csv.Error:
+        return None
+
+    # Two stray quotes swallow the rows between them without complaint.
+    further_lines = [line.split(delimiter) for line in lines[index + 1 : index + record.num_lines]]
+    path_columns = recording_columns(literal_cells)
+    if any(recording_columns(cells) & path_columns for cells in further_lines):
+        return None
+    each_line_is_a_row = all(
+        len(cells) == width for cells in [literal_cells, *further_lines] if any(cells)
+    )
+    # Free text in the last column may well have lines that happen to hold as many commas.
+    may_be_free_text = delimiter != "\t" and "\n" in record.cells[-1]
+    if each_line_is_a_row and not may_be_free_text:
+        return None
+    return record
+
+
+def _parse_csv(lines: list[str], delimiter: str, index: int, *, strict: bool) -> _Record:
+    """Has the csv module read one row, from a line on."""
+    remaining_lines = (lines[i] + "\n" for i in range(index, len(lines)))
+    reader = csv.reader(remaining_lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    cells = next(reader)
+    return _Record(cells, reader.line_num)
+
+
+def even_out(table: Table) -> None:
+    """Makes every row as long as the header.
+
+    Short rows are padded. If any is long, each row's last cell and those past it become one list.
+    """
+    width = len(table.header)
+    has_long_rows = any(any(row.cells[width:]) for row in table.rows)
+    if has_long_rows:
+        table.notes.append("Labels: the cells past the last column are further labels.")
+    for _, cells in table.rows:
+        cells += [""] * (width - len(cells))
+        if has_long_rows:
+            cells[width - 1] = json.dumps(cells[width - 1 :], ensure_ascii=False)
+        del cells[width:]

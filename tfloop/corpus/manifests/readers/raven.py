@@ -1,0 +1,171 @@
+"""Raven's selection tables: one row for each event, in one recording or in a sequence of them."""
+
+import dataclasses
+import itertools
+import os
+import re
+
+from tfloop.corpus.manifests import column_names
+from tfloop.corpus.manifests.readers import csv_rows, delimited
+from tfloop.corpus.manifests.readers.annotations import (
+    AnnotationReader,
+    RecordingSearch,
+    add_recording_column,
+    annotation_kind,
+)
+from tfloop.corpus.manifests.readers.reader import ManifestFile
+from tfloop.corpus.manifests.table import Row, Table, error_at, heading
+from tfloop.corpus.settings import ManifestSettings
+from tfloop.decoding import sound
+from tfloop.errors import InputError, log
+
+_KIND = annotation_kind("a Raven selection table")
+_START = "Begin Time (s)"
+_END = "End Time (s)"
+_LINES_SEARCHED = 9
+_CHARACTERS_SEARCHED = 10_000
+_OFFSET_PRECISION = 1e-3  # Raven writes 'File Offset' with fewer decimals than the times.
+_SLACK_SECONDS = 0.1  # Decoders disagree on an MP3's length.
+
+
+class RavenReader(AnnotationReader):
+    """Reads a table with Raven's columns of times, unless a column of paths makes it a manifest."""
+
+    program = "Raven"
+    suffixes = (".txt",)
+
+    def recognizes(self, file: ManifestFile) -> bool:
+        filled_lines = (line for line in file.lines if line.strip())
+        first_lines = itertools.islice(filled_lines, _LINES_SEARCHED)
+        if not any(heading(_START) in heading(line[:_CHARACTERS_SEARCHED]) for line in first_lines):
+            return False
+        header = csv_rows.find_header(file.lines, [_START, _END])
+        if header.is_data:
+            return False
+        headings = {heading(name) for name in header.cells}
+        has_times = heading(_START) in headings and heading(_END) in headings
+        has_paths = any(heading(name) in headings for name in column_names.of_paths(file.settings))
+        if has_times and not has_paths:
+            return True
+        # This raises if the rows do not fit, so that a damaged table is not just passed over.
+        delimited.read_below(header, file)
+        return False
+
+    def read(self, file: ManifestFile) -> Table:
+        header = csv_rows.find_header(file.lines, [_START, _END])
+        table = delimited.read_below(header, file)
+        roles = {"start": _START, "end": _END}
+        return dataclasses.replace(table, kind=_KIND, roles=roles, notes=[])
+
+    def link(self, table: Table, search: RecordingSearch, settings: ManifestSettings) -> None:
+        """Adds the recordings that the rows name, and makes their times count from each one."""
+        written_files = _written_files(table)
+        offset_column = table.find("File Offset (s)")
+        # With --start_column, the user has said which columns hold times within each file.
+        converts_times = not settings.start_column
+        if converts_times and offset_column is not None:
+            _count_times_from_each_file(table, offset_column)
+        elif converts_times and len(set(written_files) - {""}) > 1:
+            raise InputError(
+                f"{table.path} covers several recordings, and Raven counts times from the first. "
+                "Add its measurement 'File Offset (s)'. If the times do start anew in each file, "
+                "give --start_column='Begin Time (s)'."
+            )
+        add_recording_column(table, _find_recordings(table, written_files, search))
+        if converts_times and offset_column is not None:
+            _continue_in_next_files(table, search)
+
+
+def _written_files(table: Table) -> list[str]:
+    """Returns the path or name of the file in which each selection begins, or "" if not given."""
+    paths = table.column(table.find("Begin Path"))
+    names = table.column(table.find("Begin File"))
+    return [path or name for path, name in zip(paths, names)]
+
+
+def _find_recordings(table: Table, written_files: list[str], search: RecordingSearch) -> list[str]:
+    """Returns each row's recording. A file that is nowhere stays as written, to be reported."""
+    distinct_files = set(written_files) - {""}
+    if len(distinct_files) == 1:
+        recording = _find_only_recording(table, distinct_files.pop(), search)
+        return [recording] * len(written_files)
+    recording_of_file = {file: _find_file(file, search) or file for file in distinct_files}
+    recording_of_file[""] = search.namesake or ""
+    return [recording_of_file[file] for file in written_files]
+
+
+def _find_only_recording(table: Table, file: str, search: RecordingSearch) -> str:
+    """Finds the one file that a table names, which may have been renamed along with the table."""
+    recording = _find_file(file, search)
+    if recording:
+        return recording
+    if not search.namesake:
+        return file
+    log.warning(
+        f"{table.path} names {_file_name(file)}, which is not there. It is read for "
+        f"{search.namesake}."
+    )
+    return search.namesake
+
+
+def _find_file(file: str, search: RecordingSearch) -> str | None:
+    """Finds a file by its path or, as that may be one on the annotator's machine, by its name."""
+    return search.find(file) or search.find(_file_name(file))
+
+
+def _file_name(path: str) -> str:
+    return re.split(r"[\\/]", path)[-1]
+
+
+def _count_times_from_each_file(table: Table, offset_column: int) -> None:
+    """Rewrites the times, which count from the first file, to count from the selection's file."""
+    start_column = table.require(_START, "start_column")
+    end_column = table.require(_END, "end_column")
+    for line, cells in table.rows:
+        if not cells[offset_column]:
+            continue
+        try:
+            start = _number(cells[start_column])
+            end = _number(cells[end_column])
+            offset = _number(cells[offset_column])
+        except ValueError:
+            raise error_at(line, "its begin, end and file offset must be seconds.") from None
+        if abs(offset - start) < _OFFSET_PRECISION:
+            offset = start
+        cells[start_column] = f"{offset:.6f}"
+        cells[end_column] = f"{offset + end - start:.6f}"
+
+
+def _number(cell: str) -> float:
+    return float(cell.replace(",", "."))
+
+
+def _continue_in_next_files(table: Table, search: RecordingSearch) -> None:
+    """Cuts each selection at its recording's end, and adds a row for the rest in its 'End File'."""
+    start_column = table.require(_START, "start_column")
+    end_column = table.require(_END, "end_column")
+    end_files = table.column(table.find("End File"))
+    new_rows = []
+    for (line, cells), end_file in zip(table.rows, end_files):
+        if not end_file:
+            continue
+        recording = cells[-1]
+        next_recording = search.find(end_file)
+        if not next_recording or next_recording == recording or not os.path.isfile(recording):
+            continue
+
+        recording_seconds = sound.examine(recording).seconds
+        seconds_beyond = float(cells[end_column]) - recording_seconds
+        if seconds_beyond > sound.examine(next_recording).seconds + _SLACK_SECONDS:
+            raise error_at(
+                line,
+                "the selection is longer than its first and last file, and Raven does not name "
+                "those between. Make it one selection for each file.",
+            )
+        if seconds_beyond > 0:
+            rest = [*cells[:-1], next_recording]
+            rest[start_column] = "0"
+            rest[end_column] = f"{seconds_beyond:.6f}"
+            new_rows.append(Row(line, rest))
+            cells[end_column] = f"{recording_seconds:.6f}"
+    table.rows.extend(new_rows)

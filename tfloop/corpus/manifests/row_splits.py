@@ -1,0 +1,156 @@
+"""Finds the split of each row of a manifest, and the column of groups that fits those splits."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from tfloop.corpus.clip import Line
+from tfloop.corpus.manifests import columns, label_cells
+from tfloop.corpus.manifests.file_finder import common_folder
+from tfloop.corpus.manifests.table import Table, error_at
+from tfloop.corpus.names import describe_splits, sorted_names, tidy
+from tfloop.corpus.settings import ManifestSettings
+from tfloop.data import split_names
+from tfloop.data.split_names import TEST, TRAIN, VALID
+from tfloop.errors import InputError, listing
+
+_LIKELY_GROUP_COLUMNS = ("speaker", "speaker_id", "artist", "artist_id")
+
+
+def comparable(cell: str) -> str:
+    """Returns the name of a split, a group or a fold in a form in which equal ones are equal."""
+    return label_cells.without_point_zero(tidy(cell).casefold())
+
+
+def read(
+    joined: Table, tables: Sequence[Table], column: int | None, settings: ManifestSettings
+) -> tuple[list[str], list[str]]:
+    """Returns the split of each row, and notes on how they were understood.
+
+    A row's split is named in the split column, or else by its file's name. With neither, all rows
+    are for training.
+
+    Args:
+        joined: The rows of all the manifests.
+        tables: The manifests one by one.
+        column: The index of the split column, if there is one.
+        settings: The user's flags.
+    """
+    name_of_file: dict[str, str] = {}
+    if not settings.split_column:
+        name_of_file = _split_names_of_files(tables)
+    row_values = []
+    for row, cell in zip(joined.rows, joined.column(column)):
+        row_values.append(comparable(cell or name_of_file.get(row.line.file, "")))
+
+    split_of_value = _meanings(set(row_values), joined, column, settings)
+    for row, value in zip(joined.rows, row_values):
+        if value not in split_of_value:
+            raise _no_split_error(row.line, value, has_column=column is not None)
+
+    notes = []
+    if name_of_file and column is None:
+        readings = [
+            f"{file} is {split_of_value[comparable(name)]}" for file, name in name_of_file.items()
+        ]
+        notes = [f"Splits: by the manifests' names; {listing(readings, 4)}."]
+    elif any(row_values):
+        notes = describe_splits(split_of_value)
+    return [split_of_value[value] for value in row_values], notes
+
+
+def _split_names_of_files(tables: Sequence[Table]) -> dict[str, str]:
+    """Returns the word in each table's path that names a split, or ""; nothing if all agree."""
+    folder = common_folder([table.path for table in tables])
+    names = {}
+    for table in tables:
+        relative_path = os.path.relpath(table.path, folder)
+        if table.kind.named_after_recording:
+            parents = os.path.dirname(relative_path).split(os.sep)
+            names[table.path] = split_names.last_split_name(parents)
+        else:
+            without_suffix = os.path.splitext(relative_path)[0]
+            names[table.path] = split_names.split_name_in(without_suffix)
+    if len(set(names.values())) == 1:
+        return {}
+    return names
+
+
+def _meanings(
+    values: set[str], table: Table, column: int | None, settings: ManifestSettings
+) -> Mapping[str, str]:
+    """Returns the split that each of the rows' values means, and leaves out the unclear ones."""
+    held_out = _held_out_by_flags(values, table, column, settings)
+    meanings = split_names.splits_named(values) | held_out
+    if held_out:
+        for value in values:
+            meanings.setdefault(value, TRAIN)
+    elif "" in values and TRAIN not in meanings.values():
+        meanings[""] = TRAIN  # Some manifests mark only the rows that are held out.
+    return meanings
+
+
+def _held_out_by_flags(
+    values: set[str], table: Table, column: int | None, settings: ManifestSettings
+) -> dict[str, str]:
+    """Returns the split of each value in --valid_values and --test_values, and checks them."""
+    split_of_value: dict[str, str] = {}
+    for split, flag_values in ((VALID, settings.valid_values), (TEST, settings.test_values)):
+        for flag_value in flag_values:
+            value = comparable(flag_value)
+            if column is None:
+                raise InputError(
+                    f"--{split}_values needs --split_column, one of: {listing(table.header, 20)}."
+                )
+            if value not in values:
+                raise InputError(
+                    f"--{split}_values: no row has {value!r} in the column "
+                    f"{table.header[column]!r}, which holds {listing(sorted_names(values))}."
+                )
+            if split_of_value.get(value, split) != split:
+                raise InputError(f"{value!r} is in both --valid_values and --test_values.")
+            split_of_value[value] = split
+    return split_of_value
+
+
+def _no_split_error(line: Line, value: str, *, has_column: bool) -> InputError:
+    if not has_column:
+        return InputError(
+            f"The other manifests are named after splits, but {line.file} is not. Rename it, "
+            "give it a column 'split', or train on all with --split_column=none."
+        )
+    shown = repr(value) if value else "empty"
+    return error_at(
+        line,
+        f"the split is {shown}. Write train, valid or test, or say which values are held out with "
+        "--valid_values and --test_values.",
+    )
+
+
+def group_column(
+    table: Table, settings: ManifestSettings, label_columns: Sequence[int], splits: Sequence[str]
+) -> tuple[int | None, list[str]]:
+    """Returns the column of groups or None, and a note if a likely one is passed over.
+
+    Speakers or artists serve as groups unasked only if the rows' `splits` keep each of them whole.
+    """
+    if settings.group_column or table.find("group") is not None:
+        return columns.optional_column(table, "group", settings.group_column, label_columns), []
+    for name in _LIKELY_GROUP_COLUMNS:
+        column = table.find(name)
+        if column is None or column in label_columns:
+            continue
+        if _each_in_one_split(table.column(column), splits):
+            return column, []
+        # Validation should resemble the test, and this test is on voices heard in training.
+        note = (
+            f"Groups: none, as the manifest's own splits share a {name}. --group_column={name} "
+            "keeps each out of either training or validation."
+        )
+        return None, [note]
+    return None, []
+
+
+def _each_in_one_split(group_cells: Sequence[str], splits: Sequence[str]) -> bool:
+    pairs = {(comparable(cell), split) for cell, split in zip(group_cells, splits) if cell}
+    groups = {group for group, _ in pairs}
+    return len(pairs) == len(groups)

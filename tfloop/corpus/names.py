@@ -1,0 +1,36 @@
+"""Cleans, sorts and describes the names of files, classes and splits."""
+
+import unicodedata
+from collections.abc import Iterable, Mapping
+
+from tfloop.data.paths import natural_key
+
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+def tidy(name: str) -> str:
+    """Removes differences that cannot be seen: odd spaces, and how accents are composed."""
+    visible = printable(name).replace(_ZERO_WIDTH_SPACE, "")
+    composed = unicodedata.normalize("NFC", visible)
+    return " ".join(composed.split())
+
+
+def printable(name: str) -> str:
+    """Returns a file's name as valid Unicode, even if it is stored in another encoding."""
+    return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
+
+
+def sorted_names(names: Iterable[str]) -> list[str]:
+    """Returns the distinct names in order, with 2 before 10."""
+    return sorted(set(names), key=natural_key)
+
+
+def describe_splits(split_of_name: Mapping[str, str]) -> list[str]:
+    """Returns a note on the names that are spelled otherwise than their splits, if any are."""
+    readings = []
+    for name in sorted_names(split_of_name):
+        if name != split_of_name[name]:
+            readings.append(f"{name!r} as {split_of_name[name]}")
+    if not readings:
+        return []
+    return [f"Splits: read {', '.join(readings)}."]

@@ -1,0 +1,158 @@
+"""The stages of `prepare` in their order: list, inspect, cut, split, write and sum up."""
+
+import contextlib
+import shlex
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tfloop import storage
+from tfloop.corpus import folders, inspection, output, segments, shards, summary, validation_split
+from tfloop.corpus.clip import Clip
+from tfloop.corpus.inspection import Recording
+from tfloop.corpus.manifests import manifest
+from tfloop.corpus.settings import PrepareSettings
+from tfloop.corpus.shards import WrittenClip
+from tfloop.data.records import keys
+from tfloop.data.split_names import TRAIN, VALID
+from tfloop.errors import InputError
+from tfloop.util import console
+from tfloop.util.cores import available_cores
+
+_MOST_DEFAULT_WORKERS = 16
+
+
+def prepare(settings: PrepareSettings) -> None:
+    """Writes the shards and their flagfile. All that can be checked quickly is checked first."""
+    folder = _output_folder(settings.output_dir)
+    output.check(folder, overwrite=settings.overwrite)
+    workers = settings.workers or min(available_cores(), _MOST_DEFAULT_WORKERS)
+
+    clips = _list_clips(settings)
+    recordings = inspection.survey(clips, workers, skip=settings.skip_damaged)
+    clips = [clip for clip in clips if clip.path in recordings]
+    clips = _cut(clips, recordings, settings)
+    clips = _ensure_validation(clips, recordings, settings)
+    rate, rate_note = inspection.choose_rate(recordings, settings.sample_rate)
+    shards.check_sizes(clips, recordings, rate)
+    console.say(rate_note)
+
+    with _sigterm_as_interrupt(), output.staged(folder, overwrite=settings.overwrite) as stage:
+        console.say(f"Writing {len(clips):,} clips from {len(recordings):,} recordings.")
+        written, faults = shards.write(
+            clips, recordings, stage, rate=rate, seed=settings.seed, workers=workers
+        )
+        inspection.report_unreadable(faults, f"{len(clips):,} clips", skip=settings.skip_damaged)
+        task = _write_config(stage, clips, written, rate)
+    _sum_up(written, task, folder, settings)
+
+
+def config_path(output_dir: str) -> Path | str:
+    """Returns the path or URL of the flagfile that `prepare` writes to a folder."""
+    if storage.is_url(output_dir):
+        return f"{output_dir.rstrip('/')}/{output.CONFIG_FILE}"
+    return Path(output_dir, output.CONFIG_FILE)
+
+
+def _output_folder(output_dir: str) -> Path | str:
+    """Returns a local folder as a Path, and a URL as text without a final slash."""
+    place = storage.checked(output_dir)
+    if storage.is_url(place):
+        return place.rstrip("/")
+    return Path(place)
+
+
+def _list_clips(settings: PrepareSettings) -> list[Clip]:
+    """Reads the manifests or the class folders, and says how they were understood."""
+    if settings.manifest:
+        clips, notes = manifest.read(settings.manifest, settings, negatives=settings.negatives)
+    else:
+        clips, notes = folders.read(settings.audio_dir or "")
+    _say_notes(notes)
+    if settings.wants_negatives and clips and clips[0].targets:
+        raise InputError("--negatives and --negative_label are for classes, not for a regression.")
+    return clips
+
+
+def _cut(
+    clips: list[Clip], recordings: Mapping[str, Recording], settings: PrepareSettings
+) -> list[Clip]:
+    """Settles each clip's span and labels, and warns of labels that look like slips."""
+    if not settings.wants_negatives:
+        summary.warn_of_odd_rows(clips)
+    clips, notes = segments.cut(clips, recordings, settings)
+    _say_notes(notes)
+    summary.warn_of_lookalikes(summary.task_of(clips).classes)
+    return clips
+
+
+def _ensure_validation(
+    clips: list[Clip], recordings: Mapping[str, Recording], settings: PrepareSettings
+) -> list[Clip]:
+    """Sets training clips aside for validation, unless the input has some or none are wanted."""
+    if not settings.valid_fraction or any(clip.split == VALID for clip in clips):
+        return clips
+    num_train = sum(clip.split == TRAIN for clip in clips)
+    clips = validation_split.set_aside(clips, recordings, settings.valid_fraction, settings.seed)
+    num_valid = sum(clip.split == VALID for clip in clips)
+    note = f"Validation: {num_valid:,} of {num_train:,} training clips set aside"
+    if any(clip.group for clip in clips):
+        note += ", in whole groups"
+    console.say(f"{note}.")
+    return clips
+
+
+def _write_config(
+    stage: Path, clips: Sequence[Clip], written: Sequence[WrittenClip], rate: int
+) -> summary.Task:
+    """Writes the flagfile and the class names, and returns the task that they describe.
+
+    `clips` are all that were to be written, including those that could not be decoded.
+    """
+    task = summary.task_of([record.clip for record in written])
+    more_flags = []
+    if any(clip.unknown for clip in clips):
+        more_flags.append(f"--mask_key={keys.KNOWN}")
+        # The masks were laid out before it was known which clips would fail.
+        task = task._replace(classes=summary.task_of(clips).classes)
+    elif any(target.value is None for clip in clips for target in clip.targets):
+        more_flags.append("--ignore_label=nan")
+    splits = {record.clip.split for record in written}
+    output.write_config(
+        stage, kind=task.kind, classes=task.classes, rate=rate, splits=splits, more_flags=more_flags
+    )
+    return task
+
+
+def _sum_up(
+    written: Sequence[WrittenClip],
+    task: summary.Task,
+    folder: Path | str,
+    settings: PrepareSettings,
+) -> None:
+    """Prints the counts, any warnings about them, and the command that trains on the shards."""
+    classes = task.classes if task.kind.has_classes else []
+    console.say(f"\n{summary.table(written, classes)}\n")
+    summary.warn_of_misleading_data(written, classes, wants_valid=settings.valid_fraction > 0)
+    config = shlex.quote(str(config_path(settings.output_dir)))
+    console.say(f"Prepared a {task.kind.name} task in {folder}. To train on it:")
+    console.say(f"  python -m tfloop.train --flagfile={config} --model_dir=runs/first")
+
+
+def _say_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        console.say(note)
+
+
+@contextlib.contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Treats SIGTERM like Ctrl-C for a while, so that no half-written shards are left."""
+    if threading.current_thread() is not threading.main_thread():  # Only it may set handlers.
+        yield
+        return
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)

@@ -1,0 +1,170 @@
+"""Sums up a set of clips: its task, its counts, and what looks wrong in it."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tfloop import label_kinds
+from tfloop.corpus.clip import Clip
+from tfloop.corpus.names import sorted_names
+from tfloop.corpus.shards import WrittenClip
+from tfloop.data.split_names import SPLITS, TRAIN, VALID
+from tfloop.errors import InputError, listing, log
+from tfloop.util import tables
+
+_NO_LABEL = ""
+# If at most one clip in this many has several labels, they may be slips.
+_RARE_ONE_IN = 50
+# Spaces, underscores, hyphens after a letter or digit, and leading zeros.
+_SPELLING_DIFFERENCES = re.compile(r"[ _]|(?<=\w)-|^0+(?=\d)")
+
+
+class Task(NamedTuple):
+    """What can be learnt from the clips. For a regression, `classes` names its outputs."""
+
+    kind: label_kinds.LabelKind
+    classes: list[str]
+
+
+def task_of(clips: Sequence[Clip]) -> Task:
+    """Infers the task from the labels, and refuses clips from which nothing can be learnt."""
+    if not any(clip.split == TRAIN for clip in clips):
+        raise InputError("No clip is in the training split. Put some there.")
+    if clips[0].targets:
+        return Task(label_kinds.REGRESSION, [target.name for target in clips[0].targets])
+
+    classes = sorted_names(label for clip in clips for label in clip.labels)
+    if not classes:
+        raise InputError("No clip has a label. Fill in the labels, or give --label_column.")
+    one_label_each = all(len(clip.labels) == 1 and not clip.unknown for clip in clips)
+    if len(classes) > 1 and one_label_each:
+        return Task(label_kinds.MULTICLASS, classes)
+    if len(classes) > 1:
+        return Task(label_kinds.MULTILABEL, classes)
+    if not one_label_each:
+        return Task(label_kinds.BINARY, classes)
+
+    advice = "--audio_dir must be the folder right above two or more class folders."
+    if clips[0].line:  # The clips come from a manifest.
+        advice = (
+            "Add rows of another class or with no label, or cut --negatives from between segments."
+        )
+    raise InputError(f"Every clip has the class {classes[0]!r}, so none differs. {advice}")
+
+
+def warn_of_odd_rows(clips: Sequence[Clip]) -> None:
+    """Warns of the rows that make a task multi-label, where that may be a slip."""
+    classes = {label for clip in clips for label in clip.labels}
+    if len(classes) < 2:
+        return
+    without_label = [clip.line for clip in clips if not clip.labels and not clip.unknown]
+    if without_label:
+        log.warning(
+            "Rows with no label count as negatives for every class, in a multi-label task: "
+            f"line {listing(without_label)}."
+        )
+    with_several = [clip.line for clip in clips if len(clip.labels) > 1]
+    if 0 < len(with_several) <= len(clips) / _RARE_ONE_IN:
+        log.warning(
+            "The task is multi-label only because a few clips have several labels, in one row "
+            f"or in several: line {listing(with_several)}."
+        )
+
+
+def warn_of_lookalikes(classes: Sequence[str]) -> None:
+    """Warns of classes that are probably one class typed in two ways."""
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[_SPELLING_DIFFERENCES.sub("", name.casefold())].append(repr(name))
+    lookalikes = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    if lookalikes:
+        log.warning(
+            f"These are kept as separate classes: {listing(lookalikes, 5, '; ')}. If they are the "
+            "same, spell them the same."
+        )
+
+
+def table(written: Sequence[WrittenClip], classes: Sequence[str]) -> str:
+    """Returns a table for the terminal with the number of clips by class and split."""
+    clips_in_split = Counter[str]()
+    seconds_in_split = defaultdict[str, float](float)
+    for record in written:
+        clips_in_split[record.clip.split] += 1
+        seconds_in_split[record.clip.split] += record.seconds
+    splits = [split for split in SPLITS if clips_in_split[split]]
+
+    counts = _counts_by_class_and_split(written)
+    row_names = list(classes)
+    if classes and any(counts[_NO_LABEL, split] for split in splits):
+        row_names.append(_NO_LABEL)
+
+    rows = [["class", *splits]]
+    for name in row_names:
+        cells = [f"{counts[name, split]:,}" for split in splits]
+        rows.append([name or "(no label)", *cells])
+    rows.append(["all clips"] + [f"{clips_in_split[split]:,}" for split in splits])
+    rows.append(["minutes"] + [f"{seconds_in_split[split] / 60:,.1f}" for split in splits])
+    return "\n".join(tables.aligned(rows))
+
+
+def warn_of_misleading_data(
+    written: Sequence[WrittenClip], classes: Sequence[str], *, wants_valid: bool
+) -> None:
+    """Warns of what would make the metrics of validation and test mislead."""
+    _warn_of_missing_classes(written, classes, wants_valid)
+    silent = sorted(record.clip.id for record in written if record.content_hash is None)
+    if silent:
+        log.warning(f"Clips that hold only silence: {listing(silent, 5)}.")
+    _warn_of_audio_in_two_splits(written)
+    _warn_of_groups_in_two_splits(written)
+
+
+def _warn_of_missing_classes(
+    written: Sequence[WrittenClip], classes: Sequence[str], wants_valid: bool
+) -> None:
+    counts = _counts_by_class_and_split(written)
+    not_in_train = [name for name in classes if not counts[name, TRAIN]]
+    if not_in_train:
+        log.warning(f"Classes with no training example: {listing(not_in_train)}.")
+    if any(record.clip.split == VALID for record in written):
+        not_in_valid = [name for name in classes if not counts[name, VALID]]
+        if not_in_valid:
+            log.warning(f"Classes with no validation example: {listing(not_in_valid)}.")
+    elif wants_valid:
+        log.warning(
+            "No class has a validation example: there are too few recordings or groups to spare "
+            "one. Add some, or give --group_column=none if the groups are in the way."
+        )
+
+
+def _warn_of_audio_in_two_splits(written: Sequence[WrittenClip]) -> None:
+    copies = defaultdict[bytes, dict[str, str]](dict)  # For each audio, one clip in each split.
+    for record in written:
+        clip = record.clip
+        if record.content_hash:
+            copies[record.content_hash][clip.split] = f"{clip.id} ({clip.split})"
+    leaks = sorted(" = ".join(clips.values()) for clips in copies.values() if len(clips) > 1)
+    if leaks:
+        log.warning(
+            "The same recording is in two splits, which flatters the scores:\n  "
+            + listing(leaks, 10, "\n  ")
+        )
+
+
+def _warn_of_groups_in_two_splits(written: Sequence[WrittenClip]) -> None:
+    splits_of_group = defaultdict[str, set[str]](set)
+    for record in written:
+        if record.clip.group:
+            splits_of_group[record.clip.group].add(record.clip.split)
+    divided = sorted_names(group for group, splits in splits_of_group.items() if len(splits) > 1)
+    if divided:
+        log.warning(f"The manifest puts these groups in more than one split: {listing(divided)}.")
+
+
+def _counts_by_class_and_split(written: Sequence[WrittenClip]) -> Counter[tuple[str, str]]:
+    counts = Counter[tuple[str, str]]()
+    for record in written:
+        for name in record.clip.labels or (_NO_LABEL,):
+            counts[name, record.clip.split] += 1
+    return counts

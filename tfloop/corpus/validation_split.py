@@ -1,0 +1,98 @@
+"""Finds the clips that must stay together, and sets some training clips aside for validation."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+
+from tfloop.corpus.clip import Clip, shuffle_key
+from tfloop.corpus.inspection import Recording
+from tfloop.data import splitting
+from tfloop.data.labels.labels import Labels
+from tfloop.data.split_names import TRAIN, VALID
+
+_NO_LABEL = ""
+
+
+def set_aside(
+    clips: Sequence[Clip], recordings: Mapping[str, Recording], fraction: float, seed: int
+) -> list[Clip]:
+    """Returns the clips, with about `fraction` of each class's training clips now in validation."""
+
+    def random_place(group: list[Clip]) -> bytes:
+        return shuffle_key(seed, "valid", min(clip.id for clip in group))
+
+    groups = _inseparable_groups([clip for clip in clips if clip.split == TRAIN], recordings)
+    groups.sort(key=random_place)
+    candidates = [clip for group in groups for clip in group]
+    group_numbers = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    is_chosen = splitting.hold_out_by_class(group_numbers, _label_matrix(candidates), fraction)
+    chosen = {candidates[index] for index in np.flatnonzero(is_chosen)}
+
+    result = []
+    for clip in clips:
+        if clip in chosen:
+            clip = dataclasses.replace(clip, split=VALID)
+        result.append(clip)
+    return result
+
+
+def group_names(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> dict[Clip, str]:
+    """Returns a name for each clip, which it shares with the clips that must stay with it.
+
+    That is one of the manifest's groups if they have any, and else the name of one recording.
+    """
+    names = {}
+    for group in _inseparable_groups(clips, recordings):
+        name = max(clip.group for clip in group) or min(clip.name for clip in group)
+        names.update(dict.fromkeys(group, name))
+    return names
+
+
+def _label_matrix(clips: Sequence[Clip]) -> Labels:
+    """Returns the clips' classes as a matrix. Having no label is shared out like a class."""
+    clip_labels = [clip.labels or (_NO_LABEL,) for clip in clips]
+    classes = sorted({label for labels in clip_labels for label in labels})
+    column_of_class = {label: column for column, label in enumerate(classes)}
+    rows = []
+    columns = []
+    for row, labels in enumerate(clip_labels):
+        for label in labels:
+            rows.append(row)
+            columns.append(column_of_class[label])
+    shape = (len(clips), len(classes))
+    return Labels(shape, np.array(rows), np.array(columns), np.ones(len(rows)))
+
+
+def _inseparable_groups(
+    clips: Sequence[Clip], recordings: Mapping[str, Recording]
+) -> list[list[Clip]]:
+    """Gathers the clips that are linked by a manifest's group, a recording or copies of it."""
+    links = _DisjointSets()
+    for clip in clips:
+        if clip.group:
+            links.join(recordings[clip.path].content_hash, clip.group)
+    clips_by_root = defaultdict(list)
+    for clip in clips:
+        clips_by_root[links.root(recordings[clip.path].content_hash)].append(clip)
+    return list(clips_by_root.values())
+
+
+class _DisjointSets:
+    """A union-find structure. Each key is in a set of its own until it is joined to another."""
+
+    def __init__(self) -> None:
+        self._parents: dict[Hashable, Hashable] = {}
+
+    def join(self, first: Hashable, second: Hashable) -> None:
+        self._parents[self.root(first)] = self.root(second)
+
+    def root(self, key: Hashable) -> Hashable:
+        """Returns the key that stands for all the keys in the same set."""
+        parent = self._parents.get(key, key)
+        while parent != key:
+            self._parents[key] = self._parents.get(parent, parent)  # Shortens the next search.
+            key = parent
+            parent = self._parents.get(key, key)
+        return key
