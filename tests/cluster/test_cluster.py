@@ -238,13 +238,13 @@ def test_workers_that_hold_the_same_gpu_are_refused(tmp_path):
     subprocess.run(build, input=DRIVER, text=True, check=True)
     first, second = gpus.identities([0, 1], driver)
     assert (first, second) == ("07" + "0" * 30, "08" + "0" * 30)
-    gpus.require_own([[first], [second]], may_share=False)
+    gpus.check_assignment([[first], [second]], may_share=False)
     for held, message in [
         ([[first], [second], [first]], "Workers 0 and 2 have the same GPU"),
         ([[first, second], []], "have 2, 0 GPUs"),
     ]:
         with pytest.raises(tfloop.InputError, match=message):
-            gpus.require_own(held, may_share=False)
+            gpus.check_assignment(held, may_share=False)
 
 
 @pytest.mark.parametrize(
@@ -264,8 +264,8 @@ def test_an_explicit_binding_overrules_gpus_per_task(variables, own):
 
 
 def test_thread_counts_follow_the_affinity():
-    code = "import os, tfloop.cores; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
-    assert support.python("-c", code + "print(tfloop.cores.available_cores())").stdout == "1\n"
+    code = "import os, tfloop.util.cores; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
+    assert support.python("-c", code + "print(tfloop.util.cores.available_cores())").stdout == "1\n"
 
 
 # As on nodes of their own: no lock holds between them, and their process ids are the same.

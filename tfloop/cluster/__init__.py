@@ -1,1 +1,1 @@
-"""Devices, workers and stop signals."""
+"""Devices and workers: strategies, Slurm, messages between workers, and stop signals."""

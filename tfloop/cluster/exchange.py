@@ -1,4 +1,8 @@
-"""Messages between the hosts of the workers."""
+"""Sends messages between the hosts of the workers, by way of TensorFlow's collectives.
+
+A collective takes a vector of the same length from every worker. So a message of bytes travels as
+int64 *words*, padded with zeros, and a long vector travels in *pieces*.
+"""
 
 import contextlib
 import io
@@ -6,7 +10,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +19,9 @@ from tfloop.cluster import lost_workers
 from tfloop.errors import InputError
 from tfloop.util.pools import Pool
 
-Arrays = Mapping[str, np.ndarray]
+Arrays: TypeAlias = Mapping[str, np.ndarray]
+
+_CHIEF = 0
 
 # Our keys lie far above those that tf.distribute hands out.
 _FIRST_KEY = 1 << 29
@@ -24,6 +30,7 @@ _KEYS_OF_A_GROUP = 256
 _KEY_OFFSETS = {"largest": 0, "total": 64, "bytes": 128, "gather": 192}
 _LONGEST_PIECE = 1 << 21
 _SHORTEST_PIECE = 8
+_BYTES_IN_A_WORD = 8
 _POLL_SECONDS = 1.0
 
 
@@ -74,9 +81,13 @@ class Exchange:
         return self._reduce(flat, "total").reshape(values.shape)
 
     def wait_for_all(self, is_done: Callable[[float], bool]) -> None:
-        """Returns once `is_done(seconds)`, which may wait that long, is true on every worker.
+        """Returns once every worker has finished some work, however long that takes.
 
-        The waits are short, so that no worker takes a busy one for lost.
+        It waits in short turns, so that no worker takes a busy one for lost.
+
+        Args:
+            is_done: Waits for this worker's work for at most the given seconds, and tells whether
+                it is finished.
         """
         while not self.all_true(is_done(_POLL_SECONDS)):
             pass
@@ -89,12 +100,13 @@ class Exchange:
         """Returns the chief's `arrays`."""
         if self._workers == 1:
             return arrays
-        return _unpack(self._bytes_from(0, _pack(arrays)))
+        return _unpack_arrays(self._bytes_from(_CHIEF, _pack_arrays(arrays)))
 
     def first_complaint(self, complaint: str | None) -> str | None:
         """Returns the `complaint` of the first worker that has one, or None if none has."""
-        sender = int(self.smallest(self._index if complaint else self._workers))
-        if sender == self._workers:
+        nobody = self._workers  # A number above that of every worker.
+        sender = int(self.smallest(self._index if complaint else nobody))
+        if sender == nobody:
             return None
         return self.json_from(sender, complaint)
 
@@ -105,39 +117,44 @@ class Exchange:
         """
         if self._workers == 1:
             return work()
+        # The work gets a thread, so that the chief can go on answering the others.
         pool = Pool(1)
-        task = pool.submit(work if self._index == 0 else lambda: None)
+        future = pool.submit(work if self._index == _CHIEF else _do_nothing)
         pool.shutdown(wait=False)
-        self.wait_for_all(lambda seconds: bool(futures.wait([task], seconds).done))
-        error = task.exception()
+        self.wait_for_all(lambda seconds: bool(futures.wait([future], seconds).done))
+        error = future.exception()
         if isinstance(error, InputError):
             outcome = {"refusal": str(error)}
         else:
-            outcome = {"result": task.result()}
-        outcome = self.json_from(0, outcome)
+            outcome = {"result": future.result()}
+        outcome = self.json_from(_CHIEF, outcome)
         if "refusal" in outcome:
             raise InputError(outcome["refusal"])
         return outcome["result"]
 
     def arrays_to_chief(self, arrays: Arrays) -> list[Arrays]:
-        """Gives the chief every worker's `arrays`, in the workers' order. Others get no item."""
+        """Returns all workers' `arrays` in order on the chief, and an empty list elsewhere."""
         if self._workers == 1:
             return [arrays]
-        return [_unpack(data) for data in self._bytes_to_chief(_pack(arrays))]
+        messages = self._bytes_to_chief(_pack_arrays(arrays))
+        return [_unpack_arrays(message) for message in messages]
 
     def json_to_chief(self, value: Any) -> list[Any]:
-        """Gives the chief every worker's `value`, in the workers' order. Others get no item."""
-        return [json.loads(data) for data in self._bytes_to_chief(json.dumps(value).encode())]
+        """Returns all workers' `value` in order on the chief, and an empty list elsewhere."""
+        messages = self._bytes_to_chief(json.dumps(value).encode())
+        return [json.loads(message) for message in messages]
 
     def arrays_to_all(self, arrays: Arrays) -> list[Arrays]:
-        """Gives every worker all workers' `arrays`, whose shapes may differ."""
+        """Returns all workers' `arrays` in order, on every worker. Their shapes may differ."""
         if self._workers == 1:
             return [arrays]
-        words = self._as_words(_pack(arrays))
-        pieces = [self._gather(piece) for piece in _pieces(words)]
-        return [_unpack(_from_words(row)) for row in np.concatenate(pieces, axis=1)]
+        words = self._as_words(_pack_arrays(arrays))
+        gathered_pieces = [self._gather(piece) for piece in _pieces(words)]
+        words_by_worker = np.concatenate(gathered_pieces, axis=1)
+        return [_unpack_arrays(_from_words(row)) for row in words_by_worker]
 
     def _bytes_from(self, sender: int, data: bytes) -> bytes:
+        """Returns the `data` of the worker numbered `sender`, on every worker."""
         if self._workers == 1:
             return data
         # The sum of one message and many rows of zeros is that message.
@@ -145,49 +162,64 @@ class Exchange:
         return _from_words(self._reduce(words, "bytes"))
 
     def _bytes_to_chief(self, data: bytes) -> list[bytes]:
+        """Returns all workers' `data` in order on the chief, and an empty list elsewhere.
+
+        The chief takes one worker at a time, and sums that worker's words with zeros.
+        """
         if self._workers == 1:
             return [data]
         words = self._as_words(data)
-        if self._index != 0:
+        if self._index != _CHIEF:
             self._reduce(words, "bytes", partner=self._index)
             return []
         received = [data]
         for worker in range(1, self._workers):
-            theirs = self._reduce(np.zeros_like(words), "bytes", partner=worker)
-            received.append(_from_words(theirs))
+            worker_words = self._reduce(np.zeros_like(words), "bytes", partner=worker)
+            received.append(_from_words(worker_words))
         return received
 
     def _as_words(self, data: bytes) -> np.ndarray:
-        """Returns the length of `data` and then `data`, padded to the longest of any worker."""
+        """Encodes bytes as words: first their length, then the bytes themselves.
+
+        The workers agree on the number of words, so every worker must call this.
+        """
         longest = int(self.largest([len(data)])[0])
-        words = np.zeros(2 + longest // 8, np.int64)
+        data_words = longest // _BYTES_IN_A_WORD + 1
+        words = np.zeros(1 + data_words, np.int64)
         words[0] = len(data)
-        words[1:].view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
+        payload = words[1:].view(np.uint8)
+        payload[: len(data)] = np.frombuffer(data, np.uint8)
         return words
 
     def _reduce(
         self,
         values: np.ndarray,
         kind: str,
-        partner: int = 0,
+        partner: int = _CHIEF,
         complaint: str = lost_workers.LOST_WORKER,
     ) -> np.ndarray:
-        """Reduces a vector over all workers.
+        """Returns the sum or the maximum of a vector over the workers, place by place.
 
-        If `partner` is another worker than the chief, only those two take part.
+        Args:
+            values: This worker's vector.
+            kind: "largest" for the maximum, and "total" or "bytes" for the sum.
+            partner: If this is another worker than the chief, only it and the chief take part.
+            complaint: The message if a worker does not take part in time.
         """
         if self._workers == 1 or not values.size:
             return values
+        group_size = self._workers if partner == _CHIEF else 2
+        merge_op = "Max" if kind == "largest" else "Add"
         results = []
         for piece in _pieces(values):
-            with self._talking(complaint):
+            with self._exchanging(complaint):
                 result = tf.raw_ops.CollectiveReduceV2(
                     input=piece,
-                    group_size=2 if partner else self._workers,
+                    group_size=group_size,
                     group_key=_FIRST_KEY + partner,
                     instance_key=_instance_key(kind, len(piece), partner),
                     ordering_token=[],
-                    merge_op="Max" if kind == "largest" else "Add",
+                    merge_op=merge_op,
                     final_op="Id",
                 )
                 results.append(result.numpy())
@@ -195,19 +227,21 @@ class Exchange:
 
     def _gather(self, piece: np.ndarray) -> np.ndarray:
         """Returns every worker's `piece` as a row, in the workers' order."""
+        # TensorFlow has its own order of the workers, so each row starts with its worker's number.
         numbered = np.concatenate([[self._index], piece])
-        with self._talking(lost_workers.LOST_WORKER):
+        with self._exchanging(lost_workers.LOST_WORKER):
             rows = tf.raw_ops.CollectiveGatherV2(
                 input=numbered[None],
                 group_size=self._workers,
                 group_key=_FIRST_KEY,
-                instance_key=_instance_key("gather", len(piece), 0),
+                instance_key=_instance_key("gather", len(piece), partner=_CHIEF),
                 ordering_token=[],
             ).numpy()
         return rows[np.argsort(rows[:, 0]), 1:]
 
     @contextlib.contextmanager
-    def _talking(self, complaint: str) -> Iterator[None]:
+    def _exchanging(self, complaint: str) -> Iterator[None]:
+        """Places a collective on the host, watches for a lost worker, and adds to `seconds`."""
         start = time.perf_counter()
         with lost_workers.watching_workers(complaint), tf.device(self._host()):
             yield
@@ -215,6 +249,7 @@ class Exchange:
 
 
 def _instance_key(kind: str, length: int, partner: int) -> int:
+    """Returns the key by which the workers match up a collective. `length` is a power of two."""
     return _FIRST_KEY + partner * _KEYS_OF_A_GROUP + _KEY_OFFSETS[kind] + length.bit_length()
 
 
@@ -222,19 +257,26 @@ def _pieces(values: np.ndarray) -> Iterator[np.ndarray]:
     """Cuts a vector into pieces whose lengths are powers of two. The last is padded with zeros."""
     for start in range(0, len(values), _LONGEST_PIECE):
         piece = values[start : start + _LONGEST_PIECE]
-        length = max(1 << (len(piece) - 1).bit_length(), _SHORTEST_PIECE)
+        next_power_of_two = 1 << (len(piece) - 1).bit_length()
+        length = max(next_power_of_two, _SHORTEST_PIECE)
         yield np.pad(piece, (0, length - len(piece)))
 
 
 def _from_words(words: np.ndarray) -> bytes:
-    return words[1:].tobytes()[: words[0]]
+    """Decodes the bytes that `Exchange._as_words` has encoded."""
+    length = words[0]
+    return words[1:].tobytes()[:length]
 
 
-def _pack(arrays: Arrays) -> bytes:
+def _pack_arrays(arrays: Arrays) -> bytes:
     buffer = io.BytesIO()
     np.savez(buffer, **arrays)  # type: ignore[arg-type]
     return buffer.getvalue()
 
 
-def _unpack(data: bytes) -> Arrays:
+def _unpack_arrays(data: bytes) -> Arrays:
     return dict(np.load(io.BytesIO(data)))
+
+
+def _do_nothing() -> None:
+    pass

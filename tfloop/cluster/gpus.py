@@ -1,4 +1,4 @@
-"""The GPUs that a process takes, and how TensorFlow is to use them."""
+"""Identifies the GPUs that a process takes, and sets how TensorFlow uses them."""
 
 import contextlib
 import ctypes
@@ -14,48 +14,72 @@ SLURM_ADVICE = (
     "--gpu-bind=none."
 )
 _FIRST_WITH_TF32 = (8, 0)  # The compute capability of Ampere.
+_UUID_BYTES = 16
 
 
 def grow_memory_as_needed() -> None:
-    """Unless the user has chosen otherwise. By itself TensorFlow takes all of each GPU."""
-    if "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ:
-        for gpu in tf.config.get_visible_devices("GPU"):
-            with contextlib.suppress(RuntimeError, ValueError):  # It is started, or configured.
-                tf.config.experimental.set_memory_growth(gpu, True)
+    """Makes TensorFlow take GPU memory only as it needs it, unless the user has chosen otherwise.
+
+    By itself TensorFlow takes all the memory of each GPU.
+    """
+    if "TF_FORCE_GPU_ALLOW_GROWTH" in os.environ:
+        return
+    for gpu in tf.config.get_visible_devices("GPU"):
+        # TensorFlow refuses once it has started, or if the user has configured the GPU.
+        with contextlib.suppress(RuntimeError, ValueError):
+            tf.config.experimental.set_memory_growth(gpu, True)
 
 
 def identities(ordinals: Sequence[int], library: str = "libcuda.so.1") -> list[str]:
-    """The driver's UUID for each GPU. Their numbers say nothing: each task's first is 0."""
-    driver, found = ctypes.CDLL(library) if ordinals else None, []
-    for ordinal in ordinals:
-        assert driver
-        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
-        # The second version tells the instances of a partitioned GPU apart.
-        read = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
-        failed = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), ordinal)
-        if failed or read(uuid, device):
-            raise InputError(f"The CUDA driver cannot identify GPU {ordinal}.")
-        found.append(uuid.raw.hex())
-    return found
+    """Returns the UUID of each GPU, by which workers can tell whether they have the same one.
+
+    Args:
+        ordinals: The GPUs' numbers in this process. They identify nothing, as each process's first
+            GPU is 0.
+        library: The file of the CUDA driver. It is loaded only if there is a GPU.
+    """
+    if not ordinals:
+        return []
+    driver = ctypes.CDLL(library)
+    return [_read_uuid(driver, ordinal) for ordinal in ordinals]
 
 
-def require_own(held: Sequence[Sequence[str]], *, may_share: bool) -> None:
+def _read_uuid(driver: ctypes.CDLL, ordinal: int) -> str:
+    """Asks the CUDA driver for a GPU's UUID, and returns it in hexadecimal."""
+    # The second version tells the instances of a partitioned GPU apart.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
+    device = ctypes.c_int()
+    uuid = ctypes.create_string_buffer(_UUID_BYTES)
+    succeeded = (
+        driver.cuInit(0) == 0
+        and driver.cuDeviceGet(ctypes.byref(device), ordinal) == 0
+        and get_uuid(uuid, device) == 0
+    )
+    if not succeeded:
+        raise InputError(f"The CUDA driver cannot identify GPU {ordinal}.")
+    return uuid.raw.hex()
+
+
+def check_assignment(uuids_by_worker: Sequence[Sequence[str]], *, may_share: bool) -> None:
     """Refuses workers with unequal numbers of GPUs, or with the same GPU.
 
     Args:
-        held: The identities of each worker's GPUs.
+        uuids_by_worker: The `identities` of each worker's GPUs.
         may_share: Whether two workers may have the same GPU.
     """
-    if len(set(map(len, held))) > 1:
-        counts = ", ".join(str(len(own)) for own in held)
-        raise InputError(f"The workers have {counts} GPUs. Give each the same number.")
-    holders: dict[str, int] = {}
-    for worker, own in enumerate(held):
-        for uuid in own:
-            first = holders.setdefault(uuid, worker)
-            if first != worker and not may_share:
+    counts = [len(uuids) for uuids in uuids_by_worker]
+    if len(set(counts)) > 1:
+        listed_counts = ", ".join(map(str, counts))
+        raise InputError(f"The workers have {listed_counts} GPUs. Give each the same number.")
+    if may_share:
+        return
+    first_holders: dict[str, int] = {}
+    for worker, uuids in enumerate(uuids_by_worker):
+        for uuid in uuids:
+            holder = first_holders.setdefault(uuid, worker)
+            if holder != worker:
                 raise InputError(
-                    f"Workers {first} and {worker} have the same GPU. Under Slurm, {SLURM_ADVICE} "
+                    f"Workers {holder} and {worker} have the same GPU. Under Slurm, {SLURM_ADVICE} "
                     "Elsewhere, give each worker its own by CUDA_VISIBLE_DEVICES."
                 )
 
@@ -73,10 +97,10 @@ def uses_tf32() -> bool:
 
 @contextlib.contextmanager
 def tf32_allowed(allowed: bool) -> Iterator[None]:
-    """Turns TF32 off for a while, unless it is `allowed`. It never turns TF32 on."""
-    before = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(before and allowed)
+    """Turns TF32 off inside the `with` block, unless it is `allowed`. It never turns TF32 on."""
+    was_enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(was_enabled and allowed)
     try:
         yield
     finally:
-        tf.config.experimental.enable_tensor_float_32_execution(before)
+        tf.config.experimental.enable_tensor_float_32_execution(was_enabled)

@@ -1,51 +1,90 @@
-"""Corrections to where TensorFlow would place a graph's ops, each of which saves a copy."""
+"""Corrects where TensorFlow would place a graph's ops, to save copies between devices."""
 
 import contextlib
 from collections.abc import Iterator
 
 import tensorflow as tf
 
-_SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
-_MOST_NUMBERS = 16
+_SHAPE_OPS = {"Shape", "ShapeN", "Size", "Rank"}
+_MOST_NUMBERS = 16  # In a tensor that is still small enough to be computed on the host.
+_COLOCATION = "_class"  # The attribute that ties an op to the device of other ops.
 
 
 @contextlib.contextmanager
 def shapes_on_host(host: str) -> Iterator[None]:
-    """Moves the arithmetic on shapes that is traced in here to the host, where shapes live.
+    """Moves the arithmetic on shapes that is traced in the `with` block to the device `host`.
 
-    Some of those ops have GPU kernels, whose results are read straight back. TensorFlow's gradient
-    of every mean and sum over a batch of free size has one.
+    Shapes live on the host. Yet some of those ops have GPU kernels, whose results are read straight
+    back. TensorFlow's gradient of every mean and sum over a batch of free size has one.
     """
     graph = tf.compat.v1.get_default_graph()
-    earlier = len(graph.get_operations())
+    earlier_op_count = len(graph.get_operations())
     yield
-    # The ops that need nothing from a device, and whether each depends on a shape.
-    known: dict[tf.Operation, bool] = {}
-    moved = set()
-    for op in graph.get_operations()[earlier:]:
-        if op.type in _SHAPES or op.type == "Const":
-            known[op] = op.type != "Const"
-        elif op.inputs and all(t.op in known for t in op.inputs) and all(map(_small, op.outputs)):
-            known[op] = any(known[t.op] for t in op.inputs)
-            # Other constants are folded, and best stay where they are used.
-            if known[op] or all(t.dtype in (tf.int32, tf.int64) for t in op.outputs):
-                moved.add(f"loc:@{op.name}".encode())
-                op._set_device(host)
-        if "_class" in op.node_def.attr and moved & {
-            f"loc:@{op.name}".encode(),
-            *op.colocation_groups(),
-        }:
-            op._clear_attr("_class")
+    new_ops = graph.get_operations()[earlier_op_count:]
+    shape_arithmetic = _find_shape_arithmetic(new_ops)
+    moved_locations = set()
+    for op in new_ops:
+        if op in shape_arithmetic:
+            op._set_device(host)
+            moved_locations.add(_location(op))
+        # A moved op must neither be pulled back by its ties, nor pull other ops along.
+        if _COLOCATION in op.node_def.attr:
+            locations = {_location(op), *op.colocation_groups()}
+            if locations & moved_locations:
+                op._clear_attr(_COLOCATION)
+
+
+def _find_shape_arithmetic(ops: list[tf.Operation]) -> set[tf.Operation]:
+    """Picks out the ops that compute a few numbers from nothing but shapes and constants.
+
+    Of those that use constants alone, it picks only the ones with integer results. The others are
+    folded, and best stay where they are used.
+
+    Args:
+        ops: The ops of a graph, in the order in which they were made.
+    """
+    # It has an entry for each op that needs no data from a device.
+    depends_on_shape: dict[tf.Operation, bool] = {}
+    arithmetic = set()
+    for op in ops:
+        if op.type in _SHAPE_OPS or op.type == "Const":
+            depends_on_shape[op] = op.type in _SHAPE_OPS
+            continue
+        sources = [tensor.op for tensor in op.inputs]
+        if not sources or any(source not in depends_on_shape for source in sources):
+            continue
+        if not all(_is_small(output) for output in op.outputs):
+            continue
+        depends_on_shape[op] = any(depends_on_shape[source] for source in sources)
+        gives_integers = all(output.dtype in (tf.int32, tf.int64) for output in op.outputs)
+        if depends_on_shape[op] or gives_integers:
+            arithmetic.add(op)
+    return arithmetic
+
+
+def _is_small(tensor: tf.Tensor) -> bool:
+    """Tells whether a tensor has few numbers, or is an int32 vector of unknown length.
+
+    A shape may be such a vector.
+    """
+    size = tensor.shape.num_elements()
+    if size is None:
+        return tensor.dtype == tf.int32 and tensor.shape.rank in (None, 1)
+    return size <= _MOST_NUMBERS and tensor.dtype.is_numpy_compatible
+
+
+def _location(op: tf.Operation) -> bytes:
+    """Returns the name by which other ops ask to be placed on the same device as this one."""
+    return f"loc:@{op.name}".encode()
 
 
 def keep_results_in_place() -> None:
-    """Called last in a `tf.function`, which would otherwise pass all its results through GPU 0."""
-    graph = tf.compat.v1.get_default_graph()
-    graph._add_device_to_stack(lambda op: op.inputs[0].device if op.inputs else op.device)
+    """Leaves each result of the `tf.function` being traced on the device that computed it.
 
+    Call it last in the function. TensorFlow would otherwise pass all results through GPU 0.
+    """
 
-def _small(tensor: tf.Tensor) -> bool:
-    """Of a few numbers; or a list of int32 whose length is unknown, as a shape's may be."""
-    if (size := tensor.shape.num_elements()) is None:
-        return tensor.dtype == tf.int32 and tensor.shape.rank in (None, 1)
-    return size <= _MOST_NUMBERS and tensor.dtype.is_numpy_compatible
+    def device_of_first_input(op: tf.Operation) -> str:
+        return op.inputs[0].device if op.inputs else op.device
+
+    tf.compat.v1.get_default_graph()._add_device_to_stack(device_of_first_input)

@@ -3,19 +3,30 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.distribute.cross_device_ops import CollectiveAllReduce
+from tensorflow.types.experimental import TensorLike
+from tensorflow.types.experimental.distributed import PerReplica
 
 from tfloop.cluster import lost_workers, placement
 from tfloop.cluster.exchange import Exchange
 
+if TYPE_CHECKING:
+    import keras
+
+_Result = TypeVar("_Result")
+
 
 class ReplicaGroup:
-    """The replicas and workers of a strategy.
+    """The replicas and workers of a strategy, with ways to run code on them and to sum over them.
+
+    A *worker* is a process, and a *replica* is a device with a copy of the model. The *local*
+    replicas are those of this worker, numbered from 0.
 
     Attributes:
+        strategy: The strategy that they belong to.
         replicas: How many replicas all workers have together.
         local_replicas: How many of them this worker has.
         first_replica: The number, among all replicas, of this worker's first.
@@ -30,32 +41,33 @@ class ReplicaGroup:
         self.replicas: int = strategy.num_replicas_in_sync
         self.local_replicas = 1
         self.first_replica = 0
-        self._local_numbers: Any = 0
+        self._local_numbers: PerReplica | int = 0
         if self.replicas > 1:
-            numbers = strategy.experimental_local_results(self._per_replica(lambda number: number))
-            self.local_replicas = len(numbers)
-            self.first_replica = numbers[0]
+            global_numbers = self._per_replica(lambda number: number)
+            numbers_here = strategy.experimental_local_results(global_numbers)
+            self.local_replicas = len(numbers_here)
+            self.first_replica = numbers_here[0]
             self._local_numbers = self._per_replica(lambda number: number - self.first_replica)
         self.workers = self.replicas // self.local_replicas
         self.index = self.first_replica // self.local_replicas
         self.is_chief = self.index == 0
-        self.exchange = Exchange(self.workers, self.index, lambda: self.host)
-        extended = strategy.extended
-        if self.workers > 1 and "_create_variable" not in vars(extended):
-            # The chief broadcasts each new variable's value, so making one waits for all workers.
-            extended._create_variable = lost_workers.watching_workers()(extended._create_variable)
+        self.exchange = Exchange(self.workers, self.index, host=lambda: self.host)
+        if self.workers > 1:
+            _watch_variable_creation(strategy)
 
     @functools.cached_property
     def devices(self) -> list[str]:
         """The full name of each local replica's device."""
         if self.replicas > 1:
             return list(self.strategy.extended.worker_devices)
+        # The default strategy names no device, so look where it puts a variable.
         with tf.init_scope():
-            return [self.copies(self.local_variable(0.0))[0].device]
+            probe = self.local_variable(0.0)
+            return [self.copies(probe)[0].device]
 
     @property
     def host(self) -> str:
-        """This worker's first CPU device."""
+        """The full name of this worker's first CPU device."""
         device = tf.DeviceSpec.from_string(self.devices[0])
         return device.replace(device_type="CPU", device_index=0).to_string()
 
@@ -69,8 +81,12 @@ class ReplicaGroup:
         """Whether the host is itself one of the replicas, so that no value has far to go."""
         return self.host in self.devices
 
-    def run(self, function: Callable[[int], Any]) -> tuple[Any, ...]:
-        """Calls `function(r)` on each local replica r; returns their results."""
+    def run(self, function: Callable[[int], _Result]) -> tuple[_Result, ...]:
+        """Calls a function on each local replica, with that replica's number as its argument.
+
+        Returns:
+            The result of each local replica.
+        """
         with contextlib.ExitStack() as scopes:
             if self.replicas == 1:  # The default strategy would take the device of the loop.
                 scopes.enter_context(tf.device(self.devices[0]))
@@ -80,49 +96,61 @@ class ReplicaGroup:
         return self.strategy.experimental_local_results(results)
 
     def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Inside `run`: the sum over all replicas, with a gradient."""
-        replica = tf.distribute.get_replica_context()
-        across = self._cross_device_ops
-        if not isinstance(across, CollectiveAllReduce):
-            return replica.all_reduce("SUM", tensor)
+        """Returns a tensor's sum over all replicas, with a gradient. Call it inside `run`."""
+        replica_context = tf.distribute.get_replica_context()
+        reducer = self._cross_device_ops
+        if not isinstance(reducer, CollectiveAllReduce):
+            return replica_context.all_reduce("SUM", tensor)
 
         # The bare collective: `all_reduce` would add copies, and a size worked out on the GPU.
-        def launch(strategy: tf.distribute.Strategy, values: Any) -> Any:
+        def launch(strategy: tf.distribute.Strategy, values: PerReplica) -> PerReplica:
             parts = strategy.experimental_local_results(values)
-            sums = [launcher.all_reduce(part) for launcher, part in zip(across._launchers, parts)]
+            sums = [launcher.all_reduce(part) for launcher, part in zip(reducer._launchers, parts)]
             return self._per_replica(lambda number: sums[number - self.first_replica])
 
         @tf.custom_gradient
-        def summed(value: tf.Tensor) -> Any:
-            return replica.merge_call(launch, args=(value,)), self.all_sum
+        def summed(value: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
+            total = replica_context.merge_call(launch, args=(value,))
+            return total, self.all_sum  # The gradient of such a sum is the sum of the gradients.
 
         return summed(tensor)
 
     @property
     def collective(self) -> str:
-        """How gradients are summed over the replicas, in words; nothing for one replica."""
-        across = self._cross_device_ops
-        if not isinstance(across, CollectiveAllReduce):
-            return "" if across is None else type(across).__name__
-        if across._options.implementation.name == "NCCL" and self.on_gpu:
+        """Words for the user on how gradients are summed. They are empty for a single replica."""
+        reducer = self._cross_device_ops
+        if reducer is None:
+            return ""
+        if not isinstance(reducer, CollectiveAllReduce):
+            return type(reducer).__name__
+        if reducer._options.implementation.name == "NCCL" and self.on_gpu:
             return "NCCL all-reduce"
-        return "ring all-reduce" + " over gRPC" * (self.workers > 1)
+        if self.workers > 1:
+            return "ring all-reduce over gRPC"
+        return "ring all-reduce"
 
-    @property
-    def _cross_device_ops(self) -> Any:
-        return getattr(self.strategy.extended, "_cross_device_ops", None)
+    def copies(self, variable: "keras.Variable | tf.Variable") -> tuple[tf.Variable, ...]:
+        """Returns each local replica's copy of a Keras or TensorFlow variable."""
+        if not isinstance(variable, tf.Variable):
+            variable = variable.value
+        return self.strategy.experimental_local_results(variable)
 
-    def copies(self, variable: Any) -> tuple[tf.Variable, ...]:
-        """Each local replica's own copy of a Keras or TensorFlow variable."""
-        value = variable if isinstance(variable, tf.Variable) else variable.value
-        return self.strategy.experimental_local_results(value)
-
-    def own(self, variables: Sequence[Any], replica: int) -> list[tf.Variable]:
-        """One local replica's copies of several variables."""
+    def own(
+        self, variables: Sequence["keras.Variable | tf.Variable"], replica: int
+    ) -> list[tf.Variable]:
+        """Returns one local replica's copy of each of several variables."""
         return [self.copies(variable)[replica] for variable in variables]
 
-    def local_variable(self, value: Any, shape: Any = None) -> tf.Variable:
-        """A variable of which each replica has its own, never reduced."""
+    def local_variable(
+        self, value: TensorLike, shape: Sequence[int | None] | None = None
+    ) -> tf.Variable:
+        """Makes a variable whose copies each replica changes by itself, and that is never reduced.
+
+        Args:
+            value: The first value of each copy.
+            shape: The variable's shape, with None for a length that may change. By default it is
+                that of `value`.
+        """
         with self.strategy.scope():
             return tf.Variable(
                 value,
@@ -133,13 +161,32 @@ class ReplicaGroup:
             )
 
     def watching_workers(self) -> contextlib.AbstractContextManager[None]:
-        """Wraps anything that holds a collective, so that a lost worker cannot hang it."""
+        """Returns a context for work that holds a collective, so that no lost worker hangs it."""
         if self.workers == 1:
             return contextlib.nullcontext()
         return lost_workers.watching_workers()
 
-    def _per_replica(self, value_for: Callable[[int], Any]) -> Any:
-        """Makes a distributed value from each local replica's number among all replicas."""
+    @property
+    def _cross_device_ops(self) -> tf.distribute.CrossDeviceOps | None:
+        """The object with which the strategy reduces over its replicas, if it has one."""
+        return getattr(self.strategy.extended, "_cross_device_ops", None)
+
+    def _per_replica(self, value_for: Callable[[int], object]) -> PerReplica:
+        """Makes a distributed value by calling `value_for` for each local replica.
+
+        The function gets the replica's number among the replicas of all workers.
+        """
         return self.strategy.experimental_distribute_values_from_function(
             lambda context: value_for(context.replica_id_in_sync_group)
         )
+
+
+def _watch_variable_creation(strategy: tf.distribute.Strategy) -> None:
+    """Puts the strategy's making of variables under the watchdog, unless it already is.
+
+    The chief broadcasts each new variable's value, so making one waits for all workers.
+    """
+    extended = strategy.extended
+    if "_create_variable" not in vars(extended):
+        watched = lost_workers.watching_workers()  # A context manager serves as a decorator too.
+        extended._create_variable = watched(extended._create_variable)

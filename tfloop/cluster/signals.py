@@ -1,49 +1,56 @@
-"""Stop signals, noted by a handler and acted on between blocks of steps."""
+"""Handles the signals that ask a run to stop, either at once or between blocks of steps."""
 
 import contextlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
 
 from tfloop.errors import Interrupted
 
-_STOPS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
-_received: list[int] = []
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+_pending_signals: list[int] = []
 
 
 def received() -> int:
-    """The number of the first stop signal that is waiting to be acted on, or 0."""
-    return _received[0] if _received else 0
+    """Returns the number of the first stop signal that waits to be acted on, or 0 if none does."""
+    return _pending_signals[0] if _pending_signals else 0
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Columns stop signals for `received`. A second Ctrl-C raises KeyboardInterrupt.
+    """Makes stop signals wait, so that the run can ask `received` and stop at a good moment.
 
-    Afterwards, the list that it gave holds the signals that came.
+    A second Ctrl-C does not wait, and raises KeyboardInterrupt.
+
+    Yields:
+        A list that is empty at first. After the `with` block it holds the signals that arrived.
     """
-    came: list[int] = []
+    arrived: list[int] = []
 
-    def note(number: int, _frame: Any) -> None:
-        if number == signal.SIGINT and number in _received:
+    def remember(number: int, _frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in _pending_signals:
             raise KeyboardInterrupt
-        _received.append(number)
+        _pending_signals.append(number)
 
     try:
-        with _handled_by(note):
-            yield came
+        with _handled_by(remember):
+            yield arrived
     finally:
-        if threading.current_thread() is threading.main_thread():
-            came += _received
-            _received.clear()
+        if _on_main_thread():
+            arrived.extend(_pending_signals)
+            _pending_signals.clear()
 
 
 @contextlib.contextmanager
 def immediate(when: str = "before training. The same command starts it again.") -> Iterator[None]:
-    """Raises Interrupted on a stop signal, for the time when there is nothing to save."""
+    """Makes a stop signal raise Interrupted at once, for times when there is nothing to save.
 
-    def stop(number: int, _frame: Any) -> None:
+    Args:
+        when: The words that follow the signal's name in the message.
+    """
+
+    def stop(number: int, _frame: FrameType | None) -> None:
         raise interruption(number, when)
 
     with _handled_by(stop):
@@ -51,18 +58,31 @@ def immediate(when: str = "before training. The same command starts it again.") 
 
 
 def interruption(number: int, when: str) -> Interrupted:
+    """Makes the error for a run that a signal has stopped. `when` ends its message."""
     return Interrupted(f"Stopped by {signal.Signals(number).name} {when}")
 
 
 @contextlib.contextmanager
-def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    # Python lets only the main thread handle signals.
-    numbers = list(_STOPS) if threading.current_thread() is threading.main_thread() else []
-    if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # As under nohup.
-        numbers.remove(signal.SIGHUP)
-    previous = {number: signal.signal(number, handler) for number in numbers}
+def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Installs a handler for the stop signals, and afterwards puts back the earlier handlers."""
+    earlier_handlers = {number: signal.signal(number, handler) for number in _signals_to_handle()}
     try:
         yield
     finally:
-        for number, earlier in previous.items():
+        for number, earlier in earlier_handlers.items():
+            # None stands for a handler that was not installed from Python.
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+def _signals_to_handle() -> list[signal.Signals]:
+    """Returns the stop signals for which the calling thread may install a handler."""
+    if not _on_main_thread():  # Python lets only the main thread handle signals.
+        return []
+    numbers = list(_STOP_SIGNALS)
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # As under nohup, it stays ignored.
+        numbers.remove(signal.SIGHUP)
+    return numbers
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

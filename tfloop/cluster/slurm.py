@@ -1,4 +1,7 @@
-"""The cluster that a Slurm job step describes in its environment."""
+"""Reads the cluster that a Slurm job step describes in its environment variables.
+
+In this module a *task* is Slurm's word for one process of a job step.
+"""
 
 import dataclasses
 import itertools
@@ -9,14 +12,32 @@ from collections.abc import Mapping
 from tfloop.errors import InputError
 
 # Slurm numbers its batch, extern and interactive steps from here up.
-_SPECIAL_STEPS = 0xFFFFFFF0
-# Ports are taken below Linux's ephemeral range, in slots of 16 tasks a node.
-_FIRST_PORT, _SLOTS, _SLOT_WIDTH = 10_000, 1373, 16
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+
+# Ports are taken below Linux's ephemeral range. A step gets a slot, with a port for each task on
+# a node. The strides give the steps and restarts of one job slots that are far apart.
+_FIRST_PORT = 10_000
+_SLOTS = 1373
+_PORTS_IN_A_SLOT = 16
+_STEP_STRIDE = 101
+_RESTART_STRIDE = 211
+
+_HOSTLIST_ENTRY = re.compile(r"(?:[^,\s\[]|\[[^\]]*\])+")  # It ends at a comma outside brackets.
+_IN_BRACKETS = re.compile(r"\[([^\]]*)\]")
+_COUNT_AND_REPEATS = re.compile(r"(\d+)(?:\(x(\d+)\))?")
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A job step of several tasks, as one of them sees it."""
+    """A job step of several tasks, as one of them sees it.
+
+    Attributes:
+        addresses: The `host:port` address of each task.
+        index: This task's number among all tasks.
+        local_index: This task's number among those on its node.
+        local_tasks: How many tasks there are on its node.
+        gpus_bound: Whether Slurm shows each task only the GPUs that are meant for it.
+    """
 
     addresses: list[str]
     index: int
@@ -30,7 +51,11 @@ class Step:
         return self.gpus_bound and self.local_tasks > 1
 
     def own_gpus(self, visible: int) -> range:
-        """Which visible GPUs are this task's: all if Slurm bound them, else an equal share."""
+        """Returns the numbers of the GPUs that this task is to use, given how many it can see.
+
+        The tasks of a node take equal shares. A task takes all that it sees if Slurm has bound
+        GPUs to tasks, or if there are too few to share out.
+        """
         if self.gpus_bound or visible < self.local_tasks:
             return range(visible)
         share = visible // self.local_tasks
@@ -38,7 +63,11 @@ class Step:
 
 
 def read_step(env: Mapping[str, str]) -> Step | None:
-    """The step that this process is a task of; None if it has nobody to wait for."""
+    """Returns the job step that this process is a task of, or None if it has nobody to wait for.
+
+    Args:
+        env: The process's environment variables.
+    """
     try:
         return _read_step(env)
     except (KeyError, ValueError, IndexError) as error:
@@ -49,43 +78,80 @@ def read_step(env: Mapping[str, str]) -> Step | None:
 
 
 def _read_step(env: Mapping[str, str]) -> Step | None:
-    def either(*names: str) -> str:
-        return next((env[name] for name in names if env.get(name)), "")
-
-    step = either("SLURM_STEP_ID", "SLURM_STEPID")
-    # A batch script sees the job's task count, but it is one process.
-    launched = int(step) < _SPECIAL_STEPS if step else "SLURM_STEP_NUM_TASKS" in env
-    tasks = int(either("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
+    """Does the work of `read_step`, and raises a plain error if a variable is missing or wrong."""
+    launched = _launched_by_srun(env)
+    tasks = int(_first_set(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
     if not launched or tasks < 2 or _in_interactive_shell(env):
         return None
-    hosts = expand_hosts(either("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"))
+    hostlist = _first_set(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    hosts = expand_hosts(hostlist)
     counts = _task_counts(env.get("SLURM_STEP_TASKS_PER_NODE") or env["SLURM_TASKS_PER_NODE"])
-    places = [(node, local) for node, count in enumerate(counts) for local in range(count)]
+    places: list[tuple[int, int]] = []  # Each task's node, and its number on that node.
+    for node, count in enumerate(counts):
+        places += [(node, local_index) for local_index in range(count)]
     if len(hosts) != len(counts) or len(places) != tasks:
         raise ValueError(f"{tasks} tasks do not fit {counts} on {len(hosts)} nodes")
-    if "SLURM_NODEID" in env and "SLURM_LOCALID" in env:  # Right for any --distribution.
+    if "SLURM_NODEID" in env and "SLURM_LOCALID" in env:  # These are right for any --distribution.
         index = places.index((int(env["SLURM_NODEID"]), int(env["SLURM_LOCALID"])))
     else:
         index = int(env["SLURM_PROCID"])
-    slot = int(either("SLURM_JOB_ID", "SLURM_JOBID")) + 101 * int(step or 0)
-    slot += 211 * int(env.get("SLURM_RESTART_COUNT", 0))
-    port = int(env.get("TFLOOP_PORT") or _FIRST_PORT + slot % _SLOTS * _SLOT_WIDTH)
-    node, local = places[index]
+    first_port = _first_port(env)
+    addresses = [f"{hosts[node]}:{first_port + local_index}" for node, local_index in places]
+    this_node, this_local_index = places[index]
     return Step(
-        addresses=[f"{hosts[n]}:{port + offset}" for n, offset in places],
+        addresses=addresses,
         index=index,
-        local_index=local,
-        local_tasks=counts[node],
+        local_index=this_local_index,
+        local_tasks=counts[this_node],
         gpus_bound=_gpus_bound(env),
     )
 
 
+def _first_set(env: Mapping[str, str], *names: str) -> str:
+    """Returns the value of the first of these variables that is not empty, or else ""."""
+    for name in names:
+        if env.get(name):
+            return env[name]
+    return ""
+
+
+def _step_id(env: Mapping[str, str]) -> str:
+    return _first_set(env, "SLURM_STEP_ID", "SLURM_STEPID")
+
+
+def _launched_by_srun(env: Mapping[str, str]) -> bool:
+    """Tells whether this process is a task of an ordinary step.
+
+    A batch script is none. It sees the job's count of tasks, but it is a single process.
+    """
+    step_id = _step_id(env)
+    if step_id:
+        return int(step_id) < _FIRST_SPECIAL_STEP
+    return "SLURM_STEP_NUM_TASKS" in env
+
+
+def _first_port(env: Mapping[str, str]) -> int:
+    """Returns the port of each node's first task. The node's other tasks take the next ones.
+
+    Unless TFLOOP_PORT sets it, it follows from the numbers of the job, the step and the restart.
+    So all tasks agree on it, and other jobs on the same node are unlikely to have it too.
+    """
+    job_id = int(_first_set(env, "SLURM_JOB_ID", "SLURM_JOBID"))
+    step_id = int(_step_id(env) or 0)
+    restarts = int(env.get("SLURM_RESTART_COUNT", 0))
+    if env.get("TFLOOP_PORT"):
+        return int(env["TFLOOP_PORT"])
+    slot = (job_id + _STEP_STRIDE * step_id + _RESTART_STRIDE * restarts) % _SLOTS
+    return _FIRST_PORT + slot * _PORTS_IN_A_SLOT
+
+
 def _in_interactive_shell(env: Mapping[str, str]) -> bool:
-    """Whether this runs in the shell of `srun --pty`, whose other tasks do something else.
+    """Tells whether this runs in the shell of `srun --pty`, whose other tasks do something else.
 
     Steps that are started from that shell inherit SLURM_PTY_PORT, but not its terminal.
     """
-    if "SLURM_PTY_PORT" not in env or env.get("SLURM_TASK_PID") == str(os.getpid()):
+    is_the_task_itself = env.get("SLURM_TASK_PID") == str(os.getpid())
+    if "SLURM_PTY_PORT" not in env or is_the_task_itself:
         return False
     try:
         os.close(os.open("/dev/tty", os.O_RDONLY))
@@ -95,33 +161,45 @@ def _in_interactive_shell(env: Mapping[str, str]) -> bool:
 
 
 def _gpus_bound(env: Mapping[str, str]) -> bool:
-    """An explicit binding, `none` too, overrules the one that GPUs per task imply."""
-    binding = re.search(r"gpu:([^+]*)", env.get("SLURM_TRES_BIND", ""))
-    stated = binding[1] if binding else env.get("SLURM_GPU_BIND", "")
-    if kinds := set(stated.split(",")) - {"verbose", ""}:
+    """Tells whether Slurm shows each task only the GPUs that are meant for it.
+
+    Asking for GPUs per task implies such a binding. An explicit binding, `none` too, overrules it.
+    """
+    binding = env.get("SLURM_GPU_BIND", "")
+    tres_binding = re.search(r"gpu:([^+]*)", env.get("SLURM_TRES_BIND", ""))
+    if tres_binding:
+        binding = tres_binding[1]
+    kinds = set(binding.split(",")) - {"verbose", ""}
+    if kinds:
         return "none" not in kinds
     return "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
 
 
 def expand_hosts(hostlist: str) -> list[str]:
-    """The hosts of a list such as `r[1-2]n[09-11,20]-ib,login`, in Slurm's order."""
+    """Returns the hosts of a list such as `r[1-2]n[09-11,20]-ib,login`, in Slurm's order."""
     hosts = []
-    for entry in re.findall(r"(?:[^,\s\[]|\[[^\]]*\])+", hostlist):
-        parts = re.split(r"\[([^\]]*)\]", entry)
-        choices = [_numbers(part) if i % 2 else [part] for i, part in enumerate(parts)]
-        hosts += ["".join(choice) for choice in itertools.product(*choices)]
+    for entry in _HOSTLIST_ENTRY.findall(hostlist):
+        choices = []
+        for index, part in enumerate(_IN_BRACKETS.split(entry)):
+            was_in_brackets = index % 2 == 1
+            choices.append(_expand_ranges(part) if was_in_brackets else [part])
+        hosts += ["".join(parts) for parts in itertools.product(*choices)]
     return hosts
 
 
-def _numbers(ranges: str) -> list[str]:
+def _expand_ranges(ranges: str) -> list[str]:
+    """Expands a text such as `09-11,20` into its numbers, which keep their leading zeros."""
     numbers = []
     for span in ranges.split(","):
-        low, _, high = span.partition("-")
-        numbers += [str(n).zfill(len(low)) for n in range(int(low), int(high or low) + 1)]
+        first, _, last = span.partition("-")
+        for number in range(int(first), int(last or first) + 1):
+            numbers.append(str(number).zfill(len(first)))
     return numbers
 
 
 def _task_counts(text: str) -> list[int]:
-    """`2(x3),1` is two tasks on each of three nodes, then one."""
-    pairs = re.findall(r"(\d+)(?:\(x(\d+)\))?", text)
-    return [int(count) for count, times in pairs for _ in range(int(times or 1))]
+    """Returns each node's number of tasks. For example, `2(x3),1` gives [2, 2, 2, 1]."""
+    counts = []
+    for count, repeats in _COUNT_AND_REPEATS.findall(text):
+        counts += [int(count)] * int(repeats or 1)
+    return counts

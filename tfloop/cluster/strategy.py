@@ -1,4 +1,4 @@
-"""The choice of a `tf.distribute` strategy."""
+"""Chooses and makes the `tf.distribute` strategy of a process."""
 
 import contextlib
 import functools
@@ -10,27 +10,34 @@ from tensorflow.python.eager import context
 
 from tfloop.cluster import gpus, unused_gpus
 from tfloop.cluster.environment import Cluster, described_cluster
+from tfloop.cluster.exchange import Exchange
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.cluster.watchdog import DEFAULT_TIMEOUT, watchdog
 from tfloop.errors import InputError, RunError, log
 
 _TOO_LATE = "Call make_strategy() first, before any tensor, data set or model is made."
-_joined: list[tf.distribute.Strategy] = []
+
+# A process can join a cluster only once, so its strategy is kept.
+_cluster_strategy: tf.distribute.Strategy | None = None
 
 
 def make_strategy(
     *, cpu_replicas: int | None = None, worker_timeout: float = DEFAULT_TIMEOUT, nccl: bool = True
 ) -> tf.distribute.Strategy:
-    """The strategy for this process. Call it before any other use of TensorFlow.
+    """Returns the distribution strategy for this process.
 
-    That is the cluster which `TF_CONFIG` or Slurm describes, else a `MirroredStrategy` over every
-    local GPU. A single device gets the default strategy, which is faster.
+    Call it before any other use of TensorFlow. It joins the cluster that `TF_CONFIG` or Slurm
+    describes, if there is one. Otherwise it makes a `MirroredStrategy` over all local GPUs. A
+    single device gets the default strategy, which is faster.
 
     Args:
-        cpu_replicas: Use this many logical CPU devices instead of GPUs.
-        worker_timeout: Seconds that a worker waits for the others before it exits with status 1.
-        nccl: False sums the gradients of GPUs without NCCL, which is slower.
+        cpu_replicas: How many logical CPU devices to use in place of GPUs. A worker in a cluster
+            can have only one.
+        worker_timeout: How many seconds a worker waits for the others before it exits with
+            status 1.
+        nccl: Whether NCCL sums the gradients of GPUs. Without it that is slower.
     """
+    global _cluster_strategy
     if cpu_replicas is not None and cpu_replicas < 1:
         raise InputError(f"cpu_replicas must be at least 1, not {cpu_replicas}.")
     watchdog.timeout = worker_timeout
@@ -39,44 +46,53 @@ def make_strategy(
         return local_strategy(cpu_replicas, nccl)
     if cpu_replicas and cpu_replicas > 1:
         raise InputError("A CPU worker has one replica. Drop cpu_replicas in a cluster.")
-    try:
-        if not _joined:  # A process can join only once.
-            _joined.append(_join(cluster, on_cpu=bool(cpu_replicas), nccl=nccl))
-        return _joined[0]
-    except RunError:
-        raise
-    except RuntimeError as error:
-        raise InputError(f"Cannot join the cluster: {error} {_TOO_LATE}") from error
+    if _cluster_strategy is None:
+        try:
+            _cluster_strategy = _join_cluster(cluster, on_cpu=bool(cpu_replicas), nccl=nccl)
+        except RunError:  # It is a RuntimeError too, but already says what went wrong.
+            raise
+        except RuntimeError as error:
+            raise InputError(f"Cannot join the cluster: {error} {_TOO_LATE}") from error
+    return _cluster_strategy
 
 
 def local_strategy(cpu_replicas: int | None, nccl: bool = True) -> tf.distribute.Strategy:
-    """The strategy for this machine alone."""
+    """Returns a strategy for this machine alone. The arguments are those of `make_strategy`."""
     if not os.environ.get("TF_CONFIG", "").strip():  # TensorFlow takes an empty one for bad JSON.
         os.environ.pop("TF_CONFIG", None)
     gpus.grow_memory_as_needed()
-    devices = _cpu_devices(cpu_replicas) if cpu_replicas else _gpu_devices()
+    devices = _make_cpu_devices(cpu_replicas) if cpu_replicas else _gpu_devices()
     if not devices:
         unused_gpus.warn_once()
     if len(devices) > 1:
-        return _mirrored(tuple(devices), collectives=nccl and not cpu_replicas)
-    if cpu_replicas and _gpu_devices():
+        return _mirrored_strategy(tuple(devices), collectives=nccl and not cpu_replicas)
+    if cpu_replicas and _gpu_devices():  # The default strategy would use a GPU.
         return tf.distribute.OneDeviceStrategy(devices[0])
     return tf.distribute.get_strategy()
 
 
 @functools.cache
-def _mirrored(devices: tuple[str, ...], collectives: bool) -> tf.distribute.Strategy:
-    """Made once: a second strategy would use the first one's keys for other collectives."""
-    reduction = None if collectives else tf.distribute.ReductionToOneDevice()
+def _mirrored_strategy(devices: tuple[str, ...], collectives: bool) -> tf.distribute.Strategy:
+    """Returns a `MirroredStrategy` that sums with collectives, or else on a single device.
+
+    It is made only once, as a second strategy would use the first one's keys for other collectives.
+    """
+    if collectives:
+        return tf.distribute.MirroredStrategy(list(devices))
+    reduction = tf.distribute.ReductionToOneDevice()
     return tf.distribute.MirroredStrategy(list(devices), cross_device_ops=reduction)
 
 
 def _gpu_devices() -> list[str]:
-    return [f"/device:GPU:{i}" for i in range(len(tf.config.get_visible_devices("GPU")))]
+    """Returns the names of the GPUs that TensorFlow can use."""
+    count = len(tf.config.get_visible_devices("GPU"))
+    return [f"/device:GPU:{number}" for number in range(count)]
 
 
-def _cpu_devices(count: int) -> list[str]:
-    with contextlib.suppress(RuntimeError):  # Already started, perhaps with enough devices.
+def _make_cpu_devices(count: int) -> list[str]:
+    """Hides the GPUs, splits the CPU into `count` logical devices, and returns their names."""
+    # TensorFlow refuses both once it has started. It may have enough devices all the same.
+    with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices([], "GPU")
         tf.config.set_logical_device_configuration(
             tf.config.list_physical_devices("CPU")[0],
@@ -91,47 +107,20 @@ def _cpu_devices(count: int) -> list[str]:
     return [device.name for device in devices[:count]]
 
 
-def _join(cluster: Cluster, on_cpu: bool, nccl: bool) -> tf.distribute.Strategy:
-    jobs, job, index, addresses = cluster.jobs, cluster.job, cluster.index, cluster.addresses
-    own = [] if on_cpu else tf.config.get_visible_devices("GPU")
-    own = [own[i] for i in cluster.step.own_gpus(len(own))] if cluster.step else own
-    tf.config.set_visible_devices(own, "GPU")
+def _join_cluster(cluster: Cluster, *, on_cpu: bool, nccl: bool) -> tf.distribute.Strategy:
+    """Makes this worker's strategy, waits for the other workers, and checks everyone's GPUs."""
+    worker_gpus = [] if on_cpu else _gpus_of_this_worker(cluster)
+    tf.config.set_visible_devices(worker_gpus, "GPU")
     gpus.grow_memory_as_needed()
-    # gRPC would send the workers' traffic to a proxy named in the environment, and hang.
-    direct = [os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")]  # noqa: SIM112
-    direct += [address.rpartition(":")[0].strip("[]") for address in addresses]
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, direct))  # noqa: SIM112
-    # The coordination service takes over SIGTERM and aborts the process when a peer goes; the
-    # health check complains when one finishes first. The watchdog does their work.
-    context.context().configure_coordination_service("")
-    CollectiveAllReduceExtended._enable_check_health = False
-    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        tf.train.ClusterSpec(jobs),
-        task_type=job,
-        task_id=index,
-        num_accelerators={"GPU": len(_gpu_devices())},
-        rpc_layer="grpc",
-    )
-    try:
-        strategy = tf.distribute.MultiWorkerMirroredStrategy(
-            resolver, communication(nccl and bool(own))
-        )
-    except tf.errors.OpError as error:
-        raise RunError(
-            f"Cannot listen on {jobs[job][index]}: {error.message}. If the port is taken, choose "
-            "another in TF_CONFIG, or by TFLOOP_PORT under Slurm."
-        ) from error
+    _bypass_proxy(cluster.addresses)
+    uses_nccl = nccl and bool(worker_gpus)
+    strategy = _multi_worker_strategy(cluster, uses_nccl)
     exchange = ReplicaGroup(strategy).exchange
-    exchange.meet(f"Not every worker arrived of {', '.join(addresses)}.")
+    exchange.meet(f"Not every worker arrived of {', '.join(cluster.addresses)}.")
     if not on_cpu:
-        # Only the chief's warnings are shown, and it may be another node that lacks a library.
-        warning = exchange.first_complaint(unused_gpus.warning(f"The worker at {jobs[job][index]}"))
-        if warning:
-            log.warning(warning)
-    identities = gpus.identities([int(gpu.name.rpartition(":")[2]) for gpu in own])
-    held = exchange.json_to_chief(identities)
-    exchange.run_on_chief(lambda: gpus.require_own(held, may_share=not nccl and not cluster.step))
-    if nccl and own and cluster.step and cluster.step.hides_neighbours_gpus:
+        _warn_of_unused_gpus(exchange, cluster.address)
+    _require_distinct_gpus(exchange, worker_gpus, may_share=not nccl and not cluster.step)
+    if uses_nccl and cluster.step and cluster.step.hides_neighbours_gpus:
         log.warning(
             "Slurm has bound GPUs to tasks that share a node, as --gpus-per-task does. NCCL may "
             f"then fail with 'invalid device ordinal'. If it does, {gpus.SLURM_ADVICE}"
@@ -139,9 +128,68 @@ def _join(cluster: Cluster, on_cpu: bool, nccl: bool) -> tf.distribute.Strategy:
     return strategy
 
 
-def communication(nccl: bool) -> tf.distribute.experimental.CommunicationOptions:
-    """Spelled out, since TensorFlow's own choice between workers is never NCCL."""
-    kinds = tf.distribute.experimental.CommunicationImplementation
-    return tf.distribute.experimental.CommunicationOptions(
-        implementation=kinds.NCCL if nccl else kinds.RING
+def _gpus_of_this_worker(cluster: Cluster) -> list[tf.config.PhysicalDevice]:
+    """Returns this worker's share of the visible GPUs under Slurm, and all of them elsewhere."""
+    visible = tf.config.get_visible_devices("GPU")
+    if not cluster.step:
+        return visible
+    return [visible[number] for number in cluster.step.own_gpus(len(visible))]
+
+
+def _bypass_proxy(addresses: list[str]) -> None:
+    """Keeps gRPC from sending the workers' traffic to a proxy in the environment, and hanging."""
+    already_direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
+    direct_hosts = [already_direct]
+    for address in addresses:
+        host, _, _ = address.rpartition(":")
+        direct_hosts.append(host.strip("[]"))  # An IPv6 address stands in brackets.
+    os.environ["no_grpc_proxy"] = ",".join(host for host in direct_hosts if host)  # noqa: SIM112
+
+
+def _multi_worker_strategy(cluster: Cluster, nccl: bool) -> tf.distribute.Strategy:
+    """Makes the strategy for a cluster, which starts to listen on this worker's address."""
+    # The coordination service takes over SIGTERM and aborts the process when a peer goes; the
+    # health check complains when one finishes first. The watchdog does their work.
+    context.context().configure_coordination_service("")
+    CollectiveAllReduceExtended._enable_check_health = False
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster.jobs),
+        task_type=cluster.job,
+        task_id=cluster.index,
+        num_accelerators={"GPU": len(_gpu_devices())},
+        rpc_layer="grpc",
     )
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy(resolver, communication(nccl))
+    except tf.errors.OpError as error:
+        raise RunError(
+            f"Cannot listen on {cluster.address}: {error.message}. If the port is taken, choose "
+            "another in TF_CONFIG, or by TFLOOP_PORT under Slurm."
+        ) from error
+
+
+def _warn_of_unused_gpus(exchange: Exchange, address: str) -> None:
+    """Warns if any worker has GPUs but runs on its CPU. Every worker must call it."""
+    # Only the chief's warnings are shown, and it may be another node that lacks a library.
+    warning = exchange.first_complaint(unused_gpus.warning(f"The worker at {address}"))
+    if warning:
+        log.warning(warning)
+
+
+def _require_distinct_gpus(
+    exchange: Exchange, worker_gpus: list[tf.config.PhysicalDevice], *, may_share: bool
+) -> None:
+    """Has the chief check all workers' GPUs with `gpus.check_assignment`. All must call it."""
+    ordinals = [int(gpu.name.rpartition(":")[2]) for gpu in worker_gpus]
+    uuids_by_worker = exchange.json_to_chief(gpus.identities(ordinals))
+    exchange.run_on_chief(lambda: gpus.check_assignment(uuids_by_worker, may_share=may_share))
+
+
+def communication(nccl: bool) -> tf.distribute.experimental.CommunicationOptions:
+    """Returns the options with which workers sum by NCCL, or else in a ring.
+
+    They are spelled out, since TensorFlow's own choice between workers is never NCCL.
+    """
+    implementations = tf.distribute.experimental.CommunicationImplementation
+    implementation = implementations.NCCL if nccl else implementations.RING
+    return tf.distribute.experimental.CommunicationOptions(implementation=implementation)

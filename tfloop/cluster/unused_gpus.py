@@ -17,25 +17,30 @@ from tfloop.errors import log
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
 _DRIVER = "libcuda.so.1"
 _LIBRARIES = ("cudart", "cublas", "cufft", "cusolver", "cusparse", "cudnn")
-_SLURM_VARIABLES = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
-_SLURM_COUNTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_NODE", "SLURM_GPUS")
-_HIDING_VALUES = ("", "-1", "NoDevFiles", "none")
+_SLURM_GPU_LISTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+_SLURM_GPU_COUNTS = (
+    "SLURM_GPUS_ON_NODE",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS",
+)
+_HIDING_VALUES = ("", "-1", "NoDevFiles", "none")  # Of CUDA_VISIBLE_DEVICES.
 _INSTALL = "pip install 'tensorflow[and-cuda]'"
 
 
 @functools.cache
 def warn_once() -> None:
-    """Logs the warning of `warning`, if there is one, the first time that it is called."""
+    """Warns if this process has GPUs that it cannot use. Only the first call does anything."""
     message = warning("This process")
     if message:
         log.warning(message)
 
 
-def warning(who: str) -> str | None:
+def warning(subject: str) -> str | None:
     """Returns a warning if GPUs are present or allotted and TensorFlow has none, else None.
 
     Args:
-        who: The subject of the warning's first sentence.
+        subject: The words that name the process in the warning, such as "This process".
     """
     if tf.config.list_physical_devices("GPU"):
         return None
@@ -43,27 +48,29 @@ def warning(who: str) -> str | None:
     if not evidence:
         return None
     return (
-        f"{who} runs on the CPU, although {evidence}. {_cause()} To use the CPU without this "
-        "warning, give --cpu_replicas=1."
+        f"{subject} runs on the CPU, although {evidence}. {_likely_cause()} To use the CPU without "
+        "this warning, give --cpu_replicas=1."
     )
 
 
 def _evidence_of_gpus() -> str | None:
-    for name in (*_SLURM_VARIABLES, *_SLURM_COUNTS):
+    """Returns a clause that says why this process should have GPUs, or None if nothing does."""
+    for name in (*_SLURM_GPU_LISTS, *_SLURM_GPU_COUNTS):
         value = os.environ.get(name, "")
-        is_count_of_none = name in _SLURM_COUNTS and value == "0"
+        is_count_of_none = name in _SLURM_GPU_COUNTS and value == "0"
         if value and not is_count_of_none:
             return f"Slurm has allotted it GPUs ({name}={value})"
-    present = glob.glob(_DEVICE_FILES)
-    if present:
-        return f"this machine has {len(present)} NVIDIA GPU(s)"
+    device_files = glob.glob(_DEVICE_FILES)
+    if device_files:
+        return f"this machine has {len(device_files)} NVIDIA GPU(s)"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip()
     if visible not in _HIDING_VALUES:
         return f"it was given GPUs (CUDA_VISIBLE_DEVICES={visible})"
     return None
 
 
-def _cause() -> str:
+def _likely_cause() -> str:
+    """Returns sentences that say why TensorFlow may have found no GPU, and what to do."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None and visible.strip() in _HIDING_VALUES:
         return f"CUDA_VISIBLE_DEVICES={visible!r} hides them."
@@ -82,6 +89,7 @@ def _cause() -> str:
 
 
 def _driver_fault() -> str | None:
+    """Tries to start NVIDIA's driver, and returns a sentence on the failure, or None."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:
@@ -97,8 +105,9 @@ def _driver_fault() -> str | None:
 
 def _is_installed(library: str) -> bool:
     """Tells whether some version of a library is in NVIDIA's Python packages or on the system."""
-    folders = [f"{glob.escape(folder)}/nvidia/*/lib" for folder in sys.path]
-    folders += map(glob.escape, os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep))
-    if any(glob.glob(f"{folder}/lib{library}.so*") for folder in folders):
+    library_path = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    folder_patterns = [f"{glob.escape(folder)}/nvidia/*/lib" for folder in sys.path]
+    folder_patterns += [glob.escape(folder) for folder in library_path]
+    if any(glob.glob(f"{pattern}/lib{library}.so*") for pattern in folder_patterns):
         return True
     return ctypes.util.find_library(library) is not None

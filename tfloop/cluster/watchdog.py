@@ -9,34 +9,57 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 DEFAULT_TIMEOUT = 300.0
+_SECONDS_BETWEEN_CHECKS = 0.25
+
+
+class _Wait(NamedTuple):
+    """A wait for other workers: when it began, and the message if it lasts too long."""
+
+    since: float
+    complaint: str
 
 
 class _Watchdog:
+    """Times waits from a background thread, and ends the process if one lasts too long.
+
+    Attributes:
+        timeout: The seconds that a wait may last.
+    """
+
     def __init__(self) -> None:
         self.timeout = DEFAULT_TIMEOUT
-        self._waiting: tuple[float, str] | None = None
+        self._current_wait: _Wait | None = None
         self._thread: threading.Thread | None = None
 
     @contextlib.contextmanager
     def waiting(self, complaint: str) -> Iterator[None]:
-        """Exits with status 1 and `complaint` if the body outlasts the timeout."""
+        """Prints `complaint` and exits with status 1 if the `with` block outlasts the timeout.
+
+        Such blocks may be nested. When an inner one ends, the outer one's time starts again.
+        """
         if self._thread is None:
             self._thread = threading.Thread(target=self._watch, name="tfloop-watchdog", daemon=True)
             self._thread.start()
-        outer, self._waiting = self._waiting, (time.monotonic(), complaint)
+        outer_wait = self._current_wait
+        self._current_wait = _Wait(time.monotonic(), complaint)
         try:
             yield
         finally:
-            self._waiting = outer and (time.monotonic(), outer[1])
+            if outer_wait is None:
+                self._current_wait = None
+            else:
+                self._current_wait = _Wait(time.monotonic(), outer_wait.complaint)
 
     def _watch(self) -> None:
+        """Checks the current wait again and again. It is the body of the background thread."""
         while True:
-            time.sleep(0.25)
-            waiting = self._waiting
-            if waiting and time.monotonic() - waiting[0] > self.timeout:
-                message = f"Error: waited {self.timeout:g} s (worker_timeout). {waiting[1]}"
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
+            wait = self._current_wait
+            if wait and time.monotonic() - wait.since > self.timeout:
+                message = f"Error: waited {self.timeout:g} s (worker_timeout). {wait.complaint}"
                 print(message, file=sys.stderr, flush=True)
                 os._exit(1)
 
