@@ -1,18 +1,21 @@
-"""The one way to extend a run."""
+"""The base class of callbacks, through which users extend a run."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tfloop.run_dir.position import Progress
 
+if TYPE_CHECKING:
+    import keras
+
 
 class TrainerView(Protocol):
-    """What tfloop's own callbacks use of the `Trainer` that they are given."""
+    """The parts of a `Trainer` that tfloop's own callbacks use. `Trainer` describes them."""
 
-    model: Any
-    optimizer: Any
-    config: Any
+    model: "keras.Model"
+    optimizer: "keras.optimizers.Optimizer"
+    config: Any  # A `TrainerConfig`, which this layer may not import.
     progress: Progress
     status: str
 
@@ -24,10 +27,11 @@ class TrainerView(Protocol):
 
 
 class Callback:
-    """Hooks that run on the host, between compiled blocks of steps, on every worker.
+    """The base class for code that is called at certain points of a run.
 
-    Override those that you need. Check `trainer.is_chief` before printing or writing.
-    `trainer.stop()` ends the run on all workers.
+    Override the hooks that you need. They run on the host, between compiled blocks of steps, on
+    every worker. So check `trainer.is_chief` before printing or writing. `trainer.stop()` ends the
+    run on all workers.
 
     Attributes:
         reads_files: Whether the hooks read the run's folder, and so must wait until what is being
@@ -38,36 +42,69 @@ class Callback:
     reads_files: bool | None = None
 
     def on_start(self, trainer: TrainerView) -> None:
-        """Called when `fit` begins, after a checkpoint was restored."""
+        """Is called when `fit` begins, after any checkpoint has been restored.
 
-    def on_validation(self, trainer: TrainerView) -> Mapping[str, float] | None:
-        """Called at each validation, while `trainer.model` holds the weights being validated.
+        Args:
+            trainer: The `Trainer` of the run.
+        """
+
+    def before_epoch(self, trainer: TrainerView) -> None:
+        """Is called before an epoch's first step.
+
+        Args:
+            trainer: The `Trainer` of the run.
+        """
+
+    def before_steps(self, trainer: TrainerView) -> int | None:
+        """Is called before each block of steps.
+
+        Args:
+            trainer: The `Trainer` of the run.
 
         Returns:
-            More figures, or None. They get the prefix `val_`, and can be monitored.
+            The most steps that the block may take, or None to set no limit.
+        """
+        return None
+
+    def on_validation(self, trainer: TrainerView) -> Mapping[str, float] | None:
+        """Is called at each validation, while `trainer.model` holds the weights being validated.
+
+        Args:
+            trainer: The `Trainer` of the run.
+
+        Returns:
+            Further metrics by name, or None. They get the prefix `val_`, and can be monitored.
         """
         return None
 
     def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
-        """Called with each row of `metrics.jsonl`, with or without a `model_dir`."""
+        """Is called for each row of `metrics.jsonl`, even if there is no `model_dir` to hold it.
+
+        Args:
+            trainer: The `Trainer` of the run.
+            record: The row. It has the `step`, the `epoch`, the metrics, and an `event` that is
+                "train" at a log interval, "valid" at a validation, or "epoch" at an epoch's end.
+        """
 
     def on_end(self, trainer: TrainerView) -> None:
-        """Called when `fit` ends, in any way; `trainer.status` says how."""
+        """Is called when `fit` ends, in whatever way.
+
+        Args:
+            trainer: The `Trainer` of the run. Its `status` is "finished", "interrupted" or
+                "failed".
+        """
 
     def get_state(self) -> Any:
-        """What this callback needs in order to continue, as JSON. It goes into checkpoints."""
+        """Returns what this callback needs in order to continue, as JSON, for a checkpoint."""
         return None
 
     def set_state(self, state: Any) -> None:
-        """Takes back what `get_state` returned."""
+        """Restores this callback's state when a run resumes.
+
+        Args:
+            state: What `get_state` returned when the checkpoint was saved.
+        """
 
     def state_key(self) -> str:
-        """The name under which checkpoints keep that state."""
+        """Returns the name under which checkpoints keep the state, by default the class's name."""
         return type(self).__name__
-
-    def before_epoch(self, trainer: TrainerView) -> None:
-        """Called before an epoch's first step."""
-
-    def before_steps(self, trainer: TrainerView) -> int | None:
-        """Called before each block of steps. Returns the most that it may take, or None."""
-        return None

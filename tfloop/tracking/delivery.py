@@ -1,100 +1,136 @@
-"""What trackers share: they work beside the run, and can neither stall it nor end it."""
+"""Sends a run's records to a tracker, in such a way that it can neither stall nor end the run."""
 
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol, TypeAlias
 
 from tfloop.errors import log, one_line, without_passwords
 from tfloop.run_dir import history
 from tfloop.run_dir.folder import RunFolder
 from tfloop.tracking.callback import TrainerView
 
+Record: TypeAlias = Mapping[str, Any]  # A row of `metrics.jsonl`.
+
 _RETRY_SECONDS = 10.0
-# How long the end of a run waits for a tracker that makes no headway.
+_POLL_SECONDS = 0.1
+# How many seconds the end of a run waits for a tracker that makes no headway, by the run's status.
 _PATIENCE = {"finished": 30.0, "failed": 5.0, "interrupted": 2.0}
+_RECORDS_AT_ONCE = 25
+_LONGEST_CAUSE = 200
+
+
+class Tracker(Protocol):
+    """The connection to a tracker. Its methods run on `Delivery`'s thread, and may fail or hang."""
+
+    def connect(self, earlier_records: int) -> int:
+        """Opens the tracker's run, and returns how many records the tracker already has.
+
+        Args:
+            earlier_records: How many records the run had written before this `fit`.
+        """
+
+    def send(self, records: list[Record], total: int) -> None:
+        """Sends the next records. With them, the tracker has `total` records."""
+
+    def close(self) -> None:
+        """Ends the tracker's run."""
 
 
 class Delivery:
-    """Hands the chief's records to a thread, which calls these and retries what fails.
+    """Hands the chief's records to a tracker on a background thread, and retries what fails.
+
+    On the other workers it does nothing.
 
     Args:
-        connect: From how many of the run's records were written before, to how many are there.
-        send: Takes records, and how many are there after them.
-        close: Ends the tracker's run.
-        uri: Whatever in it is secret stays out of warnings.
+        name: The tracker's name, for warnings.
+        trainer: The trainer of the run.
+        tracker: Where the records go.
+        uri: The tracker's address. Whatever is secret in it stays out of warnings.
     """
 
-    def __init__(
-        self,
-        name: str,
-        trainer: TrainerView,
-        connect: Callable[[TrainerView, int], int],
-        send: Callable[[list[Mapping[str, Any]], int], None],
-        close: Callable[[TrainerView], None],
-        uri: str = "",
-    ) -> None:
-        self._name, self._trainer, self._uri = name, trainer, uri
-        self._connect, self._send, self._close = connect, send, close
-        folder = trainer.is_chief and trainer.model_dir and RunFolder(trainer.model_dir)
-        # What an outage or a kill kept from the tracker is sent from the run's folder.
-        self._waiting: list[Mapping[str, Any]] = [*history.read(folder.metrics)] if folder else []
-        self._earlier, self._sent = len(self._waiting), -1
-        self._wake, self._ending, self._warned = threading.Event(), threading.Event(), False
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+    def __init__(self, name: str, trainer: TrainerView, tracker: Tracker, uri: str = "") -> None:
+        self._name = name
+        self._trainer = trainer
+        self._tracker = tracker
+        self._uri = uri
+        self._unsent: list[Record] = []
+        if trainer.is_chief and trainer.model_dir:
+            # What an outage or a kill kept from the tracker is sent from the run's folder.
+            self._unsent += history.read(RunFolder(trainer.model_dir).metrics)
+        self._earlier_records = len(self._unsent)
+        self._sent_count: int | None = None  # It is None until the tracker is connected.
+        self._last_headway = time.monotonic()
+        self._has_warned = False
+        self._wake = threading.Event()
+        self._ending = threading.Event()
+        self._thread = threading.Thread(target=self._deliver_until_end, name=name, daemon=True)
         if trainer.is_chief:
             self._thread.start()
 
-    def add(self, record: Mapping[str, Any]) -> None:
+    def add(self, record: Record) -> None:
+        """Queues a record for the tracker, and returns at once."""
         if self._trainer.is_chief:
-            self._waiting.append(record)
+            self._unsent.append(record)
             self._wake.set()
 
     def finish(self) -> None:
-        self._headway, patience = time.monotonic(), _PATIENCE[self._trainer.status]
+        """Waits until all is sent and the tracker's run is closed, or it stops making headway."""
+        self._last_headway = time.monotonic()
+        patience = _PATIENCE[self._trainer.status]
         self._ending.set()
         self._wake.set()
-        while self._thread.is_alive() and time.monotonic() - self._headway < patience:
-            self._thread.join(0.1)
+        while self._thread.is_alive() and time.monotonic() - self._last_headway < patience:
+            self._thread.join(_POLL_SECONDS)
         if self._thread.is_alive():
-            self._warn("does not answer")
+            self._warn_once("does not answer")
 
-    def _work(self) -> None:
+    def _deliver_until_end(self) -> None:
+        """Sends records as they come, and tries again after a failure. It is the thread's body.
+
+        Once the run is ending, it makes one last try, which also closes the tracker's run.
+        """
         while True:
             self._wake.clear()
-            last_try = self._ending.is_set()
+            is_last_try = self._ending.is_set()
             try:
-                self._deliver()
-                if last_try:
-                    self._close(self._trainer)
+                self._send_unsent()
+                if is_last_try:
+                    self._tracker.close()
                 else:
                     self._wake.wait()
             except Exception as error:
-                self._warn(f"failed ({without_passwords(one_line(error), self._uri)[:200]})")
+                cause = without_passwords(one_line(error), self._uri)
+                self._warn_once(f"failed ({cause[:_LONGEST_CAUSE]})")
                 self._ending.wait(_RETRY_SECONDS)
-            if last_try:
+            if is_last_try:
                 return
 
-    def _deliver(self) -> None:
-        if self._sent < 0:
-            self._sent = min(self._connect(self._trainer, self._earlier), self._earlier)
-            del self._waiting[: self._sent]
-        while records := self._waiting[:25]:
-            self._send(records, self._sent + len(records))
-            del self._waiting[: len(records)]
-            self._sent, self._headway = self._sent + len(records), time.monotonic()
+    def _send_unsent(self) -> None:
+        """Connects if that is not done yet, and sends all records that the tracker lacks."""
+        if self._sent_count is None:
+            already_there = self._tracker.connect(self._earlier_records)
+            self._sent_count = min(already_there, self._earlier_records)
+            del self._unsent[: self._sent_count]
+        while self._unsent:
+            records = self._unsent[:_RECORDS_AT_ONCE]
+            self._tracker.send(records, total=self._sent_count + len(records))
+            del self._unsent[: len(records)]
+            self._sent_count += len(records)
+            self._last_headway = time.monotonic()
 
-    def _warn(self, what: str) -> None:
-        if not self._warned:
-            self._warned = True
+    def _warn_once(self, problem: str) -> None:
+        """Warns of the first problem with the tracker, and of no later one."""
+        if not self._has_warned:
+            self._has_warned = True
             log.warning(
-                f"{self._name} {what}. Training is not affected, and metrics.jsonl is complete."
+                f"{self._name} {problem}. Training is not affected, and metrics.jsonl is complete."
             )
 
 
-def scalars(record: Mapping[str, Any]) -> dict[str, float]:
-    """A record's finite figures."""
+def scalars(record: Record) -> dict[str, float]:
+    """Returns the values of a record that a tracker can plot: its finite numbers but the step."""
     return {
         name: float(value)
         for name, value in record.items()

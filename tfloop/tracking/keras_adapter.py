@@ -1,32 +1,37 @@
 """Runs a `keras.callbacks.Callback` at the level of epochs and log intervals."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
 from tfloop.errors import InputError, log
+from tfloop.keras_internals import callback_support
 from tfloop.tracking.callback import Callback, TrainerView
 
-# What Keras's own callbacks count with, and reset when training begins.
-_STATE = ("best", "wait", "best_epoch", "cooldown_counter", "stopped_epoch")
 _NEVER_CALLED = (
-    *("on_batch_begin", "on_train_batch_begin"),
-    *(
-        f"on_{a}_{b}"
-        for a in ("test", "test_batch", "predict", "predict_batch")
-        for b in ("begin", "end")
-    ),
+    "on_batch_begin",
+    "on_train_batch_begin",
+    "on_test_begin",
+    "on_test_end",
+    "on_test_batch_begin",
+    "on_test_batch_end",
+    "on_predict_begin",
+    "on_predict_end",
+    "on_predict_batch_begin",
+    "on_predict_batch_end",
 )
-# The hooks of Keras's that each of ours calls.
-_CALLED_BY = {
+_CALLED_AT_LOG_INTERVALS = ("on_batch_end", "on_train_batch_end")
+# For some of our hooks, the hooks of Keras's that it calls.
+_KERAS_HOOKS = {
     "before_epoch": ("on_epoch_begin",),
-    "on_record": ("on_epoch_end", "on_train_batch_end", "on_batch_end"),
+    "on_record": ("on_epoch_end", *_CALLED_AT_LOG_INTERVALS),
 }
+_NOT_IN_LOGS = ("event", "step", "epoch")
 
 
-def as_callback(callback: Any) -> Callback:
+def as_callback(callback: object) -> Callback:
+    """Returns a tfloop callback as it is, and a Keras callback wrapped in an adapter."""
     if isinstance(callback, Callback):
         return callback
     if isinstance(callback, keras.callbacks.Callback):
@@ -34,82 +39,101 @@ def as_callback(callback: Any) -> Callback:
     raise InputError(f"A callback must be a tfloop.Callback or a Keras callback, not {callback!r}.")
 
 
-def _is_users(callback: keras.callbacks.Callback, hook: str) -> bool:
-    module = getattr(getattr(callback, hook), "__module__", None) or ""
-    return not module.startswith("keras.")
-
-
-def _unserved(callback: keras.callbacks.Callback) -> list[str]:
-    own = functools.partial(_is_users, callback)  # Keras's own classes keep mere books in these.
-    wishes = [f"{hook} is never called" for hook in _NEVER_CALLED if own(hook)]
-    for hook in filter(own, ("on_batch_end", "on_train_batch_end")):
-        wishes.append(f"{hook} is called only at log intervals")
-    for name in ("save_freq", "update_freq"):
-        if getattr(callback, name, None) not in (None, False, "epoch"):
-            wishes.append(f"{name} counts in steps, of which it hears only at log intervals")
-    return wishes
-
-
 class KerasAdapter(Callback):
+    """Calls a Keras callback's hooks from tfloop's, and keeps its counters in checkpoints.
+
+    It warns if the callback has hooks or settings that need a call at every step.
+
+    Args:
+        callback: The Keras callback.
+    """
+
     def __init__(self, callback: keras.callbacks.Callback) -> None:
         self._callback = callback
         self.reads_files = getattr(callback, "reads_files", None)
-        self._restored: dict[str, float] = {}
-        self._logs: dict[str, float] = {}
-        self._epoch_start = 0
-        if wishes := _unserved(callback):
+        self._state_to_restore: dict[str, float] = {}
+        self._last_logs: dict[str, float] = {}
+        self._steps_before_epoch = 0
+        limitations = _limitations(callback)
+        if limitations:
             log.warning(
-                f"{type(callback).__name__} will not work as in Keras: {'; '.join(wishes)}. "
+                f"{type(callback).__name__} will not work as in Keras: {'; '.join(limitations)}. "
                 "Steps run in compiled blocks, with hooks only between them."
             )
 
     def runs_users_code(self, hook: str) -> bool:
         """Tells whether one of our hooks leads to code that is not Keras's own."""
-        return any(_is_users(self._callback, theirs) for theirs in _CALLED_BY.get(hook, ()))
+        keras_hooks = _KERAS_HOOKS.get(hook, ())
+        return any(_is_users_hook(self._callback, keras_hook) for keras_hook in keras_hooks)
 
     def on_start(self, trainer: TrainerView) -> None:
+        """Begins training for the Keras callback, and then restores its state from a checkpoint."""
         model = trainer.model
-        # Keras's callbacks look for these on the model. Bypass its tracking of attributes, or the
-        # optimizer would become a part of it.
-        model.__dict__.update(optimizer=trainer.optimizer, stop_training=False)
+        callback_support.prepare_model(model, trainer.optimizer)
         self._callback.set_model(model)
         self._callback.set_params({"verbose": 0, "epochs": None, "steps": None})
         self._callback.on_train_begin({})
-        if self._restored.pop("stopped", False):  # It had ended the run, which stays ended.
+        had_stopped_run = self._state_to_restore.pop("stopped", False)
+        if had_stopped_run:  # A run that the callback has ended stays ended.
             model.stop_training = True
             trainer.stop()
-        vars(self._callback).update(self._restored)
-        self._restored = {}
-        self._epoch_start = trainer.progress.step - trainer.progress.epoch_steps
-
-    def state_key(self) -> str:
-        return f"keras.{type(self._callback).__name__}"
+        callback_support.restore_counters(self._callback, self._state_to_restore)
+        self._state_to_restore = {}
+        self._steps_before_epoch = trainer.progress.step - trainer.progress.epoch_steps
 
     def before_epoch(self, trainer: TrainerView) -> None:
-        self._callback.on_epoch_begin(trainer.progress.epoch - 1, {})
+        self._callback.on_epoch_begin(trainer.progress.epoch - 1, {})  # Keras counts from 0.
 
     def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
-        self._logs = {k: v for k, v in record.items() if k not in ("event", "step", "epoch")}
+        """Reports a log interval as the end of a batch, and an epoch's record as its end."""
+        self._last_logs = {name: record[name] for name in record if name not in _NOT_IN_LOGS}
         if record["event"] == "train":
-            self._callback.on_train_batch_end(record["step"] - self._epoch_start - 1, self._logs)
+            batch_index = record["step"] - self._steps_before_epoch - 1
+            self._callback.on_train_batch_end(batch_index, self._last_logs)
         elif record["event"] == "epoch":
-            self._callback.on_epoch_end(record["epoch"] - 1, self._logs)
-            self._epoch_start = record["step"]
+            self._callback.on_epoch_end(record["epoch"] - 1, self._last_logs)
+            self._steps_before_epoch = record["step"]
         if trainer.model.stop_training:
             trainer.stop()
 
     def on_end(self, trainer: TrainerView) -> None:
         if trainer.status == "finished":
-            self._callback.on_train_end(self._logs)
+            self._callback.on_train_end(self._last_logs)
 
-    def get_state(self) -> Any:
-        values: dict[str, Any] = {name: getattr(self._callback, name, None) for name in _STATE}
-        values["stopped"] = bool(self._callback.model.stop_training)
-        return {
-            name: value if isinstance(value, int) else float(value)
-            for name, value in values.items()
-            if hasattr(value, "__float__")
-        }
+    def get_state(self) -> dict[str, float]:
+        state = callback_support.read_counters(self._callback)
+        state["stopped"] = bool(self._callback.model.stop_training)
+        return state
 
-    def set_state(self, state: Any) -> None:
-        self._restored = state
+    def set_state(self, state: dict[str, float]) -> None:
+        self._state_to_restore = state
+
+    def state_key(self) -> str:
+        return f"keras.{type(self._callback).__name__}"
+
+
+def _is_users_hook(callback: keras.callbacks.Callback, hook: str) -> bool:
+    """Tells whether a callback's hook of that name is defined outside Keras."""
+    method = getattr(callback, hook)
+    module = getattr(method, "__module__", None) or ""
+    return not module.startswith("keras.")
+
+
+def _limitations(callback: keras.callbacks.Callback) -> list[str]:
+    """Returns a clause for each way in which a Keras callback will work otherwise than in Keras.
+
+    Only the user's own hooks count, since Keras's classes do mere bookkeeping in these.
+    """
+    limitations = []
+    for hook in _NEVER_CALLED:
+        if _is_users_hook(callback, hook):
+            limitations.append(f"{hook} is never called")
+    for hook in _CALLED_AT_LOG_INTERVALS:
+        if _is_users_hook(callback, hook):
+            limitations.append(f"{hook} is called only at log intervals")
+    for setting in ("save_freq", "update_freq"):
+        if getattr(callback, setting, None) not in (None, False, "epoch"):
+            limitations.append(
+                f"{setting} counts in steps, of which it hears only at log intervals"
+            )
+    return limitations

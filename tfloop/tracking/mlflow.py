@@ -1,5 +1,6 @@
-"""One MLflow run for a tfloop run, however many workers and restarts it has."""
+"""Keeps one MLflow run for a tfloop run, however many workers and restarts it has."""
 
+import dataclasses
 import importlib
 import importlib.util
 import os
@@ -7,27 +8,48 @@ import re
 import time
 import uuid
 from collections.abc import Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tfloop.errors import InputError, without_passwords
 from tfloop.run_dir.folder import RunFolder
 from tfloop.storage import files
 from tfloop.tracking.callback import Callback, TrainerView
-from tfloop.tracking.delivery import Delivery, scalars
+from tfloop.tracking.delivery import Delivery, Record, scalars
 from tfloop.util import lazy
 
-_STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
-_IDENTITY, _SENT = "tfloop.run", "tfloop.records"
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+_MLFLOW_STATUS = {"finished": "FINISHED", "interrupted": "KILLED", "failed": "FAILED"}
+_IDENTITY_TAG = "tfloop.run"  # By it, a resumed run finds its MLflow run again.
+_RECORD_COUNT_TAG = "tfloop.records"  # It says how many records the MLflow run has.
+_DEFAULT_EXPERIMENT_ID = "0"
+_LONGEST_PARAM = 500
+
+
+@dataclasses.dataclass(frozen=True)
+class _Settings:
+    """The arguments of `MLflow`, with the environment's defaults filled in."""
+
+    uri: str
+    experiment: str | None
+    run_name: str | None
+    params: Mapping[str, Any] | None
 
 
 class MLflow(Callback):
-    """Logs settings, figures, the report and the best model to MLflow.
+    """A callback that logs the settings, the metrics, the report and the best model to MLflow.
+
+    A resumed run continues its MLflow run. A server that fails or does not answer causes a warning,
+    and training goes on.
 
     Args:
-        uri: The tracking server; by default MLFLOW_TRACKING_URI.
-        experiment: By default MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID, else MLflow's own.
-        run_name: By default the name of the run's folder.
-        params: The settings to log; by default the Trainer's.
+        uri: The tracking server. The default is the variable MLFLOW_TRACKING_URI.
+        experiment: The experiment's name. The default is the one that MLFLOW_EXPERIMENT_NAME or
+            MLFLOW_EXPERIMENT_ID names, or else MLflow's default experiment.
+        run_name: The name of the MLflow run. The default is the name of the run's folder.
+        params: The settings to log. The default is those of the Trainer.
     """
 
     def __init__(
@@ -38,27 +60,27 @@ class MLflow(Callback):
         run_name: str | None = None,
         params: Mapping[str, Any] | None = None,
     ) -> None:
-        self._uri = uri or os.environ.get("MLFLOW_TRACKING_URI", "")
-        if not self._uri:
+        uri = uri or os.environ.get("MLFLOW_TRACKING_URI")
+        if not uri:
             raise InputError("MLflow needs a uri, or MLFLOW_TRACKING_URI.")
         # MLflow reports its use to a host that the user did not name.
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-        if importlib.util.find_spec("mlflow") is None:  # Importing takes seconds; the thread does.
+        # Importing it takes seconds, so that is left to the background thread.
+        if importlib.util.find_spec("mlflow") is None:
             lazy.require("mlflow", extra="mlflow", purpose="Tracking with MLflow")
-        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
-        self._run_name, self._params = run_name, params
+        experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        self._settings = _Settings(uri, experiment, run_name, params)
         self._identity = uuid.uuid4().hex
 
     def on_start(self, trainer: TrainerView) -> None:
         if trainer.is_chief and trainer.model_dir:
-            # Not in the checkpoint: a run may be killed before it has one.
+            # It has a file of its own, since a run may be killed before its first checkpoint.
             path = RunFolder(trainer.model_dir).identity
             if not path.exists():
                 files.write_json(path, {"id": self._identity})
             self._identity = files.read_json(path)["id"]
-        self._delivery = Delivery(
-            "MLflow", trainer, self._connect, self._send, self._close, self._uri
-        )
+        tracker = _MLflowRun(self._settings, self._identity, trainer)
+        self._delivery = Delivery("MLflow", trainer, tracker, self._settings.uri)
 
     def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
         self._delivery.add(record)
@@ -66,77 +88,126 @@ class MLflow(Callback):
     def on_end(self, trainer: TrainerView) -> None:
         self._delivery.finish()
 
-    def _connect(self, trainer: TrainerView, earlier: int) -> int:
-        self._mlflow = importlib.import_module("mlflow")
-        self._client = client = self._mlflow.MlflowClient(self._uri)
-        run = self._find_run(
-            self._run_name or (trainer.model_dir.resolve().name if trainer.model_dir else None)
-        )
-        self._run = run.info.run_id
-        client.update_run(self._run, "RUNNING")
-        params = self._params or {
-            **vars(trainer.config),
-            "optimizer": type(trainer.optimizer).__name__,
-        }
-        texts = {_name(key): without_passwords(str(value))[:500] for key, value in params.items()}
-        entities, known = self._mlflow.entities, run.data.params
-        client.log_batch(
-            self._run,
-            params=[entities.Param(k, v) for k, v in texts.items() if k not in known],
-            # A parameter cannot change, but `epochs` may.
-            tags=[
-                entities.RunTag(f"resumed.{k}", v) for k, v in texts.items() if known.get(k, v) != v
-            ],
-        )
-        return int(run.data.tags.get(_SENT, 0))
 
-    def _find_run(self, name: str | None) -> Any:
-        client = self._client
-        if os.environ.get("MLFLOW_RUN_ID"):
-            return client.get_run(os.environ["MLFLOW_RUN_ID"])
-        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
-        if self._experiment:
-            found = client.get_experiment_by_name(self._experiment)
-            experiment = (
-                found.experiment_id if found else client.create_experiment(self._experiment)
-            )
-        runs = client.search_runs([experiment], f"tags.`{_IDENTITY}` = '{self._identity}'")
-        return (
-            runs[0]
-            if runs
-            else client.create_run(experiment, tags={_IDENTITY: self._identity}, run_name=name)
-        )
+class _MLflowRun:
+    """A run on the MLflow server, as a `delivery.Tracker`.
 
-    def _send(self, records: list[Mapping[str, Any]], total: int) -> None:
-        entities, now = self._mlflow.entities, int(time.time() * 1000)
-        # An epoch's record may repeat the step of a log interval's.
-        values = {(_name(k), r["step"]): v for r in records for k, v in scalars(r).items()}
-        metrics = [
-            entities.Metric(name, value, now, step) for (name, step), value in values.items()
-        ]
-        self._client.log_batch(
-            self._run, metrics=metrics, tags=[entities.RunTag(_SENT, str(total))]
-        )
+    Args:
+        settings: Where the run is, and what it is called.
+        identity: A random text that stays the same over all restarts of the tfloop run.
+        trainer: The trainer of the run.
+    """
 
-    def _close(self, trainer: TrainerView) -> None:
+    def __init__(self, settings: _Settings, identity: str, trainer: TrainerView) -> None:
+        self._settings = settings
+        self._identity = identity
+        self._trainer = trainer
+
+    def connect(self, earlier_records: int) -> int:
+        """Opens the run and logs its settings. It returns how many records the server has."""
+        mlflow = importlib.import_module("mlflow")
+        self._entities = mlflow.entities
+        self._client = mlflow.MlflowClient(self._settings.uri)
+        run = self._find_or_create_run()
+        self._run_id = run.info.run_id
+        self._client.update_run(self._run_id, status="RUNNING")
+        self._log_params(already_logged=run.data.params)
+        return int(run.data.tags.get(_RECORD_COUNT_TAG, 0))
+
+    def send(self, records: list[Record], total: int) -> None:
+        """Logs the records' metrics, and with them the `total` of records that the run then has."""
+        milliseconds = int(time.time() * 1000)
+        # An epoch's record may repeat the step of a log interval's. The later value counts.
+        metrics = {}
+        for record in records:
+            step = record["step"]
+            for name, value in scalars(record).items():
+                key = _valid_key(name)
+                metrics[key, step] = self._entities.Metric(key, value, milliseconds, step)
+        count_tag = self._entities.RunTag(_RECORD_COUNT_TAG, str(total))
+        self._client.log_batch(self._run_id, metrics=list(metrics.values()), tags=[count_tag])
+
+    def close(self) -> None:
+        """Uploads the files of a finished run, and sets the run's status in any case."""
+        trainer = self._trainer
         if trainer.status == "finished" and trainer.model_dir:
-            folder = RunFolder(trainer.model_dir)
-            weights = [folder.best] if folder.best.exists() else folder.checkpoints.fetch_newest()
-            # Laid out as in the run's folder, so that `load_model` opens a download.
-            for path in (
-                folder.report,
-                folder.flags,
-                folder.model,
-                folder.data_spec,
-                folder.thresholds,
-                folder.frozen.path,
-                *weights,
-            ):
-                if path.exists():
-                    inside = None if path.parent == folder.path else path.parent.name
-                    self._client.log_artifact(self._run, str(path), inside)
-        self._client.update_run(self._run, _STATUS[trainer.status])
+            self._upload_files(RunFolder(trainer.model_dir))
+        self._client.update_run(self._run_id, status=_MLFLOW_STATUS[trainer.status])
+
+    def _find_or_create_run(self) -> "Run":
+        """Returns the run that MLFLOW_RUN_ID names, else that of our identity, else a new one."""
+        name = self._settings.run_name or None
+        if not name and self._trainer.model_dir:
+            name = self._trainer.model_dir.resolve().name
+        if os.environ.get("MLFLOW_RUN_ID"):
+            return self._client.get_run(os.environ["MLFLOW_RUN_ID"])
+        experiment_id = self._find_or_create_experiment()
+        has_our_identity = f"tags.`{_IDENTITY_TAG}` = '{self._identity}'"
+        runs = self._client.search_runs([experiment_id], has_our_identity)
+        if runs:
+            return runs[0]
+        tags = {_IDENTITY_TAG: self._identity}
+        return self._client.create_run(experiment_id, tags=tags, run_name=name)
+
+    def _find_or_create_experiment(self) -> str:
+        """Returns the id of the run's experiment. One that is named and missing is created."""
+        name = self._settings.experiment
+        if not name:
+            return os.environ.get("MLFLOW_EXPERIMENT_ID", _DEFAULT_EXPERIMENT_ID)
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment:
+            return experiment.experiment_id
+        return self._client.create_experiment(name)
+
+    def _log_params(self, already_logged: Mapping[str, str]) -> None:
+        """Logs the run's settings as MLflow parameters.
+
+        A parameter cannot change in MLflow, but a setting such as `epochs` may when a run resumes.
+        Its new value then goes into a tag, `resumed.NAME`.
+        """
+        new_params = []
+        changes = []
+        for key, text in self._param_texts().items():
+            if key not in already_logged:
+                new_params.append(self._entities.Param(key, text))
+            elif already_logged[key] != text:
+                changes.append(self._entities.RunTag(f"resumed.{key}", text))
+        self._client.log_batch(self._run_id, params=new_params, tags=changes)
+
+    def _param_texts(self) -> dict[str, str]:
+        """Returns the settings to log, as keys and texts that MLflow accepts, without passwords."""
+        params = self._settings.params
+        if not params:
+            optimizer_name = type(self._trainer.optimizer).__name__
+            params = {**vars(self._trainer.config), "optimizer": optimizer_name}
+        return {
+            _valid_key(name): without_passwords(str(value))[:_LONGEST_PARAM]
+            for name, value in params.items()
+        }
+
+    def _upload_files(self, folder: RunFolder) -> None:
+        """Uploads the report, the settings and the model, with its best or else newest weights.
+
+        They are laid out as in the run's folder, so that `load_model` opens a download.
+        """
+        paths: list[Path] = [
+            folder.report,
+            folder.flags,
+            folder.model,
+            folder.data_spec,
+            folder.thresholds,
+            folder.frozen.path,
+        ]
+        if folder.best.exists():
+            paths.append(folder.best)
+        else:
+            paths += folder.checkpoints.fetch_newest()
+        for path in paths:
+            if path.exists():
+                subfolder = None if path.parent == folder.path else path.parent.name
+                self._client.log_artifact(self._run_id, str(path), artifact_path=subfolder)
 
 
-def _name(text: str) -> str:
-    return re.sub(r"[^\w./ -]", "_", text)
+def _valid_key(name: str) -> str:
+    """Replaces the characters that MLflow does not allow in the name of a metric or parameter."""
+    return re.sub(r"[^\w./ -]", "_", name)

@@ -1,4 +1,4 @@
-"""Event files for TensorBoard."""
+"""Writes a run's metrics to event files for TensorBoard."""
 
 import os
 import time
@@ -11,11 +11,18 @@ import tensorflow as tf
 from tfloop import storage
 from tfloop.errors import InputError
 from tfloop.tracking.callback import Callback, TrainerView
-from tfloop.tracking.delivery import Delivery, scalars
+from tfloop.tracking.delivery import Delivery, Record, scalars
+
+_FILE_PREFIX = "events.out.tfevents."
 
 
 class TensorBoard(Callback):
-    """Writes each record's figures as scalars, to `log_dir` or else to `model_dir/tensorboard`."""
+    """A callback that writes the metrics of each record as scalars for TensorBoard.
+
+    Args:
+        log_dir: A local folder for the event files. By default they go to `tensorboard` in the
+            Trainer's `model_dir`.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str] | None = None) -> None:
         if log_dir and storage.is_url(storage.checked(log_dir)):
@@ -28,8 +35,9 @@ class TensorBoard(Callback):
     def on_start(self, trainer: TrainerView) -> None:
         if not self._log_dir and not trainer.model_dir:
             raise InputError("TensorBoard needs a log_dir, or a Trainer with a model_dir.")
-        self._first_step = trainer.progress.step + 1
-        self._delivery = Delivery("TensorBoard", trainer, self._connect, self._send, self._close)
+        folder = Path(self._log_dir or f"{trainer.model_dir}/tensorboard")
+        event_file = _EventFile(folder, first_step=trainer.progress.step + 1)
+        self._delivery = Delivery("TensorBoard", trainer, event_file)
 
     def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
         self._delivery.add(record)
@@ -37,29 +45,46 @@ class TensorBoard(Callback):
     def on_end(self, trainer: TrainerView) -> None:
         self._delivery.finish()
 
-    def _connect(self, trainer: TrainerView, earlier: int) -> int:
-        folder = Path(self._log_dir or f"{trainer.model_dir}/tensorboard")
-        folder.mkdir(parents=True, exist_ok=True)
-        written = any(folder.glob("events.out.tfevents.*"))
-        # Plain records: no TensorFlow op runs in this thread, and writing needs no extra.
-        self._file = tf.io.TFRecordWriter(
-            str(folder / f"events.out.tfevents.{time.time():.6f}.tfloop")
-        )
-        self._write(file_version="brain.Event:2")
+
+class _EventFile:
+    """The event file of one `fit`, as a `delivery.Tracker`.
+
+    It is written as plain records, so that no TensorFlow op runs on the background thread, and
+    the `tensorboard` package is not needed.
+
+    Args:
+        folder: Where the file is made.
+        first_step: The first step that this `fit` takes.
+    """
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        self._folder = folder
+        self._first_step = first_step
+
+    def connect(self, earlier_records: int) -> int:
+        """Starts a new file. Any older file in the folder is taken to hold the earlier records."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        has_older_files = any(self._folder.glob(f"{_FILE_PREFIX}*"))
+        path = self._folder / f"{_FILE_PREFIX}{time.time():.6f}.tfloop"
+        self._writer = tf.io.TFRecordWriter(str(path))
+        self._write_event(file_version="brain.Event:2")
         # TensorBoard then drops what a killed run logged after its last checkpoint.
         start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
-        self._write(step=self._first_step, session_log=start)
-        return earlier if written else 0
+        self._write_event(step=self._first_step, session_log=start)
+        return earlier_records if has_older_files else 0
 
-    def _send(self, records: list[Mapping[str, Any]], total: int) -> None:
-        summary = tf.compat.v1.Summary
+    def send(self, records: list[Record], total: int) -> None:
+        """Writes one event with the scalars of each record."""
         for record in records:
-            values = [summary.Value(tag=k, simple_value=v) for k, v in scalars(record).items()]
-            self._write(step=record["step"], summary=summary(value=values))
-        self._file.flush()
+            summary = tf.compat.v1.Summary()
+            for name, value in scalars(record).items():
+                summary.value.add(tag=name, simple_value=value)
+            self._write_event(step=record["step"], summary=summary)
+        self._writer.flush()
 
-    def _close(self, trainer: TrainerView) -> None:
-        self._file.close()
+    def close(self) -> None:
+        self._writer.close()
 
-    def _write(self, **fields: Any) -> None:
-        self._file.write(tf.compat.v1.Event(wall_time=time.time(), **fields).SerializeToString())
+    def _write_event(self, **fields: Any) -> None:
+        event = tf.compat.v1.Event(wall_time=time.time(), **fields)
+        self._writer.write(event.SerializeToString())
