@@ -1,58 +1,72 @@
 """Learning-rate schedules, counted in steps, to be given to a Keras optimizer."""
 
-from typing import Any
-
 import keras
+import tensorflow as tf
 from keras.optimizers.schedules import CosineDecay, ExponentialDecay, LearningRateSchedule
 
 from tfloop.errors import InputError
 
 __all__ = ["cosine", "cyclic", "one_cycle", "step_decay"]
 
+_ONE_CYCLE_START_DIVISOR = 25
+_ONE_CYCLE_RISING_SHARE = 0.3
+_ONE_CYCLE_END_FACTOR = 1e-4
+
 
 def step_decay(learning_rate: float, every: int, factor: float = 0.1) -> LearningRateSchedule:
-    """Multiplies the rate by `factor` after each `every` steps.
+    """Returns a schedule that multiplies the rate by `factor` at regular intervals.
 
     Args:
         learning_rate: The rate at the start.
-        every: Steps between cuts.
-        factor: What each cut leaves of the rate.
+        every: The number of steps between two cuts.
+        factor: The share of the rate that is left after a cut.
     """
-    return ExponentialDecay(learning_rate, every, factor, staircase=True)
+    return ExponentialDecay(learning_rate, decay_steps=every, decay_rate=factor, staircase=True)
 
 
 def cosine(learning_rate: float, total_steps: int, warmup_steps: int = 0) -> LearningRateSchedule:
-    """Rises in a line to `learning_rate`, then falls along half a cosine to zero.
+    """Returns a schedule that rises in a straight line, then falls along half a cosine to zero.
 
     Args:
-        learning_rate: The peak.
-        total_steps: The run's length, with the warm-up.
+        learning_rate: The rate at the peak.
+        total_steps: The length of the run, including the warm-up.
         warmup_steps: The length of the rise.
     """
     return _rise_and_fall(
-        learning_rate / (warmup_steps + 1), learning_rate, warmup_steps, total_steps, 0
+        start=learning_rate / (warmup_steps + 1),
+        peak=learning_rate,
+        end_factor=0,
+        rising_steps=warmup_steps,
+        total_steps=total_steps,
     )
 
 
 def one_cycle(learning_rate: float, total_steps: int) -> LearningRateSchedule:
-    """Rises from a 25th of `learning_rate` over 30% of the steps, then falls to a 10,000th.
+    """Returns a schedule that rises over the first 30% of the steps, and falls over the rest.
+
+    It rises in a straight line from a 25th of the peak, and falls along half a cosine to a
+    10,000th of the peak.
 
     Args:
-        learning_rate: The peak.
-        total_steps: The run's length.
+        learning_rate: The rate at the peak.
+        total_steps: The length of the run.
     """
     return _rise_and_fall(
-        learning_rate / 25, learning_rate, int(0.3 * total_steps), total_steps, 1e-4
+        start=learning_rate / _ONE_CYCLE_START_DIVISOR,
+        peak=learning_rate,
+        end_factor=_ONE_CYCLE_END_FACTOR,
+        rising_steps=int(_ONE_CYCLE_RISING_SHARE * total_steps),
+        total_steps=total_steps,
     )
 
 
 def cyclic(low: float, high: float, period: int) -> LearningRateSchedule:
-    """Rises in a line from `low` to `high` and falls back, again and again.
+    """Returns a schedule that rises in a straight line and falls back, again and again.
 
     Args:
         low: The rate at step 0, and at the end of each period.
-        high: The rate at half the period.
-        period: In steps.
+        high: The rate in the middle of each period.
+        period: The number of steps that one rise and one fall take together.
     """
     if not (0 <= low <= high and period >= 2):
         raise InputError("A cyclic schedule needs 0 <= low <= high, and a period of 2 or more.")
@@ -61,30 +75,41 @@ def cyclic(low: float, high: float, period: int) -> LearningRateSchedule:
 
 @keras.saving.register_keras_serializable(package="tfloop")
 class Cyclic(LearningRateSchedule):
+    """The triangular schedule that `cyclic` returns, with the same arguments."""
+
     def __init__(self, low: float, high: float, period: int) -> None:
-        self.low, self.high, self.period = low, high, period
+        self.low = low
+        self.high = high
+        self.period = period
 
-    def __call__(self, step: Any) -> Any:
-        place = keras.ops.cast(keras.ops.mod(step, self.period), "float32") / self.period
-        return self.high - (self.high - self.low) * keras.ops.abs(2 * place - 1)
+    def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
+        step_in_period = keras.ops.mod(step, self.period)
+        phase = keras.ops.cast(step_in_period, "float32") / self.period
+        distance_from_peak = keras.ops.abs(2 * phase - 1)
+        return self.high - (self.high - self.low) * distance_from_peak
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> dict[str, float]:
         return {"low": self.low, "high": self.high, "period": self.period}
 
 
 class AtLeast(LearningRateSchedule):
-    """Another schedule, with a floor."""
+    """A schedule that follows another one, but never falls below the rate `least`."""
 
     def __init__(self, schedule: LearningRateSchedule, least: float) -> None:
-        self._schedule, self._least = schedule, least
+        self._schedule = schedule
+        self._least = least
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: tf.Tensor | int) -> tf.Tensor:
         return keras.ops.maximum(self._schedule(step), self._least)
 
 
-def _rise_and_fall(start: float, peak: float, rise: int, total: int, end: float) -> CosineDecay:
-    if not rise:
-        return CosineDecay(peak, max(total, 1), alpha=end)
+def _rise_and_fall(
+    *, start: float, peak: float, end_factor: float, rising_steps: int, total_steps: int
+) -> CosineDecay:
+    """Returns a line from `start` to `peak`, followed by half a cosine to `peak * end_factor`."""
+    falling_steps = max(total_steps - rising_steps, 1)
+    if not rising_steps:
+        return CosineDecay(peak, falling_steps, alpha=end_factor)
     return CosineDecay(
-        start, max(total - rise, 1), alpha=end, warmup_target=peak, warmup_steps=rise
+        start, falling_steps, alpha=end_factor, warmup_target=peak, warmup_steps=rising_steps
     )

@@ -15,6 +15,15 @@ def oracle(truth, scores):
     return roc_auc_score(truth, ranks), average_precision_score(truth, ranks)
 
 
+def class_areas(labels, scores):
+    columns = ranking.columns(labels, scores)
+    return np.transpose([ranking.Ranks.of(*column).areas() for column in columns])
+
+
+def micro_areas(labels, scores):
+    return ranking.Ranks.pooled(labels, scores).areas()
+
+
 def draw_scores(kind, rng, shape, dtype):
     limits = np.finfo(dtype)
     extremes = [-np.inf, limits.min, -1, -0.0, 0.0, limits.tiny, 1, limits.max, np.inf]
@@ -36,9 +45,9 @@ def test_areas_equal_scikit_learn(shape, kind, dtype):
     before = scores.copy()
 
     expected = np.transpose([oracle(*pair) for pair in zip(labels.T, scores.T)])
-    np.testing.assert_allclose(ranking.areas(labels, scores), expected, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(class_areas(labels, scores), expected, rtol=0, atol=1e-12)
     micro = oracle(labels.ravel(), scores.ravel())
-    np.testing.assert_allclose(ranking.micro_areas(labels, scores), micro, rtol=0, atol=1e-12)
+    np.testing.assert_allclose(micro_areas(labels, scores), micro, rtol=0, atol=1e-12)
     np.testing.assert_array_equal(scores, before)
 
 
@@ -47,23 +56,23 @@ def test_pair_counts_beyond_32_bits():
     labels = rng.random((100_000, 2)) < 0.5
     scores = (rng.normal(size=labels.shape) + labels).astype(np.float32)
     expected = oracle(labels.ravel(), scores.ravel())
-    assert ranking.micro_areas(labels, scores) == pytest.approx(expected, abs=1e-12)
+    assert micro_areas(labels, scores) == pytest.approx(expected, abs=1e-12)
 
 
 def test_a_nan_score_spoils_only_its_class():
     labels = np.array([[True, True], [False, False]])
     scores = np.array([[np.nan, 1.0], [0.0, 0.0]])
-    np.testing.assert_array_equal(ranking.areas(labels, scores), [[np.nan, 1], [np.nan, 1]])
-    assert np.isnan(ranking.micro_areas(labels, scores)).all()
+    np.testing.assert_array_equal(class_areas(labels, scores), [[np.nan, 1], [np.nan, 1]])
+    assert np.isnan(micro_areas(labels, scores)).all()
 
 
 def test_no_examples_give_nan_without_a_warning():
     labels, scores = np.zeros((0, 3), bool), np.zeros((0, 3), np.float32)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        roc, ap = ranking.areas(labels, scores)
+        roc, ap = class_areas(labels, scores)
         assert roc.shape == ap.shape == (3,)
-        assert np.isnan([*roc, *ap, *ranking.micro_areas(labels, scores), ranking.macro(roc)]).all()
+        assert np.isnan([*roc, *ap, *micro_areas(labels, scores), ranking.macro(roc)]).all()
 
 
 def test_macro_leaves_out_undefined_classes():

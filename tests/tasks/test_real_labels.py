@@ -67,7 +67,7 @@ def assert_as_scikit_learn(found):
 @pytest.mark.slow
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_every_heads_figures_are_scikit_learns(replicas):
-    assert_as_scikit_learn(real_labels.figures(support.strategy(replicas)))
+    assert_as_scikit_learn(real_labels.epoch_metrics(support.strategy(replicas)))
 
 
 @pytest.mark.slow

@@ -7,48 +7,57 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.types.experimental import TensorLike
 
 from tfloop.cluster import placement
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError, listing, log
 from tfloop.metrics import histogram, host_ranking, ranking, shapes
-from tfloop.metrics.counts import decision_figures
+from tfloop.metrics.counts import DecisionCounts, decision_metrics
 from tfloop.metrics.device_ranking import DeviceRanking
 from tfloop.metrics.store import ScoreStore, row_bytes
 from tfloop.metrics.variables import summed_on_read
 from tfloop.util.graphs import traced
 
-MEMORY_CAP = 256 << 20
-_MOST_CELLS, _CELLS_AT_ONCE = 1 << 23, 1 << 19
+MEMORY_CAP = 256 << 20  # The bytes of scores and labels that a replica keeps by default.
+_CELLS_AT_ONCE = 1 << 19
+_MOST_CLASSES_NAMED = 20
 
 
 class _Census(NamedTuple):
-    """What the replicas have counted since the last reset."""
+    """What the replicas of all workers have counted since the last reset.
+
+    Attributes:
+        examples: How many examples there were.
+        nans: How many scores were NaN.
+        totals: The negatives and the positives of each class, in the shape (2, classes).
+        local_rows: How many examples each of this worker's replicas has.
+        most_positives: The most positive labels that any one replica has.
+    """
 
     examples: int
     nans: int
-    totals: np.ndarray  # The negatives and the positives of each class, as (2, classes).
-    local_rows: list[int]  # The examples on each of this worker's replicas.
-    most_positives: int  # On any one replica.
+    totals: np.ndarray
+    local_rows: list[int]
+    most_positives: int
 
 
 @dataclasses.dataclass(frozen=True)
-class _Functions:
-    """The graphs that give a result. Kept in here, they stay out of a model that is saved."""
+class _Graphs:
+    """The traced functions behind an eager result. In here, they stay out of a saved model."""
 
-    ranking: DeviceRanking
+    device_ranking: DeviceRanking
     count_labels: Callable[[], tuple[tf.Tensor, ...]]
-    binned: Callable[[], tf.Tensor]
+    binned_values: Callable[[], tf.Tensor]
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
 class AUC(keras.metrics.Metric):
-    """Macro AUC-ROC and average precision, equal to scikit-learn's.
+    """A Keras metric for macro AUC-ROC and average precision, equal to scikit-learn's.
 
-    The scores stay on the device, up to `capacity` examples; past that the result comes from a
+    The scores stay on the device, up to `capacity` examples. Past that the result comes from a
     histogram, with a warning. A class without positives or negatives is left out of the mean. A
-    NaN score makes the result NaN. An example or a label with a `sample_weight` of zero is left
-    out; other weights make no difference.
+    NaN score makes the result NaN.
 
     Args:
         num_classes: The width of the scores. Labels are rows of that width, or class indices.
@@ -56,8 +65,10 @@ class AUC(keras.metrics.Metric):
         softmax: Whether the classes exclude each other. Logits then rank by log-probability.
         capacity: How many examples are scored exactly. The default fills 256 MiB. With 0 there is
             only the histogram, which costs least when the result is read often.
-        micro: Whether to add `auc_roc_micro` and `auc_pr_micro`.
-        name, dtype: As for any Keras metric.
+        micro: Whether to add `auc_roc_micro` and `auc_pr_micro`, which are taken over all
+            (example, class) pairs together.
+        name: The metric's name, as for any Keras metric.
+        dtype: The metric's data type, as for any Keras metric. The results are always float64.
     """
 
     def __init__(
@@ -69,7 +80,7 @@ class AUC(keras.metrics.Metric):
         capacity: int | None = None,
         micro: bool = False,
         name: str = "auc",
-        dtype: Any = None,
+        dtype: str | keras.DTypePolicy | None = None,
     ) -> None:
         super().__init__(name=name, dtype=dtype)
         if num_classes < 1 or (capacity or 0) < 0:
@@ -77,191 +88,267 @@ class AUC(keras.metrics.Metric):
         num_classes = int(num_classes)  # It may be NumPy's, as from `labels.max() + 1`.
         if capacity is None:
             capacity = MEMORY_CAP // row_bytes(num_classes)
-        self.num_classes, self.capacity = num_classes, capacity
-        self.from_logits, self.softmax, self.micro = from_logits, softmax, micro
-        # A histogram that is read often must be small; few classes can afford more bins each.
-        wanted = 1 << ((1 << 13) // num_classes).bit_length()
-        affordable = 1 << (_MOST_CELLS // num_classes).bit_length() - 1
-        self._bins = max(min(max(wanted, 2048 if capacity else 256), 8192, affordable), 256)
+        self.num_classes = num_classes
+        self.capacity = capacity
+        self.from_logits = from_logits
+        self.softmax = softmax
+        self.micro = micro
+        self._bins = histogram.choose_bins(num_classes, read_often=not capacity)
         size = histogram.size(num_classes, self._bins)
-        with summed_on_read():
+        with summed_on_read():  # Checkpoints rest on the order of these two.
             self._counts = self.add_variable((size,), "zeros", dtype="float64", name="counts")
             self._used = self.add_variable((), "zeros", dtype="int64", name="used")
         self._group = ReplicaGroup(tf.distribute.get_strategy())
         self._store = None
         if capacity:
             self._store = ScoreStore(self._group, capacity, num_classes)
-            self._functions = _Functions(
-                ranking=DeviceRanking(
-                    self._group, self._store, num_classes, softmax and from_logits
+            self._graphs = _Graphs(
+                device_ranking=DeviceRanking(
+                    self._group, self._store, num_classes, softmax=softmax and from_logits
                 ),
                 count_labels=traced(self._count_labels),
-                binned=traced(self._binned_over_replicas),
+                binned_values=traced(self._binned_over_replicas),
             )
-        self._names = ["auc_roc", "auc_pr", "auc_roc_micro", "auc_pr_micro"][: 4 if micro else 2]
+        self._result_names = ["auc_roc", "auc_pr"]
+        if micro:
+            self._result_names += ["auc_roc_micro", "auc_pr_micro"]
         self._class_names: Sequence[str] = ()
-        self._said: set[str] = set()
+        self._warned_topics: set[str] = set()
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
+    ) -> None:
+        """Counts a batch in the histogram, and keeps its scores while there is room.
+
+        Args:
+            y_true: The labels, as rows of `num_classes` values or as class indices.
+            y_pred: The scores, in the shape (examples, num_classes).
+            sample_weight: A weight for each example or for each label. Those with a weight of zero
+                are left out. Other weights make no difference.
+        """
         scores = shapes.score_rows(y_pred, self.num_classes)
-        positive = shapes.positives(y_true, self.num_classes, self.softmax)
+        positive = shapes.positives(y_true, self.num_classes, exclusive=self.softmax)
         mask = shapes.label_mask(sample_weight, scores)
         tf.raw_ops.ResourceScatterAdd(
             resource=self._counts.value.handle,
-            indices=histogram.cells(positive, self._log_odds(scores), mask, self._bins),
+            indices=histogram.cell_indices(positive, self._log_odds(scores), mask, self._bins),
             updates=tf.constant(1, tf.float64),
         )
-        if self._store:
-            if mask.shape[1] > 1:  # The histogram tells these from scores that really are NaN.
-                scores = tf.where(mask, scores, np.nan)
-            mask = tf.reduce_any(mask, 1)
-            self._store.append(tf.convert_to_tensor(self._used.value), positive, scores, mask)
-            self._used.value.assign_add(tf.reduce_sum(tf.cast(mask, tf.int64)))
+        if not self._store:
+            return
+        if mask.shape[1] > 1:
+            # NaN marks a masked label in the store. The histogram counts the real NaN scores.
+            scores = tf.where(mask, scores, np.nan)
+        kept = tf.reduce_any(mask, axis=1)
+        self._store.append(tf.convert_to_tensor(self._used.value), positive, scores, kept)
+        self._used.value.assign_add(tf.reduce_sum(tf.cast(kept, tf.int64)))
 
     def result(self) -> dict[str, tf.Tensor]:
-        """`auc_roc` and `auc_pr`. Inside XLA they come from the histogram, which compiles."""
+        """Returns `auc_roc` and `auc_pr`, and their micro averages if those were asked for.
+
+        Inside XLA, and in a graph with several replicas, they come from the histogram.
+        """
         if not self._store or tf.__internal__.get_enclosing_xla_context():
             values = self._binned_over_replicas()
         elif tf.executing_eagerly():
-            values = self._eager_result(self._store)
+            values = self._eager_values(self._store)
         else:
-            values = self._in_graph(self._store)
-        return {name: tf.cast(values[i], tf.float64) for i, name in enumerate(self._names)}
+            values = self._graph_values(self._store)
+        return {
+            name: tf.cast(values[index], tf.float64)
+            for index, name in enumerate(self._result_names)
+        }
 
     def get_config(self) -> dict[str, Any]:
-        names = ("num_classes", "from_logits", "softmax", "capacity", "micro")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+        """Returns the arguments with which Keras makes this metric again."""
+        return {
+            **super().get_config(),
+            "num_classes": self.num_classes,
+            "from_logits": self.from_logits,
+            "softmax": self.softmax,
+            "capacity": self.capacity,
+            "micro": self.micro,
+        }
 
     def _log_odds(self, scores: tf.Tensor) -> tf.Tensor:
-        if self.from_logits and not self.softmax:
-            return scores
-        log_p = tf.nn.log_softmax(scores) if self.from_logits else tf.math.log(scores)
-        return log_p - tf.math.log(tf.abs(tf.math.expm1(log_p)))
+        """Returns log(p / (1 - p)) for each score's probability p, which the histogram bins."""
+        if not self.from_logits:
+            log_probabilities = tf.math.log(scores)
+        elif self.softmax:
+            log_probabilities = tf.nn.log_softmax(scores)
+        else:
+            return scores  # A sigmoid's logits are log-odds already.
+        complements = tf.abs(tf.math.expm1(log_probabilities))
+        return log_probabilities - tf.math.log(complements)
 
-    def _binned(self, counts: tf.Tensor) -> tf.Tensor:
+    def _binned_over_replicas(self) -> tf.Tensor:
+        """Returns the value of each result, approximated from the histograms of all replicas."""
+        return self._binned_values(tf.convert_to_tensor(self._counts.value))
+
+    def _binned_values(self, counts: tf.Tensor) -> tf.Tensor:
+        """Returns the value of each result, approximated from a histogram's counts."""
         table = histogram.table(counts, self.num_classes)
         # Some classes at a time, as the working copies are several times the counts.
         width = _CELLS_AT_ONCE // self._bins
-        parts = [
-            histogram.areas(table[..., at : at + width]) for at in range(0, self.num_classes, width)
-        ]
-        values = [histogram.macro(tf.concat(areas, 0)) for areas in zip(*parts)]
+        starts = range(0, self.num_classes, width)
+        parts = [histogram.areas(table[..., start : start + width]) for start in starts]
+        auc_roc = tf.concat([part.auc_roc for part in parts], axis=0)
+        average_precision = tf.concat([part.average_precision for part in parts], axis=0)
+        values = [histogram.macro(auc_roc), histogram.macro(average_precision)]
         if self.micro:
-            values += [a[0] for a in histogram.areas(tf.reduce_sum(table, 2, keepdims=True))]
+            pooled = histogram.areas(tf.reduce_sum(table, axis=2, keepdims=True))
+            values += [pooled.auc_roc[0], pooled.average_precision[0]]
         return tf.where(histogram.nan_count(counts) > 0, np.float64("nan"), tf.stack(values))
 
-    def _ranked_on_host(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        softmax = self.softmax and self.from_logits
-        exchange = self._group.exchange
-        areas = host_ranking.areas(exchange, labels, scores, softmax=softmax, micro=self.micro)
-        return self._figures(areas)
+    def _eager_values(self, store: ScoreStore) -> np.ndarray:
+        """Returns the value of each result over all workers, each of which must call this.
 
-    def _figures(self, areas: np.ndarray) -> np.ndarray:
-        """Returns the value of each name, from the areas of each class and of all together."""
-        macro = [ranking.macro(by_class) for by_class in areas[:, :-1]]
-        return np.array([*macro, *areas[:, -1]][: len(self._names)])
-
-    def _eager_result(self, store: ScoreStore) -> Any:
-        """Returns the figures over all replicas of all workers, each of which must call this."""
-        group = self._group
+        The values are exact if the store had room for all examples.
+        """
         census = self._take_census()
         if census.nans:
-            self._say("nan", f"{census.nans:,} scores are NaN, so the AUCs are NaN.")
-            return np.full(len(self._names), np.nan)
+            self._warn_once("nan", f"{census.nans:,} scores are NaN, so the AUCs are NaN.")
+            return np.full(len(self._result_names), np.nan)
         if census.examples:
-            self._name_missing_classes(census.totals)
+            negatives, positives = census.totals
+            self._warn_of_empty_classes(positives, "positive")
+            self._warn_of_empty_classes(negatives, "negative")
         if census.examples > self.capacity:
-            self._say(
+            self._warn_once(
                 "capacity",
                 f"{census.examples:,} examples are more than the {self.capacity:,} that are kept "
                 "for exact AUCs, so these come from a histogram and are approximate. Raise "
                 "auc_capacity.",
             )
-            with group.watching_workers():
-                return self._functions.binned().numpy()
-        if group.on_host:
-            return self._ranked_on_host(*store.read_local(census.local_rows))
-        ranker = self._functions.ranking
-        return self._figures(ranker.areas(census.local_rows, census.most_positives, census.totals))
+            with self._group.watching_workers():
+                return self._graphs.binned_values().numpy()
+        if self._group.on_host:
+            labels, scores = store.read_local(census.local_rows)
+            return self._rank_on_host(labels, scores)
+        areas = self._graphs.device_ranking.areas(
+            census.local_rows, census.most_positives, census.totals
+        )
+        return self._values_from_areas(areas)
+
+    def _graph_values(self, store: ScoreStore) -> tf.Tensor:
+        """Returns the value of each result in a graph, as Keras's own `fit` needs it.
+
+        With one replica and room for all examples, NumPy ranks the scores exactly.
+        """
+        used = tf.convert_to_tensor(self._used.value)
+        if self._group.replicas > 1:  # A graph can reach only its own replica's scores.
+            return self._binned_over_replicas()
+
+        def rank(rows: np.ndarray) -> np.ndarray:
+            labels, scores = store.unpack(rows)
+            return self._rank_on_host(labels, scores)
+
+        def exact_values() -> tf.Tensor:
+            return tf.numpy_function(rank, [store.read_packed(used)], tf.float64)
+
+        has_nans = histogram.nan_count(tf.convert_to_tensor(self._counts.value)) > 0
+        needs_histogram = (used > self.capacity) | has_nans
+        return tf.cond(needs_histogram, self._binned_over_replicas, exact_values)
+
+    def _rank_on_host(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """Returns the exact value of each result, by NumPy. Every worker must call this."""
+        areas = host_ranking.areas(
+            self._group.exchange,
+            labels,
+            scores,
+            softmax=self.softmax and self.from_logits,
+            micro=self.micro,
+        )
+        return self._values_from_areas(areas)
+
+    def _values_from_areas(self, areas: np.ndarray) -> np.ndarray:
+        """Returns the value of each result, given the two areas of each class and of all pairs."""
+        auc_roc, average_precision = areas
+        values = [ranking.macro(auc_roc[:-1]), ranking.macro(average_precision[:-1])]
+        if self.micro:
+            values += [auc_roc[-1], average_precision[-1]]
+        return np.array(values)
 
     def _take_census(self) -> _Census:
-        """Reads back a few counts from each replica, and sums them over the workers."""
-        local = np.stack([counts.numpy() for counts in self._functions.count_labels()])
+        """Reads back the counts of `_count_labels`, and sums them over the workers."""
+        by_replica = np.stack([counts.numpy() for counts in self._graphs.count_labels()])
         exchange = self._group.exchange
-        summed = exchange.total(local.sum(axis=0))
-        local_positives = local[:, 2 + self.num_classes :].sum(axis=1)
+        summed = exchange.total(by_replica.sum(axis=0))
+        positives_by_replica = by_replica[:, -self.num_classes :].sum(axis=1)
+        most_positives = exchange.largest([positives_by_replica.max()])[0]
         return _Census(
             examples=int(summed[0]),
             nans=int(summed[1]),
             totals=summed[2:].reshape(2, self.num_classes),
-            local_rows=local[:, 0].astype(int).tolist(),
-            most_positives=int(exchange.largest([local_positives.max()])[0]),
+            local_rows=by_replica[:, 0].astype(int).tolist(),
+            most_positives=int(most_positives),
         )
 
     def _count_labels(self) -> tuple[tf.Tensor, ...]:
-        """Gives each replica's rows, NaN scores, negatives by class and positives by class."""
+        """Returns a vector of counts for each local replica. It runs as a graph.
+
+        The vector holds the examples, the NaN scores, the negatives of each class, and the
+        positives of each class.
+        """
 
         def count(replica: int) -> tf.Tensor:
             counts, used = self._group.own([self._counts, self._used], replica)
-            by_class = tf.reduce_sum(histogram.table(counts, self.num_classes), 1)
-            both = tf.stack([tf.cast(used, tf.float64), histogram.nan_count(counts)])
-            return tf.concat([both, tf.reshape(by_class, [-1])], 0)
+            by_class = tf.reduce_sum(histogram.table(counts, self.num_classes), axis=1)
+            examples_and_nans = tf.stack([tf.cast(used, tf.float64), histogram.nan_count(counts)])
+            return tf.concat([examples_and_nans, tf.reshape(by_class, [-1])], axis=0)
 
         results = self._group.run(count)
         placement.keep_results_in_place()
         return results
 
-    def _binned_over_replicas(self) -> tf.Tensor:
-        return self._binned(tf.convert_to_tensor(self._counts.value))
+    def _warn_of_empty_classes(self, counts: np.ndarray, kind: str) -> None:
+        """Names the classes whose count of "positive" or "negative" examples is zero."""
+        empty = np.flatnonzero(counts == 0).tolist()
+        if not empty:
+            return
+        if self._class_names:
+            names = [self._class_names[index] for index in empty]
+        else:
+            names = [str(index) for index in empty]
+        noun = "classes" if len(names) > 1 else "class"
+        self._warn_once(
+            f"{kind} {empty}",
+            f"Left out of the macro means, having no {kind} example: "
+            f"{noun} {listing(names, _MOST_CLASSES_NAMED, '; ')}.",
+        )
 
-    def _in_graph(self, store: ScoreStore) -> tf.Tensor:
-        used = tf.convert_to_tensor(self._used.value)
-
-        def rank(rows: np.ndarray) -> np.ndarray:
-            return self._ranked_on_host(*store.unpacked(rows))
-
-        def exact() -> tf.Tensor:
-            return tf.numpy_function(rank, [store.read_own(used)], tf.float64)
-
-        # A graph can reach only its own replica's scores.
-        if self._group.replicas > 1:
-            return self._binned_over_replicas()
-        spoiled = histogram.nan_count(tf.convert_to_tensor(self._counts.value)) > 0
-        return tf.cond((used > self.capacity) | spoiled, self._binned_over_replicas, exact)
-
-    def _name_missing_classes(self, totals: np.ndarray) -> None:
-        for label, kind in ((1, "positive"), (0, "negative")):
-            missing = np.flatnonzero(totals[label] == 0).tolist()
-            names = [self._class_names[i] if self._class_names else str(i) for i in missing]
-            if names:
-                self._say(
-                    f"{kind} {missing}",
-                    f"Left out of the macro means, having no {kind} example: "
-                    f"class{'es' * (len(names) > 1)} {listing(names, 20, '; ')}.",
-                )
-
-    def _say(self, topic: str, message: str) -> None:
-        if topic not in self._said and self._group.is_chief:
-            self._said.add(topic)
+    def _warn_once(self, topic: str, message: str) -> None:
+        """Logs a warning on the chief, unless there has already been one on that topic."""
+        if topic not in self._warned_topics and self._group.is_chief:
+            self._warned_topics.add(topic)
             log.warning(message)
 
 
-class RunningFigures(AUC):
-    """For labels that do not exclude each other: binned AUCs, and the F1 that their counts hold."""
+class RunningMetrics(AUC):
+    """The training metrics for classes that do not exclude each other, all from one histogram.
+
+    They are the approximate AUCs, the F1, and the accuracy if there is a single class.
+    """
 
     def __init__(self, num_classes: int, from_logits: bool) -> None:
         super().__init__(num_classes, from_logits=from_logits, capacity=0)
 
     def result(self) -> dict[str, tf.Tensor]:
         cells = tf.convert_to_tensor(self._counts.value)
+        # A class is predicted for the scores in the upper half of its bins.
         halves = tf.reshape(histogram.table(cells, self.num_classes), [2, 2, -1, self.num_classes])
-        totals = tf.reduce_sum(halves, 2)  # By label, decision and class.
-        actual, chosen = tf.reduce_sum(totals[1], 0), tf.reduce_sum(totals[:, 1], 0)
-        examples = tf.reduce_sum(totals[..., 0])
-        return {
-            **dict(zip(self._names, tf.unstack(self._binned(cells)))),
-            **decision_figures(totals[1, 1], actual, chosen, examples, exclusive=False),
-        }
+        confusion = tf.reduce_sum(halves, axis=2)  # Its axes are (label, decision, class).
+        counts = DecisionCounts(
+            hits=confusion[1, 1],
+            actual=tf.reduce_sum(confusion[1], axis=0),
+            predicted=tf.reduce_sum(confusion[:, 1], axis=0),
+            examples=tf.reduce_sum(confusion[..., 0]),
+        )
+        aucs = dict(zip(self._result_names, tf.unstack(self._binned_values(cells))))
+        return {**aucs, **decision_metrics(counts, exclusive=False)}
+
+
+# The loop needs these three. They are no methods, so that they stay out of AUC's public interface.
 
 
 def histogram_of(metric: AUC) -> keras.Variable:
@@ -270,9 +357,10 @@ def histogram_of(metric: AUC) -> keras.Variable:
 
 
 def figure_names(metric: AUC) -> list[str]:
-    return metric._names
+    """Returns the names of the AUCs in a metric's result, without computing them."""
+    return metric._result_names
 
 
 def name_classes(metric: AUC, names: Sequence[str]) -> None:
-    """For its warnings."""
+    """Gives a metric the names of its classes, which its warnings then use in place of numbers."""
     metric._class_names = names

@@ -1,16 +1,18 @@
-"""Exact AUCs, worked out on the replicas that hold the scores.
+"""Computes exact AUCs on the replicas that hold the scores.
 
 Both areas follow from counts: for each positive example, how many negatives and how many positives
 score at least as high. So the scores never leave their replicas. The replicas share only the scores
 of their positives, which serve as thresholds. Each then counts its own scores against those
 thresholds, and the counts are summed.
 
-Memory is bounded twice over. A replica takes its scores a chunk at a time, and very many positives
-are taken in several rounds.
+Memory is bounded twice over. A replica takes its scores a *chunk* at a time, and very many
+positives are taken in several *rounds*. In a round, each replica has a fixed number of *slots* for
+its positives.
 """
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -25,6 +27,23 @@ _POSITIVES_IN_A_ROUND = 1 << 20
 # A CPU works on several numbers at once, and rounds `exp` otherwise for those left over. With a
 # multiple of this many rows none is left over, so equal rows get equal log-probabilities.
 _ROW_MULTIPLE = 64
+
+# One tensor for each of this worker's replicas.
+_ByReplica: TypeAlias = Sequence[tf.Tensor]
+
+
+class _Chunk(NamedTuple):
+    """Some rows of a replica's store. Each field has the shape (rows, classes).
+
+    Attributes:
+        scores: The scores in float64, with zeros where a label is not known.
+        positive: True where a label is known and positive.
+        known: True where a label is known. It is false in the rows that are not in use.
+    """
+
+    scores: tf.Tensor
+    positive: tf.Tensor
+    known: tf.Tensor
 
 
 class _Thresholds(NamedTuple):
@@ -45,6 +64,9 @@ class _Thresholds(NamedTuple):
 
 class DeviceRanking:
     """Ranks the scores in a store. Every worker must call `areas` together.
+
+    The methods whose names begin with `_rank_` are the stages of a round. Each is traced as a graph
+    of its own, and `_run_round` calls them in order.
 
     Args:
         group: The replicas that hold the store.
@@ -76,171 +98,212 @@ class DeviceRanking:
             totals: The negatives and positives of each class on all replicas, as (2, classes).
         """
         slots = self._slots_for(most_positives)
-        chunks = self._chunks(rows)
+        chunks = self._chunk_bounds(rows)
         sums = np.zeros((2, self._classes + 1))
         for first in range(0, most_positives, slots):
-            sums += self._one_round(chunks, first, slots, totals)
+            sums += self._run_round(chunks, first, slots, totals)
         negatives, positives = np.column_stack([totals, totals.sum(axis=1)])
         defined = (negatives > 0) & (positives > 0)
-        wrong_pairs, precisions = sums[:, defined]
+        misordered_pairs, precision_sums = sums[:, defined]
         areas = np.full(sums.shape, np.nan)
-        areas[0, defined] = 1 - wrong_pairs / (positives * negatives)[defined]
-        areas[1, defined] = precisions / positives[defined]
+        areas[0, defined] = 1 - misordered_pairs / (positives * negatives)[defined]
+        areas[1, defined] = precision_sums / positives[defined]
         return areas
 
     def _slots_for(self, positives: int) -> int:
         """Returns how many positives a replica shares in a round.
 
-        It is a power of two, because each new size is traced again.
+        Below the limit it is a power of two, because each new size is traced again.
         """
-        wanted = 1 << max(positives - 1, 0).bit_length()
-        return min(wanted, max(_POSITIVES_IN_A_ROUND // self._group.replicas, 1))
+        next_power_of_two = 1 << max(positives - 1, 0).bit_length()
+        limit = max(_POSITIVES_IN_A_ROUND // self._group.replicas, 1)
+        return min(next_power_of_two, limit)
 
-    def _chunks(self, rows: list[int]) -> list[list[tf.Tensor]]:
-        """Returns, for each chunk and local replica, its start, its stop and the rows in use."""
-        most = max(*rows, 1)
-        count = math.ceil(most * self._classes / _SCORES_IN_A_CHUNK)
-        height = _ROW_MULTIPLE * math.ceil(most / count / _ROW_MULTIPLE)
-        return [
-            [tf.constant([start, start + height, used], tf.int64) for used in rows]
-            for start in range(0, most, height)
-        ]
+    def _chunk_bounds(self, rows: list[int]) -> list[_ByReplica]:
+        """Cuts the store into chunks of equal height, given each local replica's rows in use.
 
-    def _one_round(
-        self, chunks: list[list[tf.Tensor]], first: int, slots: int, totals: np.ndarray
+        Returns:
+            For each chunk and local replica, a vector of three numbers: the chunk's first row, the
+            row after its last, and the replica's rows in use.
+        """
+        most_rows = max(*rows, 1)
+        chunk_count = math.ceil(most_rows * self._classes / _SCORES_IN_A_CHUNK)
+        height = _ROW_MULTIPLE * math.ceil(most_rows / chunk_count / _ROW_MULTIPLE)
+        chunks: list[_ByReplica] = []
+        for start in range(0, most_rows, height):
+            chunks.append([tf.constant([start, start + height, used], tf.int64) for used in rows])
+        return chunks
+
+    def _run_round(
+        self, chunks: list[_ByReplica], first: int, slots: int, totals: np.ndarray
     ) -> np.ndarray:
-        """Returns the sums of `_rank_finish` for each replica's positives from its `first` on."""
+        """Ranks `slots` positives of each replica, from its positive numbered `first` on.
+
+        It returns the sums that `_rank_finish` describes.
+        """
         collected, next_slots = self._traced_begin(np.int64(first), slots)
-        for chunk in chunks:
-            collected, next_slots = self._traced_collect(chunk, collected, next_slots)
+        for bounds in chunks:
+            collected, next_slots = self._traced_collect(bounds, collected, next_slots)
         with self._group.watching_workers():
             thresholds, counts = self._traced_share(collected)
-            for chunk in chunks:
-                counts = self._traced_count(chunk, thresholds, counts)
+            for bounds in chunks:
+                counts = self._traced_count(bounds, thresholds, counts)
             return self._traced_finish(thresholds, counts, totals).numpy()
 
-    def _on_replicas(self, step: Any) -> tuple[Any, ...]:
-        """Traces `step(replica)`, which gives a pair, and returns its two parts by replica."""
-        results = self._group.run(step)
-        placement.keep_results_in_place()
-        return tuple(zip(*results))
+    def _rank_begin(self, first: tf.Tensor, slots: int) -> tuple[_ByReplica, _ByReplica]:
+        """Gives each replica empty slots, and the number of the slot to fill next.
 
-    def _read(self, replica: int, chunk: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Returns a chunk's float64 scores, its positive labels, and which labels are known."""
-        start, stop, used = tf.unstack(chunk)
-        rows = tf.range(start, stop)
-        positive, scores = self._store.read_rows(replica, tf.minimum(rows, used))
-        known = (rows < used)[:, None] & ~tf.math.is_nan(scores)
-        scores = tf.cast(scores, tf.float64)
-        if self._softmax:
-            scores -= tf.reduce_max(scores, 1, keepdims=True)
-            scores -= tf.math.log(tf.reduce_sum(tf.exp(scores), 1, keepdims=True))
-        return tf.where(known, scores, np.float64(0)), positive & known, known
-
-    def _rank_begin(self, first: tf.Tensor, slots: int) -> tuple[Any, ...]:
-        """Gives each replica empty slots, and the slot to fill next.
-
-        That slot is negative, so that the `first` positives, which earlier rounds took, get none.
+        That number is `-first`, so that the positives which earlier rounds took get no slot.
         """
 
-        def step(replica: int) -> tuple[tf.Tensor, tf.Tensor]:
+        def begin(replica: int) -> tuple[tf.Tensor, tf.Tensor]:
             return tf.zeros([slots, 2], tf.float64), -first
 
-        return self._on_replicas(step)
+        return self._run_for_pairs(begin)
 
-    def _rank_collect(self, chunk: Any, collected: Any, next_slots: Any) -> tuple[Any, ...]:
-        """Puts a chunk's positives into the next slots, each as its score and its class plus one.
+    def _rank_collect(
+        self, bounds: _ByReplica, collected: _ByReplica, next_slots: _ByReplica
+    ) -> tuple[_ByReplica, _ByReplica]:
+        """Puts a chunk's positives into the next slots, and returns both arguments updated.
 
-        Those that come before the first slot or after the last belong to other rounds.
+        A slot holds a score and its class plus one, so that zeros mean an empty slot. Positives
+        that come before the first slot or after the last belong to other rounds.
         """
 
-        def step(replica: int) -> tuple[tf.Tensor, tf.Tensor]:
-            scores, positive, _ = self._read(replica, chunk[replica])
-            places = tf.where(positive)
+        def collect(replica: int) -> tuple[tf.Tensor, tf.Tensor]:
+            chunk = self._read_chunk(replica, bounds[replica])
+            places = tf.where(chunk.positive)  # The row and the class of each positive.
             classes = tf.cast(places[:, 1], tf.float64)
-            entries = tf.stack([tf.gather_nd(scores, places), classes + 1], 1)
+            entries = tf.stack([tf.gather_nd(chunk.scores, places), classes + 1], axis=1)
             ones = tf.ones_like(places[:, 1])
-            slot = next_slots[replica] + tf.cumsum(ones, exclusive=True)
+            slot_numbers = next_slots[replica] + tf.cumsum(ones, exclusive=True)
             slots = collected[replica].shape[0]
             # A segment sum drops the entries whose segment is negative.
-            slot = tf.where(slot < slots, tf.maximum(slot, -1), np.int64(-1))
-            placed = tf.math.unsorted_segment_sum(entries, slot, slots)
+            segments = tf.where(slot_numbers < slots, tf.maximum(slot_numbers, -1), np.int64(-1))
+            placed = tf.math.unsorted_segment_sum(entries, segments, slots)
             return collected[replica] + placed, next_slots[replica] + tf.reduce_sum(ones)
 
-        return self._on_replicas(step)
+        return self._run_for_pairs(collect)
 
-    def _rank_share(self, collected: Any) -> tuple[Any, ...]:
+    def _rank_share(self, collected: _ByReplica) -> tuple[Sequence[_Thresholds], _ByReplica]:
         """Gives each replica the positives of all replicas as thresholds, and empty counts."""
-        group = self._group
 
-        def step(replica: int) -> tuple[_Thresholds, tf.Tensor]:
-            entries = collected[replica]
-            slots = entries.shape[0]
-            if group.replicas > 1:
-                before = group.first_replica + replica
-                after = group.replicas - before - 1
-                entries = group.all_sum(tf.pad(entries, [[before * slots, after * slots], [0, 0]]))
-            scores, classes = tf.unstack(entries, axis=1)
-            classes = tf.where(classes > 0, classes - 1, np.float64(self._classes))
+        def share(replica: int) -> tuple[_Thresholds, tf.Tensor]:
+            entries = self._gather_slots(replica, collected[replica])
+            scores, classes_plus_one = tf.unstack(entries, axis=1)
+            is_filled = classes_plus_one > 0
+            classes = tf.where(is_filled, classes_plus_one - 1, np.float64(self._classes))
             sorted_scores = tf.sort(scores)
-            bins = _bin_count(sorted_scores)
-            keys = tf.sort(_keys(classes, _bins(sorted_scores, scores), bins))
+            bin_count = _bin_count(sorted_scores)
+            keys = tf.sort(_keys(classes, _bins(sorted_scores, scores), bin_count))
             whole_keys = tf.cast(keys, tf.int64)
-            thresholds = _Thresholds(sorted_scores, keys, whole_keys // bins, whole_keys % bins)
-            return thresholds, tf.zeros([2, 2, bins], tf.float64)
+            thresholds = _Thresholds(
+                scores=sorted_scores,
+                keys=keys,
+                classes=whole_keys // bin_count,
+                score_bins=whole_keys % bin_count,
+            )
+            return thresholds, tf.zeros([2, 2, bin_count], tf.float64)
 
-        return self._on_replicas(step)
+        return self._run_for_pairs(share)
 
-    def _rank_count(self, chunk: Any, thresholds: Any, counts: Any) -> tuple[tf.Tensor, ...]:
-        """Adds a chunk to the counts, whose axes are (by score or by key, label, bin)."""
+    def _rank_count(
+        self, bounds: _ByReplica, thresholds: Sequence[_Thresholds], counts: _ByReplica
+    ) -> _ByReplica:
+        """Counts a chunk's labels by their bins among the thresholds, and adds that to `counts`.
 
-        def step(replica: int) -> tf.Tensor:
-            own: _Thresholds = thresholds[replica]
-            scores, positive, known = self._read(replica, chunk[replica])
-            bins = _bin_count(own.scores)
-            by_score = _bins(own.scores, scores)
+        The counts have the axes (ranking, label, bin). The first ranking is by score, for all
+        classes together. The second is by key, for each class.
+        """
+
+        def count(replica: int) -> tf.Tensor:
+            local_thresholds = thresholds[replica]
+            chunk = self._read_chunk(replica, bounds[replica])
+            bin_count = _bin_count(local_thresholds.scores)
+            score_bins = _bins(local_thresholds.scores, chunk.scores)
             classes = tf.range(self._classes, dtype=tf.float64)
-            by_key = _bins(own.keys, _keys(classes, by_score, bins))
-            offsets = tf.cast(positive, tf.int64) * bins
-            weights = tf.cast(known, tf.float64)
-            added = [
-                tf.math.unsorted_segment_sum(weights, offsets + place, 2 * bins)
-                for place in (by_score, by_key)
+            key_bins = _bins(local_thresholds.keys, _keys(classes, score_bins, bin_count))
+            label_offsets = tf.cast(chunk.positive, tf.int64) * bin_count
+            weights = tf.cast(chunk.known, tf.float64)
+            new_counts = [
+                tf.math.unsorted_segment_sum(weights, label_offsets + bins, 2 * bin_count)
+                for bins in (score_bins, key_bins)
             ]
-            return counts[replica] + tf.reshape(tf.stack(added), [2, 2, bins])
+            return counts[replica] + tf.reshape(tf.stack(new_counts), [2, 2, bin_count])
 
-        results = self._group.run(step)
+        results = self._group.run(count)
         placement.keep_results_in_place()
         return results
 
-    def _rank_finish(self, thresholds: Any, counts: Any, totals: tf.Tensor) -> tf.Tensor:
+    def _rank_finish(
+        self, thresholds: Sequence[_Thresholds], counts: _ByReplica, totals: tf.Tensor
+    ) -> tf.Tensor:
         """Returns two sums over the round's positives, for each class and then for all together.
 
         The first is of the negatives that outscore a positive, where a tie counts half. The second
         is of the precision at a positive's score.
         """
 
-        def step(replica: int) -> tf.Tensor:
-            own: _Thresholds = thresholds[replica]
-            by_score, by_key = tf.unstack(counts[replica])
-            tallies = tf.stack(
-                [_tally(by_score, own.score_bins), _tally(by_key, _bins(own.keys, own.keys))]
-            )
+        def finish(replica: int) -> tf.Tensor:
+            local_thresholds = thresholds[replica]
+            classes = local_thresholds.classes
+            counts_by_score, counts_by_key = tf.unstack(counts[replica])
+            pooled_tally = _tally(counts_by_score, local_thresholds.score_bins)
+            key_bins = _bins(local_thresholds.keys, local_thresholds.keys)
+            tallies = tf.stack([pooled_tally, _tally(counts_by_key, key_bins)])
             if self._group.replicas > 1:
                 tallies = self._group.all_sum(tallies)
-            pooled, by_class = tf.unstack(tallies)
+            pooled_tally, key_tally = tf.unstack(tallies)
             # All keys of the later classes are higher too, and must not count.
-            later = tf.cumsum(tf.pad(totals, [[0, 0], [0, 1]]), 1, exclusive=True, reverse=True)
-            by_class -= tf.pad(tf.gather(later, own.classes, axis=1), [[0, 1], [0, 0]])
-            class_sums = self._sum_by_class(_terms(by_class), own.classes)
-            pooled_sums = self._sum_by_class(_terms(pooled), own.classes)
-            pooled_sums = tf.reduce_sum(pooled_sums, 0, keepdims=True)
-            return tf.transpose(tf.concat([class_sums, pooled_sums], 0))
+            class_tally = key_tally - _tally_of_later_classes(totals, classes)
+            class_sums = self._sum_by_class(_terms(class_tally), classes)
+            pooled_sums = self._sum_by_class(_terms(pooled_tally), classes)
+            pooled_sums = tf.reduce_sum(pooled_sums, axis=0, keepdims=True)
+            return tf.transpose(tf.concat([class_sums, pooled_sums], axis=0))
 
-        return self._group.run(step)[0]
+        return self._group.run(finish)[0]  # Every replica has the same result.
+
+    def _run_for_pairs(
+        self, function: Callable[[int], tuple[Any, tf.Tensor]]
+    ) -> tuple[Sequence[Any], _ByReplica]:
+        """Runs a function that returns a pair on each replica, as the last thing in a graph.
+
+        Returns:
+            The first item of each replica's pair, and the second item of each.
+        """
+        pairs = self._group.run(function)
+        placement.keep_results_in_place()
+        firsts, seconds = zip(*pairs)
+        return firsts, seconds
+
+    def _read_chunk(self, replica: int, bounds: tf.Tensor) -> _Chunk:
+        """Reads a chunk of a replica's store. `_chunk_bounds` describes the `bounds`."""
+        start, stop, used = tf.unstack(bounds)
+        rows = tf.range(start, stop)
+        positive, scores = self._store.read_rows(replica, tf.minimum(rows, used))
+        known = (rows < used)[:, None] & ~tf.math.is_nan(scores)
+        scores = tf.cast(scores, tf.float64)
+        if self._softmax:
+            scores -= tf.reduce_max(scores, axis=1, keepdims=True)
+            scores -= tf.math.log(tf.reduce_sum(tf.exp(scores), axis=1, keepdims=True))
+        return _Chunk(
+            scores=tf.where(known, scores, np.float64(0)), positive=positive & known, known=known
+        )
+
+    def _gather_slots(self, replica: int, entries: tf.Tensor) -> tf.Tensor:
+        """Returns the slots of all replicas, one after another, given this replica's `entries`."""
+        group = self._group
+        if group.replicas == 1:
+            return entries
+        slots = entries.shape[0]
+        replicas_before = group.first_replica + replica
+        replicas_after = group.replicas - replicas_before - 1
+        # Each replica pads with zeros where the others' slots go, so the sum holds them all.
+        padded = tf.pad(entries, [[replicas_before * slots, replicas_after * slots], [0, 0]])
+        return group.all_sum(padded)
 
     def _sum_by_class(self, terms: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
-        """Sums rows by their class, and leaves out those of empty slots."""
+        """Sums the rows of `terms` by their class, and leaves out those of empty slots."""
         return tf.math.unsorted_segment_sum(terms, classes, self._classes + 1)[:-1]
 
 
@@ -252,28 +315,53 @@ def _bins(thresholds: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     """
     flat = tf.reshape(values, [-1])
     reached = tf.searchsorted(thresholds, flat, side="right", out_type=tf.int64)
-    highest_reached = tf.gather(tf.pad(thresholds, [[1, 0]], constant_values=np.nan), reached)
-    bins = 2 * reached - tf.cast(highest_reached == flat, tf.int64)
+    # The NaN in front stands for no threshold at all, and equals no value.
+    padded_thresholds = tf.pad(thresholds, [[1, 0]], constant_values=np.nan)
+    equals_threshold = tf.gather(padded_thresholds, reached) == flat
+    bins = 2 * reached - tf.cast(equals_threshold, tf.int64)
     return tf.reshape(bins, tf.shape(values))
 
 
 def _bin_count(thresholds: tf.Tensor) -> int:
+    """Returns how many bins `_bins` can give: one at each threshold, and those around them."""
     return 2 * thresholds.shape[0] + 1
 
 
-def _keys(classes: tf.Tensor, score_bins: tf.Tensor, bins: int) -> tf.Tensor:
+def _keys(classes: tf.Tensor, score_bins: tf.Tensor, bin_count: int) -> tf.Tensor:
     """Returns whole numbers that sort by class first and by score second."""
-    return classes * bins + tf.cast(score_bins, tf.float64)
+    return classes * bin_count + tf.cast(score_bins, tf.float64)
 
 
 def _tally(counts: tf.Tensor, bins: tf.Tensor) -> tf.Tensor:
-    """Returns three rows: the negatives and the positives from each bin up, and its negatives."""
-    from_bin_up = tf.cumsum(counts, 1, reverse=True)
-    return tf.gather(tf.concat([from_bin_up, counts[:1]], 0), bins, axis=1)
+    """Looks up how many labels rank at least as high as each positive.
+
+    Args:
+        counts: The negatives and the positives in each bin, as two rows.
+        bins: The bin of each positive.
+
+    Returns:
+        A *tally*, with a column for each positive and three rows: the negatives in its bin or a
+        higher one, the positives there, and the negatives in just its bin, which tie with it.
+    """
+    from_bin_up = tf.cumsum(counts, axis=1, reverse=True)
+    negatives_in_bin = counts[:1]
+    return tf.gather(tf.concat([from_bin_up, negatives_in_bin], axis=0), bins, axis=1)
+
+
+def _tally_of_later_classes(totals: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
+    """Returns a tally of all labels of the classes after each positive's own. None of them ties.
+
+    Args:
+        totals: The negatives and the positives of each class, as two rows.
+        classes: The class of each positive.
+    """
+    padded_totals = tf.pad(totals, [[0, 0], [0, 1]])  # For the class number of empty slots.
+    later_totals = tf.cumsum(padded_totals, axis=1, exclusive=True, reverse=True)
+    return tf.pad(tf.gather(later_totals, classes, axis=1), [[0, 1], [0, 0]])
 
 
 def _terms(tally: tf.Tensor) -> tf.Tensor:
-    """Returns what each positive adds to the two sums of `_rank_finish`."""
+    """Returns a row for each positive: the negatives that outscore it, and the precision at it."""
     negatives, positives, tied_negatives = tf.unstack(tally)
     precision = tf.math.divide_no_nan(positives, positives + negatives)
-    return tf.stack([negatives - tied_negatives / 2, precision], 1)
+    return tf.stack([negatives - tied_negatives / 2, precision], axis=1)

@@ -1,4 +1,4 @@
-"""Exact AUCs by NumPy, for replicas that are their worker's own CPU.
+"""Computes exact AUCs with NumPy, for replicas that are their worker's own CPU.
 
 NumPy sorts several times faster than TensorFlow does on a CPU. As in `device_ranking`, each worker
 ranks only its own scores, against the positives of all workers, and the counts are summed.
@@ -21,7 +21,7 @@ def areas(
 
     Args:
         exchange: Reaches the other workers.
-        labels: This worker's labels, as (examples, classes).
+        labels: This worker's boolean labels, in the shape (examples, classes).
         scores: Their scores. A NaN marks an unknown label.
         softmax: Whether the scores are logits that rank by their log-probabilities.
         micro: Whether to rank all pairs together too.
@@ -30,19 +30,25 @@ def areas(
         scores = _log_probabilities(scores)
     unknown = np.isnan(scores)
     known = ~unknown if unknown.any() else None
-    positives = _positives_of_all_workers(exchange, labels & ~unknown, scores)
-    columns = ranking.columns(labels, scores, known)
-    ranks = [Ranks.among(theirs, [own]) for theirs, (_, own) in zip(positives, columns)]
+    positives_by_class = _positives_of_all_workers(exchange, labels & ~unknown, scores)
+    columns = ranking.quiet_columns(labels, scores, known)
+    local_ranks = []
+    for positives, (_, class_scores) in zip(positives_by_class, columns):
+        local_ranks.append(Ranks.among(positives, [class_scores]))
     if micro:
-        ranks.append(Ranks.among(np.concatenate(positives), ranking.known_parts(scores, known)))
-    found = [summed.areas() for summed in _summed(exchange, ranks)]
+        all_positives = np.concatenate(positives_by_class)
+        local_ranks.append(Ranks.among(all_positives, ranking.known_parts(scores, known)))
+    area_pairs = [ranks.areas() for ranks in _sum_over_workers(exchange, local_ranks)]
     if not micro:
-        found.append((np.nan, np.nan))
-    return np.transpose(found)
+        area_pairs.append((np.nan, np.nan))
+    return np.transpose(area_pairs)
 
 
 def _log_probabilities(logits: np.ndarray) -> np.ndarray:
-    # In float32, nearly equal logits would round to equal log-probabilities.
+    """Returns the log-softmax of each row, in float64.
+
+    In float32, nearly equal logits would round to equal log-probabilities.
+    """
     values = logits.astype(np.float64)
     for block in ranking.row_blocks(values):
         values[block] -= values[block].max(axis=1, keepdims=True)
@@ -53,24 +59,31 @@ def _log_probabilities(logits: np.ndarray) -> np.ndarray:
 def _positives_of_all_workers(
     exchange: Exchange, positive: np.ndarray, scores: np.ndarray
 ) -> list[np.ndarray]:
-    """Returns the scores of each class's positives."""
-    places = np.flatnonzero(positive)
-    rows, classes = np.divmod(places, scores.shape[1])
-    shared = exchange.arrays_to_all({"classes": classes, "scores": scores[rows, classes]})
-    all_classes = np.concatenate([arrays["classes"] for arrays in shared])
-    all_scores = np.concatenate([arrays["scores"] for arrays in shared])
-    ends = np.cumsum(np.bincount(all_classes, minlength=scores.shape[1]))
-    return np.split(all_scores[np.argsort(all_classes)], ends[:-1])
+    """Returns, for each class, the scores of its positive examples on all workers."""
+    class_count = scores.shape[1]
+    rows, classes = np.divmod(np.flatnonzero(positive), class_count)
+    by_worker = exchange.arrays_to_all({"classes": classes, "scores": scores[rows, classes]})
+    all_classes = np.concatenate([arrays["classes"] for arrays in by_worker])
+    all_scores = np.concatenate([arrays["scores"] for arrays in by_worker])
+    scores_in_class_order = all_scores[np.argsort(all_classes)]
+    class_ends = np.cumsum(np.bincount(all_classes, minlength=class_count))
+    return np.split(scores_in_class_order, class_ends[:-1])
 
 
-def _summed(exchange: Exchange, ranks: list[Ranks]) -> list[Ranks]:
+def _sum_over_workers(exchange: Exchange, local_ranks: list[Ranks]) -> list[Ranks]:
     """Turns ranks among this worker's scores into ranks among the scores of all workers."""
-    ends = np.cumsum([own.positives.size for own in ranks])[:-1]
 
-    def over_workers(counts: np.ndarray) -> np.ndarray:
+    def summed(counts: np.ndarray) -> np.ndarray:
         return exchange.total(counts).astype(np.int64)
 
-    below = np.split(over_workers(np.concatenate([own.below for own in ranks])), ends)
-    through = np.split(over_workers(np.concatenate([own.through for own in ranks])), ends)
-    totals = over_workers(np.array([own.total for own in ranks])).tolist()
-    return list(map(Ranks, (own.positives for own in ranks), below, through, totals))
+    # The counts of all classes travel in one vector, and are then cut apart again.
+    below = summed(np.concatenate([ranks.below for ranks in local_ranks]))
+    through = summed(np.concatenate([ranks.through for ranks in local_ranks]))
+    totals = summed(np.array([ranks.total for ranks in local_ranks])).tolist()
+    global_ranks = []
+    start = 0
+    for ranks, total in zip(local_ranks, totals):
+        stop = start + ranks.positives.size
+        global_ranks.append(Ranks(ranks.positives, below[start:stop], through[start:stop], total))
+        start = stop
+    return global_ranks

@@ -1,114 +1,150 @@
-"""Exact areas under the ROC and precision-recall curves, as scikit-learn defines them.
+"""Computes exact areas under the ROC and precision-recall curves, as scikit-learn defines them.
 
-Both areas depend only on where each positive stands among all the scores. Sorting values and
-searching for the positives finds that several times faster than an argsort would.
+Both areas depend only on where each positive stands among all the scores. Sorting the scores and
+searching for the positives finds that several times faster than an argsort would. This module needs
+only NumPy.
 """
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tfloop.util.progress import progress
+from tfloop.util.progress import progress_bar
 
-# Values and classes taken at once: whole cache lines are read, and the copies stay small.
-_BLOCK_VALUES, _BLOCK_CLASSES = 1 << 22, 32
+# How many values and classes are taken at once: whole cache lines are read, and copies stay small.
+_BLOCK_VALUES = 1 << 22
+_BLOCK_CLASSES = 32
 
-Matrix = Any  # [N, C]: an array, or anything that gives one for `[a:b]` and `[:, a:b]`.
+# An array of shape (examples, classes), or anything with such a `shape` that gives an array for
+# `[a:b]` and for `[:, a:b]`.
+Matrix: TypeAlias = Any
 
 
 class Ranks(NamedTuple):
-    """Where the positives stand among all scores."""
+    """Where the positive examples stand among all scores.
 
-    positives: np.ndarray  # Their scores, rising.
-    below: np.ndarray  # For each, how many scores are lower,
-    through: np.ndarray  # and how many are not higher.
+    If any score is NaN, there are no positives and the total is 0, so that the areas are NaN.
+
+    Attributes:
+        positives: The scores of the positives, in rising order.
+        below: For each positive, how many scores are lower.
+        through: For each positive, how many scores are lower or equal, its own included.
+        total: How many scores there are.
+    """
+
+    positives: np.ndarray
+    below: np.ndarray
+    through: np.ndarray
     total: int
 
     @classmethod
     def of(cls, truth: np.ndarray, scores: np.ndarray) -> "Ranks":
-        """Of one class."""
+        """Ranks the positives of one class, given its boolean labels and its scores."""
         return cls.among(scores[truth], [scores])
 
     @classmethod
-    def pooled(cls, labels: Matrix, scores: Matrix, known: Matrix = None) -> "Ranks":
-        """Of all (example, class) pairs, or of those that are `known`."""
-        pairs = zip(known_parts(labels, known), known_parts(scores, known))
-        positives = [part[np.asarray(truth, bool)] for truth, part in pairs]
-        return cls.among(np.concatenate(positives or [[]]), known_parts(scores, known))
+    def pooled(cls, labels: Matrix, scores: Matrix, known: Matrix | None = None) -> "Ranks":
+        """Ranks the positives of all classes together, as the micro average needs.
+
+        If `known` is given, only the (example, class) pairs where it is true take part.
+        """
+        positives = []
+        for label_part, score_part in zip(known_parts(labels, known), known_parts(scores, known)):
+            positives.append(score_part[np.asarray(label_part, bool)])
+        if not positives:  # There is no example.
+            positives.append(np.empty(0))
+        return cls.among(np.concatenate(positives), known_parts(scores, known))
 
     @classmethod
     def among(cls, positives: np.ndarray, parts: Iterable[np.ndarray]) -> "Ranks":
-        """Finds where `positives` stand among the scores in `parts`."""
+        """Finds where the scores `positives` stand among all the scores in `parts`."""
         positives = np.sort(positives)
+        below = np.zeros(positives.size, np.int64)
+        through = np.zeros(positives.size, np.int64)
         total = 0
-        below, through = np.zeros((2, positives.size), np.int64)
         for part in parts:
-            ranked = np.sort(part.ravel("K"))
-            if ranked.size and np.isnan(ranked[-1]):
-                return cls(positives[:0], below[:0], through[:0], 0)
-            below += np.searchsorted(ranked, positives, "left")
-            through += np.searchsorted(ranked, positives, "right")
-            total += ranked.size
+            sorted_scores = np.sort(part.ravel(order="K"))
+            if sorted_scores.size and np.isnan(sorted_scores[-1]):  # NaN sorts last.
+                return cls(positives[:0], below[:0], through[:0], total=0)
+            below += np.searchsorted(sorted_scores, positives, side="left")
+            through += np.searchsorted(sorted_scores, positives, side="right")
+            total += sorted_scores.size
         return cls(positives, below, through, total)
 
     def areas(self) -> tuple[float, float]:
-        count, total = self.positives.size, self.total
-        if count in (0, total):
+        """Returns AUC-ROC and average precision. Both are NaN without positives or negatives."""
+        positive_count = self.positives.size
+        negative_count = self.total - positive_count
+        if positive_count == 0 or negative_count == 0:
             return math.nan, math.nan
-        # Twice Mann-Whitney's U, so that a tie's half stays an integer.
-        wins = int(self.below.sum()) + int(self.through.sum()) - count * count
-        found = count - np.searchsorted(self.positives, self.positives, "left")
-        return wins / (2 * count * (total - count)), float(np.mean(found / (total - self.below)))
-
-
-def areas(labels: Matrix, scores: Matrix, known: Matrix = None) -> tuple[np.ndarray, np.ndarray]:
-    """AUC-ROC and average precision of each class.
-
-    Both are NaN for a class that lacks positives or negatives, or that has a NaN score.
-    """
-    result = np.array([Ranks.of(*pair).areas() for pair in columns(labels, scores, known)])
-    return result[:, 0], result[:, 1]
-
-
-def micro_areas(labels: Matrix, scores: Matrix, known: Matrix = None) -> tuple[float, float]:
-    """AUC-ROC and average precision over all (example, class) pairs."""
-    return Ranks.pooled(labels, scores, known).areas()
+        # Mann-Whitney's U counts the pairs in which a positive beats a negative, and a tie as half.
+        # Doubled, it stays an integer.
+        doubled_u = int(self.below.sum()) + int(self.through.sum()) - positive_count**2
+        auc_roc = doubled_u / (2 * positive_count * negative_count)
+        # With each positive's score as the threshold in turn:
+        lower_positives = np.searchsorted(self.positives, self.positives, side="left")
+        hits = positive_count - lower_positives
+        predicted = self.total - self.below
+        return auc_roc, float(np.mean(hits / predicted))
 
 
 def macro(values: np.ndarray) -> float:
-    """The mean of the values that are not NaN, or NaN if there is none."""
+    """Returns the mean of the values that are not NaN, or NaN if there is none."""
     values = np.asarray(values, np.float64)
     defined = values[~np.isnan(values)]
-    return float(defined.mean()) if defined.size else math.nan
+    if not defined.size:
+        return math.nan
+    return float(defined.mean())
 
 
 def columns(
-    labels: Matrix, scores: Matrix, known: Matrix = None
+    labels: Matrix, scores: Matrix, known: Matrix | None = None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each class's labels and scores, as far as `known`. They may be views: do not write."""
-    if known is not None:
-        for (truth, own), (mask, _) in zip(columns(labels, scores), columns(known, known)):
-            yield truth[mask], own[mask]
-        return
-    (rows, classes), tell = scores.shape, progress(scores.shape[1], "classes")
-    width = min(max(_BLOCK_VALUES // max(rows, 1), 1), _BLOCK_CLASSES)
-    for start in range(0, classes, width):
-        tell(start)
-        block = slice(start, start + width)
-        yield from zip(
-            np.ascontiguousarray(labels[:, block].T, dtype=bool),
-            np.ascontiguousarray(scores[:, block].T),
-        )
+    """Yields each class's labels and scores as `quiet_columns` does, and shows the progress."""
+    with progress_bar(scores.shape[1], "classes") as advance:
+        for column in quiet_columns(labels, scores, known):
+            yield column
+            advance(1)
 
 
-def known_parts(matrix: Matrix, known: Matrix = None) -> Iterator[np.ndarray]:
-    """Gives a matrix's values, as far as they are `known`, some rows at a time."""
+def quiet_columns(
+    labels: Matrix, scores: Matrix, known: Matrix | None = None
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields each class's boolean labels and its scores, without those that are not `known`.
+
+    The arrays may be views of the matrices, so they must not be written to.
+    """
+    for block in _column_blocks(scores):
+        labels_by_class = np.ascontiguousarray(labels[:, block].T, dtype=bool)
+        scores_by_class = np.ascontiguousarray(scores[:, block].T)
+        if known is None:
+            yield from zip(labels_by_class, scores_by_class)
+            continue
+        known_by_class = np.ascontiguousarray(known[:, block].T, dtype=bool)
+        for truth, class_scores, mask in zip(labels_by_class, scores_by_class, known_by_class):
+            yield truth[mask], class_scores[mask]
+
+
+def known_parts(matrix: Matrix, known: Matrix | None = None) -> Iterator[np.ndarray]:
+    """Yields a matrix's values some rows at a time, without those that are not `known`."""
     for rows in row_blocks(matrix):
-        yield matrix[rows] if known is None else matrix[rows][known[rows]]
+        if known is None:
+            yield matrix[rows]
+        else:
+            yield matrix[rows][known[rows]]
 
 
 def row_blocks(matrix: Matrix) -> list[slice]:
+    """Returns slices that cut a matrix's rows into blocks that are small enough to copy."""
     height = max(_BLOCK_VALUES // matrix.shape[1], 1)
     return [slice(start, start + height) for start in range(0, matrix.shape[0], height)]
+
+
+def _column_blocks(matrix: Matrix) -> list[slice]:
+    """Returns slices that cut a matrix's columns into blocks that are small enough to copy."""
+    examples, classes = matrix.shape
+    fitting_columns = _BLOCK_VALUES // max(examples, 1)
+    width = min(max(fitting_columns, 1), _BLOCK_CLASSES)
+    return [slice(start, start + width) for start in range(0, classes, width)]

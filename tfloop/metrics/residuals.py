@@ -1,52 +1,115 @@
-"""The figures of a regression, from sums that stay exact for values far from zero."""
+"""The metrics of a regression, from sums that stay exact for labels far from zero."""
 
-from typing import Any
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfloop.metrics import histogram, shapes
 from tfloop.metrics.counts import Sums
 
+_LOW_BITS = 29  # Of a float64's 53 binary digits, this leaves 24 for the high part.
+
+
+class _Terms(NamedTuple):
+    """The terms that `Residuals` sums for each output, in the order of its state.
+
+    Attributes:
+        known: One for each known label.
+        absolute_error: The absolute difference between the output and the label.
+        squared_error: The square of that difference.
+        label: The label itself.
+        square_high: The high part of the label's square. See `_split_digits`.
+        square_low: The low part of the label's square.
+    """
+
+    known: tf.Tensor
+    absolute_error: tf.Tensor
+    squared_error: tf.Tensor
+    label: tf.Tensor
+    square_high: tf.Tensor
+    square_low: tf.Tensor
+
+
+_TERM_COUNT = len(_Terms._fields)
+
 
 class Residuals(Sums):
-    """`mae`, `rmse` and `r2`: scikit-learn's figure for each output, averaged.
+    """The metrics `mae`, `rmse` and `r2`, each a mean over the outputs of scikit-learn's value.
 
-    The labels' variance is a small difference of large sums. So each square is split in two
-    halves of few digits, whose sums float64 holds exactly, in any order and on any replica.
+    The labels' variance is a small difference of large sums. So each square is split in two parts
+    of few digits, whose sums float64 holds exactly, in any order and on any replica.
+
+    Args:
+        outputs: How many outputs the model has.
     """
 
     def __init__(self, outputs: int) -> None:
-        super().__init__(6 * outputs, "residuals")
-        self._outputs = outputs
+        super().__init__(size=_TERM_COUNT * outputs, name="residuals")
+        self._output_count = outputs
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
-        y, said = (
-            tf.reshape(tf.cast(v, tf.float64), [-1, self._outputs]) for v in (y_true, y_pred)
+    def update_state(
+        self, y_true: tf.Tensor, y_pred: tf.Tensor, sample_weight: tf.Tensor | None = None
+    ) -> None:
+        labels = self._float64_rows(y_true)
+        outputs = self._float64_rows(y_pred)
+        mask = shapes.label_mask(sample_weight, labels)
+        square_high, square_low = _split_digits(labels * labels)
+        terms = _Terms(
+            known=tf.ones_like(labels),
+            absolute_error=tf.abs(outputs - labels),
+            squared_error=tf.square(outputs - labels),
+            label=labels,
+            square_high=square_high,
+            square_low=square_low,
         )
-        mask = shapes.label_mask(sample_weight, y)
-        parts = (tf.ones_like(y), tf.abs(said - y), tf.square(said - y), y, *_halves(y * y))
-        self.add(*(tf.reduce_sum(tf.where(mask, p, tf.zeros_like(p)), 0) for p in parts))
+        known_terms = [tf.where(mask, term, tf.zeros_like(term)) for term in terms]
+        totals = [tf.reduce_sum(term, axis=0) for term in known_terms]
+        self.add(*totals)
 
     def result(self) -> dict[str, tf.Tensor]:
-        count, absolute, squared, total, high, low = tf.unstack(tf.reshape(self.read(), [6, -1]))
-        # About a centre of few digits, every product below is exact too.
-        centre = _halves(total / count)[0]
-        offset, (upper, lower) = total - count * centre, _halves(centre * centre)
-        spread = (high - count * upper) + (low - count * lower) - 2 * centre * offset
-        spread -= offset * offset / count
-        # For labels that are all the same, scikit-learn gives 1 if they are met, and else 0.
-        r2 = tf.where(spread > 0, 1 - squared / spread, tf.cast(squared == 0, tf.float64))
-        figures = {
-            "mae": absolute / count,
-            "rmse": tf.sqrt(squared / count),
-            "r2": r2 + 0 * squared / count,
+        sums = _Terms(*tf.unstack(tf.reshape(self.read(), [_TERM_COUNT, -1])))
+        by_output = {
+            "mae": sums.absolute_error / sums.known,
+            "rmse": tf.sqrt(sums.squared_error / sums.known),
+            "r2": _r2(sums),
         }
-        spoiled = 0 * tf.reduce_sum(absolute)  # NaN if an output was.
-        return {name: histogram.macro(values) + spoiled for name, values in figures.items()}
+        # The macro mean would pass over an output that was NaN. This makes the result NaN instead.
+        zero_or_nan = 0 * tf.reduce_sum(sums.absolute_error)
+        return {name: histogram.macro(values) + zero_or_nan for name, values in by_output.items()}
+
+    def _float64_rows(self, values: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.cast(values, tf.float64), [-1, self._output_count])
 
 
-def _halves(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """The first 24 binary digits, and the rest. XLA may drop a cast to float32 and back."""
-    bits = tf.bitwise.bitwise_and(tf.bitcast(values, tf.int64), tf.constant(-1 << 29, tf.int64))
-    high = tf.bitcast(bits, tf.float64)
+def _r2(sums: _Terms) -> tf.Tensor:
+    """Returns each output's coefficient of determination, or NaN if it has no known label."""
+    deviations = _squared_deviations(sums)
+    # For labels that are all the same, scikit-learn gives 1 if they are met, and else 0.
+    r2_of_constant_labels = tf.cast(sums.squared_error == 0, tf.float64)
+    r2 = tf.where(deviations > 0, 1 - sums.squared_error / deviations, r2_of_constant_labels)
+    zero_or_nan = 0 * sums.squared_error / sums.known
+    return r2 + zero_or_nan
+
+
+def _squared_deviations(sums: _Terms) -> tf.Tensor:
+    """Returns, for each output, the sum of its labels' squared distances from their mean."""
+    count = sums.known
+    # The centre is the mean cut to few digits, so that the products with it are exact too.
+    centre, _ = _split_digits(sums.label / count)
+    centre_square_high, centre_square_low = _split_digits(centre * centre)
+    offset = sums.label - count * centre
+    high_difference = sums.square_high - count * centre_square_high
+    low_difference = sums.square_low - count * centre_square_low
+    about_centre = high_difference + low_difference - 2 * centre * offset
+    return about_centre - offset * offset / count
+
+
+def _split_digits(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Splits float64 values into a high part with the first 24 binary digits, and the rest.
+
+    It masks the bits, because XLA may drop a cast to float32 and back.
+    """
+    bits = tf.bitcast(values, tf.int64)
+    high_bits = tf.bitwise.bitwise_and(bits, tf.constant(-1 << _LOW_BITS, tf.int64))
+    high = tf.bitcast(high_bits, tf.float64)
     return high, values - high

@@ -1,4 +1,4 @@
-"""Tasks: a per-example loss with its metrics."""
+"""Tasks, each of which joins a loss, its metrics, and the way from outputs to scores."""
 
 import inspect
 from typing import Any
@@ -21,24 +21,58 @@ __all__ = [
     "TokenPrediction",
 ]
 
+# The tasks that a stored run can name. A new built-in task must be listed here.
+_BUILT_IN_TASKS: tuple[type[Task], ...] = (
+    Binary,
+    MultiClass,
+    MultiLabel,
+    MultiTask,
+    Regression,
+    Task,
+    TokenPrediction,
+)
+
 
 def for_labels(kind: str, num_classes: int, **keywords: Any) -> Task:
-    """The built-in task whose `label_kind` is `kind`."""
-    task: Any = next(
-        t for t in (Binary, MultiClass, MultiLabel, Regression) if t.label_kind == kind
-    )
-    return task(**keywords) if task is Binary else task(num_classes, **keywords)
+    """Makes the built-in task for a kind of labels.
+
+    Args:
+        kind: The task's `label_kind`.
+        num_classes: The width of the model's outputs. `Binary` does not need it.
+        **keywords: Further arguments of the task.
+    """
+    if kind == Binary.label_kind:
+        return Binary(**keywords)
+    by_label_kind = {task.label_kind: task for task in (MultiClass, MultiLabel, Regression)}
+    return by_label_kind[kind](num_classes, **keywords)
 
 
 def from_stored(name: str, config: dict[str, Any]) -> Task:
-    """The built-in task of that name, from its `stored_config`. A loss that is code is left out."""
-    config, task = dict(config), globals()[name]
-    if isinstance(loss := config.pop("loss", None), dict):
-        config["loss"] = keras.losses.deserialize(loss)
-    if task is Task:
-        return Task()
-    if task is MultiTask:
-        heads = {head: from_stored(kind, own) for head, kind, own, _ in config["heads"]}
-        return MultiTask(heads, loss_weights={head[0]: head[3] for head in config["heads"]})
-    taken = inspect.signature(task).parameters
-    return task(**{key: value for key, value in config.items() if key in taken})
+    """Rebuilds the built-in task of a stored run.
+
+    A loss of Keras's is rebuilt too. A loss that was the user's code is left out.
+
+    Args:
+        name: The name of the task's class.
+        config: What its `stored_config` returned. Keys that the class does not take are ignored.
+    """
+    by_name = {task.__name__: task for task in _BUILT_IN_TASKS}
+    task_class = by_name[name]
+    config = dict(config)
+    stored_loss = config.pop("loss", None)
+    if isinstance(stored_loss, dict):
+        config["loss"] = keras.losses.deserialize(stored_loss)
+    if task_class is MultiTask:
+        return _multi_task_from_stored(config)
+    parameters = inspect.signature(task_class).parameters
+    return task_class(**{key: value for key, value in config.items() if key in parameters})
+
+
+def _multi_task_from_stored(config: dict[str, Any]) -> MultiTask:
+    """Rebuilds a `MultiTask`, and the task of each head, from its `stored_config`."""
+    tasks = {}
+    loss_weights = {}
+    for head, class_name, head_config, loss_weight in config["heads"]:
+        tasks[head] = from_stored(class_name, head_config)
+        loss_weights[head] = loss_weight
+    return MultiTask(tasks, loss_weights=loss_weights)

@@ -1,130 +1,235 @@
-"""What the loop asks of any task."""
+"""The base classes of tasks, which say what the loop asks of any task."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from tfloop.errors import InputError
-from tfloop.tasks import alignment, unknown
+from tfloop.keras_internals import label_alignment
+from tfloop.tasks import unknown
+
+# A tensor, or dicts, tuples and lists of tensors, as a batch's inputs, labels and outputs may be.
+Nested: TypeAlias = Any
 
 
 class Task:
-    """The base for any task. Its methods are traced into the graph, on each replica."""
+    """A loss, its metrics, and the way from a model's outputs to scores.
 
-    label_kind: str | None = None  # How `TFRecords` are read for it; see the flag `task`.
-    label_rule = ""  # Which labels it takes, for error messages.
-    ignore_label: float | None = None  # A label of this value is unknown.
+    To train with a loss of your own, subclass this and define `loss`. Every other method has a
+    default. The methods that take tensors are traced into the graph on each replica, without
+    AutoGraph: use `tf.cond` and `tf.where` on tensors, and not `if`.
 
-    def forward(self, model: keras.Model, x: Any, training: bool) -> Any:
-        """The model's outputs for a batch."""
+    Attributes:
+        label_kind: How `TFRecords` read their labels for this task. It is a value of the flag
+            `--task`, such as "multilabel", or None.
+        label_rule: A sentence for error messages that says which labels the task takes.
+        ignore_label: The value that marks a label as unknown, or None. In a task without a
+            `label_kind`, only NaN has that effect.
+    """
+
+    label_kind: str | None = None
+    label_rule = ""
+    ignore_label: float | None = None
+
+    def forward(self, model: keras.Model, x: Nested, training: bool) -> Nested:
+        """Runs the model on a batch, and returns its outputs.
+
+        Args:
+            model: The model that is trained or evaluated.
+            x: The inputs of this replica's part of the batch.
+            training: Whether this is a training step.
+        """
         return model(x, training=training)
 
-    def loss(self, y: Any, outputs: Any) -> tf.Tensor:
-        """The loss of each example, shape (batch,). Further axes are averaged."""
+    def loss(self, y: Nested, outputs: Nested) -> tf.Tensor:
+        """Returns the loss of each example, in the shape (batch,). Further axes are averaged.
+
+        Args:
+            y: The labels, with zeros in place of the unknown ones.
+            outputs: What `forward` returned.
+        """
         raise NotImplementedError("A Task needs a `loss(y, outputs)` method.")
 
     def make_metrics(self, training: bool) -> list[keras.metrics.Metric]:
-        """New Keras metrics, to be updated with `(y, outputs)`. Called in the strategy's scope."""
+        """Makes new Keras metrics, which will be updated with what `metric_inputs` returns.
+
+        It is called in the strategy's scope, and not in a graph.
+
+        Args:
+            training: Whether the metrics are for training, and not for validation.
+        """
         return []
 
-    def align_labels(self, y: Any, outputs: Any) -> tuple[Any, Any]:
-        """Labels and outputs in shapes that cannot broadcast against each other by mistake."""
-        chosen = vars(self).setdefault("_alignments", {})
-        ranks = str(
-            [leaf.shape.rank for leaf in tf.nest.flatten((y, outputs)) if tf.is_tensor(leaf)]
-        )
-        if ranks not in chosen:
-            chosen[ranks] = alignment.choose(self.loss, y, outputs)
-        return alignment.flipped(y, chosen[ranks]), outputs
+    def align_labels(self, y: Nested, outputs: Nested) -> tuple[Nested, Nested]:
+        """Returns the labels and outputs in shapes that do not broadcast by mistake.
 
-    def weighted_losses(self, y: Any, outputs: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        """For each example, its weighted loss and what it adds to the divisor."""
-        mask = self.known_labels(y)
-        losses = tf.cast(self.loss(unknown.zeroed(y, mask), outputs), tf.float32)
+        Labels of shape (N,) against outputs of (N, 1) would give an (N, N) matrix and no error. So
+        by default `loss` is traced once beforehand, without being run. If it makes that mistake,
+        the labels gain or lose a last axis of length one. Override this to set the shapes yourself.
+
+        Args:
+            y: The labels, or None if the data has none.
+            outputs: What `forward` returned.
+        """
+        return label_alignment.aligned_labels(self, y, outputs), outputs
+
+    def weighted_losses(
+        self, y: Nested, outputs: Nested, weight: Nested | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns each example's weighted loss, and how many units the example counts for.
+
+        A batch's loss is the sum of the losses divided by the sum of the units. By default an
+        example is one unit, and an example with any unknown label has no loss and no unit.
+
+        Args:
+            y: The labels, as `align_labels` returned them.
+            outputs: The outputs, as `align_labels` returned them.
+            weight: The weights in the data, or None.
+        """
+        known = self.known_labels(y)
+        losses = self.loss(unknown.zeroed(y, known), outputs)
+        losses = tf.cast(losses, tf.float32)
         if not losses.shape.rank:
             raise InputError("The loss must give one value per example, not their mean or sum.")
-        losses = tf.reduce_mean(weighed(losses, weight), list(range(1, losses.shape.rank)))
-        if mask is None:
+        losses = tf.reduce_mean(apply_weights(losses, weight), axes_after_batch(losses))
+        if known is None:
             return losses, tf.ones_like(losses)
-        whole = tf.reduce_all(mask, 1)
-        return tf.where(whole, losses, 0.0), tf.cast(whole, tf.float32)
+        complete = unknown.complete_examples(known)
+        return tf.where(complete.mask, losses, 0.0), complete.units
 
-    def loss_units(self, y: Any) -> tf.Tensor | None:
-        """What each example adds to the loss's divisor, if that is not one.
+    def loss_units(self, y: Nested) -> tf.Tensor | None:
+        """Returns how many units of the loss's divisor each example is, or None if each is one.
 
-        It is the second result of `weighted_losses`, which `MultiTask` needs before the outputs.
+        It must equal the second result of `weighted_losses`. `MultiTask` needs that before the
+        model has run.
+
+        Args:
+            y: The labels.
         """
-        mask = self.known_labels(y)
-        return None if mask is None else tf.cast(tf.reduce_all(mask, 1), tf.float32)
-
-    def known_labels(self, y: Any) -> tf.Tensor | None:
-        """bool (batch, labels), or (batch, 1) for whole examples; None if all are known."""
-        mark = self.ignore_label
-        # A user's task with labels of its own kind may handle an attribute of that name itself.
-        if mark is None or not (self.label_kind or mark != mark):
+        known = self.known_labels(y)
+        if known is None:
             return None
-        return unknown.known(y, mark)
+        return unknown.complete_examples(known).units
 
-    def metric_inputs(self, y: Any, outputs: Any) -> tuple[Any, Any]:
-        """What the metrics are updated with, if it is not all that the loss gets."""
+    def known_labels(self, y: Nested) -> tf.Tensor | None:
+        """Returns a boolean mask that is true where a label is known, or None if all are known.
+
+        Its shape is (batch, labels), or (batch, 1) to mask whole examples.
+
+        Args:
+            y: The labels.
+        """
+        if self.ignore_label is None:
+            return None
+        # A user's task with labels of its own kind may handle an attribute of that name itself.
+        if not self.label_kind and not _is_nan(self.ignore_label):
+            return None
+        return unknown.known_mask(y, self.ignore_label)
+
+    def metric_inputs(self, y: Nested, outputs: Nested) -> tuple[Nested, Nested]:
+        """Returns the labels and outputs for the metrics, by default the same as for the loss.
+
+        Args:
+            y: The labels, with zeros in place of the unknown ones.
+            outputs: The model's outputs.
+        """
         return y, outputs
 
-    def invalid_labels(self, y: Any, outputs: Any) -> tf.Tensor:
-        """True where a label breaks `label_rule`. That ends the run at the next log interval."""
+    def invalid_labels(self, y: Nested, outputs: Nested) -> tf.Tensor:
+        """Returns a boolean tensor of any shape that is true where a label breaks `label_rule`.
+
+        Such a label ends the run with an error at the next log interval.
+
+        Args:
+            y: The labels.
+            outputs: The model's outputs.
+        """
         return tf.constant(False)
 
     def to_scores(self, outputs: tf.Tensor) -> tf.Tensor:
-        """Outputs as what is pooled over a clip's windows, and what `predict` writes."""
+        """Turns outputs into scores, which are pooled over a clip's windows and `predict` writes.
+
+        Args:
+            outputs: The model's outputs, such as logits.
+        """
         return outputs
 
     def finish_pooling(self, scores: tf.Tensor) -> tf.Tensor:
-        """A clip's scores, from the mean or the maximum of its windows'."""
+        """Returns the clips' final scores, after those of their windows have been pooled.
+
+        Args:
+            scores: For each clip, the mean or the maximum of its windows' scores.
+        """
         return scores
 
     def from_scores(self, scores: tf.Tensor) -> tf.Tensor:
-        """The reverse of `to_scores`."""
+        """Turns scores back into outputs, as the loss and the metrics take them.
+
+        Args:
+            scores: Scores of the kind that `to_scores` returns.
+        """
         return scores
 
     def stored_config(self) -> dict[str, Any]:
-        """The keywords with which the later commands make this task again.
+        """Returns the task's settings as JSON, to be stored with the run.
 
-        A `loss` that is text only names code of the user's, which cannot be stored.
+        A resumed run must find them unchanged, and the later commands rebuild a built-in task from
+        them. A `loss` that is text only names code of the user's, which cannot be stored.
         """
         return {"loss": type(self).__qualname__}
 
 
 class Labelwise(Task):
-    """A task whose loss is a mean over labels, each of which may be weighted or unknown."""
+    """A task whose loss is a mean over labels, each of which may be weighted or unknown.
+
+    An example counts in the loss's divisor with the share of its labels that are known.
+    """
 
     def label_losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """The loss of each label, shape (batch, labels)."""
+        """Returns the loss of each label, in the shape (batch, labels).
+
+        Args:
+            y: The labels, with zeros in place of the unknown ones.
+            outputs: The model's outputs, in the same shape.
+        """
         raise NotImplementedError
 
-    def weighted_losses(self, y: Any, outputs: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        mask = self.known_labels(y)
-        by_label = weight is not None and weight.shape[1:] == y.shape[1:]
-        if y.shape[1] == 1 or (mask is None and not by_label):
+    def weighted_losses(
+        self, y: tf.Tensor, outputs: tf.Tensor, weight: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        known = self.known_labels(y)
+        has_label_weights = weight is not None and weight.shape[1:] == y.shape[1:]
+        labels_count_alike = known is None and not has_label_weights
+        if y.shape[1] == 1 or labels_count_alike:
             return super().weighted_losses(y, outputs, weight)
-        losses = weighed(
-            tf.cast(self.label_losses(unknown.zeroed(y, mask), outputs), tf.float32), weight
-        )
-        losses = tf.reduce_mean(losses if mask is None else tf.where(mask, losses, 0.0), 1)
-        return losses, tf.ones_like(losses) if mask is None else unknown.share(mask)
+        label_losses = self.label_losses(unknown.zeroed(y, known), outputs)
+        label_losses = apply_weights(tf.cast(label_losses, tf.float32), weight)
+        if known is None:
+            losses = tf.reduce_mean(label_losses, axis=1)
+            return losses, tf.ones_like(losses)
+        losses = tf.reduce_mean(tf.where(known, label_losses, 0.0), axis=1)
+        return losses, unknown.known_share(known)
 
-    def loss_units(self, y: Any) -> tf.Tensor | None:
-        mask = self.known_labels(y)
-        return None if mask is None else unknown.share(mask)
+    def loss_units(self, y: tf.Tensor) -> tf.Tensor | None:
+        known = self.known_labels(y)
+        if known is None:
+            return None
+        return unknown.known_share(known)
 
 
 def built_in_base(task: Task) -> str:
-    """The name of the nearest public class of tfloop's that a task derives from."""
-    ours = (base for base in type(task).__mro__ if base.__module__.startswith("tfloop.tasks."))
-    return next(b.__name__ for b in ours if b is not Labelwise and b.__name__[0] != "_")
+    """Returns the name of the nearest public class of tfloop's that a task derives from."""
+    for base in type(task).__mro__:
+        is_built_in = base.__module__.startswith("tfloop.tasks.")
+        is_public = base is not Labelwise and not base.__name__.startswith("_")
+        if is_built_in and is_public:
+            return base.__name__
+    raise TypeError(f"{task!r} is no Task.")
 
 
-def weighed(losses: tf.Tensor, weight: Any) -> tf.Tensor:
-    """Losses times weights, which line up with their first axes."""
+def apply_weights(losses: tf.Tensor, weight: tf.Tensor | None) -> tf.Tensor:
+    """Multiplies losses by weights, if there are any. The weights match the losses' first axes."""
     if weight is None:
         return losses
     weight = tf.cast(weight, tf.float32)
@@ -132,4 +237,15 @@ def weighed(losses: tf.Tensor, weight: Any) -> tf.Tensor:
         weight = weight[..., 0]
     if weight.shape.rank > losses.shape.rank:
         raise InputError(f"Weights of shape {weight.shape} do not fit losses of {losses.shape}.")
-    return losses * weight[(..., *[None] * (losses.shape.rank - weight.shape.rank))]
+    new_axes = [tf.newaxis] * (losses.shape.rank - weight.shape.rank)
+    return losses * weight[(..., *new_axes)]
+
+
+def axes_after_batch(tensor: tf.Tensor) -> list[int]:
+    """Returns all of a tensor's axes but the first. Reducing them leaves one value per example."""
+    return list(range(1, tensor.shape.rank))
+
+
+def _is_nan(value: object) -> bool:
+    """Tells whether a value is NaN. Unlike `math.isnan`, it takes a value of any type."""
+    return value != value

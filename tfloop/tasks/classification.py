@@ -2,70 +2,160 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from tfloop import label_kinds
 from tfloop.errors import InputError
 from tfloop.metrics import counts, shapes
-from tfloop.metrics.auc import AUC, RunningFigures
+from tfloop.metrics.auc import AUC, RunningMetrics
 from tfloop.tasks import unknown
-from tfloop.tasks.base import Labelwise, Task
-from tfloop.tasks.overrides import Overrides
+from tfloop.tasks.base import Labelwise, Nested, Task
+from tfloop.tasks.overrides import LossLike, MetricLike, Overrides
+
+# A weight for each class, or a mapping from some class indices to their weights.
+ClassWeights: TypeAlias = Sequence[float] | Mapping[int, float]
+
+_HIGHEST_LABEL = 1.001  # One, with room for the rounding of soft labels.
+# Pooled scores are float64. Between these bounds their logits are finite.
+_LOWEST_SCORE = 1e-300
+_HIGHEST_SCORE = 1 - 2.0**-53
 
 
-class _Classes(Task):
-    """A task with a fixed number of classes."""
+class _Classification(Task):
+    """What the tasks with a fixed number of classes share. `MultiLabel` describes the arguments."""
 
-    _exclusive = _weighs_negatives = False
+    _exclusive = False  # Whether each example has exactly one class.
+    _weighs_negatives = False  # Whether `class_weights` is a pair for (negative, positive).
 
     def __init__(
         self,
         num_classes: int,
         *,
         from_logits: bool = True,
-        loss: Any = None,
-        metrics: Sequence[Any] | None = None,
-        class_weights: Sequence[float] | Mapping[int, float] | None = None,
+        loss: LossLike | None = None,
+        metrics: Sequence[MetricLike] | None = None,
+        class_weights: ClassWeights | None = None,
         label_smoothing: float = 0.0,
         auc_capacity: int | None = None,
         ignore_label: float | None = None,
     ) -> None:
-        self._own = Overrides(from_logits, loss, metrics, label_smoothing)
-        self.from_logits, self._smoothing = from_logits, label_smoothing
-        if num_classes < (2 if self._exclusive else 1):
+        self._overrides = Overrides(
+            loss, metrics, from_logits=from_logits, label_smoothing=label_smoothing
+        )
+        fewest_classes = 2 if self._exclusive else 1
+        if num_classes < fewest_classes:
             raise InputError(f"num_classes={num_classes} is too few for {type(self).__name__}.")
         if loss is not None and class_weights is not None:
             raise InputError("class_weights is for the built-in loss. Use example weights instead.")
-        rows = f"rows of {num_classes} value(s) from 0 to 1"
-        indices = f"class indices from 0 to {num_classes - 1}, or " * self._exclusive
-        self.label_rule = f"{type(self).__name__} takes {indices}{rows}."
-        self.num_classes, self._auc_capacity = num_classes, auc_capacity
-        self.ignore_label = unknown.checked(ignore_label)
-        if self.ignore_label is None:
-            self.label_rule += " If a value stands for unknown, give it as ignore_label."
-        self._class_weights = _weights(class_weights, 2 if self._weighs_negatives else num_classes)
+        self.num_classes = num_classes
+        self.from_logits = from_logits
+        self.ignore_label = unknown.parse_ignore_label(ignore_label)
+        self.label_rule = self._describe_labels()
+        self._smoothing = label_smoothing
+        self._auc_capacity = auc_capacity
+        weight_count = 2 if self._weighs_negatives else num_classes
+        self._class_weights = _parse_class_weights(class_weights, weight_count)
 
     def make_metrics(self, training: bool) -> list[keras.metrics.Metric]:
-        classes, logits = self.num_classes, self.from_logits
-        threshold = None if self._exclusive else 0.0 if logits else 0.5
-        own = self._own.make_metrics(
-            training, functools.partial(counts.Accuracy, classes, threshold)
-        )
-        if own is not None:
-            return own
-        if training and not self._exclusive:
-            return [RunningFigures(classes, logits)]
-        room: Any = {"capacity": 0} if training else {"capacity": self._auc_capacity, "micro": True}
-        auc = AUC(classes, from_logits=logits, softmax=self._exclusive, **room)
-        return [auc, counts.Decisions(classes, threshold)]
+        """Makes copies of the given metrics, or else the AUCs, F1 and, where it applies, accuracy.
 
-    def align_labels(self, y: Any, outputs: Any) -> tuple[Any, Any]:
-        width = self.num_classes
+        The AUCs of training come from a histogram, and those of validation are exact.
+        """
+        threshold = self._decision_threshold()
+        make_accuracy = functools.partial(counts.Accuracy, self.num_classes, threshold)
+        users_metrics = self._overrides.make_metrics(training, make_accuracy)
+        if users_metrics is not None:
+            return users_metrics
+        if training and not self._exclusive:
+            return [RunningMetrics(self.num_classes, self.from_logits)]
+        auc = AUC(
+            self.num_classes,
+            from_logits=self.from_logits,
+            softmax=self._exclusive,
+            capacity=0 if training else self._auc_capacity,
+            micro=not training,
+        )
+        return [auc, counts.Decisions(self.num_classes, threshold)]
+
+    def align_labels(self, y: Nested, outputs: Nested) -> tuple[tf.Tensor | None, tf.Tensor]:
+        """Checks the shapes of the labels and outputs. With one class, vectors become columns."""
+        outputs = self._checked_outputs(outputs)
+        if y is not None:
+            y = self._checked_labels(y)
+        return y, outputs
+
+    def invalid_labels(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        """Returns a mask of the known labels that are no class index, or not from 0 to 1."""
+        values = tf.cast(unknown.zeroed(y, self.known_labels(y)), tf.float32)
+        if shapes.is_index(y, self.num_classes):
+            out_of_range = (values < 0) | (values >= self.num_classes)
+            is_fraction = values > tf.floor(values)
+            return out_of_range | is_fraction
+        if self._overrides.loss:  # A user's own loss may take other targets, as hinge loss does.
+            return tf.constant(False)
+        return (values < 0) | (values > _HIGHEST_LABEL)
+
+    def to_scores(self, outputs: tf.Tensor) -> tf.Tensor:
+        """Returns the probability of each class."""
+        if outputs.shape[-1] != self.num_classes:
+            raise InputError(
+                f"The model gives {outputs.shape[-1]} values a window, which cannot be pooled as "
+                f"the scores of {self.num_classes} classes. tfloop.Task() pools them as they are."
+            )
+        if not self.from_logits:
+            return outputs
+        if self._exclusive:
+            return tf.nn.softmax(outputs)
+        return tf.sigmoid(outputs)
+
+    def from_scores(self, scores: tf.Tensor) -> tf.Tensor:
+        """Turns probabilities back into logits, if the model's outputs are logits."""
+        if not self.from_logits:
+            return scores
+        scores = tf.clip_by_value(scores, _LOWEST_SCORE, _HIGHEST_SCORE)
+        log_probabilities = tf.math.log(scores)
+        # A sigmoid's logit is log(p) - log(1 - p). For a softmax, log(p) is itself a logit.
+        log_complements = 0.0 if self._exclusive else tf.math.log1p(-scores)
+        return log_probabilities - log_complements
+
+    def stored_config(self) -> dict[str, Any]:
+        class_weights = None
+        if self._class_weights is not None:
+            class_weights = self._class_weights.tolist()
+        return {
+            "num_classes": int(self.num_classes),
+            "loss": self._overrides.stored_loss(self),
+            "from_logits": self.from_logits,
+            "ignore_label": unknown.ignore_label_to_json(self.ignore_label),
+            "label_smoothing": self._smoothing,
+            "class_weights": class_weights,
+        }
+
+    def _describe_labels(self) -> str:
+        """Returns the text of `label_rule`, which tells the user which labels the task takes."""
+        forms = f"rows of {self.num_classes} value(s) from 0 to 1"
+        if self._exclusive:
+            forms = f"class indices from 0 to {self.num_classes - 1}, or {forms}"
+        rule = f"{type(self).__name__} takes {forms}."
+        if self.ignore_label is None:
+            rule += " If a value stands for unknown, give it as ignore_label."
+        return rule
+
+    def _decision_threshold(self) -> float | None:
+        """Returns the output above which a class is predicted, or None if the highest one wins."""
+        if self._exclusive:
+            return None
+        return 0.0 if self.from_logits else 0.5
+
+    def _checked_outputs(self, outputs: Nested) -> tf.Tensor:
+        """Returns the outputs in the shape (batch, classes), or raises an InputError."""
         if not tf.is_tensor(outputs):
             raise InputError(f"The model must return one tensor for {type(self).__name__}.")
+        width = self.num_classes
         if width == 1 and outputs.shape.rank == 1:
             outputs = outputs[:, None]
         if not outputs.shape.is_compatible_with([None, width]):
@@ -73,53 +163,28 @@ class _Classes(Task):
                 f"The model's output has shape {outputs.shape}, but the labels need (batch, "
                 f"{width}). End the model in Dense({width}), after pooling any time axis."
             )
-        if y is not None:
-            if not tf.is_tensor(y) or y.dtype == tf.string:
-                raise InputError("The labels must be one tensor of numbers.")
-            y = y[:, None] if width == 1 and y.shape.rank == 1 else y
-            indices = self._exclusive and shapes.is_index(y, width)
-            if not y.shape.is_compatible_with([None, width]) and not (indices and y.shape.rank < 3):
-                raise InputError(f"The labels have shape {y.shape}. {self.label_rule}")
-        return y, outputs
+        return outputs
 
-    def invalid_labels(self, y: Any, outputs: Any) -> tf.Tensor:
-        values = tf.cast(unknown.zeroed(y, self.known_labels(y)), tf.float32)
-        if shapes.is_index(y, self.num_classes):
-            return (values < 0) | (values >= self.num_classes) | (values > tf.floor(values))
-        # A user's own loss may take other targets, as hinge loss does.
-        return (values < 0) | (values > 1.001) if self._own.loss is None else tf.constant(False)
-
-    def to_scores(self, outputs: tf.Tensor) -> tf.Tensor:
-        if outputs.shape[-1] != self.num_classes:
-            raise InputError(
-                f"The model gives {outputs.shape[-1]} values a window, which cannot be pooled as "
-                f"the scores of {self.num_classes} classes. tfloop.Task() pools them as they are."
-            )
-        activation = tf.nn.softmax if self._exclusive else tf.sigmoid
-        return activation(outputs) if self.from_logits else outputs
-
-    def from_scores(self, scores: tf.Tensor) -> tf.Tensor:
-        if not self.from_logits:
-            return scores
-        scores = tf.clip_by_value(scores, 1e-300, 1 - 2.0**-53)
-        return tf.math.log(scores) - (0.0 if self._exclusive else tf.math.log1p(-scores))
-
-    def stored_config(self) -> dict[str, Any]:
-        return {
-            "num_classes": int(self.num_classes),
-            "loss": self._own.stored_loss(self),
-            "from_logits": self.from_logits,
-            "ignore_label": unknown.stored(self.ignore_label),
-            "label_smoothing": self._smoothing,
-            "class_weights": None if self._class_weights is None else self._class_weights.tolist(),
-        }
+    def _checked_labels(self, y: Nested) -> tf.Tensor:
+        """Returns the labels as (batch, classes) or as class indices, or raises an InputError."""
+        if not tf.is_tensor(y) or y.dtype == tf.string:
+            raise InputError("The labels must be one tensor of numbers.")
+        if self.num_classes == 1 and y.shape.rank == 1:
+            y = y[:, None]
+        if y.shape.is_compatible_with([None, self.num_classes]):
+            return y
+        if self._exclusive and shapes.is_index(y, self.num_classes) and y.shape.rank <= 2:
+            return y
+        raise InputError(f"The labels have shape {y.shape}. {self.label_rule}")
 
 
-def _weights(weights: Any, count: int) -> np.ndarray | None:
+def _parse_class_weights(weights: ClassWeights | None, count: int) -> np.ndarray | None:
+    """Returns `count` class weights as an array. A class that a mapping leaves out gets 1."""
     if weights is None:
         return None
     if isinstance(weights, Mapping) and set(weights) <= set(range(count)):
-        weights = [weights.get(i, 1.0) for i in range(count)]
+        weights = [weights.get(index, 1.0) for index in range(count)]
+    # What is still a mapping has a key that is no class index.
     if isinstance(weights, Mapping) or np.shape(weights) != (count,) or min(weights) < 0:
         raise InputError(
             f"class_weights needs a weight, not negative, for each of {count} classes."
@@ -127,74 +192,92 @@ def _weights(weights: Any, count: int) -> np.ndarray | None:
     return np.asarray(weights, np.float32)
 
 
-class MultiLabel(_Classes, Labelwise):
-    """Any number of classes per example: sigmoid cross-entropy, averaged over the labels.
+class MultiLabel(_Classification, Labelwise):
+    """The task for examples that have any number of classes, such as tags.
 
-    A weight in the data is per example, or of the labels' shape.
+    The loss is the sigmoid cross-entropy, averaged over the labels. A weight in the data is per
+    example, or of the labels' shape.
 
     Args:
         num_classes: The width of the outputs and of the multi-hot or soft labels.
-        from_logits: False if the model ends in a sigmoid.
-        loss: A Keras loss or a function `(y, outputs)`, in place of the built-in one.
+        from_logits: Whether the outputs are logits. Give False if the model ends in a sigmoid.
+        loss: A Keras loss or a function `(y, outputs)`, in place of the built-in loss.
         metrics: Keras metrics, in place of the built-in ones. They get the model's outputs.
-        class_weights: For each class, a factor on the loss of its positives.
-        label_smoothing: Moves the labels this far towards one half.
+        class_weights: For each class, a factor on the loss of its positives. It is a list, or a
+            dict by class index in which the classes that are left out get 1.
+        label_smoothing: The share of the way by which the labels are moved towards one half.
         auc_capacity: How many validation examples get exact AUCs; see `metrics.AUC`.
         ignore_label: A label of this value, which may be NaN, counts in no loss and no metric.
     """
 
-    label_kind = "multilabel"
+    label_kind = label_kinds.MULTILABEL.name
 
-    def loss(self, y: Any, outputs: Any) -> tf.Tensor:
+    def loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         y, outputs = self.align_labels(tf.convert_to_tensor(y), tf.convert_to_tensor(outputs))
-        if self._own.loss:
-            return self._own.loss(y, outputs)
-        return tf.reduce_mean(self._cross_entropies(y, outputs), 1)
+        if self._overrides.loss:
+            return self._overrides.loss(y, outputs)
+        return tf.reduce_mean(self._cross_entropies(y, outputs), axis=1)
 
     def label_losses(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        if self._own.loss or type(self).loss is not MultiLabel.loss:
-            return self._own.by_label(self, y, outputs)
+        subclass_has_loss = type(self).loss is not MultiLabel.loss
+        if self._overrides.loss or subclass_has_loss:
+            return self._overrides.label_losses(self, y, outputs)
         return self._cross_entropies(y, outputs)
 
     def _cross_entropies(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        y = tf.cast(y, tf.float32)
+        """Returns each label's sigmoid cross-entropy, with label smoothing and class weights."""
+        targets = tf.cast(y, tf.float32)
+        logits = outputs
         if not self.from_logits:
-            p = tf.clip_by_value(outputs, keras.config.epsilon(), 1 - keras.config.epsilon())
-            outputs = tf.math.log(p) - tf.math.log1p(-p)
-        targets = y * (1 - self._smoothing) + self._smoothing / 2 if self._smoothing else y
+            epsilon = keras.config.epsilon()
+            probabilities = tf.clip_by_value(outputs, epsilon, 1 - epsilon)
+            logits = tf.math.log(probabilities) - tf.math.log1p(-probabilities)
+        if self._smoothing:
+            targets = targets * (1 - self._smoothing) + self._smoothing / 2
         if self._class_weights is None:
-            return tf.nn.sigmoid_cross_entropy_with_logits(targets, outputs)
-        negative, positive = (
-            self._class_weights if self._weighs_negatives else (1, self._class_weights)
-        )
-        losses = positive * targets * tf.nn.softplus(-outputs)
-        return losses + negative * (1 - targets) * tf.nn.softplus(outputs)
+            return tf.nn.sigmoid_cross_entropy_with_logits(targets, logits)
+        if self._weighs_negatives:
+            negative_weight, positive_weight = self._class_weights
+        else:
+            negative_weight = 1
+            positive_weight = self._class_weights
+        positive_losses = positive_weight * targets * tf.nn.softplus(-logits)
+        negative_losses = negative_weight * (1 - targets) * tf.nn.softplus(logits)
+        return positive_losses + negative_losses
 
 
 class Binary(MultiLabel):
-    """Yes or no: one output, and labels of shape (batch,) or (batch, 1).
+    """The task for a decision between yes and no.
+
+    The model has one output, and the labels have the shape (batch,) or (batch, 1). The loss is the
+    sigmoid cross-entropy.
 
     Args:
-        from_logits, loss, metrics, label_smoothing, auc_capacity: As for `MultiLabel`.
-        ignore_label: An example with this label counts in no loss and no metric.
-        class_weights: Factors on the loss of (negative, positive) examples.
+        from_logits: Whether the output is a logit. Give False if the model ends in a sigmoid.
+        loss: A Keras loss or a function `(y, outputs)`, in place of the built-in loss.
+        metrics: Keras metrics, in place of the built-in ones. They get the model's outputs.
+        class_weights: Two factors, on the loss of the negative and of the positive examples.
+        label_smoothing: The share of the way by which the labels are moved towards one half.
+        auc_capacity: How many validation examples get exact AUCs; see `metrics.AUC`.
+        ignore_label: An example with this label, which may be NaN, counts in no loss and no metric.
     """
 
-    label_kind, _weighs_negatives = "binary", True
+    label_kind = label_kinds.BINARY.name
+    _weighs_negatives = True
 
     def __init__(
         self,
         *,
         from_logits: bool = True,
-        loss: Any = None,
-        metrics: Sequence[Any] | None = None,
-        class_weights: Sequence[float] | Mapping[int, float] | None = None,
+        loss: LossLike | None = None,
+        metrics: Sequence[MetricLike] | None = None,
+        class_weights: ClassWeights | None = None,
         label_smoothing: float = 0.0,
         auc_capacity: int | None = None,
         ignore_label: float | None = None,
     ) -> None:
         super().__init__(
-            1,
+            num_classes=1,
             from_logits=from_logits,
             loss=loss,
             metrics=metrics,
@@ -205,31 +288,46 @@ class Binary(MultiLabel):
         )
 
 
-class MultiClass(_Classes):
-    """One class per example: softmax cross-entropy, on class indices or one-hot or soft rows.
+class MultiClass(_Classification):
+    """The task for examples that have exactly one class.
+
+    The labels are class indices, or one-hot or soft rows. The loss is the softmax cross-entropy.
 
     Args:
-        num_classes, from_logits, loss, metrics, auc_capacity, ignore_label: As for `MultiLabel`.
-        class_weights: For each class, a factor on the loss of its examples.
-        label_smoothing: Moves the labels this far towards the uniform distribution.
+        num_classes: The width of the outputs, which is at least 2.
+        from_logits: Whether the outputs are logits. Give False if the model ends in a softmax.
+        loss: A Keras loss or a function `(y, outputs)`, in place of the built-in loss.
+        metrics: Keras metrics, in place of the built-in ones. They get the model's outputs.
+        class_weights: For each class, a factor on the loss of its examples. It is a list, or a
+            dict by class index in which the classes that are left out get 1.
+        label_smoothing: The share of the way by which the labels are moved towards the uniform
+            distribution.
+        auc_capacity: How many validation examples get exact AUCs; see `metrics.AUC`.
+        ignore_label: An example with this label, which may be NaN, counts in no loss and no metric.
     """
 
-    label_kind, _exclusive = "multiclass", True
+    label_kind = label_kinds.MULTICLASS.name
+    _exclusive = True
 
-    def loss(self, y: Any, outputs: Any) -> tf.Tensor:
-        if self._own.loss:
-            return self._own.loss(y, outputs)
-        y = shapes.label_rows(y, self.num_classes)
-        targets = y * (1 - self._smoothing) + self._smoothing / self.num_classes
-        log_p = counts.log_probabilities(outputs, self.from_logits)
-        losses = -tf.reduce_sum(tf.math.multiply_no_nan(log_p, targets), 1)
+    def loss(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
+        if self._overrides.loss:
+            return self._overrides.loss(y, outputs)
+        label_rows = shapes.label_rows(y, self.num_classes)
+        targets = label_rows * (1 - self._smoothing) + self._smoothing / self.num_classes
+        log_probabilities = counts.log_probabilities(outputs, self.from_logits)
+        losses = -tf.reduce_sum(tf.math.multiply_no_nan(log_probabilities, targets), axis=1)
         if self._class_weights is None:
             return losses
-        return losses * tf.reduce_sum(y * self._class_weights, 1)
+        example_weights = tf.reduce_sum(label_rows * self._class_weights, axis=1)
+        return losses * example_weights
 
-    def known_labels(self, y: Any) -> tf.Tensor | None:
-        mask = super().known_labels(y)
-        return None if mask is None else tf.reduce_all(mask, 1, keepdims=True)
+    def known_labels(self, y: tf.Tensor) -> tf.Tensor | None:
+        """Returns a mask of whole examples, as one unknown value leaves an example's class open."""
+        known = super().known_labels(y)
+        if known is None:
+            return None
+        return tf.reduce_all(known, axis=1, keepdims=True)
 
     def finish_pooling(self, scores: tf.Tensor) -> tf.Tensor:
-        return scores / tf.reduce_sum(scores, -1, keepdims=True)  # Maxima need not add up to one.
+        """Scales each clip's scores to add up to one, which the maxima of its windows need not."""
+        return scores / tf.reduce_sum(scores, axis=-1, keepdims=True)

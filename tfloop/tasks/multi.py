@@ -1,97 +1,173 @@
 """Several tasks at once, one for each head of a model."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tfloop.errors import InputError, listing, nearest
-from tfloop.tasks.base import Task, built_in_base
+from tfloop.tasks.base import Nested, Task, built_in_base
 
 
 class MultiTask(Task):
-    """For dicts of outputs and labels. The figures are `loss` and `NAME_FIGURE`.
+    """The task for a model with several heads, whose outputs and labels are dicts by head.
 
-    The loss is the weighted sum of the tasks' own mean losses, each over the labels that it knows.
-    Example weights serve all tasks, or are a dict too.
+    The loss is the weighted sum of the heads' mean losses, each taken over the labels that are
+    known for that head. A head's metrics carry its name in front, as in `tags_auc_roc`. The weights
+    in the data serve all heads, or are a dict too.
 
     Args:
-        tasks: A task for each name.
-        loss_weights: A factor on the loss of some of them; 1 for the others.
+        tasks: The task of each head, by the head's name.
+        loss_weights: A factor on the loss of some heads, by name. The others get 1.
     """
 
     def __init__(
         self, tasks: Mapping[str, Task], *, loss_weights: Mapping[str, float] | None = None
     ) -> None:
-        heads = tasks.values() if isinstance(tasks, Mapping) else ()
-        if not heads or any(not isinstance(t, Task) or isinstance(t, MultiTask) for t in heads):
-            raise InputError("MultiTask takes a dict of tasks, such as {'tags': MultiLabel(50)}.")
-        for name, weight in (loss_weights or {}).items():
-            if name not in tasks or not weight >= 0:
-                raise InputError(
-                    f"loss_weights needs weights from 0 up for {listing(list(tasks))}, not "
-                    f"{name!r}: {weight}.{'' if name in tasks else nearest(name, tasks)}"
-                )
+        loss_weights = loss_weights or {}
+        _check_tasks(tasks)
+        _check_loss_weights(loss_weights, tasks)
         self.tasks = dict(tasks)
-        self.loss_weights = {name: float((loss_weights or {}).get(name, 1)) for name in tasks}
+        self.loss_weights = {name: float(loss_weights.get(name, 1)) for name in tasks}
 
-    def loss(self, y: Any, outputs: Any) -> tf.Tensor:
-        return self.weighted_losses(*self.align_labels(y, outputs), None)[0]
+    def loss(self, y: Nested, outputs: Nested) -> tf.Tensor:
+        y, outputs = self.align_labels(y, outputs)
+        losses, _ = self.weighted_losses(y, outputs, None)  # Without weights.
+        return losses
 
-    def align_labels(self, y: Any, outputs: Any) -> tuple[Any, Any]:
-        for what, given in (
-            ("model's outputs", outputs),
-            ("labels", self.tasks if y is None else y),
-        ):
-            if not isinstance(given, Mapping) or self.tasks.keys() - given.keys():
-                found = listing(list(given)) if isinstance(given, Mapping) else "no dict"
-                raise InputError(
-                    f"MultiTask needs the {what} as a dict of {listing(list(self.tasks))}, but "
-                    f"they are {found}."
-                )
-        pairs = {n: t.align_labels(y and y[n], outputs[n]) for n, t in self.tasks.items()}
-        return y and {n: pair[0] for n, pair in pairs.items()}, {n: p[1] for n, p in pairs.items()}
+    def align_labels(self, y: Nested, outputs: Nested) -> tuple[Nested, Nested]:
+        """Lets each head's task align its labels and outputs. Other keys are dropped."""
+        self._require_all_heads(outputs, "model's outputs")
+        if y is not None:
+            self._require_all_heads(y, "labels")
+        aligned_y = {}
+        aligned_outputs = {}
+        for name, task in self.tasks.items():
+            head_y = None if y is None else y[name]
+            aligned_y[name], aligned_outputs[name] = task.align_labels(head_y, outputs[name])
+        if y is None:
+            return None, aligned_outputs
+        return aligned_y, aligned_outputs
 
-    def weighted_losses(self, y: Any, outputs: Any, weight: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        total: Any = sum(
-            self.loss_weights[name] * task.weighted_losses(y[name], outputs[name], own)[0]
-            for name, task, own in heads(self, weight)
-        )
+    def weighted_losses(
+        self, y: Nested, outputs: Nested, weight: Nested | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns each example's weighted sum of the heads' losses, and one unit per example."""
+        total: tf.Tensor = 0
+        for name, task, head_weight in heads(self, weight):
+            losses, _ = task.weighted_losses(y[name], outputs[name], head_weight)
+            total += self.loss_weights[name] * losses
         return total, tf.ones_like(total)
 
-    def to_scores(self, outputs: Any) -> Any:
+    def to_scores(self, outputs: Nested) -> Nested:
+        """Returns a dict with the scores of each head."""
         _, outputs = self.align_labels(None, outputs)
         return {name: task.to_scores(outputs[name]) for name, task in self.tasks.items()}
 
     def stored_config(self) -> dict[str, Any]:
-        configs = {name: task.stored_config() for name, task in self.tasks.items()}
-        losses = [c["loss"] for c in configs.values() if isinstance(c.get("loss"), str)]
-        kinds = {name: built_in_base(task) for name, task in self.tasks.items()}
-        # As lists, since a name may be any word that configs are not compared by.
-        heads = [[name, kinds[name], configs[name], self.loss_weights[name]] for name in configs]
-        return {"heads": heads, "loss": next(iter(losses), None)}
+        """Returns the settings of all heads. `loss` names the first loss that is a user's code."""
+        stored_heads = []
+        users_loss = None
+        for name, task in self.tasks.items():
+            config = task.stored_config()
+            # A list, since a head's name may be one of the keys that comparing configs passes over.
+            stored_heads.append([name, built_in_base(task), config, self.loss_weights[name]])
+            if users_loss is None and isinstance(config.get("loss"), str):
+                users_loss = config["loss"]
+        return {"heads": stored_heads, "loss": users_loss}
+
+    def _require_all_heads(self, values: Nested, description: str) -> None:
+        """Raises an InputError unless `values` is a dict with an entry for each head."""
+        if not isinstance(values, Mapping):
+            given = "no dict"
+        elif self.tasks.keys() - values.keys():
+            given = listing(list(values))
+        else:
+            return
+        raise InputError(
+            f"MultiTask needs the {description} as a dict of {listing(list(self.tasks))}, but "
+            f"they are {given}."
+        )
 
 
-def heads(multi: MultiTask, weight: Any) -> list[tuple[str, Task, Any]]:
-    """Each name and task, with its part of the example weights."""
-    return [
-        (name, task, weight.get(name) if isinstance(weight, Mapping) else weight)
-        for name, task in multi.tasks.items()
-    ]
+def _check_tasks(tasks: object) -> None:
+    """Refuses anything but a dict of one or more tasks, none of which is a `MultiTask`."""
+    if not (isinstance(tasks, Mapping) and tasks and all(map(_is_single_task, tasks.values()))):
+        raise InputError("MultiTask takes a dict of tasks, such as {'tags': MultiLabel(50)}.")
 
 
-def balanced(multi: MultiTask, y: Any, weight: Any, total: Callable[[tf.Tensor], tf.Tensor]) -> Any:
-    """Example weights under which a mean over examples is each task's mean over its labels.
+def _is_single_task(task: object) -> bool:
+    return isinstance(task, Task) and not isinstance(task, MultiTask)
 
-    `total` sums a vector over all replicas.
+
+def _check_loss_weights(loss_weights: Mapping[str, float], tasks: Mapping[str, Task]) -> None:
+    """Refuses a loss weight that is negative or NaN, or whose name is not that of a head."""
+    for name, weight in loss_weights.items():
+        if name in tasks and weight >= 0:
+            continue
+        message = (
+            f"loss_weights needs weights from 0 up for {listing(list(tasks))}, not "
+            f"{name!r}: {weight}."
+        )
+        if name not in tasks:
+            message += nearest(name, tasks)
+        raise InputError(message)
+
+
+class Head(NamedTuple):
+    """One head of a `MultiTask`, with the weights that a batch has for it, or None."""
+
+    name: str
+    task: Task
+    weight: tf.Tensor | None
+
+
+def heads(multi: MultiTask, weight: Nested | None) -> list[Head]:
+    """Lists a task's heads, each with its part of a batch's weights.
+
+    Args:
+        multi: The task.
+        weight: One tensor that serves all heads, a dict of tensors for some heads, or None.
     """
-    units = {name: task.loss_units(y[name]) for name, task in multi.tasks.items()}
-    if not (partial := {name: each for name, each in units.items() if each is not None}):
+    if isinstance(weight, Mapping):
+        return [Head(name, task, weight.get(name)) for name, task in multi.tasks.items()]
+    return [Head(name, task, weight) for name, task in multi.tasks.items()]
+
+
+def balanced(
+    multi: MultiTask, y: Nested, weight: Nested | None, total: Callable[[tf.Tensor], tf.Tensor]
+) -> Nested | None:
+    """Rescales a batch's weights, so that each head's loss is a mean over its own units.
+
+    A `MultiTask`'s loss is divided by the number of examples. A head with unknown labels, or with
+    tokens, needs another divisor. So its weights are multiplied by examples / units, both counted
+    over the global batch. This runs in a graph, on each replica.
+
+    Args:
+        multi: The task.
+        y: The labels of each head.
+        weight: The weights in the data, as `heads` takes them.
+        total: Sums a vector over all replicas.
+
+    Returns:
+        The weights of each head, or `weight` itself if every head has one unit per example.
+    """
+    units_by_head = {}
+    for name, task in multi.tasks.items():
+        units = task.loss_units(y[name])
+        if units is not None:
+            units_by_head[name] = units
+    if not units_by_head:
         return weight
-    ones = tf.ones_like(next(iter(partial.values())))
-    examples, *sums = tf.unstack(total(tf.reduce_sum(tf.stack([ones, *partial.values()]), 1)))
-    weights = {name: own for name, _, own in heads(multi, weight)}
-    for name, count in zip(partial, sums):
-        own = ones if weights[name] is None else tf.cast(weights[name], tf.float32)
-        weights[name] = own * tf.math.divide_no_nan(examples, count)
+    all_units = list(units_by_head.values())
+    ones = tf.ones_like(all_units[0])
+    # The examples and the units of all heads travel in one vector, for a single collective.
+    local_counts = tf.reduce_sum(tf.stack([ones, *all_units]), axis=1)
+    example_count, *unit_counts = tf.unstack(total(local_counts))
+    weights = {head.name: head.weight for head in heads(multi, weight)}
+    for name, unit_count in zip(units_by_head, unit_counts):
+        head_weight = ones
+        if weights[name] is not None:
+            head_weight = tf.cast(weights[name], tf.float32)
+        weights[name] = head_weight * tf.math.divide_no_nan(example_count, unit_count)
     return weights
