@@ -15,12 +15,14 @@ SETS = {
 
 
 def indexing(paths, cores=None):
+    """Returns a turn that indexes the files with an empty cache, and gives its CPU seconds."""
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     from tfloop.data import TFRecords
 
     def turn():
-        with tempfile.TemporaryDirectory() as os.environ["TFLOOP_CACHE_DIR"]:
+        with tempfile.TemporaryDirectory() as empty_cache:
+            os.environ["TFLOOP_CACHE_DIR"] = empty_cache
             began = time.process_time()
             len(TFRecords(paths))
             return time.process_time() - began
@@ -29,7 +31,7 @@ def indexing(paths, cores=None):
 
 
 def parsing(paths):
-    """Only reads and parses each record, and notes nothing."""
+    """Returns a turn that only reads and parses each record, and gives its CPU seconds."""
     import tensorflow as tf
 
     def turn():
@@ -42,21 +44,37 @@ def parsing(paths):
     return turn
 
 
+def report(results):
+    """Prints each variant's times, and how tfloop on all cores compares with the other two."""
+    cpu_seconds = {}
+    wall_seconds = {}
+    for variant, turns in results.items():
+        cpu, wall = zip(*turns)
+        cpu_seconds[variant] = cpu
+        wall_seconds[variant] = wall
+        print(f"  {variant:<26}{harness.spread(wall, 1)}; {harness.spread(cpu, 1)}")
+    gain = median_ratio(wall_seconds["one core"], wall_seconds["tfloop"])
+    harness.verdict("all cores / one core", gain)
+    cost = median_ratio(cpu_seconds["tfloop"], cpu_seconds["parsing alone"])
+    harness.verdict("CPU time, tfloop / parsing alone", cost)
+
+
+def median_ratio(numerators, denominators):
+    return statistics.median(a / b for a, b in zip(numerators, denominators))
+
+
 def main():
     for name, layout in SETS.items():
         with tempfile.TemporaryDirectory() as folder:
             harness.case(name, "seconds, and CPU seconds")
             paths = record_sets.write(folder, layout)
-            variants = {"tfloop": (indexing, paths), "one core": (indexing, paths, 1)}
-            results = harness.race({**variants, "parsing alone": (parsing, paths)}, 3)
-        for variant, turns in results.items():
-            cpu, wall = zip(*turns)
-            print(f"  {variant:<26}{harness.spread(wall, 1)}; {harness.spread(cpu, 1)}")
-        ours, single, plain = results.values()
-        gain = statistics.median(b[1] / a[1] for a, b in zip(ours, single))
-        harness.verdict("all cores / one core", gain)
-        cost = statistics.median(a[0] / b[0] for a, b in zip(ours, plain))
-        harness.verdict("CPU time, tfloop / parsing alone", cost)
+            variants = {
+                "tfloop": (indexing, paths),
+                "one core": (indexing, paths, 1),
+                "parsing alone": (parsing, paths),
+            }
+            results = harness.race(variants, 3)
+        report(results)
 
 
 if __name__ == "__main__":

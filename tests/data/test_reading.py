@@ -25,9 +25,9 @@ from tfloop.data import TFRecords
 from tfloop.data.clips import record_cutters
 from tfloop.data.clips.buffers import Buffers
 from tfloop.data.feeds.feed import LoaderFeed
-from tfloop.data.index import building, record_columns, scan
+from tfloop.data.index import building, label_columns, record_columns, scan
 from tfloop.data.index.index import Index
-from tfloop.data.records import container, wire
+from tfloop.data.records import framing, wire
 from tfloop.data.records.container import Chunk, RecordFile
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
@@ -259,7 +259,7 @@ def in_one_buffer(records):
     return b"".join(records), sizes.cumsum() - sizes, sizes
 
 
-def assert_same_notes(ours, theirs):
+def assert_same_columns(ours, theirs):
     for name in theirs.keys() - {"level", "start", "span", "stride"}:
         np.testing.assert_array_equal(ours[name], theirs[name], err_msg=name)
 
@@ -279,8 +279,8 @@ def test_finding_features_in_numpy_agrees_with_protobuf(data, labels, ids):
     rows = data.draw(st.lists(st.tuples(audio, labels, ids, extra), min_size=1, max_size=5))
     records = in_one_buffer([example(audio=a, tags=t, id=i, **more) for a, t, i, more in rows])
     schema = Schema("waveform", "audio", "float_list", label_key="tags", id_key="id")
-    notes = record_columns.note_at_once(schema, *records)
-    assert_same_notes(notes, record_columns.note_one_by_one(schema, *records)[0])
+    notes = record_columns.index_in_numpy(schema, *records)
+    assert_same_columns(notes, record_columns.index_with_parser(schema, *records)[0])
     for (samples, *_), start, at in zip(rows, records[1], notes["start"]):
         assert records[0][start + at :].startswith(np.float32(samples).tobytes())
 
@@ -292,9 +292,9 @@ def test_the_usual_layouts_need_no_parser(layout, tmp_path):
     ((data, _, starts, sizes),) = RecordFile(path, *file_versions([path]), 1 << 20)
     ours, (theirs, _) = (
         note(schema, data, starts, sizes)
-        for note in (record_columns.note_at_once, record_columns.note_one_by_one)
+        for note in (record_columns.index_in_numpy, record_columns.index_with_parser)
     )
-    assert_same_notes(ours, theirs)
+    assert_same_columns(ours, theirs)
 
 
 @settings(max_examples=300)
@@ -307,10 +307,11 @@ def test_a_garbled_record_is_noted_as_protobuf_reads_it_or_left_to_protobuf(at, 
     )
     schema = Schema("waveform", "audio", "float_list", label_key="label", id_key="id")
     (ours, our_faults), (theirs, faults) = (
-        note(schema, *records) for note in (record_columns.note, record_columns.note_one_by_one)
+        note(schema, *records)
+        for note in (record_columns.index_records, record_columns.index_with_parser)
     )
     assert our_faults == faults
-    assert_same_notes(ours, theirs)
+    assert_same_columns(ours, theirs)
 
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1))
@@ -322,7 +323,7 @@ def test_varints(numbers):
 @pytest.mark.parametrize("small", [0, 1000])
 @pytest.mark.parametrize("chunk", [64, 100, 333, 1 << 20])
 def test_records_are_found_across_chunks_and_past_damage(chunk, small, tmp_path, monkeypatch):
-    monkeypatch.setattr(container, "_SMALL", small)
+    monkeypatch.setattr(framing, "SMALL_RECORD", small)
     records = [bytes([size]) * size for size in (0, 5, 250, 36, 48, 90, 0, 200, 7)]
     path = Path(write_records(tmp_path / "a", records))
     path.write_bytes(path.read_bytes().replace(bytes([90]) * 90, bytes(90)))
@@ -343,9 +344,11 @@ def test_the_index_does_not_depend_on_how_files_are_grouped(tmp_path, monkeypatc
     for least in (1 << 30, 1):
         monkeypatch.setattr(building, "_LEAST_BYTES", least)
         index = Index(paths, ReadSettings(), schema)
-        labels = record_columns.StoredLabels.of(index.columns)
+        labels = label_columns.StoredLabels.of(index.columns)
         assert labels.words == ["owl", "dog", "cat", "emu", "yak"]
-        assert [labels.words[int(v)] for v in labels.listed()[1]] == [w for ws in words for w in ws]
+        assert [labels.words[int(v)] for v in labels.all_entries()[1]] == [
+            w for ws in words for w in ws
+        ]
         assert [index.place(i) for i in range(12)] == [(path, 0) for path in paths]
     paths.append(write_records(tmp_path / "odd", [example(audio=[1.0], tags=4, id=0)]))
     with pytest.raises(InputError, match=r"odd, record 0 .* int64_list, but a bytes_list"):
@@ -367,7 +370,7 @@ def test_prepared_shards_are_not_scanned_on_a_new_machine(prepared, tmp_path, mo
     shards = f"{shutil.copytree(prepared, tmp_path / 'copy')}/train-*"
     asked = [({}, "evaluate"), ({}, "predict"), ({"sample_rate": 2 * RATE}, "evaluate")]
     with monkeypatch.context() as patch:
-        patch.delattr(building, "scan")
+        patch.delattr(building, "scan_files")
         indexed = [loader(TFRecords(shards, **flags), use) for flags, use in asked]
     (tmp_path / "copy" / "tfloop.index").write_bytes(b"damaged")
     for ours, (flags, use) in zip(indexed, asked):

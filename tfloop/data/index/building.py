@@ -1,4 +1,8 @@
-"""Gets the notes on a set of files: from `prepare`'s index, from the cache, or by scanning."""
+"""Builds the index of a set of files: from `prepare`'s index, from the cache, or by scanning.
+
+Files are scanned and cached in groups of neighbours, which threads and workers share out. A group
+is a slice of the list of files.
+"""
 
 import contextlib
 import dataclasses
@@ -9,137 +13,213 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from tfloop import storage
 from tfloop.data import cache
-from tfloop.data.index import columns, prepared
-from tfloop.data.index.scan import Scanned, scan
+from tfloop.data.index import prepared
+from tfloop.data.index.columns import Columns, concatenate
+from tfloop.data.index.scan import ScanResult, Skipped, scan_files
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
 from tfloop.errors import RunError
-from tfloop.storage import files
+from tfloop.storage import FileVersion, files
 from tfloop.util.cores import available_cores
 from tfloop.util.pools import Pool
 from tfloop.util.progress import progress_bar
 
-# Files are scanned and cached in groups, which threads and workers share out.
-_GROUPS, _LEAST_BYTES, _FILE_COST = 128, 16 << 20, 64 << 10
-_MOST_THREADS, _REMOTE_THREADS = 32, 8
+# Files are cut into about this many groups, unless those would have fewer bytes than this.
+_GROUPS = 128
+_LEAST_BYTES = 16 << 20
+_OPENING_COST = 64 << 10  # Opening a file counts as reading so many bytes.
+_MOST_THREADS = 32
+_LEAST_THREADS_FOR_BUCKETS = 8
 
 
-def gather(
-    paths: Sequence[str], stamps: Sequence[tuple], settings: ReadSettings, schema: Schema | None
-) -> tuple[Scanned, np.ndarray]:
-    """What a scan of all files gives, and for each file whether its checksums are untested."""
+class BuiltIndex(NamedTuple):
+    """What is known of a set of files, which are numbered from 0 as they were given.
+
+    Attributes:
+        columns: The columns of all usable records.
+        damage: The damage that was skipped.
+        compressed: The numbers of the files that are compressed.
+        untested: For each file, whether its checksums are untested because it was not scanned.
+    """
+
+    columns: Columns
+    damage: list[Skipped]
+    compressed: list[int]
+    untested: np.ndarray
+
+
+def build_index(
+    paths: Sequence[str],
+    versions: Sequence[FileVersion],
+    settings: ReadSettings,
+    schema: Schema | None,
+) -> BuiltIndex:
+    """Indexes a set of files, and scans only those that no stored index describes."""
+    parts: dict[int, ScanResult] = {}
     groups: list[slice] = []
-    parts, untested = {}, np.zeros(len(paths), bool)
-    for run in _runs(paths):
-        if prepared.is_shard(paths[run.start]) and (
-            noted := prepared.read(stamps[run], settings, schema)
-        ):
-            parts[run.start], untested[run] = Scanned(noted, [], []), True
+    untested = np.zeros(len(paths), bool)
+    for stretch in _stretches(paths):
+        columns = None
+        if prepared.is_shard(paths[stretch.start]):
+            columns = prepared.read(versions[stretch], settings, schema)
+        if columns:
+            parts[stretch.start] = ScanResult(columns, damage=[], compressed=[])
+            untested[stretch] = True
         else:
-            groups += _groups(run, stamps)
-    work = functools.partial(_cached_scan, paths, stamps, settings, schema)
-    parts.update(_in_parallel(work, groups, stamps))
-    return _joined(parts), untested
+            groups += _cut_into_groups(stretch, versions)
+    parts.update(_scan_in_parallel(_GroupScanner(paths, versions, settings, schema), groups))
+    whole = _joined(parts)
+    return BuiltIndex(whole.columns, whole.damage, whole.compressed, untested)
 
 
 def index_shards(folder: Path) -> None:
-    """Writes the index of the shards that `prepare` has written there."""
-    paths = sorted(filter(prepared.is_shard, map(str, folder.iterdir())))
-    stamps = storage.file_versions(paths)
-
-    def work(group: slice, tell: Callable[[int], None], wait: bool) -> Scanned:
-        return scan(paths[group], stamps[group], ReadSettings(), prepared.SCHEMA, tell)
-
-    parts = _in_parallel(work, list(_groups(slice(0, len(paths)), stamps)), stamps)
-    prepared.write(folder, stamps, _joined(parts).columns)
+    """Scans the shards that `prepare` has written to a folder, and puts their index beside them."""
+    paths = sorted(str(path) for path in folder.iterdir() if prepared.is_shard(str(path)))
+    versions = storage.file_versions(paths)
+    scanner = _GroupScanner(paths, versions, ReadSettings(), prepared.SCHEMA, cached=False)
+    groups = _cut_into_groups(slice(0, len(paths)), versions)
+    parts = _scan_in_parallel(scanner, groups)
+    prepared.write(folder, versions, _joined(parts).columns)
 
 
-def _runs(paths: Sequence[str]) -> Iterator[slice]:
-    """Stretches of prepared shards of one folder, and stretches of other files."""
+def _stretches(paths: Sequence[str]) -> Iterator[slice]:
+    """Cuts a list of files into stretches of prepared shards of one folder, and of other files."""
     start = 0
-    for _, run in itertools.groupby(paths, lambda p: prepared.is_shard(p) and [os.path.dirname(p)]):
-        yield slice(start, start := start + len(list(run)))
+    for _, neighbours in itertools.groupby(paths, key=_shard_folder):
+        stop = start + len(list(neighbours))
+        yield slice(start, stop)
+        start = stop
 
 
-def _groups(run: slice, stamps: Sequence[tuple]) -> Iterator[slice]:
-    costs = [stamp[1] + _FILE_COST for stamp in stamps[run]]
-    enough, start, held = max(sum(costs) / _GROUPS, _LEAST_BYTES), run.start, 0
-    for stop, cost in enumerate(costs, run.start + 1):
-        held += cost
-        if held >= enough or stop == run.stop:
-            yield slice(start, stop)
-            start, held = stop, 0
+def _shard_folder(path: str) -> str | None:
+    """Returns the folder of a prepared shard, and None for any other file."""
+    return os.path.dirname(path) if prepared.is_shard(path) else None
 
 
-def _cached_scan(
-    paths: Sequence[str],
-    stamps: Sequence[tuple],
-    settings: ReadSettings,
-    schema: Schema | None,
-    group: slice,
-    tell: Callable[[int], None],
-    wait: bool,
-) -> Scanned:
-    # The notes hold each record's own rate, so they serve any other.
-    asked = schema and dataclasses.asdict(
-        dataclasses.replace(schema, sample_rate=None, stored_rate=None)
-    )
-    recipe = [settings.max_record_mb, settings.skip_damaged, asked]
-    with cache.locking(place := cache.entry(stamps[group], recipe, ".npz"), wait=wait):
-        with contextlib.suppress(files.Damaged):  # Or not there yet.
-            header, noted = files.read_archive(place)
-            tell(sum(stamp[1] for stamp in stamps[group]))
-            return Scanned(noted, header["damage"], header["compressed"])
-        found = scan(paths[group], stamps[group], settings, schema, tell)
-        with contextlib.suppress(RunError):  # A full disk only costs another pass.
-            files.write_archive(
-                place, {"damage": found.damage, "compressed": found.compressed}, found.columns
-            )
-        return found
+def _cut_into_groups(stretch: slice, versions: Sequence[FileVersion]) -> list[slice]:
+    """Cuts a stretch of the files into groups that take about equally long to scan."""
+    costs = [version.size + _OPENING_COST for version in versions[stretch]]
+    enough = max(sum(costs) / _GROUPS, _LEAST_BYTES)
+    groups = []
+    start = stretch.start
+    group_cost = 0
+    for stop, cost in enumerate(costs, stretch.start + 1):
+        group_cost += cost
+        if group_cost >= enough or stop == stretch.stop:
+            groups.append(slice(start, stop))
+            start = stop
+            group_cost = 0
+    return groups
 
 
-def _in_parallel(
-    work: Callable[[slice, Callable[[int], None], bool], Scanned],
-    groups: Sequence[slice],
-    stamps: Sequence[tuple],
-) -> dict[int, Scanned]:
-    """Each group's result, by its first file. Groups that another process has come last."""
-    parts: dict[int, Scanned] = {}
-    remote = any(storage.is_url(stamp[0]) for stamp in stamps)
-    threads = max(min(available_cores(), _MOST_THREADS), _REMOTE_THREADS * remote)
-    total, ended = sum(s[1] for group in groups for s in stamps[group]), threading.Event()
-    with progress_bar(total, "MB indexed", scale=1e-6) as advance, Pool(threads) as pool:
+@dataclasses.dataclass(frozen=True)
+class _GroupScanner:
+    """Scans any group of a list of files. With `cached`, the results are kept in the cache."""
 
-        def tell(size: int) -> None:
-            if ended.is_set():
+    paths: Sequence[str]
+    versions: Sequence[FileVersion]
+    settings: ReadSettings
+    schema: Schema | None
+    cached: bool = True
+
+    def size(self, group: slice) -> int:
+        """Counts the bytes in a group's files."""
+        return sum(version.size for version in self.versions[group])
+
+    def scan(self, group: slice, advance: Callable[[int], None], *, wait: bool) -> ScanResult:
+        """Returns what a group's files hold, from the cache if it is there.
+
+        Args:
+            group: The files.
+            advance: Is called with each further number of bytes that are done.
+            wait: Whether to wait if another process is scanning the group, or else to raise
+                BlockingIOError.
+        """
+        paths = self.paths[group]
+        versions = self.versions[group]
+        if not self.cached:
+            return scan_files(paths, versions, self.settings, self.schema, advance)
+        entry = cache.entry(versions, self._recipe(), ".npz")
+        with cache.locking(entry, wait=wait):
+            result = _read_cached(entry)
+            if result is not None:
+                advance(self.size(group))
+                return result
+            result = scan_files(paths, versions, self.settings, self.schema, advance)
+            _write_cached(entry, result)
+            return result
+
+    def _recipe(self) -> list[object]:
+        """Returns all that a scan's result depends on, besides the files."""
+        schema_fields = None
+        if self.schema:
+            # The columns hold each record's own rate, so they serve for any sample rate.
+            schema_fields = dataclasses.asdict(self.schema.without_resampling())
+        return [self.settings.max_record_mb, self.settings.skip_damaged, schema_fields]
+
+
+def _read_cached(entry: Path) -> ScanResult | None:
+    """Reads a scan's result from the cache. Returns None if it is not there, or is damaged."""
+    try:
+        header, columns = files.read_archive(entry)
+    except files.Damaged:
+        return None
+    damage = [Skipped(*fields) for fields in header["damage"]]
+    return ScanResult(columns, damage, header["compressed"])
+
+
+def _write_cached(entry: Path, result: ScanResult) -> None:
+    header = {"damage": result.damage, "compressed": result.compressed}
+    with contextlib.suppress(RunError):  # A full disk only costs another scan.
+        files.write_archive(entry, header, result.columns)
+
+
+def _scan_in_parallel(scanner: _GroupScanner, groups: Sequence[slice]) -> dict[int, ScanResult]:
+    """Scans groups in threads. Returns each one's result, by the number of its first file.
+
+    Groups that another process is scanning are left until last, when they may be in the cache.
+    """
+    results: dict[int, ScanResult] = {}
+    threads = min(available_cores(), _MOST_THREADS)
+    if any(storage.is_url(version.path) for version in scanner.versions):
+        threads = max(threads, _LEAST_THREADS_FOR_BUCKETS)
+    total_bytes = sum(scanner.size(group) for group in groups)
+    ended = threading.Event()
+    with progress_bar(total_bytes, "MB indexed", scale=1e-6) as advance_bar, Pool(threads) as pool:
+
+        def advance(size: int) -> None:
+            if ended.is_set():  # After an error or Ctrl-C, this stops the scans that still run.
                 raise CancelledError
-            advance(size)
+            advance_bar(size)
 
-        def attempt(wait: bool, group: slice) -> None:
+        def attempt(group: slice, *, wait: bool) -> None:
             with contextlib.suppress(BlockingIOError):
-                parts[group.start] = work(group, tell, wait)
+                results[group.start] = scanner.scan(group, advance, wait=wait)
 
         try:
             for wait in (False, True):
-                left = [group for group in groups if group.start not in parts]
-                list(pool.map(functools.partial(attempt, wait), left))
+                remaining = [group for group in groups if group.start not in results]
+                list(pool.map(functools.partial(attempt, wait=wait), remaining))
         finally:
             ended.set()
-    return parts
+    return results
 
 
-def _joined(parts: dict[int, Scanned]) -> Scanned:
-    ordered = sorted(parts.items())
-    for first, part in ordered:
+def _joined(parts: dict[int, ScanResult]) -> ScanResult:
+    """Joins results that are keyed by their first file, and numbers the files throughout."""
+    columns = []
+    damage = []
+    compressed = []
+    for first_file, part in sorted(parts.items()):
         if part.columns:
-            part.columns["file"] = part.columns["file"] + first
-    return Scanned(
-        columns.joined([part.columns for _, part in ordered]),
-        [(first + file, at, text) for first, part in ordered for file, at, text in part.damage],
-        [first + file for first, part in ordered for file in part.compressed],
-    )
+            part.columns["file"] = part.columns["file"] + first_file
+        columns.append(part.columns)
+        damage += [skipped._replace(file=first_file + skipped.file) for skipped in part.damage]
+        compressed += [first_file + file for file in part.compressed]
+    return ScanResult(concatenate(columns), damage, compressed)

@@ -1,26 +1,50 @@
-"""A set of TFRecords by number: where each record is, and what is noted of it."""
+"""A set of TFRecords by number: where each record is, and what it holds."""
 
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from tfloop import storage
 from tfloop.data import cache
-from tfloop.data.index import building, columns, record_columns, scan
-from tfloop.data.records import schema_inference
-from tfloop.data.records.container import Damage, RecordFile, unpacked_place
+from tfloop.data.index import building, label_columns, scan
+from tfloop.data.index.columns import Columns, take
+from tfloop.data.index.label_columns import StoredLabels
+from tfloop.data.records import compression, schema_inference
+from tfloop.data.records.container import Damage, RecordFile
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
 from tfloop.errors import InputError, RunError, listing, log
 
+_OFFSET_BITS = 44  # Enough for the offsets in a file of 16 TiB.
+
+
+class RecordPlace(NamedTuple):
+    """A record's file, and its number among the usable records of that file, from 0."""
+
+    path: str
+    number: int
+
 
 class Index:
-    """Without a schema, only the records' places are noted.
+    """The usable records of some files, numbered from 0 in the order in which they lie.
+
+    Making one builds the index, or reads it from the cache.
+
+    Args:
+        paths: The files' paths or URLs.
+        settings: The limit on a record's size, and whether damage is skipped or refused.
+        schema: What the records hold. Without it, only their places are indexed.
+        quiet: Whether to leave out the warning about skipped damage.
 
     Attributes:
+        versions: The version that each file had when it was indexed.
+        columns: What is known of each record. `columns.py` lists them.
+        damage: The damage that was skipped.
         compressed: By the number of each compressed file, where it is unpacked.
-        untested: For each record, whether its checksum has yet to be tested.
+        untested: For each record, whether its checksum has yet to be tested. Readers clear it.
+        remote: Whether any records are read from a bucket.
     """
 
     def __init__(
@@ -31,83 +55,122 @@ class Index:
         *,
         quiet: bool = False,
     ) -> None:
-        self.paths, self.stamps = list(paths), storage.file_versions(paths)
-        self._settings, self._schema = settings, schema
-        self._limit = settings.max_record_mb << 20
-        found, untested = building.gather(self.paths, self.stamps, settings, schema)
-        self.columns = found.columns
-        self.compressed = {i: unpacked_place(self.stamps[i], self._limit) for i in found.compressed}
+        self.paths = list(paths)
+        self.versions = storage.file_versions(paths)
+        self._settings = settings
+        self._schema = schema
+        self._max_record_bytes = settings.max_record_mb << 20
+
+        built = building.build_index(self.paths, self.versions, settings, schema)
+        self.columns = built.columns
+        self.damage = [
+            Damage(paths[file], offset, problem) for file, offset, problem in built.damage
+        ]
+        # Asking for these paths marks the copies as in use, so that `trim` spares them.
+        self.compressed = {
+            file: compression.unpacked_path(self.versions[file], self._max_record_bytes)
+            for file in built.compressed
+        }
         cache.trim()
-        self.damage = [Damage(paths[file], at, problem) for file, at, problem in found.damage]
         if schema and self.columns:
-            self._drop(record_columns.misfits(schema, self.columns), settings.skip_damaged)
-            if schema.stored_rate:
-                rates = self.columns["rate"]
-                self.columns["rate"] = np.where(rates, rates, schema.stored_rate)
-            self.columns["length"] = schema.lengths(self.columns["frames"], self.columns["rate"])
+            self._skip_or_refuse(label_columns.type_conflicts(schema.label_key, self.columns))
+            self._add_lengths(schema)
+
+        damage_lines = scan.describe_damage(self.damage)
         if self.damage and not quiet:
-            count, lines = len(self.damage), scan.lines(self.damage)
-            log.warning(f"Skipped {count:,} damaged record(s) or file(s):{lines}")
+            log.warning(f"Skipped {len(self.damage):,} damaged record(s) or file(s):{damage_lines}")
         if not self.columns:
-            lines = scan.lines(self.damage)
-            raise InputError(f"There is no usable record in {listing(paths, 3)}.{lines}")
-        self.untested = untested[self.columns["file"]]
+            raise InputError(f"There is no usable record in {listing(paths, 3)}.{damage_lines}")
+        self.untested = built.untested[self.columns["file"]]
         # A compressed file is read from its unpacked copy.
-        self.remote = any(
-            storage.is_url(p) for i, p in enumerate(paths) if i not in self.compressed
-        )
+        read_in_place = [path for file, path in enumerate(paths) if file not in self.compressed]
+        self.remote = any(storage.is_url(path) for path in read_in_place)
 
     def __len__(self) -> int:
         return len(self.columns["file"])
 
     def has_feature(self, key: str) -> bool:
-        """Going by the first records."""
-        return key in schema_inference.survey(scan.sample(self.paths, self._settings))[0]
+        """Tells whether any of a sample of the records has a feature of this name."""
+        sample = scan.sample(self.paths, self._settings)
+        return key in schema_inference.survey(sample).features
 
-    def feature(self, key: str, flag: str) -> record_columns.StoredLabels:
-        """Another small feature of each record. It is indexed as labels are, in another pass."""
+    def feature(self, key: str, flag: str) -> StoredLabels:
+        """Returns another small feature of each record, such as its mask or its group.
+
+        That takes a second index, in which the feature stands in for the labels.
+
+        Args:
+            key: The feature's name.
+            flag: The flag that names the feature, for messages.
+        """
         assert self._schema
         if not self.has_feature(key):
             raise InputError(f"--{flag}: the records have no feature {key!r}.")
-        other = Index(
-            self.paths, self._settings, dataclasses.replace(self._schema, label_key=key), quiet=True
-        )
-        ours, theirs = (
-            n["file"].astype(np.int64) << 44 | n["offset"] for n in (self.columns, other.columns)
-        )
-        if (lacking := ~np.isin(ours, theirs)).any():
+        schema = dataclasses.replace(self._schema, label_key=key)
+        other = Index(self.paths, self._settings, schema, quiet=True)
+        # The two may have skipped different records, so they are matched by where they lie.
+        addresses = _addresses(self.columns)
+        other_addresses = _addresses(other.columns)
+        lacking = ~np.isin(addresses, other_addresses)
+        if lacking.any():
             raise InputError(f"{self.where(int(lacking.argmax()))}: it lacks {key!r} (--{flag}).")
-        return record_columns.StoredLabels.of(
-            columns.taken(other.columns, np.searchsorted(theirs, ours))
-        )
+        same_records = np.searchsorted(other_addresses, addresses)
+        return StoredLabels.of(take(other.columns, same_records))
 
     def plain_path(self, file: int) -> str:
-        """Where a file's records can be read by offset. It is unpacked again if need be."""
-        stamp, copy = self.stamps[file], self.compressed.get(file)
-        if copy and not copy.exists():
-            if storage.file_versions(stamp[:1]) != [stamp]:
+        """Returns where a file's records can be read by offset: in itself, or in its unpacked copy.
+
+        A copy that has gone from the cache is unpacked again.
+        """
+        version = self.versions[file]
+        copy = self.compressed.get(file)
+        if copy is None:
+            return version.path
+        if not copy.exists():
+            if storage.file_versions([version.path]) != [version]:
                 raise RunError(f"{self.paths[file]}: the file has changed during the run.")
-            RecordFile(stamp[0], stamp, self._limit)
-        return str(copy or stamp[0])
+            RecordFile(version.path, version, self._max_record_bytes)  # Opening it unpacks it.
+        return str(copy)
 
-    def place(self, number: int) -> tuple[str, int]:
-        """A record's file, and its number there, from 0."""
+    def place(self, record: int) -> RecordPlace:
+        """Returns a record's file, and its number there."""
         files = self.columns["file"]
-        return self.paths[files[number]], int(number - np.searchsorted(files, files[number]))
+        file = files[record]
+        first_of_file = np.searchsorted(files, file)
+        return RecordPlace(self.paths[file], int(record - first_of_file))
 
-    def where(self, number: int) -> str:
-        return scan.where(*self.place(number), int(self.columns["offset"][number]))
+    def where(self, record: int) -> str:
+        """Words where a record lies, for a message."""
+        path, number = self.place(record)
+        return scan.describe_place(path, number, int(self.columns["offset"][record]))
 
-    def changed(self, number: int) -> RunError:
-        return RunError(f"{self.where(number)}: the file has changed during the run.")
+    def damage_at(self, record: int, problem: str) -> Damage:
+        """Describes a problem with a record as damage at its place."""
+        return Damage(self.place(record).path, int(self.columns["offset"][record]), problem)
 
-    def _drop(self, faults: dict[int, str], allowed: bool) -> None:
-        for number, fault in faults.items():
-            if not allowed:
-                raise InputError(f"{self.where(number)}: {fault}")
-            offset = int(self.columns["offset"][number])
-            self.damage.append(Damage(self.place(number)[0], offset, fault))
-        if faults:
-            self.columns = columns.taken(
-                self.columns, np.delete(np.arange(len(self)), list(faults))
-            )
+    def changed_error(self, record: int) -> RunError:
+        """Returns the error for a record that is no longer what was indexed."""
+        return RunError(f"{self.where(record)}: the file has changed during the run.")
+
+    def _skip_or_refuse(self, faults: dict[int, str]) -> None:
+        """Takes faulty records out of the index or, if damage may not be skipped, raises."""
+        if not faults:
+            return
+        for record, problem in faults.items():
+            if not self._settings.skip_damaged:
+                raise InputError(f"{self.where(record)}: {problem}")
+            self.damage.append(self.damage_at(record, problem))
+        usable = np.delete(np.arange(len(self)), list(faults))
+        self.columns = take(self.columns, usable)
+
+    def _add_lengths(self, schema: Schema) -> None:
+        """Fills in the rate of records that state none, and adds their lengths after resampling."""
+        if schema.stored_rate:
+            stated = self.columns["rate"]
+            self.columns["rate"] = np.where(stated, stated, schema.stored_rate)
+        self.columns["length"] = schema.lengths(self.columns["frames"], self.columns["rate"])
+
+
+def _addresses(columns: Columns) -> np.ndarray:
+    """Packs each record's file and offset into one integer. They rise with the records."""
+    return (columns["file"].astype(np.int64) << _OFFSET_BITS) | columns["offset"]

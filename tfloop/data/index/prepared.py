@@ -10,52 +10,73 @@ import numpy as np
 
 from tfloop import storage
 from tfloop.data import cache
-from tfloop.data.index import columns, record_columns
-from tfloop.data.index.columns import Columns
-from tfloop.data.records import keys
+from tfloop.data.index import label_columns
+from tfloop.data.index.columns import PLACE_COLUMNS, Columns, take
+from tfloop.data.records import keys, ragged
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
 from tfloop.errors import InputError
-from tfloop.storage import files
+from tfloop.storage import FileVersion, files
 from tfloop.util.memory_file import memory_file
 
 NAME = "tfloop.index"
 SCHEMA = Schema("waveform", keys.AUDIO, "encoded", label_key=keys.LABEL, id_key=keys.ID)
-_SHARD = re.compile(r"(train|valid|test)-\d{5}-of-\d{5}\.tfrecord")
+_SCHEMA_WITHOUT_LABELS = dataclasses.replace(SCHEMA, label_key=None)
+_SHARD_NAME = re.compile(r"(train|valid|test)-\d{5}-of-\d{5}\.tfrecord")
 
 
 def is_shard(path: str) -> bool:
-    return bool(_SHARD.fullmatch(os.path.basename(path)))
+    """Tells whether a file is named as `prepare` names its shards."""
+    return bool(_SHARD_NAME.fullmatch(os.path.basename(path)))
 
 
-def write(folder: Path, stamps: Sequence[tuple], noted: Columns) -> None:
-    """`noted` is what a scan of those files with `SCHEMA` gave."""
-    shards = [[os.path.basename(path), size] for path, size, *_ in stamps]
-    files.write_archive(folder / NAME, {"version": cache.VERSION, "shards": shards}, noted)
+def write(folder: Path, versions: Sequence[FileVersion], columns: Columns) -> None:
+    """Writes the index of a folder's shards. `columns` are from a scan of them with `SCHEMA`."""
+    shards = [_name_and_size(version) for version in versions]
+    files.write_archive(folder / NAME, {"version": cache.VERSION, "shards": shards}, columns)
 
 
-def read(stamps: Sequence[tuple], settings: ReadSettings, schema: Schema | None) -> Columns | None:
-    """The notes of some shards of one folder, if its index has them as they are wanted."""
-    wanted = dataclasses.replace(schema or SCHEMA, sample_rate=None, stored_rate=None)
-    if wanted not in (SCHEMA, dataclasses.replace(SCHEMA, label_key=None)):
+def read(
+    versions: Sequence[FileVersion], settings: ReadSettings, schema: Schema | None
+) -> Columns | None:
+    """Returns the columns of some shards of one folder, from the index that lies beside them.
+
+    It returns None if there is no such index, or if a scan might give other columns.
+    """
+    if schema and schema.without_resampling() not in (SCHEMA, _SCHEMA_WITHOUT_LABELS):
         return None
     if settings.skip_damaged:  # Only a scan finds damage beforehand.
         return None
+    path = f"{os.path.dirname(versions[0].path)}/{NAME}"
     try:
-        path = f"{os.path.dirname(stamps[0][0])}/{NAME}"
         with memory_file(storage.read(path)) as file:
-            header, noted = files.read_archive(Path(f"/dev/fd/{file.fileno()}"))
+            header, columns = files.read_archive(Path(f"/dev/fd/{file.fileno()}"))
     except (InputError, files.Damaged):
         return None
     if header.get("version") != cache.VERSION:
         return None
-    numbers = {(name, size): number for number, (name, size) in enumerate(header["shards"])}
-    chosen = np.array([numbers.get((os.path.basename(s[0]), s[1]), -1) for s in stamps])
-    if chosen.min() < 0 or noted["size"].max() > settings.max_record_mb << 20:
+    shard_numbers = {tuple(shard): number for number, shard in enumerate(header["shards"])}
+    wanted = [shard_numbers.get(_name_and_size(version)) for version in versions]
+    if None in wanted or columns["size"].max() > settings.max_record_mb << 20:
         return None
-    starts, stops = (np.searchsorted(noted["file"], chosen, side) for side in ("left", "right"))
-    noted = columns.taken(noted, columns.ranges(starts, stops - starts))
-    noted["file"] = np.repeat(np.arange(len(chosen), dtype=np.int32), stops - starts)
+
+    columns = _of_shards(columns, np.array(wanted))
     if schema is None:
-        return {name: noted[name] for name in ("file", "offset", "size", "checksum")}
-    return noted if schema.label_key else record_columns.without_labels(noted)
+        return {name: columns[name] for name in PLACE_COLUMNS}
+    if not schema.label_key:
+        return label_columns.without_labels(columns)
+    return columns
+
+
+def _name_and_size(version: FileVersion) -> tuple[str, int]:
+    """Returns what the index knows a shard by. Neither changes when the folder is copied."""
+    return os.path.basename(version.path), version.size
+
+
+def _of_shards(columns: Columns, shards: np.ndarray) -> Columns:
+    """Returns the columns of these shards' records, with the files numbered anew from 0."""
+    first_records = np.searchsorted(columns["file"], shards, "left")
+    record_counts = np.searchsorted(columns["file"], shards, "right") - first_records
+    columns = take(columns, ragged.ranges(first_records, record_counts))
+    columns["file"] = np.repeat(np.arange(len(shards), dtype=np.int32), record_counts)
+    return columns

@@ -1,218 +1,134 @@
-"""What the index notes of each record: its audio, its id and its labels as stored."""
+"""Fills the index's columns about the content of records: their audio, labels and ids.
+
+The functions take a buffer `data`, and the `starts` and `sizes` of the records in it.
+"""
 
 import contextlib
-import dataclasses
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
-from tfloop.data.index import audio_columns
+from tfloop.data.index import audio_columns, label_columns
 from tfloop.data.index.audio_columns import AudioColumns
-from tfloop.data.index.columns import VOCABULARY, Columns
-from tfloop.data.records import schema, wire
-from tfloop.data.records.schema import Schema
+from tfloop.data.index.columns import Columns
+from tfloop.data.index.label_columns import LabelLists
+from tfloop.data.index.label_columns import StoredLabels as StoredLabels
+from tfloop.data.records import wire
+from tfloop.data.records.schema import Schema, first_value, parse
 from tfloop.errors import InputError
 
-_KINDS = ("", *wire.KINDS.values())
-_AUDIO_TYPES = ("i8", "i4", "i8", "f8", "f8", "i8", "i8", "i4")
+
+class Indexed(NamedTuple):
+    """What came of indexing some records."""
+
+    columns: Columns  # Of the usable records.
+    faults: dict[int, str]  # What is wrong with each other one, by its place among the records.
 
 
-class _LabelLists(NamedTuple):
-    kinds: np.ndarray  # For each record, its place in _KINDS.
-    counts: np.ndarray  # Of numbers.
-    numbers: np.ndarray
-    word_counts: np.ndarray
-    words: Sequence[bytes]
+def index_records(schema: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray) -> Indexed:
+    """Indexes records in NumPy where that can be done, and else with protobuf's parser."""
+    with contextlib.suppress(wire.NeedsParser, InputError):
+        return Indexed(index_in_numpy(schema, data, starts, sizes), faults={})
+    columns, faults = index_with_parser(schema, data, starts, sizes)
+    if faults and columns:
+        # The usable records may still be encoded as usual. Training reads them more quickly if
+        # the index says where their audio lies.
+        usable_starts = np.delete(starts, list(faults))
+        usable_sizes = np.delete(sizes, list(faults))
+        with contextlib.suppress(wire.NeedsParser):
+            columns = index_in_numpy(schema, data, usable_starts, usable_sizes)
+    return Indexed(columns, faults)
 
 
-def note(
-    found: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray
-) -> tuple[Columns, dict[int, str]]:
-    """The notes of the records that are of use, and what is wrong with each other one."""
-    with contextlib.suppress(wire.Unusual, InputError):
-        return note_at_once(found, data, starts, sizes), {}
-    notes, faults = note_one_by_one(found, data, starts, sizes)
-    if faults and notes:  # The others may still be plain, and so quicker to read.
-        with contextlib.suppress(wire.Unusual):
-            notes = note_at_once(found, data, *(np.delete(a, [*faults]) for a in (starts, sizes)))
-    return notes, faults
-
-
-def note_at_once(found: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray) -> Columns:
+def index_in_numpy(schema: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray) -> Columns:
+    """Indexes all records at once. Raises `NeedsParser` or `InputError` if any is unusual."""
     examples = wire.Examples(data, starts, sizes)
-    audio = audio_columns.of_examples(found, examples)
-    labels, ids = _all_labels(found.label_key, examples), _all_ids(found.id_key, examples)
-    return _notes(audio._replace(start=audio.start - starts), labels, ids)
+    audio = audio_columns.of_examples(schema, examples)
+    audio = audio._replace(start=audio.start - starts)
+    labels = label_columns.of_examples(schema.label_key, examples)
+    ids = _ids_of_examples(schema.id_key, examples)
+    return _as_columns(audio, labels, ids)
 
 
-def note_one_by_one(
-    found: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray
-) -> tuple[Columns, dict[int, str]]:
-    """With protobuf's parser, which reads any encoding but cannot tell where the audio lies."""
-    rows, faults = [], {}
-    for row, (start, size) in enumerate(zip(starts.tolist(), sizes.tolist())):
+def index_with_parser(
+    schema: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray
+) -> Indexed:
+    """Indexes the records one by one with protobuf's parser.
+
+    That reads any encoding and names each fault, but cannot tell where the audio lies.
+    """
+    summaries = []
+    label_lists = []
+    ids = []
+    faults = {}
+    for place, (start, size) in enumerate(zip(starts.tolist(), sizes.tolist())):
         try:
-            example = schema.parse(data[start : start + size])
-            audio, labels = found.measure(example), _labels(found.label_key, example)
-            rows.append((audio, *labels, _id(found.id_key, example)))
+            example = parse(data[start : start + size])
+            summary = schema.summarize(example)
+            labels = label_columns.of_parsed_example(schema.label_key, example)
         except InputError as error:
-            faults[row] = str(error)
-    if not rows:
-        return {}, faults
-    audio, kinds, numbers, words, ids = zip(*rows)
-    lists = _LabelLists(
-        np.array(kinds),
-        np.array([len(row) for row in numbers]),
-        np.concatenate(numbers),
-        np.array([len(row) for row in words]),
-        [word for row in words for word in row],
+            faults[place] = str(error)
+            continue
+        summaries.append(summary)
+        label_lists.append(labels)
+        ids.append(_id_of_parsed_example(schema.id_key, example))
+    if not summaries:
+        return Indexed({}, faults)
+    audio = AudioColumns(
+        frames=np.array([summary.frames for summary in summaries]),
+        rate=np.array([summary.rate for summary in summaries]),
+        content=np.array([summary.content for summary in summaries]),
+        peak=np.array([summary.peak for summary in summaries]),
     )
-    return _notes(AudioColumns(*map(np.array, zip(*audio))), lists, ids), faults
+    return Indexed(_as_columns(audio, LabelLists.joined(label_lists), ids), faults)
 
 
-def misfits(found: Schema, notes: Columns) -> dict[int, str]:
-    """The records whose labels are of another type than the first ones."""
-    kinds, first = notes["label_kind"], _label_kind(notes)
-    return {
-        row: f"{found.label_key!r} is a {_KINDS[kinds[row]]}, but a {first} in earlier records."
-        for row in np.flatnonzero((kinds > 0) & (kinds != _KINDS.index(first))).tolist()
-    }
+def ids_in(columns: Columns) -> list[str]:
+    """Returns each record's id from an index's columns, with "" where a record has none."""
+    data = columns["ids"].tobytes()
+    stops = columns["id_size"].cumsum().tolist()
+    starts = [0, *stops]
+    return [
+        data[start:stop].decode(errors="backslashreplace") for start, stop in zip(starts, stops)
+    ]
 
 
-def without_labels(notes: Columns) -> Columns:
-    return {**notes, **_label_notes(_no_labels(len(notes["frames"])))}
+def _as_columns(audio: AudioColumns, labels: LabelLists, ids: Sequence[bytes]) -> Columns:
+    """Puts some records' audio, labels and ids into the form in which the index stores them."""
+    # Each audio's CRC is continued over the record's id.
+    audio_and_id_crcs = list(map(zlib.crc32, ids, audio.content.tolist()))
+    audio = audio._replace(content=np.array(audio_and_id_crcs))
+    columns = {}
+    for name, values in audio._asdict().items():
+        columns[name] = np.full(len(ids), values, audio_columns.DTYPES[name])
+    columns.update(labels.as_columns())
+    columns["id_size"] = np.fromiter(map(len, ids), np.int32)
+    columns["ids"] = np.frombuffer(b"".join(ids), np.uint8)
+    return columns
 
 
-def _notes(audio: AudioColumns, labels: _LabelLists, ids: Sequence[bytes]) -> Columns:
-    content = np.array(list(map(zlib.crc32, ids, audio.content.tolist())))
-    columns = zip(audio._replace(content=content)._asdict().items(), _AUDIO_TYPES)
-    return {
-        **{name: np.full(len(ids), column, dtype) for (name, column), dtype in columns},
-        **_label_notes(labels),
-        "id_size": np.fromiter(map(len, ids), np.int32),
-        "ids": np.frombuffer(b"".join(ids), np.uint8),
-    }
-
-
-def _label_notes(labels: _LabelLists) -> Columns:
-    """Numbers are noted sparsely, which suits both indices and multi-hot rows."""
-    ends, entries = labels.counts.cumsum(), np.flatnonzero(labels.numbers)
-    rows = np.searchsorted(ends, entries, "right")
-    numbers = {word: number for number, word in enumerate(dict.fromkeys(labels.words))}
-    return {
-        "label_kind": labels.kinds.astype(np.int8),
-        "label_count": labels.counts.astype(np.int32),
-        "label_set": np.bincount(rows, minlength=len(ends)).astype(np.int32),
-        "label_place": (entries - (ends - labels.counts)[rows]).astype(np.int32),
-        "label_value": labels.numbers[entries].astype(np.float32),
-        "word_count": labels.word_counts.astype(np.int32),
-        "word": np.fromiter(map(numbers.get, labels.words), np.int32),
-        VOCABULARY: np.array([word.decode(errors="backslashreplace") for word in numbers], str),
-    }
-
-
-def _no_labels(count: int) -> _LabelLists:
-    zeros = np.zeros(count, int)
-    return _LabelLists(zeros, zeros, np.zeros(0), zeros, ())
-
-
-def _all_labels(key: str | None, examples: wire.Examples) -> _LabelLists:
-    lists = _no_labels(examples.count)
-    if key is None:
-        return lists
-    features = examples.feature(key)
-    wire.require(len(features.start) == examples.count)
-    kind, values = examples.values(features)
-    if kind == "bytes_list":
-        words = values.chosen(values.sizes > 0)
-        word_counts = np.bincount(words.record, minlength=examples.count)
-        lists = lists._replace(word_counts=word_counts, words=examples.strings(words))
-        counts = np.bincount(values.record, minlength=examples.count)
-    else:
-        numbers, counts = examples.numbers(kind, values)
-        lists = lists._replace(counts=counts, numbers=numbers)
-    return lists._replace(kinds=(counts > 0) * _KINDS.index(kind))
-
-
-def _labels(key: str | None, example: Any) -> tuple[int, np.ndarray, list[bytes]]:
-    if key is None:
-        return 0, np.zeros(0), []
-    if key not in example.context.feature:
-        if key in example.feature_lists.feature_list:
-            raise InputError(f"{key!r} has labels per frame, but tfloop takes labels per clip.")
-        raise schema.missing(example, key, "label_key")
-    feature = example.context.feature[key]
-    values, kind = schema.values_of(feature), feature.WhichOneof("kind")
-    place = _KINDS.index(kind) if values else 0
-    if kind == "bytes_list":
-        return place, np.zeros(0), [word for word in values if word]
-    return place, np.array(values, float), []
-
-
-def _all_ids(key: str | None, examples: wire.Examples) -> list[bytes]:
+def _ids_of_examples(key: str | None, examples: wire.Examples) -> list[bytes]:
+    """Reads the ids of many records at once. Each must have one string or one integer."""
     if not key:
         return [b""] * examples.count
-    kind, values = examples.values(examples.feature(key))
-    wire.require(kind != "float_list" and np.array_equal(values.record, np.arange(examples.count)))
-    if kind == "bytes_list":
+    list_type, values = examples.values(examples.feature(key))
+    wire.require(list_type != "float_list")
+    wire.require(np.array_equal(values.record, np.arange(examples.count)))
+    if list_type == "bytes_list":
         return examples.strings(values)
-    numbers, counts = examples.numbers(kind, values)
+    numbers, counts = examples.numbers(list_type, values)
     wire.require(counts == 1)
     return [b"%d" % number for number in numbers.tolist()]
 
 
-def _id(key: str | None, example: Any) -> bytes:
-    features = example.context.feature
-    for value in schema.values_of(features[key])[:1] if key and key in features else ():
-        return value if isinstance(value, bytes) else str(value).encode()
-    return b""
-
-
-def _label_kind(notes: Mapping[str, np.ndarray]) -> str:
-    return _KINDS[notes["label_kind"][np.argmax(notes["label_kind"] > 0)]]
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredLabels:
-    """The places and values of the non-zero entries of each record's list of labels.
-
-    That holds indices, multi-hot rows and, through a vocabulary, text, before it is known which
-    they are.
-    """
-
-    type: str
-    counts: np.ndarray
-    rows: np.ndarray
-    places: np.ndarray
-    values: np.ndarray
-    words: list[str]
-
-    @classmethod
-    def of(cls, notes: Mapping[str, np.ndarray]) -> "StoredLabels":
-        kind = _label_kind(notes)
-        if kind != "bytes_list":
-            counts, places = (notes[key].astype(np.int64) for key in ("label_count", "label_place"))
-            rows = np.repeat(np.arange(len(counts)), notes["label_set"])
-            return cls(kind, counts, rows, places, notes["label_value"], [])
-        # Words are numbered as they first appear, however the records were grouped for indexing.
-        used, firsts, inverse = np.unique(notes["word"], return_index=True, return_inverse=True)
-        order, counts = np.argsort(firsts), notes["word_count"].astype(np.int64)
-        values = np.argsort(order)[inverse].astype(np.float32)
-        entries = np.flatnonzero(values)
-        rows = np.repeat(np.arange(len(counts)), counts)[entries]
-        places, words = entries - (counts.cumsum() - counts)[rows], notes[VOCABULARY][used[order]]
-        return cls(kind, counts, rows, places, values[entries], words.tolist())
-
-    def listed(self) -> tuple[np.ndarray, np.ndarray]:
-        """The record and the value of every entry of every list, zeros too."""
-        values = np.zeros(self.counts.sum(), np.float32)
-        values[(self.counts.cumsum() - self.counts)[self.rows] + self.places] = self.values
-        return np.repeat(np.arange(len(self.counts)), self.counts), values
-
-
-def ids_in(notes: Mapping[str, np.ndarray]) -> list[str]:
-    """Each record's id; empty where it has none."""
-    data, ends = notes["ids"].tobytes(), notes["id_size"].cumsum().tolist()
-    return [data[a:b].decode(errors="backslashreplace") for a, b in zip([0, *ends], ends)]
+def _id_of_parsed_example(key: str | None, example: tf.train.SequenceExample) -> bytes:
+    """Returns the first value of a parsed record's id as text, or b"" if it has none."""
+    value = first_value(example, key)
+    if value is None:
+        return b""
+    if isinstance(value, bytes):
+        return value
+    return str(value).encode()

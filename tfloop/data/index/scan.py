@@ -1,140 +1,278 @@
-"""One pass over some files: where each record is, and what it holds."""
+"""Reads TFRecord files: all of them to fill an index's columns, or a sample of their records."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tfloop import storage
-from tfloop.data.index import columns, record_columns
-from tfloop.data.index.columns import Columns
-from tfloop.data.records.container import CHUNK, HEADER, IS_AUDIO, Chunk, Damage, RecordFile
+from tfloop.data.index import record_columns
+from tfloop.data.index.columns import Columns, concatenate
+from tfloop.data.records import ragged
+from tfloop.data.records.container import CHUNK_BYTES, IS_AUDIO, Chunk, Damage, RecordFile
+from tfloop.data.records.framing import HEADER
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
 from tfloop.errors import InputError, listing
 
-_SAMPLED_FILES, _SAMPLED_RECORDS, _SAMPLED_BYTES, _SAMPLED_CHUNK = 8, 16, 4 << 20, 1 << 18
-_PREPARE = "python -m tfloop.prepare turns labelled recordings into records."
+# Chunks wait until they hold this many bytes, so that small files are indexed together.
+_LEAST_INDEXED_BYTES = CHUNK_BYTES // 2
+_CHECKSUM = np.dtype("<u4")
+
+_SAMPLED_FILES = 8
+# A sample takes no more records and bytes than this of one file, and reads in such chunks.
+_SAMPLED_RECORDS = 16
+_SAMPLED_BYTES = 4 << 20
+_SAMPLED_CHUNK_BYTES = 256 << 10
 
 
-class Scanned(NamedTuple):
-    """Files are numbered from 0, as they were given."""
+class Skipped(NamedTuple):
+    """Damage that a scan passed over. It names its file by number, so that it can be cached."""
+
+    file: int
+    offset: int
+    problem: str
+
+
+class ScanResult(NamedTuple):
+    """What a scan finds in some files, which are numbered from 0 as they were given."""
 
     columns: Columns
-    damage: list[tuple[int, int, str]]  # File, offset and problem.
-    compressed: list[int]  # The files that are compressed.
+    damage: list[Skipped]
+    compressed: list[int]  # The numbers of the files that are compressed.
 
 
-def scan(
+def scan_files(
     paths: Sequence[str],
-    stamps: Sequence[tuple],
+    versions: Sequence[storage.FileVersion],
     settings: ReadSettings,
     schema: Schema | None,
-    tell: Callable[[int], None] = lambda size: None,
-) -> Scanned:
-    """Without a schema only the records' places are noted. `tell` gets the bytes that are done."""
-    found, parts = Scanned({}, [], []), []
-    waiting: list[tuple[int, int, Chunk]] = []  # Small files are noted together.
+    advance: Callable[[int], None],
+) -> ScanResult:
+    """Reads every record of some files, and fills the index's columns for them.
 
-    def flush() -> None:
-        if waiting:
-            part, faults = _noted(waiting, schema)
-            for file, number, offset, fault in faults:
-                if not settings.skip_damaged:
-                    raise InputError(f"{where(paths[file], number, offset)}: {fault}")
-                found.damage.append((file, offset, fault))
-            parts.append(part)
-            waiting.clear()
+    Args:
+        paths: The files.
+        versions: The version of each.
+        settings: The limit on a record's size, and whether damage is skipped or refused.
+        schema: What the records hold. Without it, only their places are indexed.
+        advance: Is called with each further number of bytes that are done.
+    """
+    scanner = _Scanner(paths, settings, schema)
+    for file, version in enumerate(versions):
+        scanner.read_file(file, version, _FileProgress(version.size, advance))
+    return scanner.finish()
 
-    held = untold = 0
 
-    def advance(size: int) -> None:
-        nonlocal untold
-        tell(size := min(size, untold))
-        untold -= size
+class _FileProgress:
+    """Reports the progress in one file, and never more bytes than the file has.
 
-    for i, (path, stamp) in enumerate(zip(paths, stamps)):
-        number, untold = 0, stamp[1]
-        file = RecordFile(path, stamp, settings.max_record_mb << 20, tell=advance)
-        if file.compression:
-            found.compressed.append(i)
-        for item in file:
-            if isinstance(item, Chunk):
-                waiting.append((i, number, item))
-                number, held = number + len(item.starts), held + len(item.data)
-                advance(int(item.sizes.sum()))
-            if isinstance(item, Damage) or held >= CHUNK // 2:
-                flush()
-                held = 0
+    A compressed file holds more bytes of records than its size.
+    """
+
+    def __init__(self, size: int, advance: Callable[[int], None]) -> None:
+        self._bytes_left = size
+        self._advance = advance
+
+    def advance(self, size: int) -> None:
+        size = min(size, self._bytes_left)
+        self._advance(size)
+        self._bytes_left -= size
+
+    def finish(self) -> None:
+        self.advance(self._bytes_left)
+
+
+class _WaitingChunk(NamedTuple):
+    """A chunk that has been read, but not yet indexed."""
+
+    chunk: Chunk
+    file: int
+    first_record: int  # The number of its first record in the file.
+
+
+class _JoinedChunks(NamedTuple):
+    """The records of several chunks in one buffer. Each array has a value for each record."""
+
+    data: bytes
+    starts: np.ndarray  # In `data`.
+    sizes: np.ndarray
+    files: np.ndarray
+    numbers: np.ndarray  # In its file.
+    offsets: np.ndarray  # Of its header, in its file.
+
+    @classmethod
+    def of(cls, waiting: Sequence[_WaitingChunk]) -> "_JoinedChunks":
+        chunks = [item.chunk for item in waiting]
+        record_counts = np.array([len(chunk.starts) for chunk in chunks])
+        starts_in_chunk = np.concatenate([chunk.starts for chunk in chunks])
+        chunk_starts = ragged.list_starts(np.array([len(chunk.data) for chunk in chunks]))
+        chunk_offsets = np.array([chunk.offset for chunk in chunks])
+        files = np.array([item.file for item in waiting], np.int32)
+        first_records = np.array([item.first_record for item in waiting])
+        return cls(
+            data=b"".join(chunk.data for chunk in chunks),
+            starts=starts_in_chunk + np.repeat(chunk_starts, record_counts),
+            sizes=np.concatenate([chunk.sizes for chunk in chunks]),
+            files=np.repeat(files, record_counts),
+            numbers=ragged.ranges(first_records, record_counts),
+            offsets=starts_in_chunk - HEADER + np.repeat(chunk_offsets, record_counts),
+        )
+
+    def place_columns(self) -> Columns:
+        """Returns the columns that say where each record lies, and by which it is recognized."""
+        checksums = ragged.value_at_each_byte(self.data, _CHECKSUM)[self.starts + self.sizes]
+        return {
+            "file": self.files,
+            "offset": self.offsets,
+            "size": self.sizes,
+            "checksum": checksums,
+        }
+
+
+class _Scanner:
+    """Collects the columns and the damage of files that are read one after another."""
+
+    def __init__(self, paths: Sequence[str], settings: ReadSettings, schema: Schema | None) -> None:
+        self._paths = paths
+        self._settings = settings
+        self._schema = schema
+        self._parts: list[Columns] = []
+        self._damage: list[Skipped] = []
+        self._compressed: list[int] = []
+        self._waiting: list[_WaitingChunk] = []
+        self._waiting_bytes = 0
+
+    def read_file(self, file: int, version: storage.FileVersion, progress: _FileProgress) -> None:
+        """Reads the file that has this number. Its last records may wait for the next file's."""
+        max_record_bytes = self._settings.max_record_mb << 20
+        record_file = RecordFile(
+            self._paths[file], version, max_record_bytes, on_unpacked=progress.advance
+        )
+        if record_file.compression:
+            self._compressed.append(file)
+        records_read = 0
+        for item in record_file:
             if isinstance(item, Damage):
-                if not settings.skip_damaged:
+                self._index_waiting()  # A fault in an earlier record is named first.
+                if not self._settings.skip_damaged:
                     raise refusal(item)
-                found.damage.append((i, item.offset, item.problem))
-        advance(untold)
-    flush()
-    return found._replace(columns=columns.joined(parts))
+                self._damage.append(Skipped(file, item.offset, item.problem))
+                continue
+            self._waiting.append(_WaitingChunk(item, file, records_read))
+            self._waiting_bytes += len(item.data)
+            records_read += len(item.starts)
+            progress.advance(int(item.sizes.sum()))
+            if self._waiting_bytes >= _LEAST_INDEXED_BYTES:
+                self._index_waiting()
+        progress.finish()
 
+    def finish(self) -> ScanResult:
+        """Indexes the records that still wait, and returns all that was found."""
+        self._index_waiting()
+        return ScanResult(concatenate(self._parts), self._damage, self._compressed)
 
-def _noted(
-    chunks: Sequence[tuple[int, int, Chunk]], schema: Schema | None
-) -> tuple[Columns, list[tuple[int, int, int, str]]]:
-    """Chunks come with their file and their first record's number; faults also with an offset."""
-    files, firsts, pieces = zip(*chunks)
-    counts, lengths = np.array([(len(piece.starts), len(piece.data)) for piece in pieces]).T
-    data = b"".join(piece.data for piece in pieces)
-    starts = np.concatenate([piece.starts for piece in pieces])
-    sizes = np.concatenate([piece.sizes for piece in pieces])
-    offsets = starts - HEADER + np.repeat([piece.offset for piece in pieces], counts)
-    starts += np.repeat(lengths.cumsum() - lengths, counts)
-    footers: np.ndarray = np.ndarray(len(data) - 3, "<u4", data, 0, 1)[starts + sizes]
-    owners, numbers = np.repeat(np.int32(files), counts), columns.ranges(np.array(firsts), counts)
-    places = {"file": owners, "offset": offsets, "size": sizes, "checksum": footers}
-    noted, faults = record_columns.note(schema, data, starts, sizes) if schema else ({}, {})
-    part = {name: np.delete(column, list(faults)) for name, column in places.items()} | noted
-    named = [(int(owners[r]), int(numbers[r]), int(offsets[r]), text) for r, text in faults.items()]
-    return part if len(faults) < len(starts) else {}, named
+    def _index_waiting(self) -> None:
+        """Fills the columns for the chunks that wait, and lets go of their bytes."""
+        if not self._waiting:
+            return
+        records = _JoinedChunks.of(self._waiting)
+        self._waiting = []
+        self._waiting_bytes = 0
+        content: Columns = {}
+        faults: dict[int, str] = {}
+        if self._schema:
+            content, faults = record_columns.index_records(
+                self._schema, records.data, records.starts, records.sizes
+            )
+        for place, problem in faults.items():
+            self._skip_or_refuse(records, place, problem)
+        if len(faults) < len(records.starts):
+            places = records.place_columns()
+            usable = {name: np.delete(column, list(faults)) for name, column in places.items()}
+            self._parts.append(usable | content)
+
+    def _skip_or_refuse(self, records: _JoinedChunks, place: int, problem: str) -> None:
+        """Deals with a record that is intact, but does not hold what the schema says."""
+        file = int(records.files[place])
+        offset = int(records.offsets[place])
+        if not self._settings.skip_damaged:
+            where = describe_place(self._paths[file], int(records.numbers[place]), offset)
+            raise InputError(f"{where}: {problem}")
+        self._damage.append(Skipped(file, offset, problem))
 
 
 def sample(paths: Sequence[str], settings: ReadSettings) -> Iterator[tuple[str, bytes]]:
-    """The first records of a few files, each with where it is."""
-    damage, found = [], False
-    spread = list(paths[:: -(-len(paths) // _SAMPLED_FILES)])
+    """Yields the first records of a few files spread over `paths`, each after its place in words.
+
+    If those files have none and damage may be skipped, it takes the first file that has any.
+    Raises InputError if it finds no record.
+    """
+    damage: list[Damage] = []
+    has_records = False
+    spread = paths[:: math.ceil(len(paths) / _SAMPLED_FILES)]
     for attempt, path in enumerate([*spread, *paths]):
-        if attempt >= len(spread) and (found or not settings.skip_damaged):
+        spread_is_done = attempt >= len(spread)
+        if spread_is_done and (has_records or not settings.skip_damaged):
             break
-        room = _SAMPLED_BYTES
-        for number, item in zip(range(_SAMPLED_RECORDS), _records(path, settings)):
+        for item in _sample_file(path, settings):
             if isinstance(item, Damage):
                 damage.append(item)
-                continue
-            found, room = True, room - len(item[1])
-            yield where(path, number, item[0]), item[1]
-            if room <= 0:
-                break
-    if not found and damage and damage[0].problem == IS_AUDIO:
+            else:
+                has_records = True
+                yield item
+    if has_records:
+        return
+    if damage and damage[0].problem == IS_AUDIO:
         raise refusal(damage[0])
-    if not found:
-        raise InputError(f"Found no record to read:{lines(list(dict.fromkeys(damage)))}")
+    distinct_damage = list(dict.fromkeys(damage))
+    raise InputError(f"Found no record to read:{describe_damage(distinct_damage)}")
 
 
-def _records(path: str, settings: ReadSettings) -> Iterator[tuple[int, bytes] | Damage]:
-    (stamp,) = storage.file_versions([path])
-    for item in RecordFile(path, stamp, settings.max_record_mb << 20, _SAMPLED_CHUNK):
+def _sample_file(path: str, settings: ReadSettings) -> Iterator[tuple[str, bytes] | Damage]:
+    """Yields a file's first records, each after its place in words, and any damage among them."""
+    bytes_left = _SAMPLED_BYTES
+    first_items = itertools.islice(_single_records(path, settings), _SAMPLED_RECORDS)
+    for number, item in enumerate(first_items):
         if isinstance(item, Damage):
             yield item
-        else:
-            for start, size in zip(item.starts.tolist(), item.sizes.tolist()):
-                yield item.offset + start - HEADER, item.data[start : start + size]
+            continue
+        offset, record = item
+        yield describe_place(path, number, offset), record
+        bytes_left -= len(record)
+        if bytes_left <= 0:
+            return
+
+
+def _single_records(path: str, settings: ReadSettings) -> Iterator[tuple[int, bytes] | Damage]:
+    """Yields the offset and the content of each of a file's records, and any damage between."""
+    (version,) = storage.file_versions([path])
+    for item in RecordFile(path, version, settings.max_record_mb << 20, _SAMPLED_CHUNK_BYTES):
+        if isinstance(item, Damage):
+            yield item
+            continue
+        for start, size in zip(item.starts.tolist(), item.sizes.tolist()):
+            yield item.offset + start - HEADER, item.data[start : start + size]
 
 
 def refusal(damage: Damage) -> InputError:
-    mend = "Replace the file, or pass --skip_damaged to go on without."
-    return InputError(f"{damage}. {_PREPARE if damage.problem == IS_AUDIO else mend}")
+    """Returns the error for damage that may not be skipped, with advice on what to do."""
+    if damage.problem == IS_AUDIO:
+        advice = "python -m tfloop.prepare turns labelled recordings into records."
+    else:
+        advice = "Replace the file, or pass --skip_damaged to go on without."
+    return InputError(f"{damage}. {advice}")
 
 
-def where(path: str, number: int, offset: int) -> str:
+def describe_place(path: str, number: int, offset: int) -> str:
+    """Words where a record lies, for a message."""
     return f"{path}, record {number} (offset {offset})"
 
 
-def lines(damage: Sequence[Damage]) -> str:
-    return "\n  " + listing(damage, 10, "\n  ") if damage else ""
+def describe_damage(damage: Sequence[Damage]) -> str:
+    """Lists the first few damaged places for the end of a message, each on a new line."""
+    if not damage:
+        return ""
+    return "\n  " + listing(damage, 10, "\n  ")

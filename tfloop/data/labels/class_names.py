@@ -1,52 +1,156 @@
-"""The names of the classes, from a list or from a file."""
+"""The names of the stored classes: from --class_names, from the records, or else their numbers."""
 
 import csv
 import io
 import os
 from collections.abc import Sequence
 
+from tfloop import label_kinds
+from tfloop.data.index.label_columns import StoredLabels
+from tfloop.data.labels import label_formats
+from tfloop.data.labels.unknown import Where
+from tfloop.data.paths import natural_key
+from tfloop.data.settings import DataSettings
 from tfloop.errors import InputError
 from tfloop.storage.text import read_text
 
-_COLUMNS = ("display_name", "name", "class_name", "label", "class", "category")
+# The headings under which a table may have the names. The first that it has counts.
+_NAME_COLUMNS = ("display_name", "name", "class_name", "label", "class", "category")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_MOST_INFERRED_CLASSES = 100_000
 
 
-def read(given: Sequence[str]) -> list[str]:
-    path = ",".join(given)
-    # Other URLs may be the names themselves, as in an ontology.
-    stored = path.startswith(("s3://", "gs://")) or os.path.isfile(path)
-    if not stored and not path.lower().endswith((".txt", ".csv", ".tsv")):
-        return list(given)
+def of_stored_classes(
+    labels: StoredLabels,
+    label_format: str,
+    settings: DataSettings,
+    where: Where,
+    *,
+    one_label_each: bool,
+) -> list[str]:
+    """Returns a name for each class in the records, and so decides how many there are.
+
+    Args:
+        labels: The stored labels, without the marks of unknown ones.
+        label_format: One of the formats in `label_formats`.
+        settings: What the user has said of the classes.
+        where: Words a record's place, for messages.
+        one_label_each: Whether every record has exactly one label, counting any mark.
+    """
+    names = read(settings.class_names) if settings.class_names else []
+    if label_format == label_formats.INDEX and one_label_each and _means_yes_or_no(names, settings):
+        # The index 0 stands for absent, and the index 1 for the only class.
+        return ["0", names[-1] if names else "1"]
+    if not names and label_format == label_formats.VALUES and labels.counts[0] == 1:
+        names = [settings.label_key or "value"]
+    if not names and label_format == label_formats.TEXT:
+        names = sorted(labels.words, key=natural_key)
+    if names:
+        _check_names(names, label_format, settings)
+        return names
+    if settings.num_classes:
+        count = settings.num_classes
+    elif label_format == label_formats.INDEX:
+        count = _count_from_indices(labels, where)
+    else:
+        count = labels.counts[0]
+    return [str(number) for number in range(count)]
+
+
+def _means_yes_or_no(names: list[str], settings: DataSettings) -> bool:
+    """Tells whether the settings ask for a single class, which each clip has or has not."""
+    if settings.chooses_classes:
+        return False
+    if settings.num_classes == 1:
+        return True
+    return settings.task == label_kinds.BINARY.name and len(names) < 2
+
+
+def _check_names(names: list[str], label_format: str, settings: DataSettings) -> None:
+    """Refuses names that do not fit --num_classes, or by which text could not be decoded."""
+    count = settings.num_classes
+    negative_and_positive = count == 1 and len(names) == 2
+    if count and len(names) != count and not negative_and_positive:
+        source = "--class_names" if settings.class_names else "the records"
+        raise InputError(
+            f"--num_classes is {count}, but there are {len(names)} classes in {source}."
+        )
+    if label_format == label_formats.TEXT and len(set(names)) < len(names):
+        raise InputError("--class_names holds a name twice.")
+
+
+def _count_from_indices(labels: StoredLabels, where: Where) -> int:
+    """Returns the number of classes that the highest index implies, which is at least 2."""
+    highest = int(labels.values.max(initial=0))
+    if highest >= _MOST_INFERRED_CLASSES:
+        record = int(labels.rows[labels.values.argmax()])
+        raise InputError(f"{where(record)}: {highest} is hardly a class index. Check --label_key.")
+    return max(highest + 1, 2)
+
+
+def read(flag_value: Sequence[str]) -> list[str]:
+    """Returns the names that --class_names gives: in itself, or in the file that it names."""
+    path = ",".join(flag_value)  # The flag's value was cut at commas, which a path may hold.
+    if not _is_file_of_names(path):
+        return list(flag_value)
     text = read_text(path, "file of class names")
-    tabular = path.lower().endswith((".csv", ".tsv"))
-    names = (
-        _from_table(text, path) if tabular else [n.strip() for n in text.split("\n") if n.strip()]
-    )
+    if path.lower().endswith(_TABLE_SUFFIXES):
+        names = _names_in_table(text, path)
+    else:
+        names = [line.strip() for line in text.split("\n") if line.strip()]
     if not names:
         raise InputError(f"{path} (--class_names) holds no names.")
     return names
 
 
-def _from_table(text: str, path: str) -> list[str]:
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    rows = [
-        [cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=delimiter)
-    ]
-    rows = [row for row in rows if any(row)]
-    header = [cell.lower().replace(" ", "_") for cell in rows[0]] if rows else []
-    column = next((header.index(name) for name in _COLUMNS if name in header), None)
-    if column is None:
+def _is_file_of_names(text: str) -> bool:
+    """Tells whether the value of --class_names is meant as a path, and not as the names."""
+    # Other URLs may be the names themselves, as in an ontology.
+    if text.startswith(("s3://", "gs://")) or os.path.isfile(text):
+        return True
+    return text.lower().endswith((".txt", *_TABLE_SUFFIXES))
+
+
+def _names_in_table(text: str, path: str) -> list[str]:
+    """Returns the names in a table, in the order of its column "index" if it has one.
+
+    A table of a single column needs no header.
+    """
+    rows = _parse_table(text)
+    if not rows:
+        return []
+    header = [cell.lower().replace(" ", "_") for cell in rows[0]]
+    name_columns = [header.index(heading) for heading in _NAME_COLUMNS if heading in header]
+    if not name_columns:
         if len(header) > 1:
             raise InputError(
-                f"{path} (--class_names) needs a column named one of {', '.join(_COLUMNS)}."
+                f"{path} (--class_names) needs a column named one of {', '.join(_NAME_COLUMNS)}."
             )
         return [row[0] for row in rows]
-    rows = rows[1:]
-    if any(len(row) != len(header) for row in rows):
+    body = rows[1:]
+    if any(len(row) != len(header) for row in body):
         raise InputError(f"The rows of {path} (--class_names) do not all fit its header.")
     if "index" in header:
-        by_index = {row[header.index("index")]: row for row in rows}
-        if set(by_index) != set(map(str, range(len(rows)))):
-            raise InputError(f"The index column of {path} must run from 0 to {len(rows) - 1}.")
-        rows = [by_index[str(i)] for i in range(len(rows))]
-    return [row[column] for row in rows]
+        body = _in_order_of_index(body, header.index("index"), path)
+    return [row[name_columns[0]] for row in body]
+
+
+def _parse_table(text: str) -> list[list[str]]:
+    """Returns the rows that are not blank. The first line's commonest delimiter splits them."""
+    first_line, _, _ = text.lstrip().partition("\n")
+    delimiter = max(",;\t", key=first_line.count)
+    rows = []
+    for row in csv.reader(io.StringIO(text), delimiter=delimiter):
+        cells = [cell.strip() for cell in row]
+        if any(cells):
+            rows.append(cells)
+    return rows
+
+
+def _in_order_of_index(rows: list[list[str]], index_column: int, path: str) -> list[list[str]]:
+    """Sorts rows by their index, which must count up from 0 without gaps."""
+    by_index = {row[index_column]: row for row in rows}
+    expected = [str(number) for number in range(len(rows))]
+    if set(by_index) != set(expected):
+        raise InputError(f"The index column of {path} must run from 0 to {len(rows) - 1}.")
+    return [by_index[index] for index in expected]

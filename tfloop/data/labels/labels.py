@@ -2,42 +2,53 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tfloop.data.index.columns import ranges
+from tfloop.data.records import ragged
 
 
 @dataclasses.dataclass(frozen=True)
 class Labels:
-    """A sparse [clips, classes] matrix, sorted by clip."""
+    """A sparse matrix [clips, classes], kept as its entries that are not zero, sorted by clip.
+
+    Attributes:
+        shape: The numbers of clips and of classes.
+        rows: Each entry's clip.
+        columns: Each entry's class.
+        values: Each entry's value: 1, a soft label or a measured value.
+        unknown: A matrix with ones where a label is unknown, or None if all are known.
+    """
 
     shape: tuple[int, int]
     rows: np.ndarray
     columns: np.ndarray
     values: np.ndarray
-    unknown: "Labels | None" = None  # Ones at the labels that are, if there are any.
+    unknown: "Labels | None" = None
 
     @classmethod
     def of(
         cls, shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray, values: np.ndarray
     ) -> "Labels":
-        """Of several values for one cell, the largest counts."""
-        cells, inverse = np.unique(rows * shape[1] + columns, return_inverse=True)
-        merged = np.full(len(cells), -np.inf, np.float32)
-        np.maximum.at(merged, inverse, values)
-        return cls(shape, cells // shape[1], cells % shape[1], merged).where(merged != 0)
+        """Makes a matrix of entries in any order. Of several in one cell, the largest counts."""
+        width = shape[1]
+        cells, cell_of_entry = np.unique(rows * width + columns, return_inverse=True)
+        largest = np.full(len(cells), -np.inf, np.float32)
+        np.maximum.at(largest, cell_of_entry, values)
+        return cls(shape, cells // width, cells % width, largest).select(largest != 0)
 
     @functools.cached_property
-    def _edges(self) -> np.ndarray:
+    def _first_entries(self) -> np.ndarray:
+        """Where each clip's entries begin, and lastly the number of all entries."""
         return np.searchsorted(self.rows, np.arange(self.shape[0] + 1))
 
     def dense(self, clips: np.ndarray, dtype: DTypeLike = np.float32) -> np.ndarray:
-        """Unknown labels are NaN."""
-        starts = self._edges[clips]
-        counts = self._edges[clips + 1] - starts
-        entries = ranges(starts, counts)
+        """Returns these clips' labels as an array [clips, classes], with NaN where unknown."""
+        starts = self._first_entries[clips]
+        counts = self._first_entries[clips + 1] - starts
+        entries = ragged.ranges(starts, counts)
         matrix = np.zeros((len(clips), self.shape[1]), dtype)
         rows = np.repeat(np.arange(len(clips)), counts)
         matrix[rows, self.columns[entries]] = self.values[entries]
@@ -45,38 +56,77 @@ class Labels:
             matrix[self.unknown.dense(clips) > 0] = np.nan
         return matrix
 
-    def where(self, kept: np.ndarray) -> "Labels":
-        """With just some of its entries."""
-        return Labels(self.shape, self.rows[kept], self.columns[kept], self.values[kept])
+    def select(self, entries: np.ndarray) -> "Labels":
+        """Returns a matrix of just the entries that a mask picks, with none marked as unknown."""
+        return Labels(self.shape, self.rows[entries], self.columns[entries], self.values[entries])
 
     def shares_cell_with(self, other: "Labels") -> np.ndarray:
-        """For each entry, whether the other has one there too."""
-        return np.isin(*(each.rows * self.shape[1] + each.columns for each in (self, other)))
+        """Tells for each entry whether `other` has an entry in the same cell."""
+        width = self.shape[1]
+        return np.isin(self.rows * width + self.columns, other.rows * width + other.columns)
+
+    def without_cells_of(self, other: "Labels") -> "Labels":
+        """Returns a matrix of just the entries whose cells are empty in `other`."""
+        return self.select(~self.shares_cell_with(other))
 
     def with_unknown(self, unknown: "Labels | None") -> "Labels":
-        return dataclasses.replace(self, unknown=unknown if unknown and len(unknown.rows) else None)
-
-    def known_per_class(self) -> np.ndarray:
-        return self.shape[0] - (
-            self.unknown.per_class() if self.unknown else np.zeros(self.shape[1])
-        )
+        """Returns these labels with another mask of unknown ones. An empty mask becomes None."""
+        if unknown is not None and not len(unknown.rows):
+            unknown = None
+        return dataclasses.replace(self, unknown=unknown)
 
     def of_clips(self, clips: np.ndarray) -> "Labels":
-        """The rows of some clips, given in rising order."""
+        """Returns the rows of some clips, whose numbers must rise."""
         kept = np.isin(self.rows, clips)
         rows = np.searchsorted(clips, self.rows[kept])
         part = Labels((len(clips), self.shape[1]), rows, self.columns[kept], self.values[kept])
-        return part.with_unknown(self.unknown and self.unknown.of_clips(clips))
+        if self.unknown is None:
+            return part
+        return part.with_unknown(self.unknown.of_clips(clips))
+
+    def mapped(self, targets: Sequence[int], class_count: int) -> "Labels":
+        """Returns these labels over other classes, into which the present ones may be merged.
+
+        Args:
+            targets: For each present class, the new class that it counts as, or -1 to drop it.
+            class_count: The number of new classes.
+        """
+        columns = np.asarray(targets)[self.columns]
+        kept = columns >= 0
+        shape = (self.shape[0], class_count)
+        labels = Labels.of(shape, self.rows[kept], columns[kept], self.values[kept])
+        if self.unknown is None:
+            return labels
+        # A merged class is known if any of its parts is present.
+        unknown = self.unknown.mapped(targets, class_count)
+        return labels.with_unknown(unknown.without_cells_of(labels))
 
     def per_class(self) -> np.ndarray:
-        return np.bincount(self.columns, self.values, self.shape[1])
+        """Sums each class's labels. For labels of 0 and 1, that counts its clips."""
+        return np.bincount(self.columns, weights=self.values, minlength=self.shape[1])
 
     def per_clip(self) -> np.ndarray:
-        return np.bincount(self.rows, self.values, self.shape[0])
+        """Sums each clip's labels. For labels of 0 and 1, that counts its classes."""
+        return np.bincount(self.rows, weights=self.values, minlength=self.shape[0])
+
+    def known_per_class(self) -> np.ndarray:
+        """Counts, for each class, the clips whose label for it is known."""
+        if self.unknown is None:
+            return np.full(self.shape[1], float(self.shape[0]))
+        return self.shape[0] - self.unknown.per_class()
+
+    def unknown_per_clip(self) -> np.ndarray:
+        """Counts each clip's unknown labels."""
+        if self.unknown is None:
+            return np.zeros(self.shape[0])
+        return self.unknown.per_clip()
 
     def balancing_weights(self) -> np.ndarray:
-        """Each class gets the same weight in all, and so do the clips that have none."""
-        weights = np.bincount(
-            self.rows, self.values / self.per_class()[self.columns], self.shape[0]
-        )
-        return np.where(weights > 0, weights, 1 / max(np.sum(weights == 0), 1))
+        """Returns a weight for each clip, such that drawing by it evens out the classes.
+
+        Each class shares a weight of 1 among its clips, and so do the clips that have no class.
+        """
+        shares = self.values / self.per_class()[self.columns]
+        weights = np.bincount(self.rows, weights=shares, minlength=self.shape[0])
+        unlabelled_count = np.sum(weights == 0)
+        return np.where(weights > 0, weights, 1 / max(unlabelled_count, 1))

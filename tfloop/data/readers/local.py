@@ -1,6 +1,5 @@
-"""Reads records, or parts of them, by their numbers in an index."""
+"""Reads records, or parts of them, from mounted files and from memory."""
 
-import abc
 import bisect
 import functools
 import itertools
@@ -8,224 +7,225 @@ import os
 import resource
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
-from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from tfloop.data.index import prepared, scan
 from tfloop.data.index.index import Index
-from tfloop.data.records import container
-from tfloop.data.records.container import FOOTER, HEADER, Damage
-from tfloop.errors import InputError, RunError
-from tfloop.util.pools import Pool
+from tfloop.data.readers.base import WAITING_BATCHES as WAITING_BATCHES
+from tfloop.data.readers.base import Item, Reader, checked_content, matches_index
+from tfloop.data.records.framing import FOOTER, HEADER
+from tfloop.errors import RunError
 
-Item = TypeVar("Item")
-
-# A read is late if it takes longer than memory could: this, and a nanosecond for each byte.
-_LATE_NANOSECONDS = 300_000
-_FEW_READS, _MANY_READS = 64, 1024
-WAITING_BATCHES, _PARTS = 16, 8  # While reads wait: the batches under way, and the parts of each.
-_MOST_BYTES = 256 << 20  # In the whole records that are being read.
-_MOST_OPEN = 4096
-_pool = Pool(2 * WAITING_BATCHES * _PARTS, "tfloop-read")
-
-
-class Reader(abc.ABC):
-    """Any thread may call these methods."""
-
-    waits = False  # Whether reads spend their time waiting, so that many should be under way.
-    at_once = WAITING_BATCHES * _PARTS  # How many, at most.
-
-    @abc.abstractmethod
-    def read(self, record: int) -> memoryview:
-        """A whole record."""
-
-    def read_part(self, record: int, start: int, view: memoryview) -> None:
-        """Fills the view from that place in the record on."""
-        view[:] = self.read(record)[start : start + len(view)]
-
-    def read_parts(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
-        """`read_part` for many."""
-
-        def copy(parts: Sequence[tuple[int, int, memoryview]]) -> None:
-            for part in parts:
-                self.read_part(*part)
-
-        self.share_out(copy, list(zip(records.tolist(), starts.tolist(), views)))
-
-    def expect(self, number: int, ahead: int) -> None:  # noqa: B027
-        """Tells that the batches before `number` are read, and that some from it on will be."""
-
-    def allow_for(self, size: float) -> None:
-        """Tells that each read holds so many bytes."""
-        self.at_once = max(1, min(self.at_once, int(_MOST_BYTES / max(size, 1))))
-
-    def share_out(self, work: Callable[[Sequence[Item]], Any], items: Sequence[Item]) -> None:
-        """Calls `work` on all items: at once or, while reads wait, on parts side by side."""
-        count = min(self.at_once // WAITING_BATCHES, len(items)) if self.waits else 1
-        if count < 2:
-            work(items)
-            return
-        size = -(-len(items) // count)
-        parts = [_pool.submit(work, items[at : at + size]) for at in range(0, len(items), size)]
-        wait(parts)
-        for part in parts:
-            part.result()
+# A read is slow if it takes longer than memory could: this, and a nanosecond for each byte.
+_SLOW_NANOSECONDS = 300_000
+# So many reads decide whether reads wait: few if they all agree, and otherwise many.
+_FEW_READS = 64
+_MANY_READS = 1024
+# A reader keeps at most one in so many of the files open that the process may have, up to a limit.
+_OPEN_FILES_SHARE = 16
+_MOST_OPEN_FILES = 4096
 
 
 class KeepingReader(Reader):
-    """Keeps all that another reader has read of a small set, in one array.
+    """Keeps all that another reader has read of a small set of records, in one array.
 
-    `margin` is how far `gather` may reach beyond a record, in bytes.
+    Args:
+        reader: The reader from which each record comes the first time.
+        index: The index of the records.
+        records: The numbers of all records that may be asked for.
+        margin: How many bytes `gather` may reach before or beyond a record.
     """
 
     def __init__(self, reader: Reader, index: Index, records: np.ndarray, margin: int) -> None:
-        self._reader, self._records = reader, np.unique(records)
-        self._bounds = np.cumsum([margin, *index.columns["size"][self._records].tolist()])
-        self._space = np.empty(self._bounds[-1] + margin, np.uint8)
-        self._kept, self._news = dict[int, memoryview](), False
-        self._held = np.zeros(len(self._records), bool)
+        self._reader = reader
+        self._records = np.unique(records)
+        sizes = index.columns["size"][self._records]
+        # The nth of `_records` lies between the nth and the next of these bounds in `_memory`.
+        self._bounds = np.cumsum([margin, *sizes.tolist()])
+        self._memory = np.empty(self._bounds[-1] + margin, np.uint8)
+        self._views: dict[int, memoryview] = {}
+        self._is_kept = np.zeros(len(self._records), bool)
+        self._has_read_lately = False
 
     def read(self, record: int) -> memoryview:
-        if record not in self._kept:
+        if record not in self._views:
             place = self._records.searchsorted(record)
-            view = self._space.data[self._bounds[place] : self._bounds[place + 1]]
+            view = self._memory.data[self._bounds[place] : self._bounds[place + 1]]
             view[:] = self._reader.read(record)
-            self._kept[record], self._held[place], self._news = view, True, True
-        return self._kept[record]
+            self._views[record] = view
+            self._is_kept[place] = True
+            self._has_read_lately = True
+        return self._views[record]
 
     def gather(self, records: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
-        """[records, size] bytes, with no turn in Python for each. Any beyond a record are junk."""
-        places = self._records.searchsorted(records)
-        missing = records[~self._held[places]].tolist()
-        self.share_out(lambda some: list(map(self.read, some)), missing)
-        return sliding_window_view(self._space, size)[self._bounds[places] + starts]
+        """Copies `size` bytes from each record's start on, into an array [records, size].
 
-    def share_out(self, work: Callable[[Sequence[Item]], Any], items: Sequence[Item]) -> None:
-        self.waits, self._news = self._reader.waits and self._news, False
+        Once the records are kept, that takes no Python loop. Bytes outside a record are junk.
+        """
+        places = self._records.searchsorted(records)
+        missing = records[~self._is_kept[places]].tolist()
+        self.share_out(self._keep, missing)
+        return sliding_window_view(self._memory, size)[self._bounds[places] + starts]
+
+    def share_out(self, work: Callable[[Sequence[Item]], object], items: Sequence[Item]) -> None:
+        # Reads wait only while some still go to the other reader.
+        self.waits = self._reader.waits and self._has_read_lately
+        self._has_read_lately = False
         super().share_out(work, items)
+
+    def _keep(self, records: Sequence[int]) -> None:
+        for record in records:
+            self.read(record)
 
 
 class _OpenFile:
-    """Closed when the last thread lets go of it."""
+    """An open file of an index, which is closed when the last thread lets go of it."""
 
     def __init__(self, index: Index, file: int) -> None:
-        self._stamp = None if file in index.compressed else tuple(index.stamps[file][1:])
+        self._is_unpacked_copy = file in index.compressed
+        self._indexed_version = index.versions[file][1:]  # All but the path.
         self.descriptor = os.open(index.plain_path(file), os.O_RDONLY)
 
-    def unchanged(self) -> bool:
-        now = os.fstat(self.descriptor)
-        return self._stamp in (None, (now.st_size, now.st_mtime_ns, now.st_ctime_ns))
+    def is_unchanged(self) -> bool:
+        """Tells whether the file has the size and the times that it had when it was indexed."""
+        status = os.fstat(self.descriptor)
+        version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return self._is_unpacked_copy or version == self._indexed_version
 
+    def read_into(self, views: list[memoryview], offsets: list[int]) -> int:
+        """Fills each view from its offset in the file on. Returns how many bytes that gave."""
+        # With `map`, no Python code runs between the reads. `preadv` takes a sequence of buffers.
+        single_buffers = zip(views)
+        return sum(map(os.preadv, itertools.repeat(self.descriptor), single_buffers, offsets))
+
+    # `close` is bound here because `os` may be gone when the interpreter shuts down.
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if hasattr(self, "descriptor"):
+        if hasattr(self, "descriptor"):  # Opening may have failed.
             close(self.descriptor)
 
 
 class FileReader(Reader):
-    """From a mounted file system. It keeps files open, and reads just the bytes that are wanted."""
+    """Reads from a mounted file system. It keeps files open, and reads just the wanted bytes.
+
+    It times its reads, to learn whether they wait for a disk or a network.
+    """
 
     def __init__(self, index: Index) -> None:
-        self._index, self._late, self._reads = index, 0, 0
-        self._files, self._offsets, self._sizes = (
-            index.columns[k] for k in ("file", "offset", "size")
-        )
-        room = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**32 // 16, _MOST_OPEN)
-        self._open = functools.lru_cache(room)(functools.partial(_OpenFile, index))
+        self._index = index
+        self._files = index.columns["file"]
+        self._offsets = index.columns["offset"]
+        self._sizes = index.columns["size"]
+        self._timed_reads = 0
+        self._slow_reads = 0
+        self._open = functools.lru_cache(_most_open_files())(functools.partial(_OpenFile, index))
 
     def read(self, record: int) -> memoryview:
-        file, size = int(self._files[record]), int(self._sizes[record])
-        offset, began = int(self._offsets[record]), time.perf_counter_ns()
+        file = int(self._files[record])
+        size = int(self._sizes[record])
+        offset = int(self._offsets[record])
+        began = time.perf_counter_ns()
         try:
-            if not (opened := self._open(file)).unchanged():
+            opened = self._open(file)
+            if not opened.is_unchanged():
                 opened = _OpenFile(self._index, file)  # It may only have been touched, or copied.
             framed = os.pread(opened.descriptor, HEADER + size + FOOTER, offset)
         except OSError as error:
-            raise self._failure(record, error) from error
-        self._judge(1, time.perf_counter_ns() - began - size)
-        return unframed(self._index, record, framed)
+            raise self._read_error(record, error) from error
+        self._time_reads(1, size, began)
+        return checked_content(self._index, record, framed)
 
     def read_part(self, record: int, start: int, view: memoryview) -> None:
-        if self._index.untested[record]:
+        if self._index.untested[record]:  # Its checksum can only be tested on the whole record.
             super().read_part(record, start, view)
         else:
-            self._fill([record], [view], [int(self._offsets[record]) + HEADER + start])
+            offset = int(self._offsets[record]) + HEADER + start
+            self._read_from_one_file([record], [view], [offset])
 
     def read_parts(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
         if self._index.untested[records].any() or not views:
             super().read_parts(records, starts, views)
             return
+        # In the order of their numbers, the records of each file follow each other.
         order = np.argsort(records)
-        records, views = records[order], [views[i] for i in order.tolist()]
-        offsets = (self._offsets[records] + starts[order] + HEADER).tolist()
+        records = records[order]
+        views = [views[place] for place in order.tolist()]
+        offsets = (self._offsets[records] + HEADER + starts[order]).tolist()
         files = self._files[records].tolist()
 
-        def fill(rows: Sequence[int]) -> None:
-            a, stop = rows[0], rows[-1] + 1
-            while a < stop:
-                b = bisect.bisect(files, files[a], a, stop)
-                self._fill(records[a:b], views[a:b], offsets[a:b])
-                a = b
+        def read_file_by_file(places: Sequence[int]) -> None:
+            first = places[0]
+            end = places[-1] + 1
+            while first < end:
+                stop = bisect.bisect_right(files, files[first], first, end)
+                self._read_from_one_file(
+                    records[first:stop], views[first:stop], offsets[first:stop]
+                )
+                first = stop
 
-        self.share_out(fill, range(len(views)))
+        self.share_out(read_file_by_file, range(len(views)))
 
-    def _fill(self, records: Any, views: list[memoryview], offsets: list[int]) -> None:
-        """Reads parts of records of one file."""
+    def _read_from_one_file(
+        self, records: list[int] | np.ndarray, views: list[memoryview], offsets: list[int]
+    ) -> None:
+        """Fills a view with a part of each of some records of one file, from its offset there.
 
-        def from_file(descriptor: int) -> int:
-            return sum(map(os.preadv, itertools.repeat(descriptor), zip(views), offsets))
-
-        file, size = int(self._files[records[0]]), sum(map(len, views))
+        Parts have no checksum. So if the file has been touched since it was indexed, it is opened
+        and read again, and the records' footers must still be the same.
+        """
+        file = int(self._files[records[0]])
+        wanted_bytes = sum(map(len, views))
         began = time.perf_counter_ns()
         try:
             opened = self._open(file)
-            got = from_file(opened.descriptor)
-            self._judge(len(views), time.perf_counter_ns() - began - size)
-            if not opened.unchanged():
+            read_bytes = opened.read_into(views, offsets)
+            self._time_reads(len(views), wanted_bytes, began)
+            if not opened.is_unchanged():
                 opened = _OpenFile(self._index, file)
-                got = from_file(opened.descriptor)
+                read_bytes = opened.read_into(views, offsets)
                 for record in records:
-                    end = int(self._offsets[record] + self._sizes[record]) + HEADER
-                    if not _has_checksum(
-                        self._index, record, os.pread(opened.descriptor, FOOTER, end)
-                    ):
-                        raise self._index.changed(record)
+                    self._check_footer(opened, record)
         except OSError as error:
-            raise self._failure(records[0], error) from error
-        if got != size:
-            raise self._index.changed(records[0])
+            raise self._read_error(records[0], error) from error
+        if read_bytes != wanted_bytes:
+            raise self._index.changed_error(records[0])
 
-    def _judge(self, reads: int, nanoseconds: int) -> None:
-        late = reads * (nanoseconds > reads * _LATE_NANOSECONDS)
-        self._reads, self._late = self._reads + reads, self._late + late
-        # A thread that loses its core makes some reads late too, so few count only if all agree.
-        if self._reads >= (_FEW_READS if self._late in (0, self._reads) else _MANY_READS):
-            self.waits, self._reads, self._late = 3 * self._late > self._reads, 0, 0
+    def _check_footer(self, opened: _OpenFile, record: int) -> None:
+        """Raises RunError unless the file still has the record's checksum in its place."""
+        footer_offset = int(self._offsets[record] + self._sizes[record]) + HEADER
+        footer = os.pread(opened.descriptor, FOOTER, footer_offset)
+        if not matches_index(self._index, record, footer):
+            raise self._index.changed_error(record)
 
-    def _failure(self, record: int, error: OSError) -> RunError:
+    def _time_reads(self, reads: int, size: int, began: int) -> None:
+        """Counts reads that have just ended, and now and then decides whether reads wait.
+
+        They wait if over a third of them are slow.
+
+        Args:
+            reads: How many there were.
+            size: How many bytes they read in all.
+            began: When the first began, in nanoseconds.
+        """
+        nanoseconds = time.perf_counter_ns() - began
+        self._timed_reads += reads
+        if nanoseconds > reads * _SLOW_NANOSECONDS + size:
+            self._slow_reads += reads
+        # A thread that loses its core makes some reads slow too, so few count only if all agree.
+        all_agree = self._slow_reads in (0, self._timed_reads)
+        enough = _FEW_READS if all_agree else _MANY_READS
+        if self._timed_reads >= enough:
+            self.waits = 3 * self._slow_reads > self._timed_reads
+            self._timed_reads = 0
+            self._slow_reads = 0
+
+    def _read_error(self, record: int, error: OSError) -> RunError:
         return RunError(f"Cannot read {self._index.where(record)}: {error.strerror}.")
 
 
-def unframed(index: Index, record: int, framed: bytes | memoryview) -> memoryview:
-    """A record without its header and footer, once it is known to be the one in the index."""
-    whole = len(framed) == HEADER + index.columns["size"][record] + FOOTER
-    same = whole and _has_checksum(index, record, framed[-FOOTER:])
-    if index.untested[record]:
-        place = index.place(record)[0], int(index.columns["offset"][record])
-        if whole and not container.intact_records(framed, 1):
-            raise scan.refusal(Damage(*place, container.BAD_CHECKSUM))
-        if not same:
-            raise InputError(
-                f"{index.where(record)} is not the record that {prepared.NAME} describes. If "
-                "the shard was changed on purpose, delete that file beside it."
-            )
-        index.untested[record] = False
-    if not same:
-        raise index.changed(record)
-    return memoryview(framed)[HEADER:-FOOTER]
-
-
-def _has_checksum(index: Index, record: int, footer: bytes | memoryview) -> bool:
-    return int.from_bytes(footer, "little") == index.columns["checksum"][record]
+def _most_open_files() -> int:
+    """Returns how many files one reader may keep open."""
+    process_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if process_limit == resource.RLIM_INFINITY:
+        return _MOST_OPEN_FILES
+    return min(process_limit // _OPEN_FILES_SHARE, _MOST_OPEN_FILES)

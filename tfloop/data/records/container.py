@@ -1,40 +1,25 @@
-"""The TFRecord container: framing, compression and damage.
+"""Reads a TFRecord file from start to end, and tells its intact records from damage."""
 
-A record is its length (8 bytes), the length's checksum (4), the data, and the data's checksum (4).
-"""
-
-import contextlib
-import gzip
-import io
-import os
-import struct
-import threading
-import zlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import tensorflow as tf
-from tensorflow.python.lib.io._pywrap_record_io import RandomRecordReader, RecordIterator
 
 from tfloop import storage
-from tfloop.data import cache
+from tfloop.data.records import compression, framing
+from tfloop.data.records.framing import FOOTER, HEADER
 from tfloop.decoding import sound
-from tfloop.errors import InputError, RunError
-from tfloop.storage import files
-from tfloop.util.memory_file import memory_file
+from tfloop.errors import InputError
 
-HEADER, FOOTER = 12, 4
 IS_AUDIO = "not a TFRecord file, but audio"
 BAD_CHECKSUM = "a record fails its checksum"
-CHUNK = 8 << 20
-_LENGTH = struct.Struct("<Q")
-# Threads that each give up the interpreter's lock for every small record only hinder each other.
-_SMALL, _one_at_a_time = 16 << 10, threading.Lock()
+CHUNK_BYTES = 8 << 20
+_SIGNATURE_BYTES = 64  # So many of a file's first bytes tell what kind of file it is.
 
 
 class Damage(NamedTuple):
+    """A place in a file where no usable record is, and the reason."""
+
     path: str
     offset: int
     problem: str
@@ -44,223 +29,169 @@ class Damage(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Intact records that follow each other in a file."""
+    """Intact records that follow each other in a file.
+
+    Attributes:
+        data: A stretch of the file that holds the records, and maybe more.
+        offset: Where that stretch begins in the file.
+        starts: Where each record's content begins in `data`, after its header.
+        sizes: The length of each record's content.
+    """
 
     data: bytes
-    offset: int  # Of `data` in the file.
-    starts: np.ndarray  # Of the records' contents in `data`.
+    offset: int
+    starts: np.ndarray
     sizes: np.ndarray
 
 
 class RecordFile:
-    """A file of records. A compressed one cannot seek, so it is unpacked into the cache.
+    """A TFRecord file, local or in a bucket, which can be iterated over once.
 
-    `stamp` is from `storage.file_versions`. It is read `chunk` bytes at a time, and `tell`
-    hears how many of a compressed file's bytes are unpacked.
+    Opening a compressed file unpacks it into the cache, and offsets are then those in the copy.
+
+    Args:
+        path: The file's path or URL, as messages should name it.
+        version: Its version, which gives its size.
+        max_record_bytes: A longer record counts as damage.
+        chunk_bytes: How much is read at a time, unless a record is longer.
+        on_unpacked: Is called with each further number of compressed bytes that are unpacked.
+
+    Attributes:
+        compression: "gzip", "zlib" or None.
     """
 
     def __init__(
         self,
         path: str,
-        stamp: tuple,
-        limit: int,
-        chunk: int = CHUNK,
-        tell: Callable[[int], None] = lambda size: None,
+        version: storage.FileVersion,
+        max_record_bytes: int,
+        chunk_bytes: int = CHUNK_BYTES,
+        on_unpacked: Callable[[int], None] = lambda size: None,
     ) -> None:
-        self._tell = tell
-        self.path = self.plain_path = path
-        self._size, self._limit, self._chunk, self._unpacking_problem = stamp[1], limit, chunk, ""
-        self._first = self._read(0, chunk)
-        self._start = self._first[:64]
-        self.compression = _compression(self._start)
+        self.path = path
+        self._max_record_bytes = max_record_bytes
+        self._chunk_bytes = chunk_bytes
+        # These two are of the file that is read: this one, or its unpacked copy.
+        self._plain_path = path
+        self._size = version.size
+        self._unpacking_problem = ""
+        self._first_bytes = self._read(0, chunk_bytes)
+        self._signature = self._first_bytes[:_SIGNATURE_BYTES]
+        self.compression = compression.detect(self._signature)
         if self.compression:
-            self._unpack(stamp)
-            self._first = self._read(0, chunk)
+            pieces = self._compressed_pieces(on_unpacked)
+            unpacked = compression.unpack(version, self.compression, pieces, max_record_bytes)
+            self._plain_path = unpacked.path
+            self._size = unpacked.size
+            self._unpacking_problem = unpacked.problem
+            self._first_bytes = self._read(0, chunk_bytes)
 
     def __iter__(self) -> Iterator[Chunk | Damage]:
-        """The records whose checksums hold, and what is wrong elsewhere. It can be used once."""
-        data, self._first, offset, at = self._first, b"", 0, 0
+        """Yields the records whose checksums hold, and what is wrong elsewhere, in file order."""
+        data = self._first_bytes
+        self._first_bytes = b""  # So that its memory is freed when the next chunk is read.
+        data_offset = 0  # Where `data` begins in the file.
+        offset = 0  # Where the next record begins in the file.
         if not data and not self._unpacking_problem:
             yield Damage(self.path, 0, "the file is empty")
-        while offset + at < self._size:
-            edges = self._edges(data, at)
-            if good := self._intact(data, offset, edges):
-                bounds, at = np.array(edges[: good + 1]), edges[good]
-                yield Chunk(data, offset, bounds[:-1] + HEADER, np.diff(bounds) - HEADER - FOOTER)
-            if offset + at == self._size:
+        while offset < self._size:
+            chunk = self._intact_records(data, data_offset, offset - data_offset)
+            if chunk is not None:
+                yield chunk
+                offset = data_offset + int(chunk.starts[-1] + chunk.sizes[-1]) + FOOTER
+            if offset == self._size:
                 break
-            header = data[at : at + HEADER]
-            size = HEADER + _length(header) + FOOTER
-            cut = offset + at + size > self._size
-            plausible = _is_header(header) and not cut
-            unread = plausible and at + size > len(data) and _length(header) <= self._limit
-            if unread or (len(header) < HEADER and offset + at + len(header) < self._size):
-                offset, at = offset + at, 0
-                data = self._read(offset, max(self._chunk, size + HEADER if unread else 0))
+            # The next record either reaches beyond `data`, or is damaged.
+            start = offset - data_offset
+            header = data[start : start + HEADER]
+            next_read = self._size_of_next_read(header, offset, data_offset + len(data))
+            if next_read:
+                data_offset = offset
+                data = self._read(offset, next_read)
                 continue
-            yield Damage(self.path, offset + at, self._problem(header, offset + at, cut))
-            if not plausible:
+            yield Damage(self.path, offset, self._problem(header, offset))
+            if not self._can_step_over(header, offset):
                 return
-            at += size
+            offset += _framed_size(header)
         if self._unpacking_problem:
             yield Damage(self.path, self._size, self._unpacking_problem)
 
     def _read(self, start: int, size: int) -> bytes:
+        """Reads `size` bytes, or as many as are left in the file."""
         stop = min(start + size, self._size)
-        data = storage.read(self.plain_path, start, stop) if stop > start else b""
+        if stop <= start:
+            return b""
+        data = storage.read(self._plain_path, start, stop)
         if len(data) < stop - start:
             raise InputError(f"{self.path} has changed while it was being read.")
         return data
 
-    def _edges(self, data: bytes, at: int) -> list[int]:
-        """Where the records that lie whole in `data` begin, going by their lengths, and end."""
-        edges, unpack, limit, last = [at], _LENGTH.unpack_from, self._limit, len(data) - 16
-        while at <= last:
-            (length,) = unpack(data, at)
-            if length > limit or length > last - at:
-                break
-            at += length + 16
-            edges.append(at)
-        return edges
+    def _compressed_pieces(self, on_unpacked: Callable[[int], None]) -> Iterator[bytes]:
+        """Yields the whole compressed file, piece by piece."""
+        yield self._first_bytes
+        for start in range(len(self._first_bytes), self._size, CHUNK_BYTES):
+            on_unpacked(min(CHUNK_BYTES, self._size - start))
+            yield self._read(start, CHUNK_BYTES)
 
-    def _intact(self, data: bytes, offset: int, edges: list[int]) -> int:
-        count, good = len(edges) - 1, 0
-        if edges[-1] - edges[0] <= _SMALL * count or storage.is_url(self.plain_path):
-            return intact_records(memoryview(data)[edges[0] : edges[-1]], count)
-        # Large records are tested more quickly where they lie than in a copy.
-        reader = RandomRecordReader(os.fsencode(os.path.abspath(self.plain_path)))
-        with contextlib.suppress(tf.errors.DataLossError, IndexError):
-            while good < count:
-                reader.read(offset + edges[good])
-                good += 1
-        return good
+    def _intact_records(self, data: bytes, data_offset: int, start: int) -> Chunk | None:
+        """Returns the records from `start` in `data` up to the first that is not whole and intact.
 
-    def _problem(self, header: bytes, offset: int, cut: bool) -> str:
-        if not _is_header(header) and not offset:
-            return IS_AUDIO if sound.is_encoded(self._start) else "not a TFRecord file"
-        if len(header) == HEADER and not _is_header(header):
-            return "a record's header is corrupt, and the rest of the file cannot be read"
-        if len(header) == HEADER and _length(header) > self._limit:
-            return (
-                f"a record of {_length(header) / 2**20:,.0f} MiB is over the limit of "
-                f"{self._limit >> 20} MiB (--max_record_mb)"
-            )
-        return "the file is cut short inside a record" if cut else BAD_CHECKSUM
+        `data_offset` is where `data` begins in the file. Without any such record it returns None.
+        """
+        edges = framing.record_edges(data, start, self._max_record_bytes)
+        count = len(edges) - 1
+        are_small = edges[-1] - start <= framing.SMALL_RECORD * count
+        if are_small or storage.is_url(self._plain_path):
+            intact = framing.count_intact(memoryview(data)[start : edges[-1]], count)
+        else:
+            # Large records are tested more quickly where they lie than in a copy.
+            offsets = [data_offset + edge for edge in edges[:-1]]
+            intact = framing.count_intact_in_file(self._plain_path, offsets)
+        if not intact:
+            return None
+        bounds = np.array(edges[: intact + 1])
+        sizes = np.diff(bounds) - HEADER - FOOTER
+        return Chunk(data, data_offset, bounds[:-1] + HEADER, sizes)
 
-    def _unpack(self, stamp: tuple) -> None:
-        with cache.locking(place := unpacked_place(stamp, self._limit)):
-            note = place.with_suffix(".json")
-            if not (place.exists() and note.exists()):
-                try:
-                    # Another node may be reading its own copy by now.
-                    with files.replacing(place, keep_existing=True) as target:
-                        file = io.BufferedReader(_Pieces(self._pieces()))
-                        packed = gzip.GzipFile(fileobj=file) if self.compression == "gzip" else None
-                        problem = self._copy(packed or io.BufferedReader(_Inflater(file)), target)
-                    files.write_json(note, {"problem": problem})
-                except RunError as error:
-                    if not isinstance(error.__cause__, OSError):
-                        raise
-                    raise RunError(f"{error} TFLOOP_CACHE_DIR moves this cache.") from error
-            self.plain_path, self._unpacking_problem = str(place), files.read_json(note)["problem"]
-            self._size = place.stat().st_size
+    def _size_of_next_read(self, header: bytes, offset: int, read_up_to: int) -> int:
+        """Returns how much to read from `offset` to judge the record there, or 0 if it is damaged.
 
-    def _pieces(self) -> Iterator[bytes]:
-        yield self._first
-        for start in range(len(self._first), self._size, CHUNK):
-            self._tell(min(CHUNK, self._size - start))
-            yield self._read(start, CHUNK)
-
-    def _copy(self, source: Any, target: IO[bytes]) -> str:
-        """Copies records, stopping at one that is refused anyway. Returns what went wrong."""
-        try:
-            while header := source.read(HEADER):
-                target.write(header)
-                if _length(header) > self._limit or not _is_header(header):
-                    break
-                target.write(source.read(_length(header) + FOOTER))
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            return f"the {self.compression} stream is cut short or corrupt ({error})"
-        return ""
-
-
-class _Pieces(io.RawIOBase):
-    """Bytes that come in pieces, as a file."""
-
-    def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._piece = pieces, io.BytesIO()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if not (count := self._piece.readinto(buffer)):
-            self._piece = io.BytesIO(next(self._pieces, b""))
-        return count or self._piece.readinto(buffer)
-
-
-class _Inflater(io.RawIOBase):
-    """A zlib stream as a file."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self._file, self._state = file, zlib.decompressobj()
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._state.eof:
-            packed = self._state.unconsumed_tail or self._file.read(1 << 16)
-            if data := self._state.decompress(packed, len(buffer)):
-                buffer[: len(data)] = data
-                return len(data)
-            if not packed:
-                raise EOFError("it ends before its end marker")
+        Args:
+            header: As much of the record's header as has been read.
+            offset: Where the record begins in the file.
+            read_up_to: Where the bytes that have been read end in the file.
+        """
+        if len(header) < HEADER:
+            file_has_more = offset + len(header) < self._size
+            return self._chunk_bytes if file_has_more else 0
+        partly_read = offset + _framed_size(header) > read_up_to
+        allowed = framing.stated_length(header) <= self._max_record_bytes
+        if partly_read and allowed and self._can_step_over(header, offset):
+            return max(self._chunk_bytes, _framed_size(header) + HEADER)
         return 0
 
+    def _can_step_over(self, header: bytes, offset: int) -> bool:
+        """Tells whether the header at `offset` is sound, and its record ends within the file."""
+        return framing.is_header(header) and offset + _framed_size(header) <= self._size
 
-def unpacked_place(stamp: tuple, limit: int) -> Path:
-    return cache.entry([stamp], limit, ".tfrecord")
-
-
-def intact_records(data: bytes | memoryview, count: int) -> int:
-    """How many of `count` framed records pass their checksums before the first that fails."""
-    good = 0
-    if not count:
-        return good
-    turn = _one_at_a_time if len(data) < _SMALL * count else contextlib.nullcontext()
-    # This reader has the only quick CRC-32C at hand: no op may run before the strategy is made.
-    with memory_file(data) as file, turn, contextlib.suppress(tf.errors.DataLossError):
-        for _ in RecordIterator(f"/dev/fd/{file.fileno()}", ""):
-            good += 1
-    return good
-
-
-def _compression(start: bytes) -> str | None:
-    if len(start) < 2 or _is_header(start[:HEADER]):
-        return None
-    if start[:2] == b"\x1f\x8b":
-        return "gzip"
-    return "zlib" if start[0] == 0x78 and int.from_bytes(start[:2], "big") % 31 == 0 else None
+    def _problem(self, header: bytes, offset: int) -> str:
+        """Says what is wrong with the damaged record that begins at `offset` with this header."""
+        if offset == 0 and not framing.is_header(header):
+            return IS_AUDIO if sound.is_encoded(self._signature) else "not a TFRecord file"
+        if len(header) == HEADER:
+            length = framing.stated_length(header)
+            if not framing.is_header(header):
+                return "a record's header is corrupt, and the rest of the file cannot be read"
+            if length > self._max_record_bytes:
+                return (
+                    f"a record of {length / 2**20:,.0f} MiB is over the limit of "
+                    f"{self._max_record_bytes >> 20} MiB (--max_record_mb)"
+                )
+        if offset + _framed_size(header) > self._size:
+            return "the file is cut short inside a record"
+        return BAD_CHECKSUM
 
 
-def _length(header: bytes) -> int:
-    return int.from_bytes(header[:8], "little")
-
-
-def _crc_of_byte(value: int) -> int:
-    for _ in range(8):
-        value = (value >> 1) ^ (0x82F63B78 if value & 1 else 0)
-    return value
-
-
-_CRC32C = [_crc_of_byte(value) for value in range(256)]
-
-
-def _is_header(header: bytes) -> bool:
-    crc = 0xFFFFFFFF
-    for byte in header[:8]:
-        crc = _CRC32C[(crc ^ byte) & 0xFF] ^ (crc >> 8)
-    crc ^= 0xFFFFFFFF
-    masked = (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
-    return header[8:] == masked.to_bytes(4, "little")
+def _framed_size(header: bytes) -> int:
+    """Returns the size of a record with its header and footer."""
+    return HEADER + framing.stated_length(header) + FOOTER

@@ -1,9 +1,10 @@
-"""What the records hold, and how a clip is decoded from one."""
+"""What the records hold, and how a clip is decoded from one with protobuf's parser."""
 
 import dataclasses
 import functools
 import zlib
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -12,32 +13,48 @@ from google.protobuf.message import DecodeError
 from tfloop.decoding import sound
 from tfloop.errors import InputError, nearest
 
-
-def parse(record: bytes) -> Any:
-    """A record as a SequenceExample; an Example's features are then its context."""
-    try:
-        return tf.train.SequenceExample.FromString(record)
-    except DecodeError:
-        raise InputError("it is neither an Example nor a SequenceExample.") from None
+_LIST_FORMATS = ("float_list", "int64_list")
+# The types of the formats whose names are not those of NumPy types.
+_DTYPES = {"encoded": "<i2", "float_list": "<f4", "tensor": "<f4", "int64_list": "<i8"}
+_UINT8_SILENCE = 128
 
 
-def values_of(feature: Any) -> Any:
-    kind = feature.WhichOneof("kind")
-    return getattr(feature, kind).value if kind else ()
+class AudioSummary(NamedTuple):
+    """What the index keeps of one record's audio."""
 
-
-def missing(example: Any, key: str, flag: str) -> InputError:
-    keys = sorted([*example.context.feature, *example.feature_lists.feature_list])
-    others = f"{', '.join(keys) or 'none'}.{nearest(key, keys)}"
-    return InputError(f"there is no feature {key!r} (--{flag}), only {others}")
+    frames: int  # Samples or frames, at the record's own rate.
+    rate: int  # 0 if the record states none.
+    content: int  # A CRC of the audio.
+    peak: float  # The greatest magnitude if the values are stored as floats, and else 0.
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    kind: str  # "waveform", "spectrogram" or "embeddings".
+    """Which features of the records hold the audio, the labels and the id, and in what form.
+
+    It is stored with a run, under these field names.
+
+    Attributes:
+        kind: "waveform", "spectrogram" or "embeddings".
+        audio_key: The feature with the audio.
+        audio_format: "float_list" or "int64_list", or for bytes a value of `--audio_format`:
+            "encoded" (an audio file), "tensor" (a serialized one), or the name of a NumPy type.
+        sequence: Whether the audio is a feature list, with one frame in each entry.
+        pcm_bits: How many bits the samples in an "int64_list" have.
+        sample_rate: The rate to which waveforms are resampled, if it is known.
+        rate_key: The feature in which each record states its own sample rate, if there is one.
+        bins: How many values a frame has. It is None for waveforms.
+        bins_first: Whether a spectrogram is stored as [bins, frames].
+        frame_rate: The frames in a second of spectrograms or embeddings, if that is known.
+        label_key: The feature with the labels, if they are read.
+        id_key: The feature with the clip's id, if there is one.
+        stored_rate: The sample rate of records that state none, if it is not `sample_rate`.
+    """
+
+    kind: str
     audio_key: str
-    audio_format: str  # "float_list", "int64_list", or one of the flag's values.
-    sequence: bool = False  # Whether the audio is a feature list, one frame an entry.
+    audio_format: str
+    sequence: bool = False
     pcm_bits: int = 16
     sample_rate: int | None = None
     rate_key: str | None = None
@@ -46,136 +63,227 @@ class Schema:
     frame_rate: float | None = None
     label_key: str | None = None
     id_key: str | None = None
-    stored_rate: int | None = None  # Of records that state none, if it is not `sample_rate`.
+    stored_rate: int | None = None
 
     @property
     def rate(self) -> float | None:
-        """Samples or frames per second."""
-        return self.sample_rate if self.kind == "waveform" else self.frame_rate
+        """The samples or frames in a second, if that is known."""
+        if self.kind == "waveform":
+            return self.sample_rate
+        return self.frame_rate
 
     @property
-    def list_kind(self) -> str:
-        """The type of the audio's feature."""
-        return self.audio_format if self.audio_format.endswith("_list") else "bytes_list"
+    def list_type(self) -> str:
+        """The type of the audio's feature: "float_list", "int64_list" or "bytes_list"."""
+        if self.audio_format in _LIST_FORMATS:
+            return self.audio_format
+        return "bytes_list"
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
-        """Of values that can be read where they lie. Among audio files, those are 16-bit WAV."""
-        plain = {"encoded": "<i2", "float_list": "<f4", "tensor": "<f4", "int64_list": "<i8"}
-        return np.dtype(plain.get(self.audio_format, self.audio_format))
+        """The type of the stored values. For audio files it is that of 16-bit WAV.
 
-    def clip(self, example: Any) -> np.ndarray:
-        """Samples from -1 to 1, or [frames, bins] as stored."""
+        That is the only kind of file whose samples can be read where they lie.
+        """
+        return np.dtype(_DTYPES.get(self.audio_format, self.audio_format))
+
+    def without_resampling(self) -> "Schema":
+        """Returns this schema without its sample rates, on which no column of an index depends."""
+        return dataclasses.replace(self, sample_rate=None, stored_rate=None)
+
+    def clip(self, example: tf.train.SequenceExample) -> np.ndarray:
+        """Decodes a record's audio: resampled samples from -1 to 1, or stored [frames, bins]."""
         if self.audio_format == "encoded":
             return sound.decode(self.stored_bytes(example), self.sample_rate)[0]
-        rate = self._own_rate(example) or self.stored_rate or 0
-        return self.resampled(self.shaped(self._numbers(example)), rate)
+        rate = self._stated_rate(example) or self.stored_rate or 0
+        clip = self.shaped(self._stored_numbers(example))
+        return self.resampled(clip, rate)
 
     def shaped(self, values: np.ndarray) -> np.ndarray:
-        """Stored numbers as samples from -1 to 1, or as [frames, bins]."""
+        """Turns a flat array of stored numbers into samples from -1 to 1, or [frames, bins]."""
         if self.kind != "waveform":
-            return self._frames(values)
+            return self._as_frames(values)
         if values.dtype.kind == "f":
             return values
         bits = self.pcm_bits if self.audio_format == "int64_list" else 8 * values.itemsize
         samples = values.astype(np.float32)
         if values.dtype == np.uint8:
-            samples -= 128
+            samples -= _UINT8_SILENCE
         samples /= 2 ** (bits - 1)
         return samples
 
     def resampled(self, clip: np.ndarray, rate: int) -> np.ndarray:
-        """`rate` is the record's own, or 0."""
-        return sound.resample(clip, rate, self.sample_rate) if rate and self.sample_rate else clip
+        """Resamples a clip from `rate` to `sample_rate`. If either is unknown (0), it stays."""
+        if rate and self.sample_rate:
+            return sound.resample(clip, rate, self.sample_rate)
+        return clip
 
     def lengths(self, frames: np.ndarray, rates: np.ndarray) -> np.ndarray:
-        """Of clips, once they are resampled."""
+        """Returns the lengths that clips have once they are resampled.
+
+        Args:
+            frames: Each clip's length as it is stored.
+            rates: Each clip's own rate, or 0 if it states none.
+        """
         if not self.sample_rate:
             return frames
         exact = frames * self.sample_rate / np.where(rates, rates, self.sample_rate)
         return np.maximum(1, np.round(exact)).astype(np.int64)
 
-    def measure(self, example: Any) -> tuple[int, int, int, float]:
-        """Checks that `clip` can decode it. Gives its length, rate, CRC and, of floats, peak."""
-        peak = 0.0
-        self._require_type(example)
+    def summarize(self, example: tf.train.SequenceExample) -> AudioSummary:
+        """Measures a record's audio. Raises InputError if `clip` could not decode it."""
+        self._check_list_type(example)
         if self.audio_format == "encoded":
             data = self.stored_bytes(example)
-            (length, rate), content = sound.checked(data), zlib.crc32(data)
+            frames, rate = sound.checked(data)
+            summary = AudioSummary(frames, rate, zlib.crc32(data), peak=0.0)
         else:
-            values, rate = self._numbers(example), self._own_rate(example)
-            length = len(values if self.kind == "waveform" else self._frames(values))
-            content = zlib.crc32(values.view(np.uint8).data)
-            if values.dtype.kind == "f":
-                peak = float(np.abs(values).max(initial=0))
-            pcm = self.kind == "waveform" and self.audio_format == "int64_list"
-            if pcm and length and (most := np.abs(values).max()) > 2 ** (self.pcm_bits - 1):
-                raise InputError(f"a sample of {most} is not {self.pcm_bits}-bit. Give --pcm_bits.")
-        if not length:
+            summary = self._summarize_numbers(example)
+        if not summary.frames:
             raise InputError(f"the feature {self.audio_key!r} is empty.")
-        return length, rate, content, peak
+        return summary
 
-    def _require_type(self, example: Any) -> None:
-        for feature in self._features(example)[:1]:
-            if (found := feature.WhichOneof("kind")) not in (None, self.list_kind):
-                raise InputError(
-                    f"{self.audio_key!r} is stored as {found}, but the training data as "
-                    f"{self.list_kind}. Store both alike."
-                )
-
-    def _own_rate(self, example: Any) -> int:
-        feature = example.context.feature.get(self.rate_key) if self.rate_key else None
-        stated = () if feature is None else values_of(feature)
-        return int(stated[0]) if stated and stated[0] > 0 else 0
-
-    def _features(self, example: Any) -> Any:
-        holder = example.feature_lists.feature_list if self.sequence else example.context.feature
-        if self.audio_key not in holder:
-            raise missing(example, self.audio_key, "audio_key")
-        return holder[self.audio_key].feature if self.sequence else [holder[self.audio_key]]
-
-    def stored_bytes(self, example: Any) -> bytes:
-        parts = [part for f in self._features(example) for part in f.bytes_list.value]
-        if self.sequence and self.bins and len(set(map(len, parts))) > 1:
+    def stored_bytes(self, example: tf.train.SequenceExample) -> bytes:
+        """Returns all strings of a record's audio feature, joined."""
+        parts = []
+        for feature in self._audio_features(example):
+            parts.extend(feature.bytes_list.value)
+        if self.sequence and self.bins and len({len(part) for part in parts}) > 1:
             raise InputError(f"the frames of {self.audio_key!r} differ in size.")
         return b"".join(parts)
 
-    def _numbers(self, example: Any) -> np.ndarray:
-        if self.audio_format.endswith("_list"):
-            rows = [_list_values(f, self.audio_format) for f in self._features(example)]
-            if self.sequence and self.bins and any(len(row) != self.bins for row in rows):
-                raise InputError(f"a frame of {self.audio_key!r} has not {self.bins} values.")
-            return rows[0] if len(rows) == 1 else np.concatenate(rows or [np.zeros(0)])
+    def _summarize_numbers(self, example: tf.train.SequenceExample) -> AudioSummary:
+        """Does the work of `summarize` for audio that is stored as numbers, and not as a file."""
+        values = self._stored_numbers(example)
+        rate = self._stated_rate(example)
+        frames = len(values)
+        if self.kind != "waveform":
+            frames = len(self._as_frames(values))
+        elif self.audio_format == "int64_list" and frames:
+            loudest = np.abs(values).max()
+            if loudest > 2 ** (self.pcm_bits - 1):
+                raise InputError(
+                    f"a sample of {loudest} is not {self.pcm_bits}-bit. Give --pcm_bits."
+                )
+        peak = 0.0
+        if values.dtype.kind == "f":
+            peak = float(np.abs(values).max(initial=0))
+        return AudioSummary(frames, rate, zlib.crc32(values.view(np.uint8).data), peak)
+
+    def _check_list_type(self, example: tf.train.SequenceExample) -> None:
+        """Refuses a record whose audio is in another type of list than this schema's."""
+        features = self._audio_features(example)
+        if not features:
+            return
+        list_type = features[0].WhichOneof("kind")
+        if list_type not in (None, self.list_type):
+            raise InputError(
+                f"{self.audio_key!r} is stored as {list_type}, but the training data as "
+                f"{self.list_type}. Store both alike."
+            )
+
+    def _stated_rate(self, example: tf.train.SequenceExample) -> int:
+        """Returns the sample rate in a record's rate feature, or 0 if it states none."""
+        rate = first_value(example, self.rate_key)
+        if rate is not None and rate > 0:
+            return int(rate)
+        return 0
+
+    def _audio_features(self, example: tf.train.SequenceExample) -> Sequence[tf.train.Feature]:
+        """Returns the features that hold a record's audio: one for each frame, or a single one."""
+        if self.sequence and self.audio_key in example.feature_lists.feature_list:
+            return example.feature_lists.feature_list[self.audio_key].feature
+        if not self.sequence and self.audio_key in example.context.feature:
+            return [example.context.feature[self.audio_key]]
+        raise missing_feature(example, self.audio_key, "audio_key")
+
+    def _stored_numbers(self, example: tf.train.SequenceExample) -> np.ndarray:
+        """Returns a record's audio as a flat array of the numbers that are stored."""
+        if self.audio_format in _LIST_FORMATS:
+            return self._numbers_in_lists(example)
         data = self.stored_bytes(example)
         if self.audio_format == "tensor":
-            if (tensor := tensor_in(data)) is None:
+            tensor = parse_tensor(data)
+            if tensor is None:
                 raise InputError(f"{self.audio_key!r} is not a serialized tensor.")
             return tensor.reshape(-1)
         if len(data) % np.dtype(self.audio_format).itemsize:
             raise InputError(f"{len(data)} bytes are not {self.audio_format} (--audio_format).")
         return np.frombuffer(data, self.audio_format)
 
-    def _frames(self, values: np.ndarray) -> np.ndarray:
+    def _numbers_in_lists(self, example: tf.train.SequenceExample) -> np.ndarray:
+        """Joins the numbers of all float lists or integer lists that hold a record's audio."""
+        features = self._audio_features(example)
+        rows = [_list_numbers(feature, self.audio_format) for feature in features]
+        if self.sequence and self.bins and any(len(row) != self.bins for row in rows):
+            raise InputError(f"a frame of {self.audio_key!r} has not {self.bins} values.")
+        if not rows:
+            return np.zeros(0)
+        if len(rows) == 1:
+            return rows[0]
+        return np.concatenate(rows)
+
+    def _as_frames(self, values: np.ndarray) -> np.ndarray:
+        """Reshapes a flat array of stored features to [frames, bins]."""
         assert self.bins
         if len(values) % self.bins:
             raise InputError(
                 f"{len(values)} values do not divide into {self.bins} bins (--feature_shape)."
             )
-        return values.reshape(self.bins, -1).T if self.bins_first else values.reshape(-1, self.bins)
+        if self.bins_first:
+            return values.reshape(self.bins, -1).T
+        return values.reshape(-1, self.bins)
 
 
-def tensor_in(data: bytes) -> np.ndarray | None:
-    """The numbers that `tf.io.serialize_tensor` wrote, if it did."""
+def parse(record: bytes) -> tf.train.SequenceExample:
+    """Parses a record as a SequenceExample. An Example's features are then its context."""
     try:
-        proto = type(tf.make_tensor_proto(0)).FromString(data)
-        return tf.make_ndarray(proto) if proto.tensor_content else None
+        return tf.train.SequenceExample.FromString(record)
+    except DecodeError:
+        raise InputError("it is neither an Example nor a SequenceExample.") from None
+
+
+def parse_tensor(data: bytes) -> np.ndarray | None:
+    """Parses what `tf.io.serialize_tensor` wrote. Returns None for any other bytes."""
+    tensor_proto_class = type(tf.make_tensor_proto(0))  # TensorFlow does not export it.
+    try:
+        proto = tensor_proto_class.FromString(data)
+        if not proto.tensor_content:
+            return None
+        return tf.make_ndarray(proto)
     except (DecodeError, TypeError, ValueError, KeyError):
         return None
 
 
-def _list_values(feature: Any, kind: str) -> np.ndarray:
-    values = getattr(feature, kind)
-    if kind == "int64_list" or not values.value:
-        return np.asarray(values.value, np.int64)
+def values_of(feature: tf.train.Feature) -> Sequence[Any]:
+    """Returns a feature's strings, floats or integers, whichever it holds."""
+    list_type = feature.WhichOneof("kind")
+    if list_type is None:
+        return ()
+    return getattr(feature, list_type).value
+
+
+def first_value(example: tf.train.SequenceExample, key: str | None) -> Any:
+    """Returns the first value of a record's feature, or None if it is absent or empty."""
+    if not key or key not in example.context.feature:
+        return None
+    values = values_of(example.context.feature[key])
+    return values[0] if values else None
+
+
+def missing_feature(example: tf.train.SequenceExample, key: str, flag: str) -> InputError:
+    """Returns the error for a record that lacks the feature which `--flag` names."""
+    keys = sorted([*example.context.feature, *example.feature_lists.feature_list])
+    present = ", ".join(keys) or "none"
+    suggestion = nearest(key, keys)
+    return InputError(f"there is no feature {key!r} (--{flag}), only {present}.{suggestion}")
+
+
+def _list_numbers(feature: tf.train.Feature, list_type: str) -> np.ndarray:
+    """Returns the numbers in a feature's "float_list" or "int64_list"."""
+    numbers = getattr(feature, list_type)
+    if list_type == "int64_list" or not numbers.value:
+        return np.asarray(numbers.value, np.int64)
     # Floats are packed at the message's end; older protobufs convert them one by one.
-    return np.frombuffer(values.SerializeToString()[-4 * len(values.value) :], "<f4")
+    packed_bytes = 4 * len(numbers.value)
+    return np.frombuffer(numbers.SerializeToString()[-packed_bytes:], "<f4")

@@ -1,78 +1,130 @@
-"""A schema from a sample of the records. Where a guess could be wrong, it asks for the flag."""
+"""Infers a schema from a sample of the records. Where a guess is unsafe, it asks for a flag."""
 
 import collections
 import dataclasses
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
-from tfloop.data.records import schema
+from tfloop.data.records import schema as schemas
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import SchemaSettings
 from tfloop.decoding import sound
 from tfloop.errors import InputError
 
-_AUDIO = re.compile(r"audio|wave|wav$|samples$|signal|spec|mel|embed|^features?$|^x$", re.I)
-_LABEL = re.compile(r"(.*[/_])?(labels?|tags?|class(es)?|targets?|category|y)(_ids?|_index)?", re.I)
-_IDS = ("id", "tid", "video_id", "clip_id", "track_id", "uid", "filename", "fname", "path", "key")
-_RATE = re.compile(r"(.*[/_])?(sampl(e|ing)_?rate|sr)|rate", re.I)
+# The usual names of the features with the audio, the labels, the id and the sample rate.
+_AUDIO_NAME = re.compile(r"audio|wave|wav$|samples$|signal|spec|mel|embed|^features?$|^x$", re.I)
+_LABEL_NAME = re.compile(
+    r"(.*[/_])?(labels?|tags?|class(es)?|targets?|category|y)(_ids?|_index)?", re.I
+)
+_ID_NAMES = (
+    "id",
+    "tid",
+    "video_id",
+    "clip_id",
+    "track_id",
+    "uid",
+    "filename",
+    "fname",
+    "path",
+    "key",
+)
+_RATE_NAME = re.compile(r"(.*[/_])?(sampl(e|ing)_?rate|sr)|rate", re.I)
+
 # A feature with more values or bytes than this is no name and no setting.
-_SMALL = 64
+_SMALL_FEATURE = 64
+# AudioSet publishes its embeddings under this name, as one frame of bytes for each second.
+_AUDIOSET_KEY = "audio_embedding"
+_AUDIOSET_FRAME_RATE = 1.0
+# Real float features are zero, or have a magnitude between these two.
+_LEAST_FLOAT = 1e-12
+_GREATEST_FLOAT = 1e6
+_TIME_AXIS = -1  # In --feature_shape.
 
 
 @dataclasses.dataclass
 class Feature:
-    """What the sample shows of one feature."""
+    """What a sample of the records shows of one feature.
+
+    Attributes:
+        sequence: Whether it is a feature list, with an entry for each frame.
+        type: "bytes_list", "float_list" or "int64_list"; or "" if it is always empty.
+        sizes: How many values or bytes it has in each record that holds it.
+        width: How many values or bytes its first frame has. A plain feature is one frame.
+        first: Its first value: a string or a number.
+    """
 
     sequence: bool
     type: str = ""
-    sizes: list[int] = dataclasses.field(default_factory=list)  # Values or bytes, per record.
-    width: int = 0  # Of the first frame of a sequence.
+    sizes: list[int] = dataclasses.field(default_factory=list)
+    width: int = 0
     first: Any = None
 
+    def observe(self, frames: Sequence[tf.train.Feature]) -> None:
+        """Takes in the feature's frames in one more record."""
+        sizes = [_size(frame) for frame in frames]
+        self.sizes.append(sum(sizes))
+        if self.first is None and sizes and sizes[0]:
+            self.type = frames[0].WhichOneof("kind")
+            self.width = sizes[0]
+            self.first = schemas.values_of(frames[0])[0]
 
-def survey(sample: Iterable[tuple[str, bytes]]) -> tuple[dict[str, Feature], list[Any]]:
-    """The features of the sampled records by name, and the parsed records."""
-    found: dict[str, Feature] = {}
+
+class Survey(NamedTuple):
+    """What a sample of the records holds."""
+
+    features: dict[str, Feature]  # By name.
+    examples: list[tf.train.SequenceExample]  # The parsed records.
+
+
+def survey(sample: Iterable[tuple[str, bytes]]) -> Survey:
+    """Parses sampled records, and describes their features. Each comes after its place in words."""
+    features: dict[str, Feature] = {}
     examples = []
     for where, record in sample:
         try:
-            example = schema.parse(record)
+            example = schemas.parse(record)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         examples.append(example)
-        plain = [(key, False, [f]) for key, f in example.context.feature.items()]
-        lists = [(key, True, f.feature) for key, f in example.feature_lists.feature_list.items()]
-        for key, sequence, frames in sorted(plain + lists, key=lambda item: item[0]):
-            feature = found.setdefault(key, Feature(sequence))
-            sizes = [_size(frame) for frame in frames]
-            feature.sizes.append(sum(sizes))
-            if feature.first is None and sizes and sizes[0]:
-                feature.type, feature.width = frames[0].WhichOneof("kind"), sizes[0]
-                feature.first = schema.values_of(frames[0])[0]
-    return found, examples
+        plain = example.context.feature
+        lists = example.feature_lists.feature_list
+        for key in sorted({*plain, *lists}):
+            if key in plain:
+                features.setdefault(key, Feature(sequence=False)).observe([plain[key]])
+            if key in lists:
+                features.setdefault(key, Feature(sequence=True)).observe(lists[key].feature)
+    return Survey(features, examples)
 
 
 def infer(sample: Iterable[tuple[str, bytes]], settings: SchemaSettings, labelled: bool) -> Schema:
+    """Returns the schema of some records. What the settings leave open is inferred from them.
+
+    Args:
+        sample: Some records, each after its place in words.
+        settings: What the user has stated.
+        labelled: Whether to look for labels if the settings name none.
+    """
     features, examples = survey(sample)
     for flag in ("audio_key", "label_key", "id_key", "mask_key"):
-        if (key := getattr(settings, flag)) and key not in features:
-            raise InputError(f"In the records, {schema.missing(examples[0], key, flag)}")
-    id_key = settings.id_key or next((key for key in _IDS if key in features), None)
-    rates = [k for k, f in features.items() if _RATE.fullmatch(k) and f.type != "bytes_list"]
-    rate_key = rates[0] if rates else None
-    rest = {
-        k: f
-        for k, f in features.items()
-        if k not in (id_key, rate_key, settings.label_key, settings.mask_key)
-    }
-    audio_key = settings.audio_key or _audio_key(rest, features)
-    rest.pop(audio_key, None)
-    label_key = settings.label_key or (_label_key(rest, features) if labelled else None)
+        key = getattr(settings, flag)
+        if key and key not in features:
+            raise InputError(f"In the records, {schemas.missing_feature(examples[0], key, flag)}")
+
+    id_key = settings.id_key or _guess_id_key(features)
+    rate_key = _guess_rate_key(features)
+    taken = {id_key, rate_key, settings.label_key, settings.mask_key}
+    audio_key = settings.audio_key or _guess_audio_key(features, taken)
+    taken.add(audio_key)
+    label_key = settings.label_key or None
+    if labelled and not label_key:
+        label_key = _guess_label_key(features, taken)
+
     audio = features[audio_key]
-    found = Schema(
+    schema = Schema(
         kind="waveform",
         audio_key=audio_key,
         audio_format=_audio_format(audio_key, audio, settings),
@@ -81,37 +133,71 @@ def infer(sample: Iterable[tuple[str, bytes]], settings: SchemaSettings, labelle
         label_key=label_key,
         id_key=id_key,
     )
-    if shape := _feature_shape(found, audio, settings):
-        return dataclasses.replace(found, **shape)
-    rate = settings.sample_rate or _usual_rate(found, rate_key, examples)
-    return dataclasses.replace(found, sample_rate=rate, rate_key=rate_key)
+    shape = _feature_shape(schema, audio, settings)
+    if shape:
+        return _as_stored_features(schema, shape, settings)
+    sample_rate = settings.sample_rate or _commonest_rate(schema, rate_key, examples)
+    return dataclasses.replace(schema, sample_rate=sample_rate, rate_key=rate_key)
 
 
-def _size(feature: Any) -> int:
-    values = schema.values_of(feature)
-    return sum(map(len, values)) if feature.HasField("bytes_list") else len(values)
+def _size(feature: tf.train.Feature) -> int:
+    """Counts a feature's numbers, or the bytes in its strings."""
+    values = schemas.values_of(feature)
+    if feature.HasField("bytes_list"):
+        return sum(len(string) for string in values)
+    return len(values)
 
 
-def _only(candidates: Sequence[str], flag: str, features: Iterable[str]) -> str:
+def _guess_id_key(features: dict[str, Feature]) -> str | None:
+    for key in _ID_NAMES:
+        if key in features:
+            return key
+    return None
+
+
+def _guess_rate_key(features: dict[str, Feature]) -> str | None:
+    for key, feature in features.items():
+        if _RATE_NAME.fullmatch(key) and feature.type != "bytes_list":
+            return key
+    return None
+
+
+def _guess_audio_key(features: dict[str, Feature], taken: set[str | None]) -> str:
+    """Picks the audio among the features that are not `taken`: by size, and then by name."""
+    large = []
+    several_numbers = []
+    for key, feature in features.items():
+        if key in taken or _LABEL_NAME.fullmatch(key):
+            continue
+        if feature.sequence or max(feature.sizes) > _SMALL_FEATURE:
+            large.append(key)
+        elif max(feature.sizes) > 1 and feature.type != "bytes_list":
+            several_numbers.append(key)
+    candidates = large or several_numbers
+    named_as_audio = [key for key in candidates if _AUDIO_NAME.search(key)]
+    return _only_candidate(named_as_audio or candidates, features, "the audio", "audio_key")
+
+
+def _guess_label_key(features: dict[str, Feature], taken: set[str | None]) -> str:
+    """Picks the labels by their name, among the features that are not `taken`."""
+    candidates = [key for key in features if key not in taken and _LABEL_NAME.fullmatch(key)]
+    return _only_candidate(candidates, features, "the labels", "label_key")
+
+
+def _only_candidate(
+    candidates: list[str], features: dict[str, Feature], content: str, flag: str
+) -> str:
+    """Returns the one feature that may hold some content. With none or several, it asks."""
     if len(candidates) == 1:
         return candidates[0]
-    what = "the audio" if flag == "audio_key" else "the labels"
     choices = ", ".join(candidates or list(features)) or "(the records have no features)"
-    raise InputError(f"Cannot tell which feature holds {what}. Give --{flag}, one of: {choices}.")
-
-
-def _audio_key(rest: dict[str, Feature], features: Iterable[str]) -> str:
-    rest = {key: f for key, f in rest.items() if not _LABEL.fullmatch(key)}
-    large = [key for key, f in rest.items() if f.sequence or max(f.sizes) > _SMALL]
-    large = large or [key for key, f in rest.items() if max(f.sizes) > 1 and f.type != "bytes_list"]
-    return _only([key for key in large if _AUDIO.search(key)] or large, "audio_key", features)
-
-
-def _label_key(rest: dict[str, Feature], features: Iterable[str]) -> str:
-    return _only([key for key in rest if _LABEL.fullmatch(key)], "label_key", features)
+    raise InputError(
+        f"Cannot tell which feature holds {content}. Give --{flag}, one of: {choices}."
+    )
 
 
 def _audio_format(key: str, audio: Feature, settings: SchemaSettings) -> str:
+    """Returns the `Schema.audio_format` of the audio's feature."""
     if not audio.type:
         raise InputError(f"The feature {key!r} is empty in the first records. Check --audio_key.")
     if audio.type != "bytes_list":
@@ -122,9 +208,9 @@ def _audio_format(key: str, audio: Feature, settings: SchemaSettings) -> str:
         return settings.audio_format
     if sound.is_encoded(audio.first):
         return "encoded"
-    if not audio.sequence and schema.tensor_in(audio.first) is not None:
+    if not audio.sequence and schemas.parse_tensor(audio.first) is not None:
         return "tensor"
-    if audio.sequence and (key == "audio_embedding" or not _could_be_floats(audio.first)):
+    if audio.sequence and (key == _AUDIOSET_KEY or not _could_be_floats(audio.first)):
         return "uint8"
     raise InputError(
         f"The feature {key!r} holds raw bytes. Say what they are: --audio_format=int16 for the "
@@ -133,55 +219,88 @@ def _audio_format(key: str, audio: Feature, settings: SchemaSettings) -> str:
 
 
 def _could_be_floats(data: bytes) -> bool:
-    sizes = np.abs(np.frombuffer(data[: len(data) // 4 * 4], "<f4"))
-    return len(data) % 4 == 0 and bool(np.all((sizes == 0) | ((sizes > 1e-12) & (sizes < 1e6))))
+    """Tells whether these bytes, read as float32, give numbers of a likely size."""
+    if len(data) % 4:
+        return False
+    magnitudes = np.abs(np.frombuffer(data, "<f4"))
+    likely = (magnitudes > _LEAST_FLOAT) & (magnitudes < _GREATEST_FLOAT)
+    return bool(np.all(likely | (magnitudes == 0)))
 
 
-def _feature_shape(found: Schema, audio: Feature, settings: SchemaSettings) -> dict[str, Any]:
-    """The fields of a schema of stored features; nothing for waveforms."""
-    shape, axes, rate = settings.feature_shape, settings.feature_axes, settings.frame_rate
-    if found.audio_format == "encoded":
-        if shape:
-            raise InputError(f"--feature_shape is for features, but {found.audio_key!r} is audio.")
-        return {}
-    if not shape and audio.sequence and not (audio.width == 1 and settings.sample_rate):
-        packed = found.audio_format not in ("float_list", "int64_list", "tensor")
-        shape = (audio.width // (np.dtype(found.audio_format).itemsize if packed else 1),)
-        rate = rate or (1.0 if found.audio_key == "audio_embedding" else None)
-    if not shape and found.audio_format == "tensor":
-        stored = np.squeeze(schema.tensor_in(audio.first)).shape  # type: ignore[arg-type]
-        if len(stored) > 1:
-            raise InputError(
-                f"{found.audio_key!r} has shape {stored}. Give --feature_shape, with -1 for time."
-            )
-    if not shape:
-        return {}
-    if len(shape) > 2 or max(shape) < 1 or any(size < 1 and size != -1 for size in shape):
+def _feature_shape(schema: Schema, audio: Feature, settings: SchemaSettings) -> Sequence[int]:
+    """Returns the shape of stored features, as `--feature_shape` gives it; () for waveforms."""
+    if settings.feature_shape:
+        if schema.audio_format == "encoded":
+            raise InputError(f"--feature_shape is for features, but {schema.audio_key!r} is audio.")
+        return settings.feature_shape
+    if schema.audio_format == "encoded":
+        return ()
+    one_sample_a_frame = audio.width == 1 and settings.sample_rate
+    if audio.sequence and not one_sample_a_frame:
+        if schema.audio_format in ("float_list", "int64_list", "tensor"):
+            return (audio.width,)
+        return (audio.width // np.dtype(schema.audio_format).itemsize,)
+    if schema.audio_format == "tensor":
+        _refuse_tensor_of_several_axes(schema.audio_key, audio.first)
+    return ()
+
+
+def _refuse_tensor_of_several_axes(key: str, serialized: bytes) -> None:
+    """Asks for `--feature_shape` if a tensor is no waveform, since any axis could be time."""
+    tensor = schemas.parse_tensor(serialized)
+    if tensor is None:
+        return
+    shape = np.squeeze(tensor).shape
+    if len(shape) > 1:
+        raise InputError(f"{key!r} has shape {shape}. Give --feature_shape, with -1 for time.")
+
+
+def _as_stored_features(schema: Schema, shape: Sequence[int], settings: SchemaSettings) -> Schema:
+    """Turns a schema into one of embeddings (a shape of one size) or of spectrograms (of two)."""
+    has_bad_size = any(size < 1 and size != _TIME_AXIS for size in shape)
+    if len(shape) > 2 or max(shape) < 1 or has_bad_size:
         raise InputError("--feature_shape takes one size, or two of which one may be -1: 96,-1.")
+    frame_rate = settings.frame_rate
     if len(shape) == 1:
-        return {"kind": "embeddings", "bins": shape[0], "frame_rate": rate}
-    if not axes and -1 not in shape:
+        if schema.audio_key == _AUDIOSET_KEY and not settings.feature_shape:
+            frame_rate = frame_rate or _AUDIOSET_FRAME_RATE
+        return dataclasses.replace(schema, kind="embeddings", bins=shape[0], frame_rate=frame_rate)
+
+    axes = settings.feature_axes
+    if axes:
+        bins_first = axes == "bins_frames"
+    elif _TIME_AXIS in shape:
+        bins_first = shape[1] == _TIME_AXIS
+    else:
         raise InputError(
             "Which axis of --feature_shape is time? Write it as -1, or give --feature_axes."
         )
-    bins_first = axes == "bins_frames" if axes else shape[1] == -1
-    bins = shape[0 if bins_first else 1]
-    if bins == -1:
+    bins = shape[0] if bins_first else shape[1]
+    if bins == _TIME_AXIS:
         raise InputError(
             f"With --feature_axes={axes}, the -1 in --feature_shape is not on the frames."
         )
-    return {"kind": "spectrogram", "bins": bins, "bins_first": bins_first, "frame_rate": rate}
+    return dataclasses.replace(
+        schema, kind="spectrogram", bins=bins, bins_first=bins_first, frame_rate=frame_rate
+    )
 
 
-def _usual_rate(found: Schema, rate_key: str | None, examples: Sequence[Any]) -> int | None:
+def _commonest_rate(
+    schema: Schema, rate_key: str | None, examples: Sequence[tf.train.SequenceExample]
+) -> int | None:
+    """Returns the sample rate that most of these records state, or None if none states one."""
     rates: collections.Counter[int] = collections.Counter()
     for example in examples:
-        features = example.context.feature
-        if found.audio_format == "encoded":
+        if schema.audio_format == "encoded":
             try:
-                rates[sound.probe(found.stored_bytes(example))[1]] += 1
-            except InputError:  # The index names the record.
+                _, rate = sound.probe(schema.stored_bytes(example))
+            except InputError:  # Building the index will name the record.
                 continue
-        elif rate_key and rate_key in features:
-            rates.update(int(rate) for rate in schema.values_of(features[rate_key])[:1])
-    return rates.most_common(1)[0][0] if rates else None
+        else:
+            rate = schemas.first_value(example, rate_key)
+        if rate is not None:
+            rates[int(rate)] += 1
+    if not rates:
+        return None
+    commonest, _ = rates.most_common(1)[0]
+    return commonest

@@ -1,0 +1,142 @@
+"""Compressed TFRecord files. They cannot be read by offset, so they are unpacked into the cache."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from tfloop.data import cache
+from tfloop.data.records import framing
+from tfloop.data.records.framing import FOOTER, HEADER
+from tfloop.errors import RunError
+from tfloop.storage import FileVersion, files
+
+_GZIP_START = b"\x1f\x8b"
+# A zlib stream begins with this byte, and its first two bytes are a multiple of this number.
+_ZLIB_FIRST_BYTE = 0x78
+_ZLIB_DIVISOR = 31
+_ZLIB_READ_BYTES = 1 << 16
+
+
+class Unpacked(NamedTuple):
+    """The unpacked copy of a compressed file."""
+
+    path: str
+    size: int
+    problem: str  # Why the copy ends early, or "" if the compressed stream was sound.
+
+
+def detect(first_bytes: bytes) -> str | None:
+    """Returns "gzip" or "zlib" if a file that begins so is compressed, and else None."""
+    # A record's length may happen to look like the start of a compressed stream.
+    if len(first_bytes) < 2 or framing.is_header(first_bytes[:HEADER]):
+        return None
+    if first_bytes.startswith(_GZIP_START):
+        return "gzip"
+    first_two = int.from_bytes(first_bytes[:2], "big")
+    if first_bytes[0] == _ZLIB_FIRST_BYTE and first_two % _ZLIB_DIVISOR == 0:
+        return "zlib"
+    return None
+
+
+def unpacked_path(version: FileVersion, max_record_bytes: int) -> Path:
+    """Returns where in the cache a compressed file's unpacked copy belongs."""
+    return cache.entry([version], max_record_bytes, ".tfrecord")
+
+
+def unpack(
+    version: FileVersion, compression: str, pieces: Iterator[bytes], max_record_bytes: int
+) -> Unpacked:
+    """Unpacks a file into the cache, unless its copy is there already.
+
+    Args:
+        version: The compressed file's version.
+        compression: What `detect` said of it.
+        pieces: Its bytes, which are read only if they are needed.
+        max_record_bytes: The copy ends at the first record that is longer.
+    """
+    path = unpacked_path(version, max_record_bytes)
+    problem_path = path.with_suffix(".json")
+    with cache.locking(path):
+        if not (path.exists() and problem_path.exists()):
+            try:
+                # Another node may be reading its own copy by now.
+                with files.replacing(path, keep_existing=True) as target:
+                    problem = _copy_records(pieces, compression, target, max_record_bytes)
+                files.write_json(problem_path, {"problem": problem})
+            except RunError as error:
+                if not isinstance(error.__cause__, OSError):
+                    raise
+                raise RunError(f"{error} TFLOOP_CACHE_DIR moves this cache.") from error
+        problem = files.read_json(problem_path)["problem"]
+        return Unpacked(str(path), path.stat().st_size, problem)
+
+
+def _copy_records(
+    pieces: Iterator[bytes], compression: str, target: IO[bytes], max_record_bytes: int
+) -> str:
+    """Decompresses records into `target`. Returns what is wrong with the stream, or "".
+
+    It stops after a header that is corrupt or over the limit, since that is refused anyway.
+    """
+    source = _decompressed(pieces, compression)
+    try:
+        while header := source.read(HEADER):
+            target.write(header)
+            length = framing.stated_length(header)
+            if length > max_record_bytes or not framing.is_header(header):
+                break
+            target.write(source.read(length + FOOTER))
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        return f"the {compression} stream is cut short or corrupt ({error})"
+    return ""
+
+
+def _decompressed(pieces: Iterator[bytes], compression: str) -> io.BufferedIOBase:
+    """Returns a file from which the decompressed content of `pieces` can be read."""
+    compressed = io.BufferedReader(_PiecesFile(pieces))
+    if compression == "gzip":
+        return gzip.GzipFile(fileobj=compressed)
+    return io.BufferedReader(_ZlibFile(compressed))
+
+
+class _PiecesFile(io.RawIOBase):
+    """A readable file over bytes that come in pieces."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._piece = io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._piece.readinto(buffer)
+        if count:
+            return count
+        self._piece = io.BytesIO(next(self._pieces, b""))
+        return self._piece.readinto(buffer)
+
+
+class _ZlibFile(io.RawIOBase):
+    """A readable file with the decompressed content of a zlib stream."""
+
+    def __init__(self, compressed: IO[bytes]) -> None:
+        self._compressed = compressed
+        self._decompressor = zlib.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._decompressor.eof:
+            packed = self._decompressor.unconsumed_tail or self._compressed.read(_ZLIB_READ_BYTES)
+            data = self._decompressor.decompress(packed, len(buffer))
+            if data:
+                buffer[: len(data)] = data
+                return len(data)
+            if not packed:
+                raise EOFError("it ends before its end marker")
+        return 0
