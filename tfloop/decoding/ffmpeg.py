@@ -1,146 +1,242 @@
-"""Sound that libsndfile does not read or misjudges, decoded by FFmpeg through PyAV."""
+"""Reads the sound that libsndfile does not read or misjudges with FFmpeg, through PyAV."""
 
 import contextlib
+import itertools
+import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tfloop.decoding import lengths
+from tfloop.decoding.containers import FileBytes, aiff, mpeg, truncation, wav
+from tfloop.decoding.track import CUT_SHORT, DAMAGED, Facts, Unreadable
 from tfloop.util import lazy
 
-# No playlists, which would make FFmpeg open other files and hosts.
-_DEMUXERS = (
+if TYPE_CHECKING:
+    from av import AudioFrame, AudioStream
+    from av.container import InputContainer
+
+# These include no playlists, which would make FFmpeg open other files and hosts.
+_ALLOWED_CONTAINERS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,loas,matroska,mov,mp3,mpeg,mpegts,"
     "nistsphere,ogg,shn,tta,voc,w64,wav,wv"
 )
 # Other containers' lengths are guessed, or are a video's.
-_STATED_LENGTHS = {"ape", "flac", "matroska", "mov", "tta", "wv"}
-_RUN_UP_SECONDS, _DRIFT_SECONDS = 2, 0.002
-
-
-class Unreadable(Exception):
-    """Its text is the cause."""
-
-
-class _Bytes:
-    """`data` as a file, with `header` in place of its start."""
-
-    def __init__(self, data: Any, header: bytes) -> None:
-        self._data, self._header, self._at = data, header, 0
-
-    def read(self, count: int) -> bytes:
-        own = self._header[self._at : self._at + count]
-        found = own + self._data[self._at + len(own) : self._at + count]
-        self._at += len(found)
-        return found
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = min(max((0, self._at, len(self._data))[whence] + offset, 0), len(self._data))
-        return self._at
-
-    def tell(self) -> int:
-        return self._at
+_CONTAINERS_THAT_STATE_A_LENGTH = {"ape", "flac", "matroska", "mov", "tta", "wv"}
+_LENGTH_TOLERANCE_SECONDS = 0.2  # Codecs' delays make a stated length this much too long.
+_TIME_STAMP_TOLERANCE_SECONDS = 0.002
+_RUN_UP_SECONDS = 2  # A decoder needs the frames before the one that is wanted.
+_BAD_PACKETS_USUAL_IN_MP3 = 2  # Tags and junk often lie between its frames.
 
 
 @contextlib.contextmanager
-def opened(data: Any) -> Iterator["Track"]:
-    """`data` is a file's bytes, or a memory map of them."""
+def open_track(data: FileBytes) -> Iterator["FfmpegTrack"]:
+    """Opens the sound track of a file's content.
+
+    Raises:
+        Unreadable: If FFmpeg fails, on opening or while the track is in use.
+    """
     av = lazy.require("av", extra="audio", purpose="Reading this audio")
-    unfinished = lengths.unfinished_wav(data)
-    options = {"format_whitelist": _DEMUXERS, "ignore_length": str(int(unfinished))}
-    file = _Bytes(data, lengths.mended_header(data))
+    options = {
+        "format_whitelist": _ALLOWED_CONTAINERS,
+        "ignore_length": "1" if wav.is_unfinished(data) else "0",
+    }
+    file = _PatchedFile(data, header=aiff.mend_header(data))
     try:
         with av.open(file, "r", container_options=options, metadata_errors="ignore") as container:
-            if not container.streams.audio:
-                raise Unreadable("it has no sound track")
-            yield Track(av, container)
+            yield FfmpegTrack(av, container, data)
     except av.FFmpegError as error:
         if data[4:8] == b"ftyp":
             raise Unreadable("it is an MP4 or M4A file that is damaged or cut short") from error
         raise Unreadable("it is damaged, or not WAV, MP3 or another known format") from error
 
 
-class Track:
-    """A file's sound track, to be read once.
+class FfmpegTrack:
+    """The `Track` of a container that PyAV has opened. `data` is that file's content.
 
-    After a whole reading, `broken` counts the packets that could not be decoded, and `steady` says
-    whether time stamps tell a sample's place, so that another reading may seek.
+    Here a *frame* is what FFmpeg calls so: the samples that one packet decodes to.
     """
 
-    def __init__(self, av: Any, container: Any) -> None:
-        self._av, self._container = av, container
-        streams = container.streams.audio
-        self._stream = next(
-            (s for s in streams if s.disposition & s.disposition.default), streams[0]
-        )
-        if not self._stream.codec_context:
-            raise Unreadable("FFmpeg has no decoder for its sound track")
-        self.broken, self.steady, self.ends_badly = 0, True, False
-        self._frames = self._decoded()
-        if (first := next(self._frames, None)) is None:
-            raise Unreadable("it is damaged" if self.broken else "it holds no samples")
-        # The header's rate is half the true one for some AAC.
-        self._first, self.samplerate = first, first.sample_rate
+    def __init__(self, av: ModuleType, container: "InputContainer", data: FileBytes) -> None:
+        self._av = av
+        self._container = container
+        self._data = data
+        self._stream = _choose_stream(container)
 
-    def stated_seconds(self, has_length_frame: bool) -> float | None:
-        """None if the file states no length for this track."""
-        stream, container = self._stream, self._container
-        if container.format.name.split(",")[0] not in _STATED_LENGTHS and not has_length_frame:
+        # These three are noted while the track is decoded.
+        self._bad_packets = 0
+        self._ends_badly = False
+        self._time_stamps_are_exact = True
+
+        self._frames = self._decode_frames()
+        first_frame = next(self._frames, None)
+        if first_frame is None:
+            raise Unreadable("it is damaged" if self._bad_packets else "it holds no samples")
+        self._first_frame = first_frame
+        self._has_time_stamps = first_frame.time is not None
+        self._start_seconds = first_frame.time or 0.0
+        self.rate = first_frame.sample_rate  # The header's rate is half the true one for some AAC.
+
+    def examine(self) -> Facts:
+        """Returns the track's length and any flaw, having decoded all of it."""
+        mp3_frames = mpeg.count_mp3_frames(self._data)
+        stated_seconds = self._stated_seconds(mp3_frames) or 0
+        length = sum(len(piece) for piece in self._mono_pieces(self._first_frame, 0, start=0))
+
+        is_too_short = stated_seconds > length / self.rate + _LENGTH_TOLERANCE_SECONDS
+        if mp3_frames.held:
+            ends_badly = mp3_frames.end > len(self._data)
+            bad_packets_allowed = _BAD_PACKETS_USUAL_IN_MP3
+        else:
+            ends_badly = self._ends_badly
+            bad_packets_allowed = 0
+
+        flaw = None
+        if is_too_short or ends_badly or truncation.is_cut(self._data):
+            flaw = CUT_SHORT
+        elif self._bad_packets > bad_packets_allowed:
+            flaw = DAMAGED
+        return Facts(length, self.rate, flaw, by_ffmpeg=True, seekable=self._time_stamps_are_exact)
+
+    def read(self, start: int, stop: int, *, may_seek: bool, block: int) -> Iterator[np.ndarray]:
+        """Yields the mean of the channels, as `Track.read` describes, a frame at a time."""
+        seek_seconds = start / self.rate - _RUN_UP_SECONDS
+        if not may_seek or seek_seconds <= 0:
+            yield from self._mono_pieces(self._first_frame, 0, start)
+            return
+        assert self._stream.time_base is not None  # A seekable track has time stamps.
+        time_stamp = int((self._start_seconds + seek_seconds) / self._stream.time_base)
+        self._container.seek(time_stamp, stream=self._stream)
+        self._frames = self._decode_frames()
+        frame = next(self._frames, None)
+        if frame is not None:
+            yield from self._mono_pieces(frame, self._position_of(frame), start)
+
+    def _stated_seconds(self, mp3_frames: mpeg.Mp3Frames) -> float | None:
+        """Returns the length that the file states for this track, or None if it states none."""
+        container = self._container
+        container_name = container.format.name.split(",")[0]
+        if container_name not in _CONTAINERS_THAT_STATE_A_LENGTH and not mp3_frames.stated:
             return None
-        if stream.duration:
-            return float(stream.duration * stream.time_base)
-        start = self._first.time or 0
-        if tag := re.fullmatch(r"(\d+):(\d+):([\d.]+)", stream.metadata.get("DURATION", "")):
-            return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]) - start
-        alone = len(container.streams) == 1 and container.duration
-        return container.duration / 1e6 - start if alone else None
+        if self._stream.duration and self._stream.time_base:
+            return float(self._stream.duration * self._stream.time_base)
+        # The other two sources give the time at which the track ends.
+        tag = re.fullmatch(r"(\d+):(\d+):([\d.]+)", self._stream.metadata.get("DURATION", ""))
+        if tag:
+            hours, minutes, seconds = tag.groups()
+            return 3600 * int(hours) + 60 * int(minutes) + float(seconds) - self._start_seconds
+        if len(container.streams) == 1 and container.duration:
+            return container.duration / self._av.time_base - self._start_seconds
+        return None
 
-    def samples(self, first: int = 0, seek: bool = False) -> Iterator[np.ndarray]:
-        """The mean of the channels from the sample `first` on, in small pieces."""
-        origin, at = self._first.time, 0
-        frame = self._first
-        if seek and (target := first / self.samplerate - _RUN_UP_SECONDS) > 0:
-            stamp = int((origin + target) / self._stream.time_base)
-            self._container.seek(stamp, stream=self._stream)
-            self._frames = self._decoded()
-            if (frame := next(self._frames, None)) is None:
-                return
-            at = round((frame.time - origin) * self.samplerate)
-            # WebM rounds its time stamps to milliseconds, but only Vorbis varies its frames' size.
-            half = frame.samples // 2
-            off = (at - self._first.samples + half) % frame.samples - half
-            even = self._stream.codec_context.name != "vorbis"
-            at -= off if even and abs(off) <= _DRIFT_SECONDS * self.samplerate else 0
-        kind, converter = None, None
-        while frame is not None:
-            drift = (
-                np.inf
-                if None in (frame.time, origin)
-                else frame.time - origin - at / self.samplerate
-            )
-            self.steady &= abs(drift) <= _DRIFT_SECONDS
+    def _position_of(self, frame: "AudioFrame") -> int:
+        """Returns the number of a frame's first sample, judging by the frame's time stamp."""
+        assert frame.time is not None
+        position = round((frame.time - self._start_seconds) * self.rate)
+        if self._stream.codec_context.name == "vorbis":
+            return position
+        # WebM rounds its time stamps to milliseconds. Except in Vorbis, all frames after the first
+        # have one size, so the true position is the nearest at which such a frame can start.
+        half_frame = frame.samples // 2
+        after_first_frame = position - self._first_frame.samples
+        rounding_error = (after_first_frame + half_frame) % frame.samples - half_frame
+        if abs(rounding_error) <= _TIME_STAMP_TOLERANCE_SECONDS * self.rate:
+            return position - rounding_error
+        return position
+
+    def _mono_pieces(
+        self, next_frame: "AudioFrame", position: int, start: int
+    ) -> Iterator[np.ndarray]:
+        """Yields the mean of the channels of `next_frame` and of all later frames.
+
+        Args:
+            next_frame: The frame that was decoded last.
+            position: The number of that frame's first sample.
+            start: The number of the first sample to yield. Earlier ones are dropped.
+        """
+        converter_input = None
+        for frame in itertools.chain([next_frame], self._frames):
+            if not self._has_exact_time_stamp(frame, position):
+                self._time_stamps_are_exact = False
             # Joined files and broadcasts change their rate or channels midway.
-            if kind != (own := (frame.format.name, frame.layout.name, frame.sample_rate)):
-                kind, converter = own, self._av.AudioResampler("flt", frame.layout, self.samplerate)
+            frame_format = (frame.format.name, frame.layout.name, frame.sample_rate)
+            if frame_format != converter_input:
+                converter_input = frame_format
+                converter = self._av.AudioResampler("flt", frame.layout, self.rate)
             frame.pts = None
-            for part in converter.resample(frame) if converter else ():
-                if at + part.samples > first:
-                    frames = part.to_ndarray().reshape(part.samples, -1)[max(first - at, 0) :]
-                    yield frames.mean(axis=1) if frames.shape[1] > 1 else frames[:, 0]
-                at += part.samples
-            frame = next(self._frames, None)
+            for converted in converter.resample(frame):
+                if position + converted.samples > start:
+                    yield _mean_of_channels(converted, skip=max(start - position, 0))
+                position += converted.samples
 
-    def _decoded(self) -> Iterator[Any]:
-        plain = self._stream.codec_context.name.startswith(("pcm", "adpcm"))
+    def _has_exact_time_stamp(self, frame: "AudioFrame", position: int) -> bool:
+        """Returns whether a frame's time stamp agrees with the number of its first sample."""
+        if frame.time is None or not self._has_time_stamps:
+            return False
+        drift = frame.time - self._start_seconds - position / self.rate
+        return abs(drift) <= _TIME_STAMP_TOLERANCE_SECONDS
+
+    def _decode_frames(self) -> Iterator["AudioFrame"]:
+        """Yields the frames from the container's position on, and notes the packets that fail."""
+        # The last packet of plain samples may be short, for which FFmpeg marks it as corrupt.
+        has_plain_samples = self._stream.codec_context.name.startswith(("pcm", "adpcm"))
         try:
             for packet in self._container.demux(self._stream):
-                if packet.size:  # The last packet of plain samples may be short.
-                    self.ends_badly = packet.is_corrupt and not plain
+                if packet.size:
+                    self._ends_badly = packet.is_corrupt and not has_plain_samples
                 try:
                     yield from packet.decode()
                 except self._av.FFmpegError:
-                    self.broken, self.ends_badly = self.broken + 1, True
+                    self._bad_packets += 1
+                    self._ends_badly = True
         except self._av.FFmpegError:
-            self.ends_badly = True
+            self._ends_badly = True
+
+
+def _choose_stream(container: "InputContainer") -> "AudioStream":
+    """Returns the audio stream that a container marks as its default, or else its first."""
+    streams = container.streams.audio
+    if not streams:
+        raise Unreadable("it has no sound track")
+    defaults = [stream for stream in streams if stream.disposition & stream.disposition.default]
+    chosen = defaults[0] if defaults else streams[0]
+    if not chosen.codec_context:
+        raise Unreadable("FFmpeg has no decoder for its sound track")
+    return chosen
+
+
+def _mean_of_channels(frame: "AudioFrame", skip: int) -> np.ndarray:
+    """Returns the mean of a frame's interleaved channels, without the first `skip` samples."""
+    samples = frame.to_ndarray().reshape(frame.samples, -1)[skip:]
+    if samples.shape[1] == 1:
+        return samples[:, 0]
+    return samples.mean(axis=1)
+
+
+class _PatchedFile:
+    """A read-only file that holds `data`, with `header` in place of as many of its first bytes."""
+
+    def __init__(self, data: FileBytes, header: bytes) -> None:
+        self._data = data
+        self._header = header
+        self._position = 0
+
+    def read(self, count: int) -> bytes:
+        """Returns the next `count` bytes, or fewer at the end."""
+        stop = self._position + count
+        from_header = self._header[self._position : stop]
+        content = from_header + self._data[self._position + len(from_header) : stop]
+        self._position += len(content)
+        return content
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        """Moves as a file does, but never beyond either end, and returns the new position."""
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: len(self._data)}
+        self._position = min(max(origins[whence] + offset, 0), len(self._data))
+        return self._position
+
+    def tell(self) -> int:
+        """Returns the position of the next byte to be read."""
+        return self._position

@@ -1,74 +1,74 @@
-"""Audio files, on disk or as bytes, read as mono samples. Needs no TensorFlow."""
+"""Reads audio files, on disk or as bytes, as mono samples."""
 
 import contextlib
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import IO
 
 import numpy as np
 
-from tfloop.decoding import ffmpeg, lengths
+from tfloop.decoding import ffmpeg, libsndfile
+from tfloop.decoding.containers import FileBytes
+from tfloop.decoding.containers.wav import PlainWav
+from tfloop.decoding.containers.wav import plain_wav as plain_wav
 from tfloop.decoding.formats import is_encoded as is_encoded
-from tfloop.decoding.formats import plain_wav as plain_wav
+from tfloop.decoding.track import CUT_SHORT, DAMAGED, Track, Unreadable
+from tfloop.decoding.track import Facts as Facts
 from tfloop.errors import InputError, listing, log
 from tfloop.util import lazy
 from tfloop.util.memory_file import memory_file
 
 LEVEL_STEP = 8  # Every 8th sample tells well enough whether there is any sound.
 
-_BLOCK, _MP3_RUN_UP_SECONDS = 1 << 20, 2  # Frames read at once; see `_pieces`.
-_MISSING_SECONDS = 0.2  # Codecs' delays make a stated length this much too long.
-_NOTHING = np.zeros(0, np.float32)
-_CUT_SHORT, _DAMAGED = "Cut short", "Damaged in places"
+_BLOCK = 1 << 20  # The samples of each channel that are decoded at once.
+_NO_END = 2**62
+_NO_SAMPLES = np.zeros(0, np.float32)
+_INT16_SCALE = np.float32(1 / 32768)
+_CAN_HOLD_FLOATS = (b"RIFF", b"RIFX", b"RF64", b"FORM")  # The signatures of WAV and AIFF.
 
+# An audio file's content, or its path.
 AudioFile = bytes | str | Path
 
 
-class Facts(NamedTuple):
-    """What a file holds, whatever its header says."""
-
-    frames: int
-    rate: int
-    flaw: str | None = None
-    by_ffmpeg: bool = False
-    seekable: bool = True
-
-    @property
-    def seconds(self) -> float:
-        return self.frames / self.rate
-
-
 def examine(source: AudioFile) -> Facts:
-    """A length that cannot be confirmed cheaply is counted, by decoding the file."""
-    with _opened(source) as (file, data):
-        if not isinstance(file, ffmpeg.Track):
-            short = lengths.cut_short(file, data)
-            return Facts(file.frames, file.samplerate, _CUT_SHORT if short else None)
-        count, states, end = lengths.mp3_frames(data)
-        stated, frames = file.stated_seconds(states > 0), sum(map(len, file.samples()))
-        short = (
-            (stated or 0) > frames / file.samplerate + _MISSING_SECONDS
-            or (end > len(data) if count else file.ends_badly)
-            or lengths.container_is_cut(data)
-        )
-        # Between MP3 frames, tags and junk are usual.
-        flaw = _CUT_SHORT if short else _DAMAGED if file.broken > 2 * bool(count) else None
-        return Facts(frames, file.samplerate, flaw, True, file.steady)
+    """Returns a file's true length, its sample rate and any flaw.
+
+    A length that cannot be confirmed cheaply is counted, by decoding the file.
+    """
+    with _open_track(source) as track:
+        return track.examine()
 
 
-def warn_of_flaws(found: dict[str, Facts]) -> None:
-    for flaw in (_CUT_SHORT, _DAMAGED):
-        if paths := [path for path, facts in found.items() if facts.flaw == flaw]:
+def warn_of_flaws(facts_by_path: Mapping[str, Facts]) -> None:
+    """Logs a warning that names the files that are cut short, and one for the damaged ones."""
+    for flaw in (CUT_SHORT, DAMAGED):
+        paths = [path for path, facts in facts_by_path.items() if facts.flaw == flaw]
+        if paths:
             log.warning(f"{flaw}, and used as far as they can be read: {listing(paths, 50)}.")
 
 
 def probe(source: AudioFile) -> tuple[int, int]:
-    """The number of frames and the sample rate."""
-    if isinstance(source, bytes) and (plain := plain_wav(source)):
-        return plain[1], plain[3]
-    return examine(source)[:2]
+    """Returns the number of samples in each of a file's channels, and its sample rate."""
+    if isinstance(source, bytes):
+        wav = plain_wav(source)
+        if wav:
+            return wav.frames, wav.rate
+    facts = examine(source)
+    return facts.frames, facts.rate
+
+
+def checked(data: bytes) -> tuple[int, int]:
+    """Returns what `probe` does, but refuses a file whose samples are NaN or infinite."""
+    wav = plain_wav(data)
+    if wav:
+        return wav.frames, wav.rate
+    facts = examine(data)
+    if data[:4] in _CAN_HOLD_FLOATS:
+        decode(data)  # Decoding checks the samples.
+    return facts.frames, facts.rate
 
 
 def decode(
@@ -77,149 +77,192 @@ def decode(
     span: tuple[float, float] | None = None,
     facts: Facts | None = None,
 ) -> tuple[np.ndarray, int]:
-    """The mean of the channels as float32, at `rate` if one is given, and its sample rate.
+    """Returns the mean of a file's channels as float32 samples, and their sample rate.
 
-    `span` is a start and an end in seconds; the rest of the file is then not read, if
-    `facts` say that it can be skipped.
+    Args:
+        source: The file's content or path.
+        rate: The sample rate to convert to. By default the file's own is kept.
+        span: The start and the end, in seconds, of the part to decode. By default it is all.
+        facts: What `examine` returned for this file. The file is then not checked again, and what
+            comes before `span` is skipped where the facts allow.
     """
-    if isinstance(source, bytes) and not span and (plain := plain_wav(source)):
-        offset, frames, channels, own = plain
-        samples = np.frombuffer(source, "<i2", frames * channels, offset).astype(np.float32)
-        samples *= np.float32(1 / 32768)
-        if channels > 1:
-            samples = samples.reshape(frames, channels).mean(axis=1)
-        return resample(samples, own, rate or own), rate or own
-    with _opened(source, facts) as (file, _):
-        parts = list(_blocks(file, source, rate, span, bool(facts and facts.seekable)))
-        rate = rate or file.samplerate
-    return parts[0] if len(parts) == 1 else np.concatenate(parts), rate
-
-
-class Stream:
-    """A long recording as `decode` gives it, to be sliced from start to end in little memory."""
-
-    ndim = 1
-    _start: int
-    _held: np.ndarray
-
-    def __init__(self, path: str | bytes, rate: int | None, facts: Facts | None = None) -> None:
-        self._path, self._rate, self._facts = path, rate, facts
-        self._rewind()
-
-    def __getitem__(self, span: slice) -> np.ndarray:
-        if span.start < self._start:
-            self._rewind()
-        while self._start + len(self._held) < span.stop:
-            if (block := next(self._coming, None)) is None:
-                break
-            passed = min(span.start - self._start, len(self._held))
-            self._start, self._held = self._start + passed, np.append(self._held[passed:], block)
-        return self._held[span.start - self._start : span.stop - self._start]
-
-    def _rewind(self) -> None:
-        def blocks(path: str | bytes, rate: int | None, facts: Facts | None) -> Iterator[Any]:
-            with _opened(path, facts) as (file, _):
-                yield from _blocks(file, path, rate, None, False)
-
-        self._coming = blocks(self._path, self._rate, self._facts)
-        self._start, self._held = 0, np.zeros(0, np.float32)
-
-
-def checked(data: bytes) -> tuple[int, int]:
-    """As `probe`, having also decoded a file of a kind that can hold NaN."""
-    found = probe(data)
-    if data[:4] in (b"RIFF", b"RIFX", b"RF64", b"FORM") and not plain_wav(data):
-        decode(data)
-    return found
-
-
-def _blocks(
-    file: Any, source: AudioFile, rate: int | None, span: tuple[float, float] | None, seek: bool
-) -> Iterator[np.ndarray]:
-    own = file.samplerate
-    first, last = (round(time * own) for time in span) if span else (0, 2**62)
-    pieces = file.samples(first, seek) if isinstance(file, ffmpeg.Track) else None
-    pieces = pieces or _pieces(file, first, min(last, file.frames))
-    left, resampler, ended = last - first, None, False
-    while not ended:
-        held, count = [], 0
-        while count < min(left, _BLOCK) and (piece := next(pieces, None)) is not None:
-            held.append(piece)
-            count += len(piece)
-        samples = (held[0] if len(held) == 1 else np.concatenate([_NOTHING, *held]))[:left]
-        if not np.isfinite(samples).all():
-            raise _unreadable(source, "it holds samples that are NaN or infinite")
-        left -= len(samples)
-        ended = count < _BLOCK or not left
-        if rate not in (None, own) and not ended and not resampler:
-            resampler = _soxr(own, rate).ResampleStream(own, rate, 1)
-        yield (
-            resampler.resample_chunk(samples, ended)
-            if resampler
-            else resample(samples, own, rate or own)
-        )
-
-
-def _pieces(file: Any, first: int, last: int) -> Iterator[np.ndarray]:
-    """The mean of the channels, from libsndfile."""
-    # An MP3 frame draws on those before it, so the first ones after a seek are silent.
-    run_up = min(first, _MP3_RUN_UP_SECONDS * file.samplerate) if file.format == "MP3" else 0
-    if first:
-        file.seek(first - run_up)
-    file.seekable = lambda: False  # Or soundfile seeks after each read, and an MP3 stutters.
-    file.read(run_up, dtype="float32")
-    for at in range(first, last, _BLOCK):
-        frames = file.read(min(last - at, _BLOCK), dtype="float32")
-        yield frames.mean(axis=1) if frames.ndim > 1 else frames
+    if isinstance(source, bytes) and not span:
+        wav = plain_wav(source)
+        if wav:
+            rate = rate or wav.rate
+            return resample(_read_plain_wav(source, wav), wav.rate, rate), rate
+    with _open_track(source, facts) as track:
+        may_seek = facts is not None and facts.seekable
+        blocks = list(_decode_blocks(track, rate, span, may_seek=may_seek))
+        rate = rate or track.rate
+    if len(blocks) == 1:
+        return blocks[0], rate
+    return np.concatenate(blocks), rate
 
 
 def resample(samples: np.ndarray, rate: int, target: int) -> np.ndarray:
-    """Mono `samples` at the rate `target`."""
+    """Converts mono samples from the sample rate `rate` to the sample rate `target`."""
     if rate == target:
         return samples
-    return _soxr(rate, target).resample(np.ascontiguousarray(samples, np.float32), rate, target)
+    soxr = _require_soxr(rate, target)
+    return soxr.resample(np.ascontiguousarray(samples, np.float32), rate, target)
 
 
-def _soxr(rate: int, target: Any) -> Any:
+class Stream:
+    """The samples that `decode` would return, decoded only as they are sliced.
+
+    A long recording thus takes little memory. Slices should move forwards, since one that starts
+    before the samples still held makes the decoding begin again.
+    """
+
+    ndim = 1
+    _held: np.ndarray  # The decoded samples that may still be needed.
+    _held_start: int  # The number of the first of them.
+
+    def __init__(self, path: str | bytes, rate: int | None, facts: Facts | None = None) -> None:
+        self._path = path
+        self._rate = rate
+        self._facts = facts
+        self._rewind()
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        """Returns the samples of a slice, which must have both a start and a stop."""
+        if span.start < self._held_start:
+            self._rewind()
+        while self._held_start + len(self._held) < span.stop:
+            block = next(self._blocks, None)
+            if block is None:
+                break
+            unneeded = min(span.start - self._held_start, len(self._held))
+            self._held = np.append(self._held[unneeded:], block)
+            self._held_start += unneeded
+        return self._held[span.start - self._held_start : span.stop - self._held_start]
+
+    def _rewind(self) -> None:
+        """Forgets the samples that are held, so that decoding begins again from the start."""
+        # The generator does not refer to the stream, so a dropped stream closes its file at once.
+        self._blocks = _stream_blocks(self._path, self._rate, self._facts)
+        self._held = _NO_SAMPLES
+        self._held_start = 0
+
+
+def _read_plain_wav(data: bytes, wav: PlainWav) -> np.ndarray:
+    """Returns the mean of a 16-bit WAV file's channels, as float32 from -1 to 1."""
+    integers = np.frombuffer(data, "<i2", wav.frames * wav.channels, wav.offset)
+    samples = integers.astype(np.float32)
+    samples *= _INT16_SCALE
+    if wav.channels == 1:
+        return samples
+    return samples.reshape(wav.frames, wav.channels).mean(axis=1)
+
+
+def _stream_blocks(
+    source: AudioFile, rate: int | None, facts: Facts | None
+) -> Iterator[np.ndarray]:
+    """Yields all of a file's samples in blocks, and keeps the file open meanwhile."""
+    with _open_track(source, facts) as track:
+        yield from _decode_blocks(track, rate, span=None, may_seek=False)
+
+
+def _decode_blocks(
+    track: Track, rate: int | None, span: tuple[float, float] | None, *, may_seek: bool
+) -> Iterator[np.ndarray]:
+    """Yields a span of a track at the sample rate `rate`, in one or more blocks."""
+    start = 0
+    stop = _NO_END
+    if span:
+        start = round(span[0] * track.rate)
+        stop = round(span[1] * track.rate)
+    pieces = track.read(start, stop, may_seek=may_seek, block=_BLOCK)
+
+    remaining = stop - start
+    resampler = None
+    is_last = False
+    while not is_last:
+        gathered = _gather(pieces, at_least=min(remaining, _BLOCK))
+        samples = gathered[:remaining]
+        if not np.isfinite(samples).all():
+            raise Unreadable("it holds samples that are NaN or infinite")
+        remaining -= len(samples)
+        is_last = len(gathered) < _BLOCK or not remaining
+
+        # Several blocks need a resampler that carries its state from one to the next.
+        if resampler is None and not is_last and rate is not None and rate != track.rate:
+            resampler = _require_soxr(track.rate, rate).ResampleStream(track.rate, rate, 1)
+        if resampler is None:
+            yield resample(samples, track.rate, rate or track.rate)
+        else:
+            yield resampler.resample_chunk(samples, is_last)
+
+
+def _gather(pieces: Iterator[np.ndarray], at_least: int) -> np.ndarray:
+    """Joins the next pieces until they hold `at_least` samples, or there are no more."""
+    taken = []
+    count = 0
+    while count < at_least:
+        piece = next(pieces, None)
+        if piece is None:
+            break
+        taken.append(piece)
+        count += len(piece)
+    if len(taken) == 1:
+        return taken[0]
+    return np.concatenate([_NO_SAMPLES, *taken])
+
+
+def _require_soxr(rate: int, target: int) -> ModuleType:
+    """Returns the resampling library, having checked that both sample rates are positive."""
     if min(rate, target) <= 0:
         raise InputError(f"Cannot resample from {rate} Hz to {target} Hz: a rate must be above 0.")
     return lazy.require("soxr", extra="audio", purpose=f"Resampling {rate} Hz to {target} Hz")
 
 
 @contextlib.contextmanager
-def _opened(source: AudioFile, facts: Facts | None = None) -> Iterator[tuple[Any, Any]]:
-    """The file as libsndfile or else FFmpeg reads it, and its bytes."""
-    soundfile = lazy.require("soundfile", extra="audio", purpose="Reading this audio")
+def _open_track(source: AudioFile, facts: Facts | None = None) -> Iterator[Track]:
+    """Opens a file's sound with libsndfile if that reads it whole, and otherwise with FFmpeg.
+
+    Where there are `facts`, they say which of the two, and the file is not checked again.
+
+    Raises:
+        InputError: If the file cannot be read, on opening or while the track is in use.
+    """
+    soundfile = libsndfile.require_soundfile()
     try:
         with contextlib.ExitStack() as stack:
-            own = memory_file(source) if isinstance(source, bytes) else open(source, "rb", 0)  # noqa: SIM115
-            raw = stack.enter_context(own)
-            if not os.fstat(raw.fileno()).st_size:
-                raise _unreadable(source, "it is empty")
-            data: Any = source
-            if not isinstance(source, bytes):
-                data = stack.enter_context(mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ))
-            file, mp3 = None, lengths.mp3_frames(b"" if facts else data)
-            if not (facts.by_ffmpeg if facts else lengths.beyond_libsndfile(data, mp3)):
-                # Given a descriptor, libsndfile goes by the content and not by the file's name.
-                # It also reads without calling back into Python, so threads decode side by side.
-                # A copy, as some versions close the descriptor on failure whatever they are told.
-                with contextlib.suppress(soundfile.LibsndfileError):
-                    file = stack.enter_context(soundfile.SoundFile(os.dup(raw.fileno())))
-            if file is None or not (facts or lengths.confirmed(file, data, mp3)):
-                file = stack.enter_context(ffmpeg.opened(data))
-            yield file, data
-    except ffmpeg.Unreadable as error:
-        raise _unreadable(source, str(error)) from error
+            file, data = _open_file(source, stack)
+            track: Track | None = None
+            if facts is None:
+                track = libsndfile.open_if_complete(file, data, stack)
+            elif not facts.by_ffmpeg:
+                track = libsndfile.open_unchecked(file, data, stack)
+            if track is None:
+                track = stack.enter_context(ffmpeg.open_track(data))
+            yield track
+    except Unreadable as error:
+        raise _cannot_read(source, str(error)) from error
     except OSError as error:
-        raise _unreadable(source, error.strerror or str(error)) from error
+        raise _cannot_read(source, error.strerror or str(error)) from error
     except UnicodeEncodeError as error:
-        raise _unreadable(source, "its name does not fit the locale; set PYTHONUTF8=1") from error
+        raise _cannot_read(source, "its name does not fit the locale; set PYTHONUTF8=1") from error
     except soundfile.LibsndfileError as error:
         cause = f"it is damaged or cut short ({error.error_string})"
-        raise _unreadable(source, cause.replace(".)", ")")) from error
+        raise _cannot_read(source, cause.replace(".)", ")")) from error
 
 
-def _unreadable(source: AudioFile, cause: str) -> InputError:
+def _open_file(source: AudioFile, stack: contextlib.ExitStack) -> tuple[IO[bytes], FileBytes]:
+    """Returns the source both as an open file and as bytes. `stack` closes them."""
+    if isinstance(source, bytes):
+        file = stack.enter_context(memory_file(source))
+    else:
+        file = stack.enter_context(open(source, "rb", buffering=0))  # noqa: SIM115
+    if not os.fstat(file.fileno()).st_size:
+        raise Unreadable("it is empty")
+    if isinstance(source, bytes):
+        return file, source
+    return file, stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _cannot_read(source: AudioFile, cause: str) -> InputError:
+    """Returns the error that names an unreadable file and the cause."""
     name = "the encoded audio" if isinstance(source, bytes) else source
     return InputError(f"Cannot read {name}: {cause}.")

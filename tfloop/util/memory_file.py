@@ -1,4 +1,4 @@
-"""Bytes as a file with a descriptor, for libraries that read nothing else quickly."""
+"""Puts bytes into a file with a descriptor, for libraries that read nothing else quickly."""
 
 import os
 import tempfile
@@ -6,13 +6,18 @@ from typing import IO
 
 
 def memory_file(data: bytes | memoryview) -> IO[bytes]:
-    """Open at its start. It is gone once it is closed."""
+    """Returns a nameless file that holds `data`, open at its start. Closing it deletes it.
+
+    It lies in memory where the system allows, and otherwise in the temporary folder.
+    """
+    file: IO[bytes]
     if hasattr(os, "memfd_create"):
-        file: IO[bytes] = open(os.memfd_create("tfloop"), "r+b", 0)  # noqa: SIM115
+        file = open(os.memfd_create("tfloop"), "r+b", buffering=0)  # noqa: SIM115
     else:
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-    rest = memoryview(data)
-    while rest:
-        rest = rest[file.write(rest) :]
+    unwritten = memoryview(data)
+    while unwritten:  # An unbuffered write may take only a part.
+        written = file.write(unwritten)
+        unwritten = unwritten[written:]
     file.seek(0)
     return file

@@ -3,8 +3,16 @@
 import os
 import re
 
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*")
+
 
 def is_on_hub(name: str) -> bool:
-    """A mistyped path is not, as far as that can be seen, so that it contacts no host."""
-    owner = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name)
-    return bool(owner and not name.endswith(".keras") and not os.path.exists(owner[1]))
+    """Returns whether `name` is to be looked up on Hugging Face, and not on the disk.
+
+    That is so for "owner/model", unless it ends in ".keras" or "owner" exists as a local path. So
+    a mistyped path contacts no host, as far as it can be recognized.
+    """
+    match = _HUB_NAME.fullmatch(name)
+    if match is None or name.endswith(".keras"):
+        return False
+    return not os.path.exists(match["owner"])
