@@ -1,65 +1,114 @@
-"""Text files as people save them, and text that must stay text in a CSV file."""
+"""Reads text files as people save them, and handles names in CSV cells and in lists."""
 
-import codecs
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from tfloop import storage
 from tfloop.errors import InputError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+# With more encodings to choose from, chardet misreads Western files. "utf-8-sig", "utf-16" and
+# "utf-32" are for files that start with a byte-order mark.
+_ENCODINGS = (
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+    "cp1252",
 )
-_MOST_PARTS = 8
+_BYTE_ORDER_MARK = "\ufeff"
+_DOS_END_OF_FILE = "\x1a"  # Ctrl-Z.
+_REPEATED_BYTES = 64
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
 # Such as a number or a YouTube id: it can call nothing, and programs must be able to match it.
-_WORD = re.compile(r"[+-][\w.-]*")
+_SIGNED_WORD = re.compile(r"[+-][\w.-]*")
+
+_MOST_PARTS_IN_A_NAME = 8
 
 
 def read_text(path: str | Path, what: str) -> str:
-    """A file in UTF-8, UTF-16, UTF-32 or Windows-1252, with every line end as a newline."""
+    """Returns the text of a file in UTF-8, UTF-16, UTF-32 or Windows-1252.
+
+    Every line end becomes a newline.
+
+    Args:
+        path: A local path or a URL.
+        what: What error messages call the file, such as "manifest".
+    """
     try:
-        raw = storage.read(path) if storage.is_url(path) else Path(path).read_bytes()
+        content = storage.read(path) if storage.is_url(path) else Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
-    for encoding in _encodings(raw):
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            # Files joined with `cat` carry marks in the middle; DOS tools end on Ctrl-Z.
-            return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").rstrip("\x1a")
-    raise InputError(f"The {what} {path} is not text. Save it as plain text in UTF-8.")
+    text = _decode(content)
+    if text is None or "\0" in text:
+        raise InputError(f"The {what} {path} is not text. Save it as plain text in UTF-8.")
+    text = re.sub(r"\r+\n|\r", "\n", text)
+    # Files that were joined with `cat` have byte-order marks in the middle.
+    return text.replace(_BYTE_ORDER_MARK, "").rstrip(_DOS_END_OF_FILE)
 
 
-def _encodings(raw: bytes) -> list[str]:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return [encoding]
-    # Without a mark, UTF-16 shows by the zero half of each ASCII character.
-    even, odd = raw[0::2].count(0), raw[1::2].count(0)
-    if max(even, odd) > len(raw) // 4:
-        return ["utf-16-le" if odd > even else "utf-16-be"]
-    return ["utf-8", "cp1252"]
+def _decode(content: bytes) -> str | None:
+    """Returns the bytes as text, or None if they are in none of the encodings that are read."""
+    import chardet  # Commands that read no text, such as --help, need not wait for it.
+
+    # To chardet, a Ctrl-Z makes a short file binary.
+    sample = content.replace(_DOS_END_OF_FILE.encode(), b" ")
+    # It needs ten bytes to see UTF-16, and takes an accent in the last byte for UTF-8 that was cut
+    # off. So the file is followed by its own start.
+    sample += bytes(itertools.islice(itertools.cycle(sample), _REPEATED_BYTES))
+    whole_sample = len(sample) + 1  # The only accent may be on the last line.
+    detected = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=whole_sample)
+    encoding = detected["encoding"]
+    if encoding is None:
+        return None
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError:
+        return None
 
 
 def csv_text(value: str) -> str:
-    """`value`, behind an apostrophe if a spreadsheet would run it as a formula."""
-    risky = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
-    return f"'{value}" if risky and not _WORD.fullmatch(value) else value
+    """Returns a CSV cell's text, behind an apostrophe if a spreadsheet would run it as code."""
+    is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
+    if is_formula and not _SIGNED_WORD.fullmatch(value):
+        return f"'{value}"
+    return value
 
 
-def rejoined(parts: Sequence[str], mark: str, known: Callable[[str], Any]) -> list[str]:
-    """Puts together again the known names that were cut at their own `mark`."""
-    names, at = [], 0
-    while at < len(parts):
-        stops = range(min(len(parts), at + _MOST_PARTS), at + 1, -1)
-        joined = ((s, m.join(parts[at:s]).strip()) for s in stops for m in (mark, f"{mark} "))
-        at, name = next((pair for pair in joined if known(pair[1])), (at + 1, parts[at]))
+def rejoined(parts: Sequence[str], mark: str, known: Callable[[str], object]) -> list[str]:
+    """Returns the items of a split list, having joined again the names that hold the separator.
+
+    If "Chirp, tweet" is known, ["Dog", "Chirp", "tweet"] becomes ["Dog", "Chirp, tweet"].
+
+    Args:
+        parts: The result of splitting a text at every `mark`.
+        mark: The separator, such as a comma.
+        known: A function whose result is true for a name that exists.
+    """
+    names = []
+    start = 0
+    while start < len(parts):
+        name, part_count = _first_name(parts[start : start + _MOST_PARTS_IN_A_NAME], mark, known)
         names.append(name)
+        start += part_count
     return names
+
+
+def _first_name(parts: Sequence[str], mark: str, known: Callable[[str], object]) -> tuple[str, int]:
+    """Returns the longest known name that the first parts make up, and how many parts it takes.
+
+    If they make up none, the name is the first part alone.
+    """
+    for part_count in range(len(parts), 1, -1):
+        for separator in (mark, f"{mark} "):
+            name = separator.join(parts[:part_count]).strip()
+            if known(name):
+                return name, part_count
+    return parts[0], 1
