@@ -194,3 +194,22 @@ def test_log_mel_gets_unrounded_samples_under_mixed_precision(policy, precision)
         np.testing.assert_allclose(outputs, expected, atol=1e-4)
     with pytest.raises(tfloop.InputError, match="samples rounded to"):
         audio.LogMel(4000)(tf.cast(x, policy.removeprefix("mixed_")))
+
+
+def test_a_front_end_changes_no_other_layer_without_half_precision():
+    holder = Holder()
+    support.trainer(lambda: holder, tfloop.Task())
+    assert holder.autocast
+
+
+def test_a_holder_with_a_mixed_policy_of_its_own_passes_on_unrounded_samples():
+    class MixedHolder(keras.Model):
+        def __init__(self):
+            super().__init__(dtype="mixed_bfloat16")
+            self.front = audio.LogMel(4000, mels=8)
+
+        def call(self, x):
+            return self.front(x)
+
+    x = np.sin(np.arange(1000) / 3, dtype="float32")[None]
+    np.testing.assert_array_equal(MixedHolder()(x), audio.LogMel(4000, mels=8)(x))

@@ -1,4 +1,4 @@
-"""Layers of the built-in models that are of use in any other."""
+"""Layers of the built-in models that are of use in other models too."""
 
 from typing import Any
 
@@ -7,74 +7,111 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
+from tfloop.audio.waveforms import Shape, length_of
+
+_SMALLEST_FUSED_EPSILON = 1.001e-5  # TensorFlow raises a smaller one to this, as cuDNN demands.
+
 
 @keras.saving.register_keras_serializable(package="tfloop")
 class FusedBatchNormalization(keras.layers.BatchNormalization):
-    """Keras's BatchNormalization, with the same arguments and results, on TensorFlow's fused op.
+    """A batch normalization that runs on TensorFlow's fused op, which is quicker.
 
-    That op serves images with channels last. All else, masks, synchronization and XLA too,
-    takes Keras's own path.
+    It has the same arguments and results as `keras.layers.BatchNormalization`. The fused op serves
+    batches of images with the channels last. For other inputs, with a mask, with synchronized
+    statistics and under XLA, the layer computes just as Keras's does.
     """
 
-    def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
-        special = mask is not None or self.synchronized or getattr(self, "renorm", False)
-        fits = inputs.shape.rank == 4 and self.axis in (-1, 3) and inputs.dtype != tf.float64
-        # XLA fuses by itself, and gave wrong gradients for this op inside a convolutional model.
-        # Under op determinism a GPU has no gradient for a frozen layer.
-        special |= bool(tf.__internal__.get_enclosing_xla_context())
-        special |= bool(training and not self.trainable and is_op_determinism_enabled())
-        if special or not fits or self.epsilon < 1.001e-5 or self.variable_dtype != "float32":
+    def call(
+        self, inputs: tf.Tensor, training: bool | None = None, mask: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """Normalizes the inputs, and in training also updates the moving statistics."""
+        if mask is not None or not self._can_fuse(inputs, training):
             return super().call(inputs, training=training, mask=mask)
-        mean, variance = (tf.convert_to_tensor(v) for v in (self.moving_mean, self.moving_variance))
-        learning = bool(training and self.trainable)
-        outputs, batch_mean, batch_variance = tf.compat.v1.nn.fused_batch_norm(
-            inputs,
-            self.gamma if self.scale else tf.ones_like(mean),
-            self.beta if self.center else tf.zeros_like(mean),
-            *((None, None) if learning else (mean, variance)),
-            epsilon=self.epsilon,
-            is_training=learning,
-        )
-        if learning:
-            # The op applies Bessel's correction, which Keras does not.
-            count = tf.cast(tf.size(inputs, tf.int64) // mean.shape[0], tf.float32)
-            batch_variance *= (count - 1) / count
-            self.moving_mean.assign(mean + (batch_mean - mean) * (1 - self.momentum))
-            self.moving_variance.assign(
-                variance + (batch_variance - variance) * (1 - self.momentum)
+        moving_mean = tf.convert_to_tensor(self.moving_mean)
+        moving_variance = tf.convert_to_tensor(self.moving_variance)
+        scale = self.gamma if self.scale else tf.ones_like(moving_mean)
+        offset = self.beta if self.center else tf.zeros_like(moving_mean)
+
+        if not (training and self.trainable):
+            outputs, _, _ = tf.compat.v1.nn.fused_batch_norm(
+                inputs,
+                scale,
+                offset,
+                mean=moving_mean,
+                variance=moving_variance,
+                epsilon=self.epsilon,
+                is_training=False,
             )
+            return outputs
+
+        outputs, batch_mean, batch_variance = tf.compat.v1.nn.fused_batch_norm(
+            inputs, scale, offset, epsilon=self.epsilon, is_training=True
+        )
+        # The op applies Bessel's correction, which Keras does not.
+        channels = moving_mean.shape[0]
+        values_per_channel = tf.cast(tf.size(inputs, tf.int64) // channels, tf.float32)
+        batch_variance *= (values_per_channel - 1) / values_per_channel
+        step = 1 - self.momentum
+        self.moving_mean.assign(moving_mean + (batch_mean - moving_mean) * step)
+        self.moving_variance.assign(moving_variance + (batch_variance - moving_variance) * step)
         return outputs
+
+    def _can_fuse(self, inputs: tf.Tensor, training: bool | None) -> bool:
+        """Returns whether the fused op gives Keras's results for this layer and these inputs."""
+        if self.synchronized or getattr(self, "renorm", False):
+            return False
+        # XLA fuses by itself, and gives wrong gradients for this op inside a convolutional model.
+        if tf.__internal__.get_enclosing_xla_context():
+            return False
+        # Under op determinism a GPU has no gradient for a frozen layer.
+        if training and not self.trainable and is_op_determinism_enabled():
+            return False
+        has_channels_last = inputs.shape.rank == 4 and self.axis in (-1, 3)
+        dtypes_fit = inputs.dtype != tf.float64 and self.variable_dtype == "float32"
+        return has_channels_last and dtypes_fit and self.epsilon >= _SMALLEST_FUSED_EPSILON
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
 class AttentionPooling(keras.layers.Layer):
-    """(batch, frames, width) to (batch, width): a mean over frames, with learned weights.
+    """A layer that averages over frames, and learns how much weight each frame should get.
 
-    Each of the `heads` weighs the frames for its own slice of the width.
+    It takes `(batch, frames, width)` and returns `(batch, width)`.
+
+    Args:
+        heads: The number of separate weightings of the frames. Each is used for its own slice of
+            the width, so the number must divide the width.
+        **keywords: The arguments of any Keras layer, such as `name`.
     """
 
     def __init__(self, heads: int = 1, **keywords: Any) -> None:
         super().__init__(**keywords)
         self.heads = heads
 
-    def build(self, input_shape: Any) -> None:
-        if input_shape[-1] % self.heads:
-            raise ValueError(
-                f"A width of {input_shape[-1]} does not divide into {self.heads} heads."
-            )
-        self.kernel = self.add_weight(shape=(input_shape[-1], self.heads), name="kernel")
+    def build(self, input_shape: Shape) -> None:
+        """Makes the kernel that gives each frame a score for each head."""
+        width = input_shape[-1]
+        if width is None or width % self.heads:
+            raise ValueError(f"A width of {width} does not divide into {self.heads} heads.")
+        self.kernel = self.add_weight(shape=(width, self.heads), name="kernel")
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        width, frames = inputs.shape[-1], inputs.shape[1] or tf.shape(inputs)[1]
-        scores = tf.reshape(tf.reshape(inputs, [-1, width]) @ self.kernel, [-1, frames, self.heads])
-        weights = tf.nn.softmax(tf.transpose(scores, [0, 2, 1]))
-        # Every head over the whole width, then each head's own slice: a small matrix product is
-        # faster than broadcasting.
-        own = tf.constant(np.repeat(np.eye(self.heads), width // self.heads, 1), inputs.dtype)
-        return tf.reduce_sum((weights @ inputs) * own, 1)
+        """Returns the weighted mean of each example's frames."""
+        width = inputs.shape[-1]
+        frames = length_of(inputs)
+        scores = tf.reshape(inputs, [-1, width]) @ self.kernel
+        scores = tf.reshape(scores, [-1, frames, self.heads])
+        weights = tf.nn.softmax(tf.transpose(scores, [0, 2, 1]))  # (batch, heads, frames)
+        # Every head averages the whole width, and a mask then keeps its own slice: a small matrix
+        # product is faster than broadcasting.
+        slices = np.repeat(np.eye(self.heads), width // self.heads, axis=1)
+        slice_mask = tf.constant(slices, inputs.dtype)
+        means = weights @ inputs  # (batch, heads, width)
+        return tf.reduce_sum(means * slice_mask, axis=1)
 
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        """Returns `(batch, width)` for inputs of the shape `(batch, frames, width)`."""
         return input_shape[0], input_shape[-1]
 
     def get_config(self) -> dict[str, Any]:
+        """Returns the arguments from which Keras makes the layer again."""
         return {**super().get_config(), "heads": self.heads}

@@ -1,18 +1,25 @@
-"""The built-in models, from one window's shape and the number of classes. They give logits."""
+"""Builds the built-in models from one window's shape and the number of classes.
+
+All of them give logits. A Keras layer draws its seed when it is constructed, so a seeded run rests
+on the order in which the layers are constructed here, which is not always the order of their use.
+"""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
-from keras import layers
+from keras import KerasTensor, layers
 
 from tfloop.audio.augment import SpecAugment
 from tfloop.audio.frontend import LogMel
 from tfloop.audio.layers import AttentionPooling, FusedBatchNormalization
+from tfloop.audio.waveforms import next_power_of_two
 from tfloop.errors import InputError
 
-# Keras's 0.99 needs hundreds of steps before validation means anything.
+# With Keras's 0.99, batch statistics need hundreds of steps before validation means anything.
 _MOMENTUM = 0.9
+_SHORTEST_HOP_SECONDS = 0.010
+_SHORTEST_FRAME_SECONDS = 0.020
+_LEAST_HOPS_IN_A_FRAME = 1.2
 
 
 def small_cnn(
@@ -22,40 +29,49 @@ def small_cnn(
     sample_rate: int | None = None,
     spec_augment: bool = True,
 ) -> keras.Model:
-    """A small, fast model for spectrograms (frames, bins), or waveforms at `sample_rate`.
+    """Builds a small, fast convolutional classifier for short sounds, such as words.
 
     Args:
-        input_shape: One window: (samples,) or (frames, bins).
-        num_classes: How many logits it gives.
-        sample_rate: In Hz; needed for waveforms.
-        spec_augment: Whether it masks stretches of the spectrogram in training.
+        input_shape: The shape of one window: `(samples,)` for waveforms, or `(frames, bins)` for
+            spectrograms.
+        num_classes: The number of logits that the model gives.
+        sample_rate: The sample rate in Hz. It is needed for waveforms only.
+        spec_augment: Whether random stretches of the spectrogram are masked in training.
+
+    Returns:
+        A model from a batch of windows to float32 logits.
     """
     inputs = keras.Input(input_shape)
     mels = 40 if (sample_rate or 0) < 16_000 else 64
-    x = _image(_spectrogram(inputs, sample_rate, spec_augment, mels, most_frames=128))
-    x = _convolution(x, 16, size=5, strides=2)
-    x = _halved(_convolution(x, 32))
-    x = _halved(_convolution(x, 64))
+    x = _spectrogram_image(inputs, sample_rate, spec_augment, mels=mels, most_frames=128)
+    x = _small_stem(x)
     # From here on a filter spans all bins, since what a sound is depends on where it lies.
-    x = layers.Reshape((x.shape[1], 1, x.shape[2] * x.shape[3]))(x)
-    x = _convolution(layers.Dropout(0.1)(x), 128, size=(3, 1))
+    _, frames, bins, channels = x.shape
+    x = layers.Reshape((frames, 1, bins * channels))(x)
+    x = layers.Dropout(0.1)(x)
     x = _convolution(x, 128, size=(3, 1))
-    return _classifier(
-        inputs, _pooled(layers.Reshape((x.shape[1], 128))(x)), num_classes, 0.3, "small_cnn"
-    )
+    x = _convolution(x, 128, size=(3, 1))
+    x = layers.Reshape((frames, 128))(x)
+    x = _mean_and_max_over_frames(x)
+    logits = _logits(x, num_classes, dropout=0.3)
+    return keras.Model(inputs, logits, name="small_cnn")
 
 
 def scene_cnn(
     input_shape: Sequence[int], num_classes: int, *, sample_rate: int | None, spec_augment: bool
 ) -> keras.Model:
-    """For windows of some seconds. Unlike a word, such a sound is much the same at any pitch."""
+    """Builds a small convolutional classifier for windows of some seconds, such as street sounds.
+
+    The arguments are those of `small_cnn`.
+    """
     inputs = keras.Input(input_shape)
-    x = _image(_spectrogram(inputs, sample_rate, spec_augment, 64, most_frames=128))
-    x = _convolution(x, 16, size=5, strides=2)
-    x = _halved(_convolution(x, 32))
-    x = _halved(_convolution(x, 64))
-    x = _over_bins(_convolution(x, 128))
-    return _classifier(inputs, _pooled(x), num_classes, 0.3, "scene_cnn")
+    x = _spectrogram_image(inputs, sample_rate, spec_augment, mels=64, most_frames=128)
+    x = _small_stem(x)
+    x = _convolution(x, 128)
+    x = _mean_over_bins(x)  # Unlike a word, such a sound is much the same at any pitch.
+    x = _mean_and_max_over_frames(x)
+    logits = _logits(x, num_classes, dropout=0.3)
+    return keras.Model(inputs, logits, name="scene_cnn")
 
 
 def large_cnn(
@@ -65,102 +81,177 @@ def large_cnn(
     sample_rate: int | None = None,
     spec_augment: bool = True,
 ) -> keras.Model:
-    """Eight 3×3 convolutions of up to 512 channels, for GPUs.
+    """Builds a classifier for GPUs, with eight 3×3 convolutions of up to 512 channels.
 
     Args:
-        input_shape: One window: (samples,) or (frames, bins).
-        num_classes: How many logits it gives.
-        sample_rate: In Hz; needed for waveforms.
-        spec_augment: Whether it masks stretches of the spectrogram in training.
+        input_shape: The shape of one window: `(samples,)` for waveforms, or `(frames, bins)` for
+            spectrograms.
+        num_classes: The number of logits that the model gives.
+        sample_rate: The sample rate in Hz. It is needed for waveforms only.
+        spec_augment: Whether random stretches of the spectrogram are masked in training.
+
+    Returns:
+        A model from a batch of windows to float32 logits.
     """
     inputs = keras.Input(input_shape)
-    x = _image(_spectrogram(inputs, sample_rate, spec_augment, 64, most_frames=1024))
+    x = _spectrogram_image(inputs, sample_rate, spec_augment, mels=64, most_frames=1024)
     for channels in (64, 128, 256, 512):
-        x = layers.Dropout(0.2)(_halved(_convolution(_convolution(x, channels), channels)))
-    x = _over_bins(x)
-    x = layers.Dense(512, activation="relu")(layers.Dropout(0.3)(_pooled(x)))
-    return _classifier(inputs, x, num_classes, 0.3, "large_cnn")
+        dropout = layers.Dropout(0.2)
+        x = _convolution(x, channels)
+        x = _convolution(x, channels)
+        x = _halve(x)
+        x = dropout(x)
+    x = _mean_over_bins(x)
+    x = _mean_and_max_over_frames(x)
+    hidden = layers.Dense(512, activation="relu")
+    x = layers.Dropout(0.3)(x)
+    x = hidden(x)
+    logits = _logits(x, num_classes, dropout=0.3)
+    return keras.Model(inputs, logits, name="large_cnn")
 
 
 def attention_model(input_shape: Sequence[int], num_classes: int) -> keras.Model:
-    """For embeddings (frames, width): attention and max pooling between two dense layers.
+    """Builds a classifier for sequences of embeddings, such as AudioSet's.
+
+    Between two dense layers, it pools over the frames both by attention and by the maximum.
 
     Args:
-        input_shape: One window: (frames, width).
-        num_classes: How many logits it gives.
+        input_shape: The shape of one window: `(frames, width)`.
+        num_classes: The number of logits that the model gives.
+
+    Returns:
+        A model from a batch of windows to float32 logits.
+
+    Raises:
+        InputError: If a window does not have two axes.
     """
     if len(input_shape) != 2:
         raise InputError("The attention model is for frames of embeddings. Use --model=small.")
     inputs = keras.Input(input_shape)
-    x = layers.Dropout(0.25)(_normalized(inputs))
+    x = _normalize(inputs)
+    x = layers.Dropout(0.25)(x)
     x = layers.Dense(768, activation="gelu")(x)
-    x = layers.Concatenate()([AttentionPooling(heads=4)(x), layers.GlobalMaxPooling1D()(x)])
-    x = layers.Dense(1024, activation="gelu")(layers.Dropout(0.5)(x))
-    return _classifier(inputs, x, num_classes, 0.5, "attention")
+    attended = AttentionPooling(heads=4)(x)
+    maxima = layers.GlobalMaxPooling1D()(x)
+    x = layers.Concatenate()([attended, maxima])
+    hidden = layers.Dense(1024, activation="gelu")
+    x = layers.Dropout(0.5)(x)
+    x = hidden(x)
+    logits = _logits(x, num_classes, dropout=0.5)
+    return keras.Model(inputs, logits, name="attention")
 
 
 def linear_head(input_shape: Sequence[int], num_classes: int) -> keras.Model:
-    """A classifier for standardized embeddings (width,)."""
+    """Builds a linear classifier with dropout, for standardized embeddings (width,)."""
     logits = layers.Dense(num_classes, kernel_initializer="zeros", dtype="float32", name="logits")
     dropout = layers.Dropout(0.3, dtype="float32")
     return keras.Sequential([keras.Input(input_shape), dropout, logits], name="linear")
 
 
 def head_of(width: int, classifier: keras.Model) -> keras.Model:
-    """The classifier, after a fixed layer "standardized" whose statistics are yet to be set."""
-    options = {"center": False, "scale": False, "epsilon": 1e-12, "trainable": False}
-    standardized = layers.BatchNormalization(name="standardized", dtype="float32", **options)
+    """Builds a backbone's head: a layer that standardizes embeddings, and then the classifier.
+
+    That layer is named "standardized". It is not trained, so the caller must set its statistics.
+    """
+    standardize = layers.BatchNormalization(
+        center=False,
+        scale=False,
+        epsilon=1e-12,
+        trainable=False,
+        dtype="float32",
+        name="standardized",
+    )
     embeddings = keras.Input([width])
-    return keras.Model(embeddings, classifier(standardized(embeddings)), name="head")
+    logits = classifier(standardize(embeddings))
+    return keras.Model(embeddings, logits, name="head")
 
 
 def joined(window: int, backbone: keras.Layer, head: keras.Model) -> keras.Model:
+    """Builds the model that runs a backbone and then its head on waveforms of `window` samples."""
     waveforms = keras.Input([window])
-    return keras.Model(waveforms, head(backbone(waveforms)), name="on_backbone")
+    logits = head(backbone(waveforms))
+    return keras.Model(waveforms, logits, name="on_backbone")
 
 
-def _spectrogram(x: Any, rate: int | None, augment: bool, mels: int, most_frames: int) -> Any:
-    if len(x.shape) == 2:
-        if not rate:
+def _spectrogram_image(
+    inputs: KerasTensor, sample_rate: int | None, spec_augment: bool, *, mels: int, most_frames: int
+) -> KerasTensor:
+    """Turns waveforms or spectrograms into normalized images (batch, frames, bins, 1).
+
+    `mels` and `most_frames` apply to waveforms only.
+    """
+    x = inputs
+    if len(inputs.shape) == 2:
+        if not sample_rate:
             raise InputError("A model of waveforms needs their sample_rate.")
-        # Longer windows get longer hops, so that the cost of a window stays bounded.
-        hop = max(0.010, x.shape[1] / rate / most_frames)
-        frame = (1 << (round(max(0.020, 1.2 * hop) * rate) - 1).bit_length()) / rate
-        x = LogMel(rate, mels=mels, frame_seconds=frame, hop_seconds=hop)(x)
-    x = _normalized(x)
-    return SpecAugment()(x) if augment else x
-
-
-def _normalized(x: Any) -> Any:
-    # Stored features may be anything, and beyond float16.
-    return layers.BatchNormalization(
-        momentum=_MOMENTUM, center=False, scale=False, dtype="float32"
-    )(x)
-
-
-def _image(x: Any) -> Any:
+        x = _log_mel(inputs, sample_rate, mels, most_frames)
+    x = _normalize(x)
+    if spec_augment:
+        x = SpecAugment()(x)
     return layers.Reshape((*x.shape[1:], 1))(x)
 
 
-def _convolution(x: Any, channels: int, size: Any = 3, strides: int = 1) -> Any:
+def _log_mel(waveforms: KerasTensor, sample_rate: int, mels: int, most_frames: int) -> KerasTensor:
+    """Applies a `LogMel` whose hop is long enough that a window has `most_frames` at most."""
+    # Longer windows get longer hops, so that the cost of a window stays bounded.
+    window_seconds = waveforms.shape[1] / sample_rate
+    hop_seconds = max(_SHORTEST_HOP_SECONDS, window_seconds / most_frames)
+    least_frame_seconds = max(_SHORTEST_FRAME_SECONDS, _LEAST_HOPS_IN_A_FRAME * hop_seconds)
+    frame_length = next_power_of_two(round(least_frame_seconds * sample_rate))
+    front_end = LogMel(
+        sample_rate, mels=mels, frame_seconds=frame_length / sample_rate, hop_seconds=hop_seconds
+    )
+    return front_end(waveforms)
+
+
+def _normalize(x: KerasTensor) -> KerasTensor:
+    """Gives each bin a mean of 0 and a variance of 1, by batch statistics."""
+    # Stored features may have any scale, even one beyond float16.
+    normalization = layers.BatchNormalization(
+        momentum=_MOMENTUM, center=False, scale=False, dtype="float32"
+    )
+    return normalization(x)
+
+
+def _small_stem(x: KerasTensor) -> KerasTensor:
+    """Applies three convolutions, which leave 64 channels and an eighth of the frames and bins."""
+    x = _convolution(x, 16, size=5, strides=2)
+    x = _convolution(x, 32)
+    x = _halve(x)
+    x = _convolution(x, 64)
+    return _halve(x)
+
+
+def _convolution(
+    x: KerasTensor, channels: int, size: int | tuple[int, int] = 3, strides: int = 1
+) -> KerasTensor:
+    """Applies a convolution, a batch normalization and a ReLU."""
     x = layers.Conv2D(channels, size, strides=strides, padding="same", use_bias=False)(x)
-    return layers.ReLU()(FusedBatchNormalization(momentum=_MOMENTUM)(x))
+    x = FusedBatchNormalization(momentum=_MOMENTUM)(x)
+    return layers.ReLU()(x)
 
 
-def _halved(x: Any) -> Any:
+def _halve(x: KerasTensor) -> KerasTensor:
+    """Halves the numbers of frames and of bins, by max pooling."""
     return layers.MaxPooling2D(2, padding="same")(x)
 
 
-def _over_bins(x: Any) -> Any:
-    return layers.Reshape((x.shape[1], x.shape[3]))(layers.AveragePooling2D((1, x.shape[2]))(x))
+def _mean_over_bins(x: KerasTensor) -> KerasTensor:
+    """Averages (batch, frames, bins, channels) to (batch, frames, channels)."""
+    _, frames, bins, channels = x.shape
+    x = layers.AveragePooling2D((1, bins))(x)
+    return layers.Reshape((frames, channels))(x)
 
 
-def _pooled(x: Any) -> Any:
-    return layers.Concatenate()(
-        [layers.GlobalAveragePooling1D()(x), layers.GlobalMaxPooling1D()(x)]
-    )
+def _mean_and_max_over_frames(x: KerasTensor) -> KerasTensor:
+    """Pools (batch, frames, channels) to each channel's mean and maximum, side by side."""
+    means = layers.GlobalAveragePooling1D()(x)
+    maxima = layers.GlobalMaxPooling1D()(x)
+    return layers.Concatenate()([means, maxima])
 
 
-def _classifier(inputs: Any, x: Any, classes: int, dropout: float, name: str) -> keras.Model:
-    logits = layers.Dense(classes, dtype="float32", name="logits")(layers.Dropout(dropout)(x))
-    return keras.Model(inputs, logits, name=name)
+def _logits(x: KerasTensor, num_classes: int, dropout: float) -> KerasTensor:
+    """Applies dropout at the rate `dropout`, and then the last layer, which computes in float32."""
+    last_layer = layers.Dense(num_classes, dtype="float32", name="logits")
+    x = layers.Dropout(dropout)(x)
+    return last_layer(x)

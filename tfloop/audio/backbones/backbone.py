@@ -1,26 +1,35 @@
-"""What every pretrained encoder is to the rest of tfloop."""
+"""The base class of pretrained encoders, which is all that the rest of tfloop knows of them."""
 
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from tfloop.audio.frontend import FrontEnd, exact_samples
+from tfloop.audio.waveforms import Shape, exact_samples
 from tfloop.errors import InputError
+from tfloop.keras_internals.exact_inputs import ExactInputLayer
 from tfloop.keras_internals.layers import layers_of
 
 _TOKENS_AT_ONCE = 8192
+_MOST_WINDOWS_AT_ONCE = 128
+_USUAL_SAMPLES_PER_TOKEN = 256
 
 
-class Backbone(FrontEnd):
-    """Waveforms (batch, samples) to float32 embeddings (batch, width).
+class Backbone(ExactInputLayer):
+    """A pretrained layer from waveforms (batch, samples) to float32 embeddings (batch, width).
+
+    A subclass sets `sample_rate` and `width`, and implements `embed`.
 
     Attributes:
-        sample_rate: In Hz; None if the model does not say.
-        shortest, longest: The samples that it takes at once. `longest` may be None.
-        revision: The commit on Hugging Face that the weights are from, if they are.
-        ignores_silence: Whether frames of digital silence are taken for padding, and left out of
-            the means over time. Only Whisper can.
+        sample_rate: The sample rate that it needs, in Hz, or None if the model does not say.
+        width: The size of an embedding.
+        shortest: The fewest samples that it takes at once.
+        longest: The most samples that it takes at once, or None if there is no limit.
+        revision: The commit on Hugging Face that the weights are from, if they are from there.
+        ignores_silence: Whether to take frames of digital silence for padding, and leave them out
+            of the means over time. A backbone that cannot do so disregards this.
+        uses_fft: Whether the front end may use an FFT of any length. It is False while a model is
+            exported to LiteRT, which runs only powers of two.
     """
 
     sample_rate: int | None
@@ -28,69 +37,90 @@ class Backbone(FrontEnd):
     trainable: bool
     shortest: int = 1
     longest: int | None = None
+    uses_fft: bool = True
 
     def __init__(
         self, revision: str | None = None, ignores_silence: bool = False, **keywords: Any
     ) -> None:
         super().__init__(**keywords)
-        self.revision, self.ignores_silence = revision, ignores_silence
+        self.revision = revision
+        self.ignores_silence = ignores_silence
 
     @property
     def compute_dtype(self) -> str:
-        """What Keras gives it its inputs in. The layers inside follow the precision policy."""
+        """The type in which Keras passes the inputs. The inner layers follow the policy instead."""
         return "float32"
 
     def embed(self, waveforms: tf.Tensor, training: bool) -> tf.Tensor:
+        """Returns the embeddings of float32 waveforms, in any float type. It runs in a graph."""
         raise NotImplementedError
 
     def tokens(self, samples: int) -> int:
-        """A measure of the memory that a window takes."""
-        return samples // 256
+        """Returns how many tokens a window of `samples` becomes, as a measure of its memory."""
+        return samples // _USUAL_SAMPLES_PER_TOKEN
 
     def rows_at_once(self, samples: int) -> int:
-        """How many windows a device is given."""
-        return min(max(_TOKENS_AT_ONCE // max(self.tokens(samples), 1), 1), 128)
+        """Returns how many windows of `samples` one device should embed in a batch."""
+        windows = _TOKENS_AT_ONCE // max(self.tokens(samples), 1)
+        return min(max(windows, 1), _MOST_WINDOWS_AT_ONCE)
+
+    def thaw(self) -> None:
+        """Makes every weight trainable again that was so when the backbone was loaded."""
+        self.trainable = True
 
     def call(self, waveforms: tf.Tensor, training: bool = False) -> tf.Tensor:
-        shape = self.compute_output_shape(waveforms.shape)
-        embeddings = self.embed(exact_samples(waveforms, self), bool(training and self.trainable))
-        return tf.ensure_shape(tf.cast(embeddings, tf.float32), shape)
+        """Returns the waveforms' embeddings. A frozen backbone always runs as in inference."""
+        output_shape = self.compute_output_shape(waveforms.shape)
+        waveforms = exact_samples(waveforms, self)
+        embeddings = self.embed(waveforms, training=bool(training and self.trainable))
+        return tf.ensure_shape(tf.cast(embeddings, tf.float32), output_shape)
 
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, int]:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        """Returns (batch, width), having checked that the backbone takes such waveforms."""
         if len(input_shape) != 2:
             raise InputError(
                 f"A backbone takes waveforms (batch, samples), not {tuple(input_shape)}."
             )
         batch, samples = input_shape
-        if samples and not self.shortest <= samples <= (self.longest or samples):
-            bound = "exactly" if self.shortest == self.longest else "at most"
-            seconds = (
-                f" ({self.longest / rate:g} s)"
-                if (rate := self.sample_rate) and self.longest
-                else ""
-            )
-            raise InputError(
-                f"This backbone takes {bound} {self.longest:,} samples{seconds} at once, not "
-                f"{samples:,}. Choose such a window (--window_seconds)."
-            )
+        if samples:
+            self._check_length(samples)
         return batch, self.width
 
-    def compute_output_spec(self, waveforms: Any, training: bool = False) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, waveforms: keras.KerasTensor, training: bool = False
+    ) -> keras.KerasTensor:
+        """Returns a symbolic output, which is float32 whatever the precision policy."""
         return keras.KerasTensor(self.compute_output_shape(waveforms.shape), "float32")
 
-    def thaw(self) -> None:
-        """Makes trainable again all that was so at first."""
-        self.trainable = True
-
-    def finish_building(self) -> None:
-        """Called last in `__init__`: the weights do not depend on the input."""
-        self.built = True
-        self.trainable = self.trainable  # Keras does not pass the keyword on to inner layers.
-
     def get_config(self) -> dict[str, Any]:
-        own = {"revision": self.revision, "ignores_silence": self.ignores_silence}
-        return {**super().get_config(), **own}
+        return {
+            **super().get_config(),
+            "revision": self.revision,
+            "ignores_silence": self.ignores_silence,
+        }
+
+    def _check_length(self, samples: int) -> None:
+        """Raises an InputError unless the backbone takes windows of this many samples."""
+        if samples < self.shortest:
+            bound = "at least"
+            limit = self.shortest
+        elif self.longest and samples > self.longest:
+            bound = "at most"
+            limit = self.longest
+        else:
+            return
+        if self.shortest == self.longest:
+            bound = "exactly"
+        seconds = f" ({limit / self.sample_rate:g} s)" if self.sample_rate else ""
+        raise InputError(
+            f"This backbone takes {bound} {limit:,} samples{seconds} at once, not "
+            f"{samples:,}. Choose such a window (--window_seconds)."
+        )
 
 
 def backbone_of(model: keras.Layer) -> Backbone | None:
-    return next((layer for layer in layers_of(model) if isinstance(layer, Backbone)), None)
+    """Returns the first backbone in a model, or None if it holds none."""
+    for layer in layers_of(model):
+        if isinstance(layer, Backbone):
+            return layer
+    return None

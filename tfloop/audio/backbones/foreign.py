@@ -1,95 +1,112 @@
-"""Models from elsewhere as backbones: a SavedModel, or a .keras file."""
+"""Backbones that wrap a model from elsewhere: a .keras file, or a SavedModel."""
 
 import dataclasses
-import json
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
-from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
+from tfloop.audio.backbones import saved_models
 from tfloop.audio.backbones.backbone import Backbone
-from tfloop.errors import InputError, listing, nearest, one_line
+from tfloop.audio.backbones.interface import (
+    Interface,
+    infer_interface,
+    outputs_by_name,
+    waveform_shape,
+)
+from tfloop.audio.backbones.model_files import LONGEST_CAUSE
+from tfloop.errors import InputError, one_line
 from tfloop.keras_internals.layers import layers_of
 from tfloop.util.pools import Pool
 
-_GRAPH = "graph.pb"
-# YAMNet and Perch do not state their rate. They are known by the sizes of input and outputs.
-_KNOWN_RATES = {(None, 1024, 521): 16_000, (160_000, 1280): 32_000, (160_000, 1536): 32_000}
+_GRAPH_FILE = "graph.pb"
 
 
-@dataclasses.dataclass(frozen=True)
-class _Interface:
-    """How a model is called, and which of its outputs is the embedding."""
+class _ForeignBackbone(Backbone):
+    """A backbone that adapts another model's inputs and outputs.
 
-    shape: list[int | None]
-    output: str
-    width: int
-    sample_rate: int | None
+    If the model gives an embedding for each of several frames, they are averaged. If it takes only
+    one clip, it is called for each clip in turn.
 
-    @property
-    def samples(self) -> int | None:
-        return self.shape[min(len(self.shape), 2) - 1]
-
-
-class _Foreign(Backbone):
-    """Embeddings of several frames are averaged. A model of one clip is called for each."""
+    Args:
+        interface: The fields of an `Interface`.
+    """
 
     def __init__(self, interface: Mapping[str, Any], **keywords: Any) -> None:
         super().__init__(**keywords)
-        self._interface = found = _Interface(**interface)
-        self.sample_rate, self.width, self.output_name = (
-            found.sample_rate,
-            found.width,
-            found.output,
-        )
-        self.shortest, self.longest = found.samples or 1, found.samples
+        self._interface = Interface(**interface)
+        self.sample_rate = self._interface.sample_rate
+        self.width = self._interface.width
+        self.output_name = self._interface.output
+        self.shortest = self._interface.samples or 1
+        self.longest = self._interface.samples
 
     def run(self, inputs: tf.Tensor, training: bool) -> tf.Tensor:
+        """Calls the model on inputs of its own shape, and returns the output that is wanted."""
         raise NotImplementedError
 
     def embed(self, waveforms: tf.Tensor, training: bool) -> tf.Tensor:
-        shape = self._interface.shape
-        inputs = waveforms[..., None] if len(shape) == 3 else waveforms
+        interface = self._interface
+        has_channel_axis = len(interface.shape) == 3
+        if has_channel_axis:
+            waveforms = waveforms[..., None]
+        takes_any_batch = interface.has_batch_axis and interface.shape[0] is None
+        if takes_any_batch:
+            return self._mean_over_frames(self.run(waveforms, training), tf.shape(waveforms)[0])
 
-        def pooled(rows: tf.Tensor, clips: Any) -> tf.Tensor:
-            outputs = tf.cast(self.run(rows, training), tf.float32)
-            return tf.reduce_mean(tf.reshape(outputs, [clips, -1, self.width]), 1)
+        def embed_clip(clip: tf.Tensor) -> tf.Tensor:
+            inputs = clip[None] if interface.has_batch_axis else clip
+            return self._mean_over_frames(self.run(inputs, training), clip_count=1)[0]
 
-        if len(shape) > 1 and shape[0] is None:
-            return pooled(inputs, tf.shape(inputs)[0])
-        return tf.map_fn(lambda one: pooled(one[None] if len(shape) > 1 else one, 1)[0], inputs)
+        return tf.map_fn(embed_clip, waveforms)
 
     def get_config(self) -> dict[str, Any]:
-        interface = {**vars(self._interface), "sample_rate": self.sample_rate}
-        return {
-            **super().get_config(),
-            "interface": {**interface, "shape": list(interface["shape"])},
+        interface = {
+            "shape": list(self._interface.shape),
+            "output": self._interface.output,
+            "width": self._interface.width,
+            "sample_rate": self.sample_rate,  # The user may have set it since.
         }
+        return {**super().get_config(), "interface": interface}
+
+    def _mean_over_frames(self, outputs: tf.Tensor, clip_count: int | tf.Tensor) -> tf.Tensor:
+        """Averages the model's output for some clips to float32 embeddings (clips, width)."""
+        by_frame = tf.reshape(tf.cast(outputs, tf.float32), [clip_count, -1, self.width])
+        return tf.reduce_mean(by_frame, axis=1)
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
-class KerasBackbone(_Foreign):
-    def __init__(self, model: Any, fixed: Sequence[int] = (), **keywords: Any) -> None:
-        """`fixed` numbers the layers that the file had frozen."""
+class KerasBackbone(_ForeignBackbone):
+    """A backbone that wraps a Keras model, and so can be trained further.
+
+    Args:
+        model: The model, or its serialized form.
+        fixed: The indices in `layers_of(model)` of the layers that stay frozen when the backbone
+            thaws, because the model's file had them so.
+    """
+
+    def __init__(
+        self, model: keras.Model | dict[str, Any], fixed: Sequence[int] = (), **keywords: Any
+    ) -> None:
         super().__init__(**keywords)
         self._fixed = list(fixed)
-        self.model = (
-            keras.saving.deserialize_keras_object(model) if isinstance(model, dict) else model
-        )
+        if isinstance(model, dict):
+            model = keras.saving.deserialize_keras_object(model)
+        self.model: keras.Model = model
         if not self.trainable:
             self.model.trainable = False
         self.built = True
 
     def thaw(self) -> None:
         super().thaw()
-        for number, layer in enumerate(layers_of(self.model)):
-            layer.trainable = number not in self._fixed
+        for index, layer in enumerate(layers_of(self.model)):
+            layer.trainable = index not in self._fixed
 
     def run(self, inputs: tf.Tensor, training: bool) -> tf.Tensor:
-        return _by_name(self.model(inputs, training=training))[self.output_name]
+        outputs = self.model(inputs, training=training)
+        return outputs_by_name(outputs)[self.output_name]
 
     def get_config(self) -> dict[str, Any]:
         model = keras.saving.serialize_keras_object(self.model)
@@ -98,170 +115,85 @@ class KerasBackbone(_Foreign):
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
-class GraphBackbone(_Foreign):
-    """A SavedModel's graph, with its weights as constants, so that it runs on any device.
+class GraphBackbone(_ForeignBackbone):
+    """A backbone that runs a SavedModel's graph, whose weights are constants, on any device.
 
     The graph is an asset of the layer, and so is stored with a run and in a .keras file.
+
+    Args:
+        ends: The names of the graph's input tensor and output tensor.
     """
 
     def __init__(self, ends: list[str], **keywords: Any) -> None:
-        """`ends` names the graph's input and output."""
         super().__init__(**keywords)
-        self._ends, self._graph = list(ends), b""
+        self._ends = list(ends)
+        self._graph = b""
         self._function: Callable[[tf.Tensor], tf.Tensor] | None = None
         self.built = True
 
-    def hold(self, graph: bytes) -> None:
-        if graph != self._graph:
-            definition = tf.compat.v1.GraphDef.FromString(graph)
-            with tf.init_scope():
-                whole = tf.compat.v1.wrap_function(
-                    lambda: tf.import_graph_def(definition, name=""), []
-                )
-                function = whole.prune(*self._ends)
-            # As a plain callable, which Keras does not take for a part to be saved.
-            self._graph, self._function = graph, function.__call__
+    def set_graph(self, graph: bytes) -> None:
+        """Makes a serialized GraphDef the graph that this backbone runs."""
+        if graph == self._graph:
+            return
+        definition = tf.compat.v1.GraphDef.FromString(graph)
+        input_name, output_name = self._ends
+        with tf.init_scope():
+            imported = tf.compat.v1.wrap_function(
+                lambda: tf.import_graph_def(definition, name=""), signature=[]
+            )
+            function = imported.prune(input_name, output_name)
+        self._graph = graph
+        # It is kept as a plain callable, which Keras does not take for a part to be saved.
+        self._function = function.__call__
 
     def run(self, inputs: tf.Tensor, training: bool) -> tf.Tensor:
-        if not self._function:
+        if self._function is None:
             raise InputError("This backbone has no graph yet, which is loaded with the weights.")
         return tf.stop_gradient(self._function(inputs))
 
     def save_assets(self, folder: str) -> None:
-        Path(folder, _GRAPH).write_bytes(self._graph)
+        """Writes the graph into a folder. Keras calls this when it saves the model."""
+        Path(folder, _GRAPH_FILE).write_bytes(self._graph)
 
     def load_assets(self, folder: str) -> None:
-        self.hold(Path(folder, _GRAPH).read_bytes())
+        """Reads the graph that `save_assets` wrote."""
+        self.set_graph(Path(folder, _GRAPH_FILE).read_bytes())
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "ends": list(self._ends)}
 
 
-def from_keras_file(path: str, output: str | None) -> Backbone:
+def from_keras_file(path: str, output: str | None) -> KerasBackbone:
+    """Loads a .keras file as a backbone. `output` names the embedding, or is None to guess it."""
     try:
         model = keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:  # Any layer's code may fail.
-        raise InputError(f"Keras cannot load {path}: {one_line(error)[:300]}") from error
+        raise InputError(f"Keras cannot load {path}: {one_line(error)[:LONGEST_CAUSE]}") from error
     inputs = getattr(model, "inputs", None) or [keras.Input([None])]
-    rate = next(
-        filter(None, (getattr(part, "sample_rate", None) for part in layers_of(model))), None
-    )
-    interface = _interface(path, inputs, lambda: _by_name(model(inputs[0])), output, rate)
-    fixed = [number for number, layer in enumerate(layers_of(model)) if not layer.trainable]
-    return KerasBackbone(model, fixed, interface=vars(interface), name="backbone")
+    input_shape = waveform_shape(path, inputs)
+    outputs = outputs_by_name(model(inputs[0]))
+    interface = infer_interface(path, input_shape, outputs, output, _rate_of_layers(model))
+    fixed = [index for index, layer in enumerate(layers_of(model)) if not layer.trainable]
+    return KerasBackbone(model, fixed, interface=dataclasses.asdict(interface), name="backbone")
 
 
-def from_saved_model(path: str, output: str | None) -> Backbone:
+def from_saved_model(path: str, output: str | None) -> GraphBackbone:
+    """Loads a SavedModel as a backbone. `output` names the embedding, or is None to guess it."""
     with Pool(1) as pool:  # Another thread is outside the strategy's scope, so nothing is mirrored.
-        interface, ends, graph = pool.submit(_frozen, path, output).result()
-    layer = GraphBackbone(ends, interface=vars(interface), name="backbone")
-    layer.hold(graph)
-    return layer
+        graph = pool.submit(saved_models.freeze, path, output).result()
+    backbone = GraphBackbone(
+        ends=[graph.input_name, graph.output_name],
+        interface=dataclasses.asdict(graph.interface),
+        name="backbone",
+    )
+    backbone.set_graph(graph.serialized)
+    return backbone
 
 
-def _frozen(path: str, output: str | None) -> tuple[_Interface, list[str], bytes]:
-    try:
-        with tf.device("CPU:0"):
-            loaded = tf.saved_model.load(path)
-    except Exception as error:  # Damage and unknown ops show as errors of many kinds.
-        raise InputError(f"TensorFlow cannot load {path}: {one_line(error)[:300]}") from error
-    function = _entry(path, loaded)
-    inputs = tf.nest.flatten(function.structured_input_signature)
-    inputs = [spec for spec in inputs if isinstance(spec, tf.TensorSpec)]
-    outputs, rate = _by_name(function.structured_outputs), _stated_rate(path, loaded)
-    interface = _interface(path, inputs, lambda: outputs, output, rate)
-    try:
-        frozen = convert_variables_to_constants_v2(function, lower_control_flow=False)
-    except Exception as error:  # As above.
-        raise InputError(f"Cannot take the graph out of {path}: {one_line(error)[:300]}") from error
-    ends = [frozen.inputs[0].name, frozen.outputs[list(outputs).index(interface.output)].name]
-    graph = _leading_to(ends[1], frozen.graph.as_graph_def())
-    if sum(node.op == "Placeholder" for node in graph.node) != 1:
-        raise InputError(f"The embedding of {path} needs a table or an asset, which is not kept.")
-    return interface, ends, graph.SerializeToString(deterministic=True)
-
-
-def _leading_to(output: str, graph: Any) -> Any:
-    """The part of a graph that an output needs, on no particular device."""
-    # Edges that carry no data tie in the other outputs' tables. Only old-style loops need them.
-    if not any(node.op in ("Enter", "Switch") for node in graph.node):
-        for node in graph.node:
-            node.input[:] = [name for name in node.input if not name.startswith("^")]
-    graph = tf.compat.v1.graph_util.extract_sub_graph(graph, [output.partition(":")[0]])
-    for node in [*graph.node, *(n for f in graph.library.function for n in f.node_def)]:
-        node.device = ""
-    return graph
-
-
-def _entry(path: str, loaded: Any) -> Any:
-    """The function that a SavedModel is meant to be called by."""
-    signatures = dict(loaded.signatures)
-    if signatures:
-        return signatures.get("serving_default") or next(iter(signatures.values()))
-    for holder in (getattr(loaded, name, None) for name in ("infer_tf", "__call__")):
-        if holder and (signature := getattr(holder, "input_signature", None)):
-            return holder.get_concrete_function(*signature)
-    raise InputError(f"{path} has no signature. Save it with one that takes float32 waveforms.")
-
-
-def _stated_rate(path: str, loaded: Any) -> int | None:
-    if tf.is_tensor(getattr(loaded, "sample_rate", None)):
-        return int(loaded.sample_rate.numpy())
-    try:
-        return int(json.loads(Path(path, "metadata.json").read_bytes())["sample_rate"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _by_name(outputs: Any) -> dict[str, Any]:
-    """In the order of `tf.nest.flatten`, and named as a signature would name them."""
-    if isinstance(outputs, Mapping):
-        return {name: outputs[name] for name in sorted(outputs)}
-    return {f"output_{i}": output for i, output in enumerate(tf.nest.flatten(outputs))}
-
-
-def _interface(
-    path: str,
-    inputs: list[Any],
-    outputs_of: Callable[[], Any],
-    wanted: str | None,
-    rate: int | None,
-) -> _Interface:
-    stated = tf.TensorShape(inputs[0].shape if len(inputs) == 1 else [])
-    shape = [None] if stated.rank is None else stated.as_list()
-    batched = len(shape) in (2, 3) and shape[0] in (None, 1) and shape[2:] in ([], [1])
-    if not (len(shape) == 1 or batched) or inputs[0].dtype != "float32":
-        takes = listing([f"{tf.as_dtype(i.dtype).name} {i.shape}" for i in inputs])
-        raise InputError(
-            f"{path} takes {takes}, but a backbone takes float32 waveforms: (batch, samples), or "
-            "(samples,) for one clip."
-        )
-    outputs = outputs_of()
-    shapes = {name: tf.TensorShape(output.shape) for name, output in outputs.items()}
-    widths = {name: each[-1] if each.rank else None for name, each in shapes.items()}
-    name = wanted or _embedding_among(list(outputs))
-    if name not in outputs:
-        found = listing([f"{name} {output.shape}" for name, output in outputs.items()])
-        raise InputError(
-            f"Which output of {path} is the embedding? It has {found}. Name one with "
-            f"--backbone_output.{nearest(name or '', outputs)}"
-        )
-    if not (width := widths[name]):
-        raise InputError(f"The output {name} of {path} has no fixed width, so it is no embedding.")
-    interface = _Interface(shape, name, width, rate)
-    sizes = {interface.samples, *widths.values()}
-    known = next((hertz for marks, hertz in _KNOWN_RATES.items() if sizes >= {*marks}), None)
-    return dataclasses.replace(interface, sample_rate=rate or known)
-
-
-def _embedding_among(names: list[str]) -> str:
-    """Where outputs have no names, scores come first and embeddings second, as in YAMNet."""
-    for rule in (
-        lambda name: len(names) == 1,
-        lambda name: name.lower() in ("embedding", "embeddings"),
-        lambda name: "embed" in name.lower(),
-        lambda name: name == "output_1",
-    ):
-        if len(found := list(filter(rule, names))) == 1:
-            return found[0]
-    return ""
+def _rate_of_layers(model: keras.Model) -> int | None:
+    """Returns the `sample_rate` of the first layer in a model that has one, such as a `LogMel`."""
+    for layer in layers_of(model):
+        sample_rate = getattr(layer, "sample_rate", None)
+        if sample_rate:
+            return sample_rate
+    return None

@@ -1,5 +1,6 @@
-"""From a model's name or path to a backbone."""
+"""Loads a backbone from a model's name or path."""
 
+import functools
 import os
 from typing import Any
 
@@ -8,33 +9,39 @@ import tensorflow as tf
 from tfloop import storage
 from tfloop.audio.backbones import foreign
 from tfloop.audio.backbones.backbone import Backbone
-from tfloop.audio.backbones.model_files import ModelFiles
-from tfloop.audio.backbones.spectrogram_transformer import SpectrogramTransformer
-from tfloop.audio.backbones.whisper import WhisperEncoder
+from tfloop.audio.backbones.checkpoint import CheckpointBackbone
+from tfloop.audio.backbones.model_files import CheckpointConfig, ModelFiles
+from tfloop.audio.backbones.model_types import MODEL_TYPES
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError
 from tfloop.util.model_names import is_on_hub
-
-_KINDS: dict[str, Any] = {
-    "whisper": WhisperEncoder,
-    "audio-spectrogram-transformer": SpectrogramTransformer,
-}
 
 
 def pretrained(
     name: str | os.PathLike[str], *, revision: str | None = None, output: str | None = None
 ) -> Backbone:
-    """A Keras layer from waveforms (batch, samples) at its `sample_rate` to embeddings.
+    """Loads a pretrained model as a Keras layer that turns waveforms into embeddings.
 
-    Make it in the strategy's scope. In a cluster, the chief alone downloads and reads a Whisper
-    or AST checkpoint. No code that comes with one is run.
+    Call this in the strategy's scope. Of a Hugging Face checkpoint, only JSON and safetensors files
+    are read, so no code that comes with it is run. In a cluster, the chief alone downloads and
+    reads such a checkpoint.
 
     Args:
-        name: Whisper or an Audio Spectrogram Transformer, as a Hugging Face name such as
-            "openai/whisper-tiny" or as a folder. Or a SavedModel's folder, or a .keras file;
-            if those do not state their rate, `sample_rate` is None.
-        revision: For a Hugging Face name: a branch, tag or commit. By default the newest.
-        output: For a SavedModel or .keras file with several outputs: the embedding's name.
+        name: A Hugging Face checkpoint of a supported architecture, given by its name, such as
+            `"openai/whisper-tiny"`, or by its folder. It may also be a SavedModel's folder, or a
+            `.keras` file.
+        revision: The branch, tag or commit to take, for a Hugging Face name. By default it is the
+            newest commit.
+        output: The name of the output that is the embedding, for a SavedModel or a `.keras` file
+            that has several.
+
+    Returns:
+        A layer from waveforms `(batch, samples)` to float32 embeddings `(batch, width)`. Its
+        `sample_rate` is the rate in Hz that the waveforms must have. That is None for a SavedModel
+        or a `.keras` file that does not state one.
+
+    Raises:
+        InputError: If the model cannot be found or read, or is of a kind that is not supported.
     """
     name = os.path.expanduser(name)
     on_hub = is_on_hub(name)
@@ -55,55 +62,49 @@ def pretrained(
         return foreign.from_saved_model(name, output)
     if output:
         raise InputError(f"{name} has one output only, so there is none to choose.")
-    return _from_checkpoint(ReplicaGroup(tf.distribute.get_strategy()), name, on_hub, revision)
+    return _from_checkpoint(name, on_hub, revision)
 
 
-def _from_checkpoint(
-    group: ReplicaGroup, name: str, on_hub: bool, revision: str | None
-) -> Backbone:
-    opened: list[ModelFiles] = []
+def _from_checkpoint(name: str, on_hub: bool, revision: str | None) -> CheckpointBackbone:
+    """Makes a checkpoint's backbone on every worker, while only the chief reads the files."""
+    group = ReplicaGroup(tf.distribute.get_strategy())
 
-    def describe() -> list[Any]:
-        opened.append(files := ModelFiles(name, on_hub, revision))
-        return [*_architecture(files), files.revision]
+    @functools.cache
+    def open_files() -> ModelFiles:
+        return ModelFiles(name, on_hub, revision)
 
-    kind, sizes, commit = group.exchange.run_on_chief(describe)
-    layer = _KINDS[kind](sizes, revision=commit, name="backbone")
-    group.exchange.run_on_chief(lambda: _fill(layer, opened[0]))
+    architecture = group.exchange.run_on_chief(lambda: _read_architecture(open_files()))
+    backbone_class = MODEL_TYPES[architecture["model_type"]]
+    backbone = backbone_class(
+        architecture["sizes"], revision=architecture["revision"], name="backbone"
+    )
+    group.exchange.run_on_chief(lambda: backbone.load_checkpoint(open_files()))
     if group.workers > 1:
-        for weight in layer.weights:
-            chiefs = {"value": weight.numpy()} if group.is_chief else {}
-            weight.assign(group.exchange.arrays_from_chief(chiefs)["value"])
-    return layer
+        _copy_weights_from_chief(backbone, group)
+    return backbone
 
 
-def _architecture(files: ModelFiles) -> tuple[str, dict[str, Any]]:
-    config = files.json("config.json")
-    if (kind := config.get("model_type")) not in _KINDS:
+def _read_architecture(files: ModelFiles) -> dict[str, Any]:
+    """Returns a checkpoint's model type, sizes and commit, as JSON for the other workers."""
+    model_config = files.read_json("config.json")
+    model_type = model_config.get("model_type")
+    if model_type not in MODEL_TYPES:
+        *titles, last_title = [backbone_class.title for backbone_class in MODEL_TYPES.values()]
         raise InputError(
-            f"{files.name} is a model of the type {kind!r}. tfloop reads Whisper and the Audio "
-            "Spectrogram Transformer; give any other as a SavedModel or a .keras file."
+            f"{files.name} is a model of the type {model_type!r}. tfloop reads {', '.join(titles)} "
+            f"and {last_title}; give any other as a SavedModel or a .keras file."
         )
-    if (
-        activation := config.get("activation_function") or config.get("hidden_act", "gelu")
-    ) != "gelu":
-        raise InputError(f"{files.name} has the activation {activation!r}, where tfloop has gelu.")
+    config = CheckpointConfig(files.name, model_config, files.read_json("preprocessor_config.json"))
     try:
-        return kind, _KINDS[kind].sizes_in(config, files.json("preprocessor_config.json"))
+        sizes = MODEL_TYPES[model_type].read_sizes(config)
     except KeyError as error:
         raise InputError(f"The config.json of {files.name} lacks {error}.") from None
+    return {"model_type": model_type, "sizes": sizes, "revision": files.revision}
 
 
-def _fill(layer: Any, files: ModelFiles) -> None:
-    sources = list(layer.sources())
-    prefix = next((p for p in layer.prefixes if p + sources[0][1] in files.tensors), "")
-    for weight, name, axes in sources:
-        if prefix + name not in files.tensors:
-            raise InputError(f"The weights of {files.name} lack {prefix}{name}.")
-        value = files.tensor(prefix + name)
-        if value.ndim != len(axes) or value.transpose(axes).shape != weight.shape:
-            raise InputError(
-                f"The weights of {files.name} do not fit its config.json: {prefix}{name} has the "
-                f"shape {value.shape}."
-            )
-        weight.assign(value.transpose(axes))
+def _copy_weights_from_chief(backbone: Backbone, group: ReplicaGroup) -> None:
+    """Gives every worker the chief's values of the backbone's weights, one weight at a time."""
+    for weight in backbone.weights:
+        sent = {"value": weight.numpy()} if group.is_chief else {}
+        received = group.exchange.arrays_from_chief(sent)
+        weight.assign(received["value"])

@@ -1,87 +1,137 @@
-"""The files of a model in Hugging Face's layout: in a folder, or downloaded when first needed."""
+"""Reads the files of a model in Hugging Face's layout, from a folder or from the hub."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from tfloop.errors import InputError, log, one_line
 from tfloop.util import lazy
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+if TYPE_CHECKING:
+    from safetensors import safe_open
+
+_WEIGHTS_FILE = "model.safetensors"
+_SHARD_INDEX_FILE = "model.safetensors.index.json"
+
+# How much of another library's error message is quoted.
+LONGEST_CAUSE = 300
+
+
+class CheckpointConfig(NamedTuple):
+    """What a checkpoint's JSON files say.
+
+    Attributes:
+        name: The checkpoint's name or path, for messages.
+        model: The content of config.json.
+        preprocessor: The content of preprocessor_config.json, which is empty if there is none.
+    """
+
+    name: str
+    model: dict[str, Any]
+    preprocessor: dict[str, Any]
 
 
 class ModelFiles:
-    """Reads JSON and safetensors, and nothing else.
+    """The files of one checkpoint. From the hub, each is downloaded when it is first needed.
+
+    Only JSON and safetensors are read, so no code that comes with a model can run.
 
     Attributes:
+        name: The name on the hub, or the folder.
         revision: For a name on the hub, the commit that all files are taken from.
     """
 
     def __init__(self, name: str, on_hub: bool, revision: str | None) -> None:
-        self.name, self._on_hub, self.revision = name, on_hub, revision
-        if not (path := self._find("config.json")):
+        self.name = name
+        self.revision = revision
+        self._on_hub = on_hub
+        config_path = self._locate("config.json")
+        if config_path is None:
             raise InputError(
                 f"{name} has neither config.json nor saved_model.pb, so tfloop cannot read it."
             )
-        # The hub's cache has a folder for each commit.
-        self.revision = path.parent.name if on_hub else None
+        # The hub's cache has a folder for each commit, whose name thus resolves a branch or a tag.
+        self.revision = config_path.parent.name if on_hub else None
 
-    def json(self, name: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """Returns the object in a JSON file, or an empty one if there is no such file."""
         try:
-            content = json.loads(path.read_bytes()) if (path := self._find(name)) else {}
+            path = self._locate(file_name)
+            if path is None:
+                return {}
+            content = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read {name} of {self.name}: {error}.") from error
+            raise InputError(f"Cannot read {file_name} of {self.name}: {error}.") from error
         if not isinstance(content, dict):
-            raise InputError(f"{name} of {self.name} is not a JSON object.")
+            raise InputError(f"{file_name} of {self.name} is not a JSON object.")
         return content
 
     @functools.cached_property
     def tensors(self) -> dict[str, str]:
-        """Each tensor's name, with the file that holds it."""
-        if self._find(_WEIGHTS):
-            return dict.fromkeys(self._read(_WEIGHTS, lambda file: file.keys()), _WEIGHTS)
-        if shards := self.json(_INDEX).get("weight_map"):
-            return shards
-        raise InputError(
-            f"{self.name} has no {_WEIGHTS}. Other formats can run code when they are read; the "
-            "transformers library converts them, with from_pretrained and save_pretrained."
-        )
+        """A map from each tensor's name to the name of the file that holds it."""
+        if self._locate(_WEIGHTS_FILE):
+            with self._open_safetensors(_WEIGHTS_FILE) as file:
+                return dict.fromkeys(file.keys(), _WEIGHTS_FILE)
+        shard_by_tensor = self.read_json(_SHARD_INDEX_FILE).get("weight_map")
+        if not shard_by_tensor:
+            raise InputError(
+                f"{self.name} has no {_WEIGHTS_FILE}. Other formats can run code when they are "
+                "read; the transformers library converts them, with from_pretrained and "
+                "save_pretrained."
+            )
+        return shard_by_tensor
 
-    def tensor(self, name: str) -> np.ndarray:
-        return self._read(self.tensors[name], lambda file: file.get_tensor(name)).astype(np.float32)
+    def read_tensor(self, name: str) -> np.ndarray:
+        """Returns the value of one of the `tensors`, as float32."""
+        with self._open_safetensors(self.tensors[name]) as file:
+            return file.get_tensor(name).astype(np.float32)
 
-    def _read(self, name: str, take: Callable[[Any], Any]) -> Any:
+    @contextlib.contextmanager
+    def _open_safetensors(self, file_name: str) -> Iterator["safe_open"]:
+        """Opens a file of weights. Damage that shows while it is open becomes an InputError."""
         library = lazy.require("safetensors", extra="pretrained", purpose="A pretrained model")
-        if not (path := self._find(name)):
-            raise InputError(f"{self.name} lacks {name}, which its index names.")
+        path = self._locate(file_name)
+        if path is None:
+            raise InputError(f"{self.name} lacks {file_name}, which its index names.")
         try:
             with library.safe_open(path, "np") as file:
-                return take(file)
+                yield file
         except (OSError, library.SafetensorError) as error:
             raise InputError(f"{path} is damaged or cut short: {one_line(error)}") from error
 
-    def _find(self, name: str) -> Path | None:
-        if not self._on_hub:
-            return path if (path := Path(self.name, name)).is_file() else None
+    def _locate(self, file_name: str) -> Path | None:
+        """Returns the local path of one of the model's files, or None if it has no such file."""
+        if self._on_hub:
+            return self._download(file_name)
+        path = Path(self.name, file_name)
+        return path if path.is_file() else None
+
+    def _download(self, file_name: str) -> Path | None:
+        """Fetches a file into the hub's cache and returns its path, or None if there is none."""
         hub = lazy.require("huggingface_hub", extra="pretrained", purpose="A Hugging Face name")
-        known = self.revision and hub.try_to_load_from_cache(
-            self.name, name, revision=self.revision
-        )
-        if name.endswith(".safetensors") and not known:
-            log.info(f"Downloading {name} of {self.name}.")
+        cache_entry = None
+        if self.revision:
+            cache_entry = hub.try_to_load_from_cache(self.name, file_name, revision=self.revision)
+        if file_name.endswith(".safetensors") and not cache_entry:
+            log.info(f"Downloading {file_name} of {self.name}.")
         try:
-            return Path(hub.hf_hub_download(self.name, name, revision=self.revision))
+            return Path(hub.hf_hub_download(self.name, file_name, revision=self.revision))
+        except hub.errors.LocalEntryNotFoundError as error:  # The hub could not be reached.
+            raise self._download_error(file_name, error.__cause__ or error) from error
+        except hub.errors.EntryNotFoundError:
+            return None
         except Exception as error:  # Its network errors change with its HTTP library.
-            offline = isinstance(error, hub.errors.LocalEntryNotFoundError)
-            if isinstance(error, hub.errors.EntryNotFoundError) and not offline:
-                return None
-            cause = one_line(error.__cause__ if offline and error.__cause__ else error)[:300]
-            raise InputError(
-                f"{self.name} is no local path, and Hugging Face did not give its {name}. Check "
-                f"the name and the connection, or copy the model into a folder. The cause: {cause}"
-            ) from error
+            raise self._download_error(file_name, error) from error
+
+    def _download_error(self, file_name: str, cause: BaseException) -> InputError:
+        """Returns the error for a file that the hub did not give."""
+        return InputError(
+            f"{self.name} is no local path, and Hugging Face did not give its {file_name}. Check "
+            "the name and the connection, or copy the model into a folder. The cause: "
+            f"{one_line(cause)[:LONGEST_CAUSE]}"
+        )

@@ -1,95 +1,124 @@
-"""The parts that Whisper and the Audio Spectrogram Transformer share."""
+"""The parts of a transformer encoder, for backbones to share."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
-from tfloop.audio.frontend import size_of
-
-# A weight, its name in a checkpoint of the `transformers` library, and its axes there.
-WeightName = tuple[keras.Variable, str, tuple[int, ...]]
-
-
-def sources_of(layer: keras.Layer, name: str) -> Iterator[WeightName]:
-    """For a dense, convolutional or normalizing layer. PyTorch puts the output channels first."""
-    for weight, suffix in zip(layer.weights, ("weight", "bias")):
-        rank = len(weight.shape)
-        axes = (*range(2, rank), 1, 0) if rank > 1 else (0,)
-        yield weight, f"{name}.{suffix}", axes
+from tfloop.audio.backbones.checkpoint import WeightName, weight_names_of
+from tfloop.audio.backbones.model_files import CheckpointConfig
+from tfloop.audio.waveforms import length_of
+from tfloop.errors import InputError
 
 
-def built(layer: Any, *shape: int | None) -> Any:
-    layer.build((None, *shape))
+def require_gelu(config: CheckpointConfig, key: str) -> None:
+    """Refuses a checkpoint whose config.json names, under `key`, another activation than GELU."""
+    activation = config.model.get(key) or "gelu"
+    if activation != "gelu":
+        raise InputError(f"{config.name} has the activation {activation!r}, where tfloop has gelu.")
+
+
+def build_layer_norm(
+    width: int, epsilon: float, name: str, policy: keras.DTypePolicy
+) -> keras.Layer:
+    """Returns a layer normalization for (batch, tokens, width) that already has its weights."""
+    layer = keras.layers.LayerNormalization(epsilon=epsilon, name=name, dtype=policy)
+    layer.build((None, None, width))
     return layer
 
 
-def triangles(points: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """[points, bands] of filters, each rising from one edge to the next and falling to a third."""
-    low, middle, high = edges[:-2], edges[1:-1], edges[2:]
-    rising, falling = (
-        (points[:, None] - low) / (middle - low),
-        (high - points[:, None]) / (high - middle),
-    )
-    return np.maximum(0, np.minimum(rising, falling))
-
-
 class EncoderBlock(keras.layers.Layer):
-    """Self-attention, then two dense layers; each after a normalization, and added to its input.
+    """One block of a transformer: self-attention, and then two dense layers with a GELU between.
 
-    `biases` says whether the queries, keys and values have one.
+    Each of the two parts takes a normalized input, and its result is added to its input.
+
+    Args:
+        width: The size of a token.
+        heads: The number of attention heads.
+        inner_width: The size of a token between the two dense layers.
+        epsilon: That of the layer normalizations.
+        query_bias: Whether the projection to queries has a bias.
+        key_bias: Whether the projection to keys has one.
+        value_bias: Whether the projection to values has one.
     """
 
     def __init__(
         self,
+        *,
         width: int,
         heads: int,
-        inner: int,
+        inner_width: int,
         epsilon: float,
-        biases: tuple[bool, bool, bool],
+        query_bias: bool,
+        key_bias: bool,
+        value_bias: bool,
         **keywords: Any,
     ) -> None:
         super().__init__(**keywords)
-        self._heads, policy = heads, self.dtype_policy
-
-        def dense(name: str, inputs: int, units: int, bias: bool = True) -> keras.Layer:
-            options = {"use_bias": bias, "kernel_initializer": "zeros", "dtype": policy}
-            return built(keras.layers.Dense(units, name=name, **options), inputs)
-
-        def norm(name: str) -> keras.Layer:
-            layer = keras.layers.LayerNormalization(epsilon=epsilon, name=name, dtype=policy)
-            return built(layer, None, width)
-
-        self.first_norm = norm("first_norm")
-        self.query, self.key, self.value = (
-            dense(name, width, width, bias) for name, bias in zip(("query", "key", "value"), biases)
-        )
-        self.merge = dense("merge", width, width)
-        self.second_norm = norm("second_norm")
-        self.widen, self.narrow = dense("widen", width, inner), dense("narrow", inner, width)
+        self._width = width
+        self._heads = heads
+        self._head_width = width // heads
+        # Stored models rest on the names and the order of these layers.
+        self.first_norm = build_layer_norm(width, epsilon, "first_norm", self.dtype_policy)
+        self.query = self._build_dense("query", width, width, use_bias=query_bias)
+        self.key = self._build_dense("key", width, width, use_bias=key_bias)
+        self.value = self._build_dense("value", width, width, use_bias=value_bias)
+        self.merge = self._build_dense("merge", width, width)
+        self.second_norm = build_layer_norm(width, epsilon, "second_norm", self.dtype_policy)
+        self.widen = self._build_dense("widen", width, inner_width)
+        self.narrow = self._build_dense("narrow", inner_width, width)
         self.built = True
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
-        tokens, width = size_of(inputs), inputs.shape[-1]
+        """Transforms tokens (batch, tokens, width) into others of the same shape."""
+        tokens = length_of(inputs)
+        attended = self._attend(self._as_matrix(self.first_norm(inputs)), tokens)
+        x = tf.reshape(self._as_matrix(inputs) + attended, [-1, tokens, self._width])
+        normalized = self._as_matrix(self.second_norm(x))
+        hidden = tf.nn.gelu(self.widen(normalized))
+        return x + tf.reshape(self.narrow(hidden), [-1, tokens, self._width])
 
-        def by_head(rows: tf.Tensor) -> tf.Tensor:
-            shape = [-1, tokens, self._heads, width // self._heads]
-            return tf.transpose(tf.reshape(rows, shape), [0, 2, 1, 3])
+    def weight_names(self, prefix: str, module_names: Mapping[str, str]) -> Iterator[WeightName]:
+        """Yields the block's weights with their names in a checkpoint.
 
-        # As one matrix, for which the products and their gradients are quicker.
-        x = tf.reshape(inputs, [-1, width])
-        normal = tf.reshape(self.first_norm(inputs), [-1, width])
-        queries = by_head(self.query(normal) * (width // self._heads) ** -0.5)
-        scores = tf.matmul(queries, by_head(self.key(normal)), transpose_b=True)
-        shares = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), scores.dtype)
-        attended = tf.transpose(shares @ by_head(self.value(normal)), [0, 2, 1, 3])
-        x = tf.reshape(x + self.merge(tf.reshape(attended, [-1, width])), [-1, tokens, width])
-        inner = tf.nn.gelu(self.widen(tf.reshape(self.second_norm(x), [-1, width])))
-        return x + tf.reshape(self.narrow(inner), [-1, tokens, width])
+        Args:
+            prefix: The block's own name in the checkpoint.
+            module_names: The checkpoint's name for each inner layer, by its attribute's name here.
+        """
+        for attribute, module_name in module_names.items():
+            yield from weight_names_of(getattr(self, attribute), f"{prefix}.{module_name}")
 
-    def sources(self, prefix: str, names: Mapping[str, str]) -> Iterator[WeightName]:
-        """`names` gives the checkpoint's name for each inner layer."""
-        for ours, theirs in names.items():
-            yield from sources_of(getattr(self, ours), f"{prefix}.{theirs}")
+    def _attend(self, matrix: tf.Tensor, tokens: int | tf.Tensor) -> tf.Tensor:
+        """Applies multi-head self-attention to (batch * tokens, width), and keeps that shape."""
+        queries = self._split_heads(self.query(matrix) * self._head_width**-0.5, tokens)
+        keys = self._split_heads(self.key(matrix), tokens)
+        scores = tf.matmul(queries, keys, transpose_b=True)
+        weights = tf.nn.softmax(tf.cast(scores, tf.float32))
+        weights = tf.cast(weights, scores.dtype)
+        values = self._split_heads(self.value(matrix), tokens)
+        attended = tf.transpose(weights @ values, [0, 2, 1, 3])
+        return self.merge(self._as_matrix(attended))
+
+    def _as_matrix(self, x: tf.Tensor) -> tf.Tensor:
+        """Reshapes to (batch * tokens, width), in which products and gradients are quicker."""
+        return tf.reshape(x, [-1, self._width])
+
+    def _split_heads(self, matrix: tf.Tensor, tokens: int | tf.Tensor) -> tf.Tensor:
+        """Rearranges (batch * tokens, width) into (batch, heads, tokens, width of a head)."""
+        by_token = tf.reshape(matrix, [-1, tokens, self._heads, self._head_width])
+        return tf.transpose(by_token, [0, 2, 1, 3])
+
+    def _build_dense(
+        self, name: str, inputs: int, outputs: int, use_bias: bool = True
+    ) -> keras.Layer:
+        """Returns a dense layer that already has its weights, all zero."""
+        layer = keras.layers.Dense(
+            outputs,
+            use_bias=use_bias,
+            kernel_initializer="zeros",
+            name=name,
+            dtype=self.dtype_policy,
+        )
+        layer.build((None, inputs))
+        return layer

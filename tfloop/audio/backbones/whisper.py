@@ -7,19 +7,45 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfloop.audio.backbones.backbone import Backbone
-from tfloop.audio.backbones.transformer import (
-    EncoderBlock,
-    WeightName,
-    built,
-    sources_of,
-    triangles,
+from tfloop.audio.backbones.checkpoint import CheckpointBackbone, WeightName, weight_names_of
+from tfloop.audio.backbones.model_files import CheckpointConfig
+from tfloop.audio.backbones.transformer import EncoderBlock, build_layer_norm, require_gelu
+from tfloop.audio.waveforms import (
+    length_of,
+    pad_to_length,
+    periodic_hann_window,
+    power_spectra,
+    split_into_frames,
+    triangular_filters,
 )
-from tfloop.audio.frontend import at_least, framed, power_spectra, size_of
 
-_RATE, _FRAME, _HOP = 16_000, 400, 160
-_DECADES = 8  # Of power below a window's loudest band, at which the spectrogram is cut off.
-_BLOCK = {
+_SAMPLE_RATE = 16_000
+_FRAME_LENGTH = 400
+_HOP = 160
+_FRAMES_PER_TOKEN = 2
+_SAMPLES_PER_TOKEN = _FRAMES_PER_TOKEN * _HOP
+_POWER_FLOOR = 1e-10
+_DECADES_KEPT = 8  # The spectrogram is cut off this far below a window's loudest band.
+_NORM_EPSILON = 1e-5
+# A silent token gets this much weight, so that a window of nothing but silence has a plain mean.
+_WEIGHT_OF_SILENCE = 1e-12
+
+# Slaney's mel scale is linear up to 1 kHz, or 15 mel, and logarithmic above.
+_KNEE_HZ = 1000
+_KNEE_MEL = 15
+_LOG_HZ_PER_MEL = np.log(6.4) / 27
+
+# The key in config.json of each of the layer's sizes.
+_CONFIG_KEYS = {
+    "mels": "num_mel_bins",
+    "channels": "d_model",
+    "depth": "encoder_layers",
+    "heads": "encoder_attention_heads",
+    "inner": "encoder_ffn_dim",
+    "positions": "max_source_positions",
+}
+# The checkpoint's name for each layer of an `EncoderBlock`.
+_BLOCK_MODULES = {
     "first_norm": "self_attn_layer_norm",
     "query": "self_attn.q_proj",
     "key": "self_attn.k_proj",
@@ -29,103 +55,136 @@ _BLOCK = {
     "widen": "fc1",
     "narrow": "fc2",
 }
-_SIZES = {
-    "mels": "num_mel_bins",
-    "channels": "d_model",
-    "depth": "encoder_layers",
-    "heads": "encoder_attention_heads",
-    "inner": "encoder_ffn_dim",
-    "positions": "max_source_positions",
-}
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
-class WhisperEncoder(Backbone):
-    """The embedding is each hidden state's mean over time, side by side, from the first on.
+class WhisperEncoder(CheckpointBackbone):
+    """The encoder of Whisper, a speech recognizer, as a backbone.
 
-    It runs on the waveform's own length, not padded to 30 s.
+    The embedding holds the mean over time of every hidden state, side by side: the input of the
+    first block, and then each block's output. Waveforms keep their length, and are not padded to
+    the 30 s on which Whisper was trained.
     """
 
+    title = "Whisper"
     prefixes = ("model.encoder.", "encoder.", "")
-    uses_fft = True
 
     def __init__(self, sizes: Mapping[str, int], **keywords: Any) -> None:
-        super().__init__(**keywords)
-        self._sizes = dict(sizes)
-        mels, channels, depth, heads, inner, positions = (sizes[name] for name in _SIZES)
-        self.sample_rate, self.longest = _RATE, 2 * _HOP * positions
-        self.width, policy = (depth + 1) * channels, self.dtype_policy
-        self._filters = _slaney_filters(mels)
-        self.positions = self.add_weight((positions, channels), "zeros", name="positions")
-        options = {"activation": "gelu", "kernel_initializer": "zeros", "dtype": policy}
-        self.first, self.second = (
-            built(keras.layers.Conv1D(channels, 3, step, name=f"conv{step}", **options), None, size)
-            for step, size in ((1, mels), (2, channels))
-        )
-        self.blocks = [
-            EncoderBlock(
-                channels, heads, inner, 1e-5, (True, False, True), name=f"block{i}", dtype=policy
-            )
-            for i in range(depth)
-        ]
-        norm = keras.layers.LayerNormalization(epsilon=1e-5, name="norm", dtype=policy)
-        self.norm = built(norm, None, channels)
+        super().__init__(sizes, **keywords)
+        channels = sizes["channels"]
+        self.sample_rate = _SAMPLE_RATE
+        self.longest = _SAMPLES_PER_TOKEN * sizes["positions"]
+        self.width = (sizes["depth"] + 1) * channels
+        self._filters = _slaney_filters(sizes["mels"])
+
+        # Stored models rest on the names and the order of these weights and layers.
+        self.positions = self.add_weight((sizes["positions"], channels), "zeros", name="positions")
+        self.first = self._build_convolution("conv1", sizes["mels"], stride=1)
+        self.second = self._build_convolution("conv2", channels, stride=_FRAMES_PER_TOKEN)
+        self.blocks = [self._build_block(f"block{number}") for number in range(sizes["depth"])]
+        self.norm = build_layer_norm(channels, _NORM_EPSILON, "norm", self.dtype_policy)
         self.finish_building()
 
     @staticmethod
-    def sizes_in(config: Mapping[str, Any], front_end: Mapping[str, Any]) -> dict[str, Any]:
-        """From a checkpoint's config.json and preprocessor_config.json."""
-        return {ours: config[theirs] for ours, theirs in _SIZES.items()}
+    def read_sizes(config: CheckpointConfig) -> dict[str, Any]:
+        require_gelu(config, "activation_function")
+        return {size: config.model[key] for size, key in _CONFIG_KEYS.items()}
 
-    def sources(self) -> Iterator[WeightName]:
-        yield self.positions, "embed_positions.weight", (0, 1)
-        for layer, name in (
-            (self.first, "conv1"),
-            (self.second, "conv2"),
-            (self.norm, "layer_norm"),
-        ):
-            yield from sources_of(layer, name)
+    def weight_names(self) -> Iterator[WeightName]:
+        yield WeightName(self.positions, "embed_positions.weight")
+        yield from weight_names_of(self.first, "conv1")
+        yield from weight_names_of(self.second, "conv2")
+        yield from weight_names_of(self.norm, "layer_norm")
         for number, block in enumerate(self.blocks):
-            yield from block.sources(f"layers.{number}", _BLOCK)
+            yield from block.weight_names(f"layers.{number}", _BLOCK_MODULES)
 
     def tokens(self, samples: int) -> int:
-        return samples // (2 * _HOP)
+        return samples // _SAMPLES_PER_TOKEN
 
     def embed(self, waveforms: tf.Tensor, training: bool) -> tf.Tensor:
-        padded = tf.pad(at_least(waveforms, _FRAME), [[0, 0], [_FRAME // 2] * 2], "REFLECT")
-        frames = framed(padded, _FRAME, _HOP)[:, :-1]
+        frames = _centred_frames(waveforms)
         x = self._log_mel(frames)
         for convolution in (self.first, self.second):
             x = convolution(tf.pad(x, [[0, 0], [1, 1], [0, 0]]))
-        states = [x + tf.cast(self.positions, x.dtype)[: size_of(x)]]
+        x += tf.cast(self.positions, x.dtype)[: length_of(x)]
+
+        hidden_states = [x]
         for block in self.blocks:
-            states.append(block(states[-1]))
-        states[-1] = self.norm(states[-1])
-        heard = tf.ones_like(frames[:, ::2, 0])
-        if self.ignores_silence:  # The small term gives a window of nothing else a plain mean.
-            heard = tf.cast(tf.reduce_max(tf.abs(frames[:, ::2]), 2) > 0, tf.float32) + 1e-12
-        shares = (heard / tf.reduce_sum(heard, 1, keepdims=True))[..., None]
-        return tf.concat([tf.reduce_sum(tf.cast(s, tf.float32) * shares, 1) for s in states], 1)
+            x = block(x)
+            hidden_states.append(x)
+        hidden_states[-1] = self.norm(x)
+
+        weights = self._token_weights(frames)
+        means = [tf.reduce_sum(tf.cast(state, tf.float32) * weights, 1) for state in hidden_states]
+        return tf.concat(means, axis=1)
 
     def _log_mel(self, frames: tf.Tensor) -> tf.Tensor:
-        frames *= np.hanning(_FRAME + 1)[:-1].astype("float32")
+        """Returns the frames' log-mel spectrogram, scaled as Whisper does to about -1 to 1."""
+        frames *= periodic_hann_window(_FRAME_LENGTH)
         if self.uses_fft:
-            power = power_spectra(frames, _FRAME)
+            power = power_spectra(frames, _FRAME_LENGTH)
         else:
-            basis = np.fft.rfft(np.eye(_FRAME)).astype("complex64")
-            power = tf.square(frames @ basis.real) + tf.square(frames @ basis.imag)
-        levels = tf.math.log(tf.maximum(power @ self._filters, 1e-10)) / np.float32(np.log(10))
-        floor = tf.reduce_max(levels, [1, 2], keepdims=True) - _DECADES
-        return (tf.maximum(levels, floor) + 4) / 4
+            fourier_basis = np.fft.rfft(np.eye(_FRAME_LENGTH)).astype("complex64")
+            power = tf.square(frames @ fourier_basis.real) + tf.square(frames @ fourier_basis.imag)
+        mel_power = tf.maximum(power @ self._filters, _POWER_FLOOR)
+        decades = tf.math.log(mel_power) / np.float32(np.log(10))
+        floor = tf.reduce_max(decades, axis=[1, 2], keepdims=True) - _DECADES_KEPT
+        return (tf.maximum(decades, floor) + 4) / 4
 
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "sizes": dict(self._sizes)}
+    def _token_weights(self, frames: tf.Tensor) -> tf.Tensor:
+        """Returns each token's share in the means over time, as (batch, tokens, 1)."""
+        if self.ignores_silence:
+            peaks = tf.reduce_max(tf.abs(frames[:, ::_FRAMES_PER_TOKEN]), axis=2)
+            weights = tf.cast(peaks > 0, tf.float32) + _WEIGHT_OF_SILENCE
+        else:
+            weights = tf.ones_like(frames[:, ::_FRAMES_PER_TOKEN, 0])
+        shares = weights / tf.reduce_sum(weights, axis=1, keepdims=True)
+        return shares[..., None]
+
+    def _build_convolution(self, name: str, input_channels: int, stride: int) -> keras.Layer:
+        """Returns one of the two convolutions before the blocks, with its weights made."""
+        layer = keras.layers.Conv1D(
+            filters=self.sizes["channels"],
+            kernel_size=3,
+            strides=stride,
+            activation="gelu",
+            kernel_initializer="zeros",
+            name=name,
+            dtype=self.dtype_policy,
+        )
+        layer.build((None, None, input_channels))
+        return layer
+
+    def _build_block(self, name: str) -> EncoderBlock:
+        """Returns one transformer block, with its weights made."""
+        return EncoderBlock(
+            width=self.sizes["channels"],
+            heads=self.sizes["heads"],
+            inner_width=self.sizes["inner"],
+            epsilon=_NORM_EPSILON,
+            query_bias=True,
+            key_bias=False,
+            value_bias=True,
+            name=name,
+            dtype=self.dtype_policy,
+        )
+
+
+def _centred_frames(waveforms: tf.Tensor) -> tf.Tensor:
+    """Cuts waveforms into frames that are centred on every hop, without the last, as in Whisper."""
+    waveforms = pad_to_length(waveforms, _FRAME_LENGTH)
+    margin = _FRAME_LENGTH // 2
+    padded = tf.pad(waveforms, [[0, 0], [margin, margin]], "REFLECT")
+    return split_into_frames(padded, _FRAME_LENGTH, _HOP)[:, :-1]
 
 
 def _slaney_filters(mels: int) -> np.ndarray:
-    """Of equal area, on a scale that is linear up to 1 kHz, or 15 mel, and logarithmic above."""
-    growth = np.log(6.4) / 27
-    steps = np.linspace(0, 15 + np.log(_RATE / 2000) / growth, mels + 2)
-    edges = np.where(steps < 15, steps * 1000 / 15, 1000 * np.exp((steps - 15) * growth))
-    filters = triangles(np.fft.rfftfreq(_FRAME, 1 / _RATE), edges)
-    return (filters * 2 / (edges[2:] - edges[:-2])).astype("float32")
+    """Returns a matrix (frequencies, mels) of filters of equal area on Slaney's mel scale."""
+    highest_mel = _KNEE_MEL + np.log(_SAMPLE_RATE / 2 / _KNEE_HZ) / _LOG_HZ_PER_MEL
+    edge_mels = np.linspace(0, highest_mel, mels + 2)
+    linear_hz = edge_mels * _KNEE_HZ / _KNEE_MEL
+    logarithmic_hz = _KNEE_HZ * np.exp((edge_mels - _KNEE_MEL) * _LOG_HZ_PER_MEL)
+    edges_hz = np.where(edge_mels < _KNEE_MEL, linear_hz, logarithmic_hz)
+    filters = triangular_filters(np.fft.rfftfreq(_FRAME_LENGTH, 1 / _SAMPLE_RATE), edges_hz)
+    band_widths = edges_hz[2:] - edges_hz[:-2]
+    return (filters * 2 / band_widths).astype("float32")

@@ -1,0 +1,147 @@
+"""Works out how a model from elsewhere is called, and which of its outputs is the embedding."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import keras
+import tensorflow as tf
+
+from tfloop.errors import InputError, listing, nearest
+
+# A model's input or output, of which only the shape and the type are needed.
+TensorLike: TypeAlias = tf.Tensor | tf.TensorSpec | keras.KerasTensor
+
+
+class _KnownModel(NamedTuple):
+    """A published model that does not state its sample rate, and is recognized by its sizes.
+
+    Attributes:
+        sizes: The samples that it takes, or None for any number, and the widths of some outputs.
+    """
+
+    sizes: set[int | None]
+    sample_rate: int
+
+
+_KNOWN_MODELS = (
+    _KnownModel({None, 1024, 521}, 16_000),  # YAMNet.
+    _KnownModel({160_000, 1280}, 32_000),  # Perch.
+    _KnownModel({160_000, 1536}, 32_000),  # Perch 2.
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    """How a model is called, and which of its outputs is the embedding. It is stored with a run.
+
+    Attributes:
+        shape: The shape of the input: (samples,), (batch, samples) or (batch, samples, 1).
+        output: The name of the output that is the embedding.
+        width: The size of that output's last axis.
+        sample_rate: The sample rate in Hz, or None if it is not known.
+    """
+
+    shape: list[int | None]
+    output: str
+    width: int
+    sample_rate: int | None
+
+    @property
+    def has_batch_axis(self) -> bool:
+        """Whether the input has an axis for the batch, even if only for a batch of one."""
+        return len(self.shape) > 1
+
+    @property
+    def samples(self) -> int | None:
+        """The number of samples that the model takes, or None if it takes any."""
+        return self.shape[1] if self.has_batch_axis else self.shape[0]
+
+
+def outputs_by_name(outputs: Any) -> dict[str, TensorLike]:
+    """Returns a model's outputs, however they are nested, by the names that a signature would give.
+
+    They are in the order of `tf.nest.flatten`.
+    """
+    if isinstance(outputs, Mapping):
+        return {name: outputs[name] for name in sorted(outputs)}
+    return {f"output_{number}": output for number, output in enumerate(tf.nest.flatten(outputs))}
+
+
+def waveform_shape(path: str, inputs: Sequence[TensorLike]) -> list[int | None]:
+    """Returns the shape of a model's only input, and refuses a model that takes no waveforms."""
+    if len(inputs) == 1 and inputs[0].dtype == "float32":
+        stated_shape = tf.TensorShape(inputs[0].shape)
+        shape = [None] if stated_shape.rank is None else stated_shape.as_list()
+        is_one_clip = len(shape) == 1
+        is_batch = len(shape) in (2, 3) and shape[0] in (None, 1)
+        is_mono = shape[2:] in ([], [1])
+        if is_one_clip or (is_batch and is_mono):
+            return shape
+    descriptions = [f"{tf.as_dtype(tensor.dtype).name} {tensor.shape}" for tensor in inputs]
+    raise InputError(
+        f"{path} takes {listing(descriptions)}, but a backbone takes float32 waveforms: "
+        "(batch, samples), or (samples,) for one clip."
+    )
+
+
+def infer_interface(
+    path: str,
+    input_shape: list[int | None],
+    outputs: Mapping[str, TensorLike],
+    output_name: str | None,
+    sample_rate: int | None,
+) -> Interface:
+    """Returns a model's interface, with the embedding and the sample rate guessed if not given.
+
+    Args:
+        path: The model's path, for messages.
+        input_shape: What `waveform_shape` returned.
+        outputs: What `outputs_by_name` returned.
+        output_name: The output that the user chose as the embedding, if any.
+        sample_rate: The sample rate that the model states, if any.
+    """
+    widths = {name: _last_size(output) for name, output in outputs.items()}
+    output_name = output_name or _guess_embedding(list(outputs))
+    if output_name not in outputs:
+        descriptions = [f"{name} {output.shape}" for name, output in outputs.items()]
+        raise InputError(
+            f"Which output of {path} is the embedding? It has {listing(descriptions)}. Name one "
+            f"with --backbone_output.{nearest(output_name, outputs)}"
+        )
+    width = widths[output_name]
+    if not width:
+        raise InputError(
+            f"The output {output_name} of {path} has no fixed width, so it is no embedding."
+        )
+    interface = Interface(input_shape, output_name, width, sample_rate)
+    if sample_rate:
+        return interface
+    known_rate = _rate_of_known_model({interface.samples, *widths.values()})
+    return dataclasses.replace(interface, sample_rate=known_rate)
+
+
+def _last_size(output: TensorLike) -> int | None:
+    """Returns the size of an output's last axis, or None if it has none or that is unknown."""
+    shape = tf.TensorShape(output.shape)
+    return shape[-1] if shape.rank else None
+
+
+def _guess_embedding(names: list[str]) -> str:
+    """Returns the name of the output that must be the embedding, or "" if that is unclear."""
+    called_embedding = [name for name in names if name.lower() in ("embedding", "embeddings")]
+    called_similarly = [name for name in names if "embed" in name.lower()]
+    # Where outputs have no names, scores come first and embeddings second, as in YAMNet.
+    second_unnamed = [name for name in names if name == "output_1"]
+    for candidates in (names, called_embedding, called_similarly, second_unnamed):
+        if len(candidates) == 1:
+            return candidates[0]
+    return ""
+
+
+def _rate_of_known_model(sizes: set[int | None]) -> int | None:
+    """Returns the sample rate of the published model that has these sizes, if there is one."""
+    for model in _KNOWN_MODELS:
+        if model.sizes <= sizes:
+            return model.sample_rate
+    return None

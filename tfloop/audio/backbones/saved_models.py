@@ -1,0 +1,111 @@
+"""Takes the graph of an embedding out of a SavedModel, with the weights as constants."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+from tfloop.audio.backbones.interface import (
+    Interface,
+    infer_interface,
+    outputs_by_name,
+    waveform_shape,
+)
+from tfloop.audio.backbones.model_files import LONGEST_CAUSE
+from tfloop.errors import InputError, one_line
+
+# What `tf.saved_model.load` returns: an object with whichever attributes its author saved.
+_LoadedModel = Any
+
+
+class FrozenGraph(NamedTuple):
+    """A graph without variables, from waveforms to an embedding.
+
+    Attributes:
+        input_name: The name of the tensor that takes the waveforms.
+        output_name: The name of the tensor that gives the embedding.
+        serialized: The graph, as a serialized GraphDef.
+    """
+
+    interface: Interface
+    input_name: str
+    output_name: str
+    serialized: bytes
+
+
+def freeze(path: str, output: str | None) -> FrozenGraph:
+    """Loads a SavedModel, and returns the part of it that computes the embedding.
+
+    `output` names the embedding among the model's outputs. If it is None, that is guessed.
+    """
+    try:
+        with tf.device("CPU:0"):
+            loaded = tf.saved_model.load(path)
+    except Exception as error:  # Damage and unknown ops show as errors of many kinds.
+        cause = one_line(error)[:LONGEST_CAUSE]
+        raise InputError(f"TensorFlow cannot load {path}: {cause}") from error
+    function = _main_function(path, loaded)
+    arguments = tf.nest.flatten(function.structured_input_signature)
+    inputs = [argument for argument in arguments if isinstance(argument, tf.TensorSpec)]
+    outputs = outputs_by_name(function.structured_outputs)
+    sample_rate = _stated_rate(path, loaded)
+    interface = infer_interface(path, waveform_shape(path, inputs), outputs, output, sample_rate)
+
+    try:
+        frozen = convert_variables_to_constants_v2(function, lower_control_flow=False)
+    except Exception as error:  # These errors are of many kinds too.
+        cause = one_line(error)[:LONGEST_CAUSE]
+        raise InputError(f"Cannot take the graph out of {path}: {cause}") from error
+    input_name = frozen.inputs[0].name
+    output_name = frozen.outputs[list(outputs).index(interface.output)].name
+    graph = _prune(frozen.graph.as_graph_def(), output_name)
+    placeholders = [node for node in graph.node if node.op == "Placeholder"]
+    if len(placeholders) != 1:
+        raise InputError(f"The embedding of {path} needs a table or an asset, which is not kept.")
+    serialized = graph.SerializeToString(deterministic=True)
+    return FrozenGraph(interface, input_name, output_name, serialized)
+
+
+def _main_function(path: str, loaded: _LoadedModel) -> tf.types.experimental.ConcreteFunction:
+    """Returns the function by which a SavedModel is meant to be called."""
+    signatures = dict(loaded.signatures)
+    if "serving_default" in signatures:
+        return signatures["serving_default"]
+    if signatures:
+        return next(iter(signatures.values()))
+    for name in ("infer_tf", "__call__"):
+        function: Any = getattr(loaded, name, None)
+        input_signature = getattr(function, "input_signature", None)
+        if input_signature:
+            return function.get_concrete_function(*input_signature)
+    raise InputError(f"{path} has no signature. Save it with one that takes float32 waveforms.")
+
+
+def _stated_rate(path: str, loaded: _LoadedModel) -> int | None:
+    """Returns the sample rate in a SavedModel's `sample_rate` or its metadata.json, if any."""
+    if tf.is_tensor(getattr(loaded, "sample_rate", None)):
+        return int(loaded.sample_rate.numpy())
+    try:
+        metadata = json.loads(Path(path, "metadata.json").read_bytes())
+        return int(metadata["sample_rate"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _prune(graph: tf.compat.v1.GraphDef, output_name: str) -> tf.compat.v1.GraphDef:
+    """Returns the part of a graph that one output needs, placed on no particular device."""
+    # Edges that carry no data tie in the other outputs' tables. Only old-style loops need them.
+    has_old_style_loops = any(node.op in ("Enter", "Switch") for node in graph.node)
+    if not has_old_style_loops:
+        for node in graph.node:
+            node.input[:] = [name for name in node.input if not name.startswith("^")]
+    output_node = output_name.partition(":")[0]
+    pruned = tf.compat.v1.graph_util.extract_sub_graph(graph, [output_node])
+    for node in pruned.node:
+        node.device = ""
+    for function in pruned.library.function:
+        for node in function.node_def:
+            node.device = ""
+    return pruned

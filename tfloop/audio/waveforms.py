@@ -1,0 +1,94 @@
+"""The steps that front ends share, from waveforms to the power in mel bands.
+
+Those that take tensors run in a graph, where the length of the waveforms may be unknown.
+"""
+
+import math
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfloop.errors import InputError
+from tfloop.keras_internals.exact_inputs import HALF_PRECISION
+
+# The shape of a tensor as Keras gives it, with None for a size that is not known.
+Shape = tuple[int | None, ...]
+
+
+def exact_samples(waveforms: tf.Tensor, layer: keras.Layer) -> tf.Tensor:
+    """Returns the waveforms as float32, and refuses any that were rounded on the way to `layer`."""
+    if waveforms.dtype.name in HALF_PRECISION:
+        raise InputError(
+            f"{type(layer).__name__} got samples rounded to {waveforms.dtype.name}, which spoils "
+            "quiet bands. Give dtype='float32' to the layers before it, and autocast=False to "
+            "those that hold it."
+        )
+    return tf.cast(waveforms, tf.float32)
+
+
+def length_of(sequences: tf.Tensor) -> int | tf.Tensor:
+    """Returns the size of the axis after the batch's, as an int if it is known while tracing."""
+    if sequences.shape[1] is None:
+        return tf.shape(sequences)[1]
+    return sequences.shape[1]
+
+
+def pad_to_length(waveforms: tf.Tensor, samples: int) -> tf.Tensor:
+    """Appends zeros to waveforms (batch, samples) that have fewer than `samples` samples."""
+    known_length = waveforms.shape[1]
+    if known_length is None:
+        lacking = tf.maximum(samples - length_of(waveforms), 0)
+    elif known_length < samples:
+        lacking = samples - known_length
+    else:
+        return waveforms
+    return tf.pad(waveforms, [[0, 0], [0, lacking]])
+
+
+def split_into_frames(waveforms: tf.Tensor, frame_length: int, hop: int) -> tf.Tensor:
+    """Cuts waveforms (batch, samples) into frames (batch, frames, frame_length), `hop` apart.
+
+    The result is that of `tf.signal.frame`, which is slow because it copies sample by sample
+    unless the hop divides the frame. Here the waveform is folded into rows of one hop each, and a
+    frame is put together from consecutive rows.
+    """
+    rows_per_frame = math.ceil(frame_length / hop)
+    frame_count = (length_of(waveforms) - frame_length) // hop + 1
+    row_count = frame_count + rows_per_frame - 1
+    padded = tf.pad(waveforms, [[0, 0], [0, hop]])
+    rows = tf.reshape(padded[:, : row_count * hop], [-1, row_count, hop])
+    parts = []
+    for row in range(rows_per_frame):
+        part_length = min(hop, frame_length - row * hop)
+        parts.append(rows[:, row : row + frame_count, :part_length])
+    return tf.concat(parts, axis=2)
+
+
+def power_spectra(frames: tf.Tensor, fft_length: int) -> tf.Tensor:
+    """Returns the squared magnitudes of each frame's Fourier transform."""
+    spectra = tf.signal.rfft(frames, [fft_length])
+    return tf.square(tf.math.real(spectra)) + tf.square(tf.math.imag(spectra))
+
+
+def next_power_of_two(number: int) -> int:
+    """Returns the smallest power of two that is at least `number`."""
+    return 1 << (number - 1).bit_length()
+
+
+def periodic_hann_window(length: int) -> np.ndarray:
+    """Returns a Hann window whose period is `length` samples, as float32."""
+    return np.hanning(length + 1)[:-1].astype("float32")
+
+
+def triangular_filters(frequencies: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Returns a filter bank as a matrix (frequencies, bands), with two bands fewer than edges.
+
+    Each band rises from 0 at one edge to 1 at the next, and falls to 0 at the third.
+    """
+    low = edges[:-2]
+    peak = edges[1:-1]
+    high = edges[2:]
+    rising = (frequencies[:, None] - low) / (peak - low)
+    falling = (high - frequencies[:, None]) / (high - peak)
+    return np.maximum(0, np.minimum(rising, falling))
