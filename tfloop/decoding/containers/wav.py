@@ -112,7 +112,7 @@ def is_cut(data: FileBytes, layout: Layout) -> bool:
 def _read_usual_layout(data: bytes | memoryview) -> Layout | None:
     """Returns what `read_layout` does if the header has its usual 44 bytes, and otherwise None.
 
-    It takes half the time, which counts when every record of a data set is indexed.
+    It is quicker, which counts when every record of a data set is indexed.
     """
     if len(data) < _USUAL_HEADER.size:
         return None
