@@ -15,7 +15,7 @@ from support import assert_same_weights, batched, dense, tagged
 
 import tfloop
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.loop.steps import update
+from tfloop.loop.steps import gradient_sums
 
 L = keras.layers
 
@@ -101,7 +101,7 @@ def test_no_layer_gets_an_empty_batch_and_no_stand_in_row_counts(strategy):
 def test_large_gradients_go_in_buckets_that_need_not_wait_for_each_other(strategy, monkeypatch):
     if strategy.num_replicas_in_sync == 1:
         pytest.skip("one device reduces nothing")
-    monkeypatch.setattr(update, "_BUCKET_BYTES", 300)
+    monkeypatch.setattr(gradient_sums, "_BUCKET_BYTES", 300)
 
     def model():
         return dense(3, L.Dense(8, kernel_initializer="identity"))
@@ -112,9 +112,9 @@ def test_large_gradients_go_in_buckets_that_need_not_wait_for_each_other(strateg
     expected = plain_loop(model(), adamw(), batched(data, 8))
     assert_same_weights(trainer.model.get_weights(), expected, 1e-5)
 
-    feed = trainer._feeds.feed("train", batched(data, 8), None)
-    block = trainer._train_blocks(feed)[1](0).run
-    graph = block.get_concrete_function(feed.one_pass(), np.int32(1)).graph
+    job = trainer._make_job(batched(data, 8))
+    block = job.block_at(0).run
+    graph = block.get_concrete_function(job.train.one_pass(), np.int32(1)).graph
     (loop,) = (op for op in graph.get_operations() if op.type == "While")
     ops = loop._body_graph.get_operations()
     reductions = [op for op in ops if op.type == "CollectiveReduceV2"]

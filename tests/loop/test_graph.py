@@ -124,7 +124,7 @@ def test_one_reduction_a_step_and_two_read_backs_a_log_interval(accum):
             jit_compile=False,
         )
     data = batched(tagged(16), 4).repeat()
-    trainer._train_blocks(trainer._feeds.feed("train", data, None, running=True))
+    trainer._make_job(data, steps_per_epoch=20)
     before = across.reductions
     found = nodes(block_of(trainer).run, iter(data), np.int32(1))
     assert across.reductions - before == 1

@@ -105,7 +105,7 @@ def test_a_waiting_group_stays_as_it_is_and_gets_no_gradient():
     def traced(block):
         (graph,) = block.run._list_all_concrete_functions()
         nodes = [n for f in graph.graph.as_graph_def().library.function for n in f.node_def]
-        return sum(n.op == "MatMul" for n in nodes), [w.shape for w in block._reached]
+        return sum(n.op == "MatMul" for n in nodes), [w.shape for w in block._weights_with_gradient]
 
     (waiting, exchanged), (thawed, _) = map(traced, trainer._blocks.values())
     # For each replica: three products forwards, and one or five backwards.

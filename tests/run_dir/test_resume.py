@@ -248,7 +248,9 @@ def test_memory_and_traces_are_flat_over_200_epochs(tmp_path):
     functions = [block.run for block in trainer._blocks.values()]
     functions += [block.validate for block in evaluator.blocks.values()]
     functions += [
-        f for m in (trainer._state.metrics, evaluator.metrics) for f in (m._read, m._traced_reset)
+        f
+        for m in (trainer._state.metrics, evaluator.metrics)
+        for f in (m._traced_results, m._traced_reset)
     ]
     assert [f.experimental_get_tracing_count() for f in functions] == [1] * 6
 

@@ -2,60 +2,42 @@
 
 Keras's `apply` reduces the gradients itself, after clipping each replica's, and writes through
 the strategy, which neither a condition nor XLA can hold. This is the one place that overrides
-its private hooks, to leave just the optimizer's arithmetic.
+its private hooks, to leave just the optimizer's arithmetic. All but `check` runs in a graph.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tfloop.errors import InputError
+from tfloop.keras_internals.optimizer_settings import counters
 
-_OWN_FEATURES = {
+# The optimizer's settings for what tfloop does itself, each with what to use in its place.
+_REPLACED_SETTINGS = {
     "gradient_accumulation_steps": "Trainer(accum_steps=...)",
     "use_ema": "Trainer(ema_decay=...)",
     "loss_scale_factor": "the mixed_float16 policy, under which tfloop scales the loss itself,",
 }
 
 
-class _Local(keras.optimizers.Optimizer):
-    """Comes between a concrete optimizer and Keras's TensorFlow base class."""
+class Part(NamedTuple):
+    """Some weights that share a multiple of the learning rate and a first step.
 
-    _keys: dict[int, Any]
-    _guard: Callable[[Any, tf.Tensor], tf.Tensor]
-    _group_rate: tf.Tensor
+    Attributes:
+        indices: Their positions among the weights that `step` is given.
+        rate_scale: Their multiple of the learning rate.
+        counters: If they began to train late, what stands in for the optimizer's own counters.
+    """
 
-    def _get_current_learning_rate(self) -> tf.Tensor:
-        return self._group_rate
-
-    def assign(self, variable: Any, value: Any) -> None:
-        # Guarded at once: were the weights to need the unguarded slots, XLA would copy each slot.
-        variable.assign(self._guard(variable, tf.cast(value, variable.dtype)))
-
-    def assign_add(self, variable: Any, value: Any) -> None:
-        self.assign(variable, variable + tf.cast(value, variable.dtype))
-
-    def assign_sub(self, variable: Any, value: Any) -> None:
-        self.assign(variable, variable - tf.cast(value, variable.dtype))
-
-    def _var_key(self, variable: Any) -> Any:
-        return self._keys[id(variable)]
-
-    def _apply_weight_decay(self, variables: Any) -> None:
-        for variable in variables if self.weight_decay is not None else ():
-            if self._use_weight_decay(variable):
-                rate = tf.cast(self.learning_rate, variable.dtype)
-                variable.assign_sub(variable * self.weight_decay * rate)
-
-    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
-        for gradient, variable in zip(grads, variables):
-            self.update_step(gradient, variable, learning_rate)
+    indices: list[int]
+    rate_scale: float
+    counters: Sequence[tf.Variable]
 
 
-def check(optimizer: Any) -> None:
-    """Refuses what an optimizer cannot do rightly on several replicas."""
+def check(optimizer: object) -> None:
+    """Refuses anything but an optimizer that works rightly on several replicas."""
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise InputError(f"The optimizer must be a Keras 3 optimizer object, not {optimizer!r}.")
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
@@ -68,22 +50,9 @@ def check(optimizer: Any) -> None:
             "tfloop takes one plain optimizer, not a MultiOptimizer. To give some layers another "
             "rate or a later start, pass Trainer(parameter_groups=[tfloop.ParameterGroup(...)])."
         )
-    for feature, replacement in _OWN_FEATURES.items():
-        if getattr(optimizer, feature, None):
-            raise InputError(f"Use {replacement} instead of the optimizer's {feature}.")
-
-
-def counters(optimizer: keras.optimizers.Optimizer) -> list[keras.Variable]:
-    """Its variables that may serve all weights at once, such as the number of steps."""
-    return [v for v in optimizer.variables if v.ndim == 0 and v is not optimizer._learning_rate]
-
-
-class Part(NamedTuple):
-    """Some weights, by their places, that share a multiple of the rate and a first step."""
-
-    places: list[int]
-    scale: float
-    counters: Sequence[tf.Variable]  # In place of the optimizer's own, if they began later.
+    for setting, replacement in _REPLACED_SETTINGS.items():
+        if getattr(optimizer, setting, None):
+            raise InputError(f"Use {replacement} instead of the optimizer's {setting}.")
 
 
 def step(
@@ -91,56 +60,147 @@ def step(
     weights: Sequence[keras.Variable],
     gradients: Sequence[tf.Tensor],
     parts: Sequence[Part],
-    own: Callable[[Sequence[Any]], list[tf.Variable]],
+    copies_of: Callable[[Sequence[keras.Variable]], list[tf.Variable]],
     step_ok: tf.Tensor,
 ) -> tf.Tensor:
-    """Changes one replica's copies, which `own` gives, if `step_ok`. Returns the learning rate."""
-    variables, shared = [*weights, *optimizer.variables], counters(optimizer)
-    usual = dict(zip(map(id, variables), own(variables)))
-    every = [*usual.values(), *(copy for part in parts for copy in own(part.counters))]
-    old = {id(copy): copy.read_value() for copy in every}
-    with _holding(variables, [old[id(copy)] for copy in usual.values()]):
+    """Takes one step of the optimizer on one replica, and returns the learning rate that it used.
+
+    Args:
+        optimizer: A built optimizer.
+        weights: The weights to update.
+        gradients: One for each weight, averaged over all replicas already.
+        parts: Divides the weights by their rates and first steps.
+        copies_of: Returns this replica's copies of some variables. Only those are changed.
+        step_ok: A boolean scalar. If it is false, every variable keeps its value.
+    """
+    variables = [*weights, *optimizer.variables]
+    copies = copies_of(variables)
+    late_counters = [copy for part in parts for copy in copies_of(part.counters)]
+    # All parts start from these values, and nothing is written until the last has had its turn.
+    old_values = {id(copy): copy.read_value() for copy in (*copies, *late_counters)}
+    with _stateless_scope(variables, [old_values[id(copy)] for copy in copies]):
         rate = tf.convert_to_tensor(optimizer.learning_rate)
-    changes: dict[str, Any] = {}
+
+    overrides: dict[str, object] = {}
     if optimizer.global_clipnorm and len(parts) > 1:  # That norm is over all parts.
-        gradients, changes = optimizer._clip_gradients(gradients), {"global_clipnorm": None}
-    new = {}
+        gradients = optimizer._clip_gradients(gradients)
+        overrides["global_clipnorm"] = None
+
+    assignments = {}  # By the copy's id, so that one that several parts change is written once.
     for part in parts:
-        copies = {**usual, **dict(zip(map(id, shared), own(part.counters)))}.values()
-        before = [old[id(copy)] for copy in copies]
-        changes["_group_rate"] = rate if part.scale == 1 else rate * part.scale
-        pairs = [(gradients[place], weights[place]) for place in part.places]
-        after = _next_values(optimizer, changes, pairs, variables, before, step_ok)
-        new.update({id(c): (c, a) for c, b, a in zip(copies, before, after) if a is not b})
-    for copy, value in new.values():
-        copy.assign(value)
+        stand_ins = dict(zip(map(id, counters(optimizer)), copies_of(part.counters)))
+        part_copies = [
+            stand_ins.get(id(variable), copy) for variable, copy in zip(variables, copies)
+        ]
+        before = [old_values[id(copy)] for copy in part_copies]
+        overrides["_part_rate"] = rate if part.rate_scale == 1 else rate * part.rate_scale
+        after = _values_after_step(
+            optimizer,
+            overrides,
+            weights=[weights[index] for index in part.indices],
+            gradients=[gradients[index] for index in part.indices],
+            variables=variables,
+            values=before,
+            step_ok=step_ok,
+        )
+        for copy, old_value, new_value in zip(part_copies, before, after):
+            if new_value is not old_value:
+                assignments[id(copy)] = (copy, new_value)
+    for copy, new_value in assignments.values():
+        copy.assign(new_value)
     return tf.cast(rate, tf.float32)
 
 
-def _next_values(
+def _values_after_step(
     optimizer: keras.optimizers.Optimizer,
-    changes: dict[str, Any],
-    pairs: Sequence[tuple[tf.Tensor, keras.Variable]],
+    overrides: Mapping[str, object],
+    *,
+    weights: list[keras.Variable],
+    gradients: list[tf.Tensor],
     variables: Sequence[keras.Variable],
     values: Sequence[tf.Tensor],
     step_ok: tf.Tensor,
 ) -> list[tf.Tensor]:
-    """The `values` of `variables` after a step; or, unless `step_ok`, the old ones."""
-    before = {id(variable): value for variable, value in zip(variables, values)}
-    guarded = dict(before)
+    """Returns what `variables`, which hold `values`, would hold after a step on `weights`.
 
-    def guard(variable: Any, value: tf.Tensor) -> tf.Tensor:
-        if value is not guarded[id(variable)]:
-            guarded[id(variable)] = tf.where(step_ok, value, before[id(variable)])
-        return guarded[id(variable)]
+    No variable is changed. Unless `step_ok` is true, the results equal `values`. The optimizer acts
+    as if it had the attributes in `overrides`.
+    """
+    guard = _Guard(variables, values, step_ok)
+    keys = {id(weight): optimizer._var_key(weight) for weight in weights}
+    # A twin that shares the optimizer's attributes, and has `_Local` among its bases.
+    local_class = type("Local", (type(optimizer), _Local), {})
+    local: _Local = object.__new__(local_class)
+    local.__dict__.update(optimizer.__dict__, _keys=keys, _guard=guard, **overrides)
+    with _stateless_scope(variables, values) as scope:
+        local.apply(gradients, weights)
+    return [guard.select(variable, scope.get_current_value(variable)) for variable in variables]
 
-    local: Any = object.__new__(type("Local", (type(optimizer), _Local), {}))
-    keys = {id(weight): optimizer._var_key(weight) for _, weight in pairs}
-    local.__dict__.update(optimizer.__dict__, _keys=keys, _guard=guard, **changes)
-    with _holding(variables, values) as scope:
-        local.apply(*map(list, zip(*pairs)))
-    return [guard(v, scope.get_current_value(v)) for v in variables]
 
-
-def _holding(variables: Sequence[keras.Variable], values: Sequence[tf.Tensor]) -> Any:
+def _stateless_scope(
+    variables: Sequence[keras.Variable], values: Sequence[tf.Tensor]
+) -> keras.StatelessScope:
+    """Returns a scope in which `variables` seem to hold `values`, and writes are only recorded."""
     return keras.StatelessScope(list(zip(variables, values)), initialize_variables=False)
+
+
+class _Guard:
+    """Chooses between a variable's new value and its value before the step, by `step_ok`."""
+
+    def __init__(
+        self, variables: Sequence[keras.Variable], values: Sequence[tf.Tensor], step_ok: tf.Tensor
+    ) -> None:
+        self._step_ok = step_ok
+        self._before = {id(variable): value for variable, value in zip(variables, values)}
+        self._selected = dict(self._before)
+
+    def select(self, variable: keras.Variable, value: tf.Tensor) -> tf.Tensor:
+        """Returns the guarded `value`. No op is added for one that is unchanged or guarded."""
+        key = id(variable)
+        if value is not self._selected[key]:
+            self._selected[key] = tf.where(self._step_ok, value, self._before[key])
+        return self._selected[key]
+
+
+class _Local(keras.optimizers.Optimizer):
+    """Comes between a concrete optimizer and Keras's TensorFlow base class.
+
+    It replaces the methods of that base class which reach for the strategy.
+    """
+
+    _keys: dict[int, Hashable]  # By each weight's id, the key under which its slots are found.
+    _guard: _Guard
+    _part_rate: tf.Tensor
+
+    def assign(self, variable: keras.Variable, value: tf.Tensor) -> None:
+        # Guarded at once: were the weights to need the unguarded slots, XLA would copy each slot.
+        variable.assign(self._guard.select(variable, tf.cast(value, variable.dtype)))
+
+    def assign_add(self, variable: keras.Variable, value: tf.Tensor) -> None:
+        self.assign(variable, variable + tf.cast(value, variable.dtype))
+
+    def assign_sub(self, variable: keras.Variable, value: tf.Tensor) -> None:
+        self.assign(variable, variable - tf.cast(value, variable.dtype))
+
+    def _get_current_learning_rate(self) -> tf.Tensor:
+        return self._part_rate
+
+    def _var_key(self, variable: keras.Variable) -> Hashable:
+        return self._keys[id(variable)]
+
+    def _apply_weight_decay(self, variables: Sequence[keras.Variable]) -> None:
+        if self.weight_decay is None:
+            return
+        for variable in variables:
+            if self._use_weight_decay(variable):
+                rate = tf.cast(self.learning_rate, variable.dtype)
+                variable.assign_sub(variable * self.weight_decay * rate)
+
+    def _backend_update_step(
+        self,
+        grads: Sequence[tf.Tensor],
+        variables: Sequence[keras.Variable],
+        learning_rate: tf.Tensor,
+    ) -> None:
+        for gradient, variable in zip(grads, variables):
+            self.update_step(gradient, variable, learning_rate)

@@ -12,6 +12,8 @@ _BESIDES = "besides those at the ends of epochs."
 
 @dataclasses.dataclass(frozen=True)
 class TrainerConfig:
+    """The options of a `Trainer`. One that is `free` may change when a run is resumed."""
+
     log_interval: int = option(50, "Steps between readings of the metrics.", least=1, free=True)
     clip_norm: float | None = option(None, "Clip the averaged gradient to this norm.", above=0)
     accum_steps: int = option(1, "Batches per step.", least=1)
@@ -53,12 +55,17 @@ class TrainerConfig:
     seed: int | None = option(None, "Seeds order, augmentation and dropout.", least=0)
 
     def check(self) -> None:
+        """Refuses a value that breaks its option's rule."""
         for name, rule in options.options_of(self).items():
-            if isinstance(rule.least, int):
-                require_count(name, getattr(self, name), rule.least)
+            if isinstance(rule.least, int):  # A whole bound marks an option that is a count.
+                require_count(name, getattr(self, name), least=rule.least)
         options.check(self)
 
 
 def require_count(name: str, value: Any, least: int = 1) -> None:
-    if value is not None and (not hasattr(value, "__index__") or value < least):
+    """Refuses the argument `name` unless it is None, or a whole number of at least `least`."""
+    if value is None:
+        return
+    is_whole = hasattr(value, "__index__")  # NumPy's integers count too.
+    if not is_whole or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")

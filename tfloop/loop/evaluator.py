@@ -1,10 +1,10 @@
 """The host side of validation and prediction: one pass over a feed."""
 
+import copy
 import functools
-import operator
+import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
 
 import keras
 import numpy as np
@@ -12,32 +12,38 @@ import tensorflow as tf
 
 from tfloop.cluster import gpus
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.data.batch import map_present
 from tfloop.data.feeds.feed import Feed
 from tfloop.errors import InputError
-from tfloop.loop import out_of_memory
+from tfloop.loop import out_of_memory, prediction
 from tfloop.loop.config import TrainerConfig
 from tfloop.loop.state.head_metrics import metrics_for
 from tfloop.loop.state.metric_set import MetricSet
 from tfloop.loop.state.model_variables import ModelVariables
 from tfloop.loop.steps import blocks
+from tfloop.loop.steps.blocks import Nest
 from tfloop.loop.steps.dry_run import DryRun
-from tfloop.loop.steps.inference_step import InferenceBlock, Rows
+from tfloop.loop.steps.inference_step import InferenceBlock, ReplicaPrediction, Rows
 from tfloop.loop.steps.window_pooling import WindowPooling
 from tfloop.tasks import Task
 from tfloop.tracking.display import Display
-
-# Predictions stay on the devices until there are this many, or they have taken this long.
-_BLOCK_BYTES, _MOST_BATCHES, _BLOCK_SECONDS = 32 << 20, 32, 2
 
 
 class Evaluator:
     """Runs a model without training it, with the weights that validation uses.
 
-    With a false `tf32`, GPUs compute without TF32, whatever the process allows.
-    """
+    Every worker must call `evaluate` or `predict` when one does, and all get the whole result.
 
-    metrics: MetricSet  # Made for the first labelled feed.
+    Args:
+        group: The replicas.
+        model: The model, built or not.
+        task: Gives the outputs, the loss and the metrics. It is never changed.
+        config: The trainer's options, or by default the usual ones.
+        tf32: If it is false, GPUs compute without TF32, whatever the process allows.
+
+    Attributes:
+        task: The given task, or the copy of it that `task_for` has made.
+        blocks: The compiled blocks so far, which are kept so that each is traced only once.
+    """
 
     def __init__(
         self,
@@ -48,36 +54,70 @@ class Evaluator:
         *,
         tf32: bool = True,
     ) -> None:
-        self.group, self.model, self.task = group, model, task
+        self.group = group
+        self.model = model
+        self.task = task
+        self.blocks: dict[Hashable, InferenceBlock] = {}
         self._config = config or TrainerConfig()
         self._tf32 = tf32
-        self.blocks: dict[Any, InferenceBlock] = {}
+        self._metrics: MetricSet | None = None
 
     @functools.cached_property
     def variables(self) -> ModelVariables:
-        """For a model that is built, as `block` leaves it."""
+        """The model's variables. The model must be built by then, as `block` leaves it."""
         return ModelVariables(self.group, self.model, self._config.replica_invariant)
 
+    @property
+    def metrics(self) -> MetricSet:
+        """The metrics that all passes share. They exist once `block` has seen a labelled feed."""
+        assert self._metrics
+        return self._metrics
+
     def task_for(self, feed: Feed) -> Task:
-        """Returns the task that judges a feed's labels, and so knows which of them are unknown."""
+        """Returns the task that judges a feed's labels, and so knows which of them are unknown.
+
+        If the task has no `ignore_label`, records give their unknown labels as NaN. At the first
+        such feed the evaluator goes over to a shallow copy of the task that ignores NaN. It stays
+        with that copy, so that NaN means the same in all later data.
+        """
+        if feed.has_unknown_labels and self.task.ignore_label is None:
+            self.task = copy.copy(self.task)
+            self.task.ignore_label = math.nan
         return self.task
 
-    def block(self, feed: Feed, counts: bool = True) -> InferenceBlock:
-        """The block for feeds like this one. Unless it `counts` metrics, it only predicts."""
-        mode, labelled = feed.spec and feed.spec.pooling, feed.batch_spec.y is not None
-        model, counts = feed.model_part or self.model, counts and labelled
-        key = (feed.distributor.signature, id(model), mode, labelled, counts)
-        if key not in self.blocks:
-            group, task, pool = self.group, self.task, None
-            dry_run = DryRun(group, task, model, feed)
-            if mode and feed.batch_spec.last is not None:
-                pool = WindowPooling(group, task, dry_run.outputs, mode)
-            if counts and not hasattr(self, "metrics"):
-                xla = self._config.jit_compile is not False
-                self.metrics = metrics_for(group, task, False, dry_run.sample(), xla)
-            metrics = self.metrics if counts else None
-            self.blocks[key] = InferenceBlock(group, task, model, feed.distributor, pool, metrics)
-        return self.blocks[key]
+    def block(self, feed: Feed, *, with_metrics: bool = True) -> InferenceBlock:
+        """Returns the compiled block for feeds like this one. Without metrics, it only predicts.
+
+        Making one builds the model if need be, and raises InputError if the data does not fit.
+        """
+        task = self.task_for(feed)
+        model = feed.model_part or self.model
+        pooling_mode = feed.spec.pooling if feed.spec else None
+        labelled = feed.batch_spec.y is not None
+        with_metrics = with_metrics and labelled
+        key = (
+            feed.distributor.signature,
+            id(task),
+            id(model),
+            pooling_mode,
+            labelled,
+            with_metrics,
+        )
+        if key in self.blocks:
+            return self.blocks[key]
+
+        dry_run = DryRun(self.group, task, model, feed)
+        dry_run.check()
+        pooling = None
+        if pooling_mode and feed.batch_spec.last is not None:
+            pooling = WindowPooling(self.group, task, dry_run.outputs, pooling_mode)
+        if with_metrics and self._metrics is None:
+            xla = self._config.jit_compile is not False
+            self._metrics = metrics_for(self.group, task, dry_run.sample(), training=False, xla=xla)
+        metrics = self._metrics if with_metrics else None
+        block = InferenceBlock(self.group, task, model, feed.distributor, pooling, metrics)
+        self.blocks[key] = block
+        return block
 
     def evaluate(
         self,
@@ -88,102 +128,116 @@ class Evaluator:
         *,
         again: bool = False,
     ) -> dict[str, float]:
-        """Returns the figures for one pass, each with `prefix` before its name.
+        """Returns the task's metrics over one pass.
 
-        `between` is called after each block, and may raise. `again` tells that more passes follow.
+        Args:
+            feed: Labelled data.
+            display: Shows the progress.
+            prefix: Goes before the name of each metric.
+            between: Is called after each block, and may raise to end the pass.
+            again: Whether more passes follow, for which the feed may read ahead.
         """
-        block = self._fresh_block(feed, counts=True)
+        block = self.block(feed)
+        block.begin_pass()
         classes = feed.spec.classes if feed.spec else None
         self.metrics.name_classes(classes.names if classes else ())
         self.metrics.reset()
-        pace = block.steps_per_loop
-        done = 0
-        block_length = 1
         with self.variables.for_inference(), feed.whole_pass(again=again) as iterator:
-            while done != feed.batches:
-                left = feed.batches - done if feed.batches else feed.most_batches(done)
-                limit = int(min(block_length, self._config.log_interval, left))
-                with gpus.tf32_allowed(self._tf32):
-                    report = blocks.run(self.group, feed, block.validate, iterator, limit)
-                pace.note(report.batches, report.seconds)
-                done += report.batches
-                # Negated, so that the shortest block that any worker wants wins.
-                block_length = -int(blocks.agree(self.group, [-pace.block], report.checksum)[0])
-                between()
-                display.validating(done, feed.batches or feed.last_length, pace.seconds_per_step)
-                if report.batches < limit:
-                    break
-        if not done:
+            batches = self._count_pass(feed, block, iterator, display, between)
+        if not batches:
             raise InputError("The data to evaluate on holds no batch.")
-        feed.last_length = done
-        figures = {prefix + name: value for name, value in self.metrics.read().items()}
-        display.validated(done, pace.seconds_per_step, figures)
-        return figures
+        feed.last_length = batches
+        metrics = {prefix + name: value for name, value in self.metrics.read().items()}
+        display.validated(batches, block.steps_per_loop.seconds_per_step, metrics)
+        return metrics
 
     def predict(self, feed: Feed, between: Callable[[], None] = lambda: None) -> Iterator[Rows]:
-        """One pass, some examples at a time, in input order. `between` is as for `evaluate`."""
-        block = self._fresh_block(feed, counts=False)
-        next_clip = 0
-        limit = 1
-        more = True
-        waiting: dict[int, Rows] = {}  # Clips that finished before an earlier one did.
+        """Yields the results of one pass as NumPy arrays, some examples at a time, in input order.
+
+        `between` is called after each block, and may raise to end the pass.
+        """
+        block = self.block(feed, with_metrics=False)
+        block.begin_pass()
+        sorter = prediction.ClipSorter()
         with self.variables.for_inference(), feed.whole_pass(again=False) as iterator:
-            while more:
-                start = time.perf_counter()
-                with gpus.tf32_allowed(self._tf32), out_of_memory.explained_for_inference():
-                    parts = blocks.call(self.group, feed, block.predict, iterator, limit)
-                quick = _BLOCK_SECONDS * limit // (time.perf_counter() - start)
-                between()
-                more = len(parts) == limit * self.group.local_replicas
-                size = sum(getattr(a, "nbytes", 0) for a in tf.nest.flatten(parts)) / limit
-                fitting = np.clip(min(_BLOCK_BYTES // max(size, 1), quick), 1, _MOST_BATCHES)
-                limit = int(self.group.exchange.smallest(fitting))
-                for rows, real, invalid, clips in self._from_all_workers(parts):
-                    if invalid:
+            for predictions in self._predicted_blocks(feed, block, iterator, between):
+                for rows, real, has_invalid_label, clips in predictions:
+                    if has_invalid_label:
                         raise InputError(f"A label is out of range. {self.task.label_rule}")
                     if clips is not None:
-                        for at in np.flatnonzero(clips >= 0):
-                            waiting[clips[at]] = map_present(operator.itemgetter(at), rows)
+                        sorter.add(rows, clips)
                     elif real is None or real:
                         yield rows
-                ready = []
-                while next_clip in waiting:
-                    ready.append(waiting.pop(next_clip))
-                    next_clip += 1
-                if ready:
-                    yield Rows(
-                        *(None if part[0] is None else np.stack(part) for part in zip(*ready))
-                    )
+                finished_clips = sorter.take_ready()
+                if finished_clips is not None:
+                    yield finished_clips
 
-    def _fresh_block(self, feed: Feed, counts: bool) -> InferenceBlock:
-        block = self.block(feed, counts)
-        if block.pool:
-            block.pool.reset()
-        return block
+    def _count_pass(
+        self,
+        feed: Feed,
+        block: InferenceBlock,
+        iterator: tf.data.Iterator,
+        display: Display,
+        between: Callable[[], None],
+    ) -> int:
+        """Counts one pass in the metrics, block by block, and returns how many batches it had."""
+        pace = block.steps_per_loop
+        block_length = 1
+        done = 0
+        while done != feed.batches:
+            left = feed.batches - done if feed.batches else feed.most_batches(done)
+            limit = int(min(block_length, self._config.log_interval, left))
+            with gpus.tf32_allowed(self._tf32):
+                report = blocks.run(self.group, feed, block.validate, iterator, limit)
+            pace.note(report.batches, report.seconds)
+            done += report.batches
+            # Negated, so that the shortest block that any worker wants wins.
+            (negated_length,) = blocks.agree(self.group, [-pace.block_steps], report.checksum)
+            block_length = -int(negated_length)
+            between()
+            display.validating(done, feed.batches or feed.last_length, pace.seconds_per_step)
+            if report.batches < limit:
+                break
+        return done
 
-    def _from_all_workers(self, parts: list[Any]) -> list[Any]:
-        """The replicas' parts, batch by batch."""
-        flat, local = tf.nest.flatten(parts), self.group.local_replicas
-        gathered = [
-            tf.nest.pack_sequence_as(parts, [arrays.get(str(i)) for i in range(len(flat))])
-            for arrays in self.group.exchange.arrays_to_all(
-                {str(i): a for i, a in enumerate(flat) if a is not None}
-            )
-        ]
-        starts = range(0, len(parts), local)
-        return [part for at in starts for own in gathered for part in own[at : at + local]]
+    def _predicted_blocks(
+        self,
+        feed: Feed,
+        block: InferenceBlock,
+        iterator: tf.data.Iterator,
+        between: Callable[[], None],
+    ) -> Iterator[list[ReplicaPrediction]]:
+        """Yields, block by block, the predictions of all workers' replicas, until the data ends."""
+        limit = 1
+        data_has_more = True
+        while data_has_more:
+            predict_block = functools.partial(block.predict, iterator, limit)
+            start = time.perf_counter()
+            with gpus.tf32_allowed(self._tf32), out_of_memory.explained_for_inference():
+                predictions = blocks.call(self.group, feed, predict_block)
+            seconds = time.perf_counter() - start
+            between()
+            data_has_more = len(predictions) == limit * self.group.local_replicas
+            wanted_length = prediction.next_block_length(predictions, limit, seconds)
+            limit = int(self.group.exchange.smallest(wanted_length))
+            yield prediction.from_all_workers(self.group, predictions)
 
 
-def joined(parts: list[Any]) -> Any:
-    """The outputs of several batches as one, with shorter sequences padded with zeros."""
-
-    def join(*arrays: np.ndarray) -> np.ndarray:
-        most = np.max([array.shape for array in arrays], axis=0)[1:]
-        pads = ([(0, 0), *((0, n) for n in most - array.shape[1:])] for array in arrays)
-        return np.concatenate(
-            [np.pad(array, pad) if array.ndim > 1 else array for array, pad in zip(arrays, pads)]
-        )
-
+def joined(parts: list[Nest]) -> Nest:
+    """Joins the outputs of several batches into one. Shorter sequences are padded with zeros."""
     if not parts:
         raise InputError("The data set to predict on holds no batch.")
-    return tf.nest.map_structure(join, *parts)
+    return tf.nest.map_structure(_concatenate_padded, *parts)
+
+
+def _concatenate_padded(*arrays: np.ndarray) -> np.ndarray:
+    """Joins arrays along their first axis, after padding the others to the largest size."""
+    if arrays[0].ndim == 1:
+        return np.concatenate(arrays)
+    largest_row = np.max([array.shape[1:] for array in arrays], axis=0)
+    padded = []
+    for array in arrays:
+        missing = largest_row - array.shape[1:]
+        widths = [(0, 0)] + [(0, size) for size in missing]
+        padded.append(np.pad(array, widths))
+    return np.concatenate(padded)

@@ -3,8 +3,8 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import keras
 import tensorflow as tf
@@ -14,15 +14,21 @@ from tfloop.data.batch import Batch
 from tfloop.data.feeds.feed import DatasetFeed, Feed, LoaderFeed
 from tfloop.data.feeds.per_worker_feed import per_worker_feed
 from tfloop.data.feeds.py_dataset import PyDatasetFeed
-from tfloop.data.loaders.loader import ArrayLoader, Request
+from tfloop.data.loaders.loader import ArrayLoader, Loader, Request
 from tfloop.data.per_worker import PerWorker
 from tfloop.data.sampler import Placement
 from tfloop.data.spec import DataSpec
 from tfloop.data.tfrecords import ClipSource, OwnSource, file_versions_of, loader_of
 from tfloop.errors import InputError, listing, log
+from tfloop.keras_internals.layers import input_count
 from tfloop.loop.config import require_count
+from tfloop.loop.steps.blocks import Nest
 from tfloop.run_dir.folder import RunFolder
 from tfloop.tasks import Task
+
+# Which keys of a dict are likely to be its label and its input, for the advice in a message.
+_LABEL_KEY = re.compile("label|target|tag|class|^y$")
+_INPUT_KEY = re.compile("audio|wave|input|^x$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,8 +44,33 @@ class Precomputed:
     rest_of_model: keras.Layer
 
 
+class _Conditions(NamedTuple):
+    """All that a feed depends on besides its data. It is used again only if they are the same."""
+
+    batch_size: int | None
+    running: bool
+    file_versions: object
+    training_source: OwnSource | None
+
+
+class _KeptFeed(NamedTuple):
+    """A feed, and what it was made from."""
+
+    data: object
+    conditions: _Conditions
+    feed: Feed
+
+
 class FeedFactory:
-    """Makes a trainer's feeds, and keeps the newest of each use so that its iterator runs on."""
+    """Makes a trainer's feeds, and keeps the newest of each use so that its iterator runs on.
+
+    Args:
+        group: The replicas that are fed.
+        model: Tells records how long a window is.
+        task: Tells records what kind of labels it takes. It is never changed.
+        seed: Decides the order and the augmentation of training data.
+        folder: The run's folder, if it has one. Records are read as its stored data was.
+    """
 
     def __init__(
         self,
@@ -49,43 +80,57 @@ class FeedFactory:
         seed: int | None,
         folder: RunFolder | None,
     ) -> None:
-        self._model, self._task, self._seed, self._folder = model, task, seed or 0, folder
         self._group = group
+        self._model = model
+        self._task = task
+        self._seed = seed or 0
+        self._folder = folder
         self._placement = Placement(group.replicas, group.first_replica, group.local_replicas)
-        self._newest: dict[str, tuple[Any, Any, Feed]] = {}
-        self._training: OwnSource | None = None
-        self._classes: list[str] | None = None
+        self._newest: dict[str, _KeptFeed] = {}  # By use.
+        # The records that were last trained on, and their classes. Others are read like them.
+        self._training_source: OwnSource | None = None
+        self._class_names: list[str] | None = None
+        self._met_unknown_labels = False
 
     def feed(self, use: str, data: Any, batch_size: int | None, running: bool = False) -> Feed:
-        """`use` is "train", "evaluate" or "predict"."""
+        """Returns a feed of `data`: the last one for this use if nothing has changed, or a new one.
+
+        Args:
+            use: "train", "evaluate" or "predict".
+            data: Data in any of the forms that `Trainer` takes, or `Precomputed` clips.
+            batch_size: For arrays and records, over all replicas.
+            running: Whether one stream runs on across epochs. Otherwise an epoch is one pass.
+        """
         require_count("batch_size", batch_size)
+        training_source = None if use == "train" else self._training_source
+        conditions = _Conditions(batch_size, running, file_versions_of(data), training_source)
         kept = self._newest.get(use)
-        how = (
-            batch_size,
-            running,
-            file_versions_of(data),
-            None if use == "train" else self._training,
-        )
-        # A container of arrays may hold others by now.
-        lasting_kinds = (
-            OwnSource | Precomputed | PerWorker | tf.data.Dataset | keras.utils.PyDataset
-        )
-        lasting = isinstance(data, lasting_kinds) or callable(data)
-        if not (lasting and kept and kept[0] is data and kept[1] == how):
-            kept = self._newest[use] = data, how, self._make(use, data, batch_size, running)
-        if kept[2].endless and not running:
-            mend = "Give steps_per_epoch." if use == "train" else "Drop its .repeat()."
-            raise InputError(f"The data set to {use} on never ends. {mend}")
-        if kept[2].batches == 0:
+        if kept and kept.data is data and kept.conditions == conditions and _stays_the_same(data):
+            feed = kept.feed
+        else:
+            feed = self._make(use, data, batch_size, running)
+            self._newest[use] = _KeptFeed(data, conditions, feed)
+
+        if feed.endless and not running:
+            remedy = "Give steps_per_epoch." if use == "train" else "Drop its .repeat()."
+            raise InputError(f"The data set to {use} on never ends. {remedy}")
+        if feed.batches == 0:
             raise InputError(f"The data set to {use} on holds no batch.")
-        return kept[2]
+        return feed
 
     def _make(self, use: str, data: Any, batch_size: int | None, running: bool) -> Feed:
-        unpack: Callable[[Any], Batch] = self._inputs if use == "predict" else _labelled
+        """Makes the kind of feed that suits `data`. The arguments are those of `feed`."""
         if isinstance(data, Precomputed):
             feed = self._make(use, data.source, batch_size, running)
             feed.model_part = data.rest_of_model
             return feed
+
+        unpack: Callable[[Nest], Batch] = _labelled_batch
+        if use == "predict":
+            unpack = self._unlabelled_batch
+        seed = self._seed if use == "train" else None
+
+        # These bring their own batches.
         if isinstance(data, PerWorker):
             if use == "predict":
                 raise InputError(
@@ -95,62 +140,108 @@ class FeedFactory:
             return per_worker_feed(self._group, data, unpack, running)
         if isinstance(data, tf.data.Dataset) or (callable(data) and use == "train"):
             return DatasetFeed(self._group, data, unpack, running)
-        seed = self._seed if use == "train" else None
         if isinstance(data, keras.utils.PyDataset):
             return PyDatasetFeed(self._group, data, unpack, seed, running)
-        if not isinstance(data, OwnSource | tuple | list | Mapping) and not hasattr(data, "shape"):
+
+        # tfloop batches these itself.
+        is_arrays = isinstance(data, tuple | list | Mapping) or hasattr(data, "shape")
+        if not is_arrays and not isinstance(data, OwnSource):
             raise InputError(
                 "Data must be a tf.data.Dataset, a keras.utils.PyDataset, a tuple of arrays, "
                 f"tfloop.data.TFRecords or tfloop.data.PerWorker, not {type(data).__name__}."
             )
         if batch_size is None:
             raise InputError("Arrays and TFRecords need a batch_size.")
-        if not isinstance(data, OwnSource):
-            arrays = ArrayLoader(unpack(data), batch_size, seed, self._placement)
-            return LoaderFeed(self._group, arrays, running)
-        classes = getattr(self._task, "num_classes", None)
-        shape = getattr(self._model, "input_shape", None)
-        window = shape[1] if isinstance(shape, tuple) and len(shape) > 1 else None
-        stored = DataSpec.of_run(self._folder) if self._folder else None
-        request = Request(
-            use, batch_size, seed, self._placement, self._task.label_kind, classes, window, stored
-        )
-        request = dataclasses.replace(request, ignore_label=self._task.ignore_label)
-        loader = loader_of(data, request, None if use == "train" else self._training)
-        if loader.has_unknown_labels and self._task.ignore_label is None:
-            self._task.ignore_label = math.nan
-        if use == "train":
-            self._training, was = data, self._classes
-            self._classes = (
-                loader.spec.classes.names if loader.spec and loader.spec.classes else None
-            )
-            if was and self._classes and was != self._classes:
-                log.warning(
-                    f"The outputs stood for {listing(was)}, and now for {listing(self._classes)}. "
-                    "keep_labels holds the classes and their order fixed."
-                )
+        if isinstance(data, OwnSource):
+            loader = self._open_records(use, data, batch_size, seed)
+        else:
+            loader = ArrayLoader(unpack(data), batch_size, seed, self._placement)
         return LoaderFeed(self._group, loader, running)
 
-    def _inputs(self, element: Any) -> Batch:
-        """The inputs of `x`, `(x, y)` or `(x, y, weight)`."""
+    def _open_records(
+        self, use: str, source: OwnSource, batch_size: int, seed: int | None
+    ) -> Loader:
+        """Returns a loader that reads records as the model, the task and the run need them."""
+        ignore_label = self._task.ignore_label
+        if ignore_label is None and self._met_unknown_labels:
+            ignore_label = math.nan  # As in the task that `Evaluator.task_for` gives by now.
+        request = Request(
+            use=use,
+            batch_size=batch_size,
+            seed=seed,
+            placement=self._placement,
+            task=self._task.label_kind,
+            num_classes=getattr(self._task, "num_classes", None),
+            window=_input_length(self._model),
+            stored=DataSpec.of_run(self._folder) if self._folder else None,
+            ignore_label=ignore_label,
+        )
+        if use == "train":
+            loader = loader_of(source, request, None)
+            self._note_training_records(source, loader.spec)
+        else:
+            loader = loader_of(source, request, self._training_source)
+        self._met_unknown_labels |= loader.has_unknown_labels
+        return loader
+
+    def _note_training_records(self, source: OwnSource, spec: DataSpec | None) -> None:
+        """Remembers what the model now trains on, and warns if its classes have changed."""
+        old_names = self._class_names
+        names = spec.classes.names if spec and spec.classes else None
+        if old_names and names and old_names != names:
+            log.warning(
+                f"The outputs stood for {listing(old_names)}, and now for {listing(names)}. "
+                "keep_labels holds the classes and their order fixed."
+            )
+        self._training_source = source
+        self._class_names = names
+
+    def _unlabelled_batch(self, element: Nest) -> Batch:
+        """Returns a batch of the inputs alone, from `x`, `(x, y)` or `(x, y, weight)`.
+
+        A flat tuple with as many items as the model has inputs is taken for `x` as a whole.
+        """
         if not isinstance(element, tuple | list):
             return Batch(element)
-        inputs = len(getattr(self._model, "_inputs", None) or [None])
-        whole = inputs == len(element) > 1 and not tf.nest.is_nested(element[0])
-        return Batch(tuple(element) if whole else element[0])
+        matches_inputs = len(element) > 1 and len(element) == input_count(self._model)
+        if matches_inputs and not tf.nest.is_nested(element[0]):
+            return Batch(tuple(element))
+        return Batch(element[0])
 
 
-def _labelled(element: Any) -> Batch:
-    if isinstance(element, Mapping) and (keys := list(element)):
-        y = next(
-            (key for key in keys if re.search("label|target|tag|class|^y$", str(key))), keys[-1]
-        )
-        others = [key for key in keys if key != y] or keys
-        x = next((key for key in others if re.search("audio|wave|input|^x$", str(key))), others[0])
-        raise InputError(
-            f"The data's elements are dicts, of {listing(keys)}. Say which is the input and which "
-            f"the label: data.map(lambda e: (e[{x!r}], e[{y!r}]))."
-        )
+def _stays_the_same(data: object) -> bool:
+    """Tells whether an object is sure to give the same data later. A list of arrays may not."""
+    kinds = OwnSource | Precomputed | PerWorker | tf.data.Dataset | keras.utils.PyDataset
+    return isinstance(data, kinds) or callable(data)
+
+
+def _input_length(model: keras.Model) -> int | None:
+    """Returns the size of the second axis of a model's one input, if that is fixed."""
+    shape = getattr(model, "input_shape", None)
+    if isinstance(shape, tuple) and len(shape) > 1:
+        return shape[1]
+    return None
+
+
+def _labelled_batch(element: Nest) -> Batch:
+    """Returns `(x, y)` or `(x, y, weight)` as a batch, and refuses anything else."""
+    if isinstance(element, Mapping) and element:
+        _refuse_dict(list(element))
     if not isinstance(element, tuple | list) or len(element) not in (2, 3):
         raise InputError("The data must be (x, y) or (x, y, weight); x may be a tuple or a dict.")
     return Batch(*element)
+
+
+def _refuse_dict(keys: list[Any]) -> NoReturn:
+    """Refuses elements that are dicts, with a guess at the `map` that would make them pairs."""
+    label_key = _first_match(_LABEL_KEY, keys, default=keys[-1])
+    other_keys = [key for key in keys if key != label_key] or keys
+    input_key = _first_match(_INPUT_KEY, other_keys, default=other_keys[0])
+    raise InputError(
+        f"The data's elements are dicts, of {listing(keys)}. Say which is the input and which "
+        f"the label: data.map(lambda e: (e[{input_key!r}], e[{label_key!r}]))."
+    )
+
+
+def _first_match(pattern: re.Pattern[str], keys: Sequence[Hashable], default: Hashable) -> Hashable:
+    return next((key for key in keys if pattern.search(str(key))), default)

@@ -1,52 +1,79 @@
-"""Which validation figure is watched, and which way is better."""
+"""Which validation metric is watched, and which way is better."""
 
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from tfloop.errors import InputError, nearest
 
-_LOWER = re.compile(
+VALIDATION_PREFIX = "val_"
+
+# Parts of a metric's name that tell which way is better. If both kinds occur, lower is.
+_LOWER_IS_BETTER = re.compile(
     r"loss|error|perplexity|entropy|hinge|distance|divergence|poisson|logcosh|false_"
     r"|(^|_)(mse|mae|rmse|mape|msle|wer|cer|eer|ter|nll|ppl)(_|$)"
 )
-_HIGHER = re.compile(
+_HIGHER_IS_BETTER = re.compile(
     r"auc|acc|precision|recall|sensitivity|specificity|similarity|correlation|iou|bleu|rouge|chrf"
     r"|lrap|true_|(^|_)(f1|f2|fbeta|r2|map|mcc|kappa|dice)(_|$)"
 )
+_BUILT_IN_AT_END = re.compile(r"_(auc_(roc|pr)(_micro)?|f1|accuracy|r2)$")
 
-_BUILT_IN = re.compile(r"_(auc_(roc|pr)(_micro)?|f1|accuracy|r2)$")
+
+def validation_name(name: str) -> str:
+    """Returns a metric's name with the prefix of validation, whether or not it had that."""
+    return VALIDATION_PREFIX + name.removeprefix(VALIDATION_PREFIX)
 
 
 @dataclasses.dataclass(frozen=True)
 class Monitor:
+    """The validation metric that picks the best weights, and its direction."""
+
     name: str
     higher_is_better: bool
 
     @classmethod
     def parse(cls, text: str | None) -> "Monitor":
-        """From `val_f1`, `f1`, or, where the name does not tell the direction, `val_mine:max`."""
-        name, _, mode = (text or "loss").partition(":")
-        name = name if name.startswith("val_") else f"val_{name}"
-        # The name of a head may hold any word, so a built-in figure at the end decides.
-        figure = last[0] if (last := _BUILT_IN.search(name)) else name.lower()
-        lower, higher = _LOWER.search(figure), _HIGHER.search(figure)
-        if mode not in ("min", "max") and (mode or not (lower or higher)):
+        """Reads the option `monitor`, as in "val_f1" or "f1". None stands for the loss.
+
+        Where the name does not tell the direction, it must be given, as in "val_mine:max".
+        """
+        name, _, direction = (text or "loss").partition(":")
+        name = validation_name(name)
+        direction = direction or _direction_by_name(name)
+        if direction not in ("min", "max"):
             raise InputError(
                 f"Is a higher or a lower {name} better? Write monitor as {name}:max or {name}:min."
             )
-        return cls(name, mode == "max" if mode else not lower)
+        return cls(name, higher_is_better=direction == "max")
 
-    def value(self, figures: Mapping[str, float]) -> float:
-        if self.name not in figures:
+    def require_among(self, names: Collection[str]) -> None:
+        """Refuses a validation whose metrics, which have these names, lack the monitored one."""
+        if self.name not in names:
             raise InputError(
-                f"monitor is {self.name}, but validation gives {', '.join(figures)}."
-                + nearest(self.name, figures)
+                f"monitor is {self.name}, but validation gives {', '.join(names)}."
+                + nearest(self.name, names)
             )
-        return figures[self.name]
 
     def improves(self, value: float, best: float | None, by: float = 0) -> bool:
+        """Tells whether `value` is finite and beats `best`, if there is one, by more than `by`."""
         if not math.isfinite(value):
             return False
-        return best is None or (value > best + by if self.higher_is_better else value < best - by)
+        if best is None:
+            return True
+        if self.higher_is_better:
+            return value > best + by
+        return value < best - by
+
+
+def _direction_by_name(name: str) -> str:
+    """Returns "min" or "max" if a metric's name tells which is better, and else empty text."""
+    # The name of a head may hold any word, so a built-in metric at the end decides.
+    built_in = _BUILT_IN_AT_END.search(name)
+    words = built_in[0] if built_in else name.lower()
+    if _LOWER_IS_BETTER.search(words):
+        return "min"
+    if _HIGHER_IS_BETTER.search(words):
+        return "max"
+    return ""

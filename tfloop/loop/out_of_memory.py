@@ -17,20 +17,21 @@ def explained(advice: str) -> Iterator[None]:
     except tf.errors.ResourceExhaustedError as error:
         cause = cause_of(error)
         # A pipeline that has too many files open, or a full disk, raises the same class.
-        if "OOM" not in cause and "memory" not in cause.lower() and "allocat" not in cause:
+        is_about_memory = "OOM" in cause or "memory" in cause.lower() or "allocat" in cause
+        if not is_about_memory:
             raise
         raise RunError(f"A device ran out of memory. {advice} TensorFlow says: {cause}") from error
 
 
 def explained_for_inference() -> contextlib.AbstractContextManager[None]:
-    """Is `explained`, with the advice for evaluation and prediction."""
+    """Turns the error for a full device into a RunError with advice for evaluation."""
     return explained("Use smaller batches, which give the same results.")
 
 
 def advice_for_training(
     batch_size: int | None, accum_steps: int, replicas: int, has_folder: bool
 ) -> str:
-    """Names smaller batches, and more of them in a step, that make up the same step.
+    """Returns advice on how to take the same steps with more and smaller batches.
 
     Args:
         batch_size: The examples in a global batch, or None if the user's data decides that.
@@ -38,7 +39,9 @@ def advice_for_training(
         replicas: The replicas of all workers.
         has_folder: Whether the run is saved, and so is held to its settings.
     """
-    new_run = " A run that has a checkpoint needs a new model_dir for that." if has_folder else ""
+    new_run = ""
+    if has_folder:
+        new_run = " A run that has a checkpoint needs a new model_dir for that."
     if batch_size is None:
         return (
             f"Halve the size of the data's batches, and set accum_steps={2 * accum_steps}. A step "
@@ -49,6 +52,7 @@ def advice_for_training(
             f"batch_size={batch_size} is at most one example a replica already. Use shorter "
             "inputs, a smaller model or mixed precision."
         )
+    # The fewest equal parts into which a batch divides.
     parts = next(count for count in range(2, batch_size + 1) if batch_size % count == 0)
     return (
         f"Try batch_size={batch_size // parts} with accum_steps={accum_steps * parts}, which keeps "

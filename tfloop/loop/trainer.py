@@ -1,11 +1,10 @@
-"""`Trainer`: the loop as users call it."""
+"""`Trainer`: the loop as users call it. It puts the parts together, and `Controller` runs them."""
 
 import contextlib
 import copy
-import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +21,11 @@ from tfloop.keras_internals import local_optimizer
 from tfloop.keras_internals.exact_inputs import keep_inputs_exact
 from tfloop.loop import out_of_memory
 from tfloop.loop.config import TrainerConfig, require_count
-from tfloop.loop.controller import Controller, Job
+from tfloop.loop.controller import Controller
 from tfloop.loop.evaluator import Evaluator, joined
 from tfloop.loop.feed_factory import FeedFactory
-from tfloop.loop.monitor import Monitor
+from tfloop.loop.job import Job
+from tfloop.loop.monitor import VALIDATION_PREFIX, Monitor
 from tfloop.loop.saving import run_description
 from tfloop.loop.saving.checkpointer import Checkpointer
 from tfloop.loop.saving.run_writer import Unwritten
@@ -98,28 +98,32 @@ class Trainer:
             raise InputError(f"The model must be a Keras 3 model, not {model!r}.")
         if not isinstance(task, Task):
             raise InputError(f"task must be a Task object, such as MultiLabel(50), not {task!r}.")
-        self._groups: list[Any] = (
-            list(parameter_groups) if isinstance(parameter_groups, Iterable) else [None]
-        )
-        if not all(isinstance(group, ParameterGroup) for group in self._groups):
-            raise InputError("parameter_groups must be a list of tfloop.ParameterGroup objects.")
+        self._parameter_groups = _checked_groups(parameter_groups)
         local_optimizer.check(optimizer)
         keep_inputs_exact(model)
-        self.model, self.optimizer, self.task = model, optimizer, task
+
+        self.model = model
+        self.optimizer = optimizer
+        self.task = task
         self.strategy = strategy or _strategy_in_use(optimizer)
         self.status = "idle"
-        self.config, self.progress = TrainerConfig(seed=seed, **options), Progress()
+        self.config = TrainerConfig(seed=seed, **options)
         self.config.check()
-        self._monitor, self._group = Monitor.parse(self.config.monitor), ReplicaGroup(self.strategy)
+        self.progress = Progress()
+
+        self._monitor = Monitor.parse(self.config.monitor)
+        self._group = ReplicaGroup(self.strategy)
         self._folder = None if model_dir is None else RunFolder(model_dir)
         self._callbacks = [as_callback(callback) for callback in callbacks or ()]
         self._display = Display(enabled=bool(verbose) and self.is_chief, monitor=self._monitor.name)
         self._evaluator = Evaluator(self._group, model, task, self.config)
         self._feeds = FeedFactory(self._group, model, task, seed, self._folder)
-        self._unwritten = Unwritten()
-        self._state: TrainState | None = None
-        self._blocks: dict[Any, TrainBlock] = {}
         self._stop_wanted = threading.Event()
+
+        # What one `fit` leaves for the next.
+        self._state: TrainState | None = None
+        self._blocks: dict[Hashable, TrainBlock] = {}
+        self._unwritten = Unwritten()
 
     @property
     def step(self) -> int:
@@ -175,7 +179,7 @@ class Trainer:
             batch_size: For arrays and `TFRecords`, over all replicas.
 
         Returns:
-            The figures of each epoch of the whole run, without the timings.
+            The metrics of each epoch of the whole run, without the timings.
 
         Raises:
             Interrupted: After SIGTERM, SIGUSR1, SIGHUP or Ctrl-C, once the run is saved.
@@ -185,52 +189,21 @@ class Trainer:
         require_count("batch_size", batch_size)
         if valid is None and self.config.patience is not None:
             raise InputError("patience needs validation data.")
+
         began = startup.beginning_of_job()
         advice = self._advice_on_memory(train, batch_size)
-        with signals.deferred() as late, out_of_memory.explained(advice):
-            if self._folder:
-                self._folder.refresh()
-            feed = self._feeds.feed("train", train, batch_size, running=bool(steps_per_epoch))
-            state, block_at = self._train_blocks(feed)
-            valid_feed = None if valid is None else self._validation_feed(valid, batch_size)
-            if batch_size and feed.brings_batches and (not valid_feed or valid_feed.brings_batches):
-                log.warning("batch_size is ignored: a Dataset brings its own batches.")
-            arguments = {
-                "batch_size": None if feed.brings_batches else batch_size,
-                "steps_per_epoch": steps_per_epoch,
-                "train_data": feed.fingerprint,
-                "valid_data": valid_feed and valid_feed.fingerprint,
-                "monitor": self._monitor.name,
-            }
-            described = run_description.describe(state, self.task, feed, arguments)
-            run_description.require_same_on_all_workers(state, described, epochs)
-            checkpointer = Checkpointer(
-                self._folder, state, self._callbacks, described, self._unwritten
+        with signals.deferred() as late_signals, out_of_memory.explained(advice):
+            job = self._make_job(
+                train, valid, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size
             )
-            with checkpointer.opened() as restored:
-                if restored and self._folder:
-                    feed.catch_up(self.progress.position)
-                    self._evaluator.blocks.clear()  # They may hold what layers derived before.
-                    self._display.say(f"Resumed {self._folder.place} at step {self.step}.")
-                with self._running():
-                    controller = Controller(
-                        Job(feed, valid_feed, epochs, steps_per_epoch, began),
-                        state=state,
-                        block_at=block_at,
-                        evaluator=self._evaluator,
-                        checkpointer=checkpointer,
-                        display=self._display,
-                        trainer=self,
-                        callbacks=self._callbacks,
-                        stop_wanted=self._stop_wanted,
-                    )
-                    controller.run()
-        if late:  # A script must not go on to its next run while it is being preempted.
-            raise signals.interruption(late[0], "after the run had finished.")
+            with self._opened_run(job) as checkpointer, self._running():
+                self._controller(job, checkpointer, began).run()
+        if late_signals:  # A script must not go on to its next run while it is being preempted.
+            raise signals.interruption(late_signals[0], "after the run had finished.")
         return copy.deepcopy(self.progress.history)
 
     def evaluate(self, data: Any, *, batch_size: int | None = None) -> dict[str, float]:
-        """The task's metrics over one pass, with the averaged weights if there are any.
+        """Returns the task's metrics over one pass, with the averaged weights if there are any.
 
         Args:
             data: Labelled data, as for `fit`.
@@ -241,7 +214,7 @@ class Trainer:
             return self._evaluator.evaluate(feed, self._display)
 
     def predict(self, data: Any, *, batch_size: int | None = None) -> np.ndarray:
-        """The model's outputs, one row per example, in input order. Labels are ignored.
+        """Returns the model's outputs, one row per example, in input order. Labels are ignored.
 
         A windowed clip's row is that of its pooled probabilities, as logits if the task takes
         logits. Sequences of different lengths are padded with zeros.
@@ -253,86 +226,207 @@ class Trainer:
         feed = self._feed_to_score("predict", data, batch_size)
         return joined([rows.outputs for rows in self._evaluator.predict(feed)])
 
-    def _advice_on_memory(self, train: Any, batch_size: int | None) -> str:
-        own_batches = isinstance(train, tf.data.Dataset | keras.utils.PyDataset | PerWorker)
+    # The parts of `fit`, in their order.
+
+    def _advice_on_memory(self, train: object, batch_size: int | None) -> str:
+        """Returns what to tell the user, should a device run out of memory in this `fit`."""
+        batched_kinds = tf.data.Dataset | keras.utils.PyDataset | PerWorker
+        if isinstance(train, batched_kinds) or callable(train):
+            batch_size = None
         return out_of_memory.advice_for_training(
-            batch_size=None if own_batches or callable(train) else batch_size,
+            batch_size=batch_size,
             accum_steps=self.config.accum_steps,
             replicas=self._group.replicas,
             has_folder=self._folder is not None,
         )
 
-    def _train_blocks(self, feed: Feed) -> tuple[TrainState, Callable[[int], TrainBlock]]:
-        """The run's state, and for any step the block that trains on feeds like this one."""
-        group, task, model = self._group, self.task, feed.model_part or self.model
-        dry_run = functools.cache(lambda: DryRun(group, task, model, feed))
+    def _make_job(
+        self,
+        train: object,
+        valid: object = None,
+        *,
+        epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+        batch_size: int | None = None,
+    ) -> Job:
+        """Opens the data and builds all that trains on it. The arguments are those of `fit`.
+
+        Any misfit between model, task and data is found here, before the folder is written to.
+        """
+        if self._folder:
+            self._folder.refresh()
+        train_feed = self._feeds.feed("train", train, batch_size, running=bool(steps_per_epoch))
+        task = self._evaluator.task_for(train_feed)
+        dry_run = DryRun(self._group, task, train_feed.model_part or self.model, train_feed)
         if not self._state:
-            may_use_xla = self.config.jit_compile is not False
-            metrics = metrics_for(group, task, True, dry_run().sample(), may_use_xla)
-            variables = self._evaluator.variables
-            self._state = TrainState(
-                self.progress, variables, self.optimizer, metrics, self.config, self._groups
-            )
-        (state := self._state).require_unchanged()
+            self._state = self._make_state(task, dry_run)
+        self._state.require_unchanged()
+
+        valid_feed = None
+        if valid is not None:
+            valid_feed = self._validation_feed(valid, batch_size)
+            task = self._evaluator.task_for(valid_feed)  # It may be the first with unknown labels.
+        block_at = self._train_blocks(self._state, task, train_feed, dry_run)
+        block_at(self.step)  # Checks the data and `jit_compile` against the model.
+
+        if train_feed.brings_batches:
+            if batch_size and (valid_feed is None or valid_feed.brings_batches):
+                log.warning("batch_size is ignored: a Dataset brings its own batches.")
+            batch_size = None
+        return Job(
+            train=train_feed,
+            valid=valid_feed,
+            task=task,
+            block_at=block_at,
+            epochs=epochs,
+            steps_per_epoch=steps_per_epoch,
+            batch_size=batch_size,
+        )
+
+    def _make_state(self, task: Task, dry_run: DryRun) -> TrainState:
+        """Builds the model, the training metrics and the optimizer, for the first `fit`."""
+        sample = dry_run.sample()
+        xla = self.config.jit_compile is not False
+        metrics = metrics_for(self._group, task, sample, training=True, xla=xla)
+        return TrainState(
+            progress=self.progress,
+            variables=self._evaluator.variables,
+            optimizer=self.optimizer,
+            metrics=metrics,
+            config=self.config,
+            parameter_groups=self._parameter_groups,
+        )
+
+    def _validation_feed(self, data: object, batch_size: int | None) -> Feed:
+        """Opens the validation data, and finds now what would fail only after an epoch."""
+        feed = self._feeds.feed("evaluate", data, batch_size)
+        self._evaluator.block(feed)
+        callbacks_add_metrics = any(
+            type(callback).on_validation is not Callback.on_validation
+            for callback in self._callbacks
+        )
+        if not callbacks_add_metrics:
+            names = self._evaluator.metrics.names()
+            self._monitor.require_among([VALIDATION_PREFIX + name for name in names])
+        return feed
+
+    def _train_blocks(
+        self, state: TrainState, task: Task, feed: Feed, dry_run: DryRun
+    ) -> Callable[[int], TrainBlock]:
+        """Returns a function from a step to the block that trains on `feed` in that step's stage.
+
+        Blocks are kept, so that a later `fit` on data of the same form traces nothing.
+        """
+        model = feed.model_part or self.model
 
         def block_at(step: int) -> TrainBlock:
-            key = feed.distributor.signature, id(model), state.stages.start(step)
+            key = (feed.distributor.signature, id(task), id(model), state.stages.start(step))
             if key not in self._blocks:
-                wanted, synchronized = self.config.jit_compile, state.variables.synchronized
-                xla = dry_run().compilation(wanted, synchronized, state.metrics.compilable)
+                xla = dry_run.compilation(
+                    wanted=self.config.jit_compile,
+                    synchronized=state.variables.synchronized,
+                    metrics_compile=state.metrics.compilable,
+                )
                 self._blocks[key] = TrainBlock(task, state, model, feed.distributor, xla, step)
             return self._blocks[key]
 
-        block_at(self.step)  # Finds any misfit before the folder is touched.
-        return state, block_at
+        return block_at
 
-    def _feed_to_score(self, use: str, data: Any, batch_size: int | None) -> Feed:
-        if (folder := self._folder) and self.status == "idle":
-            folder.refresh()
-        feed = self._feeds.feed(use, data, batch_size)
-        if self.status == "idle" and folder and folder.checkpoints.paths():
-            self._evaluator.block(feed)  # Builds the model.
-            ours = self._evaluator.variables.first(self.model.weights)
-            stored = [folder.weights("last").values]
-            with contextlib.suppress(LostBest):
-                stored.append(folder.weights("best").values)
-            if not any(all(map(np.array_equal, ours, theirs)) for theirs in stored):
-                log.warning(
-                    f"The model does not hold the weights of {folder.place}, which only `fit` "
-                    "restores. `load_model(model_dir, model=model)` puts in the best."
-                )
-        return feed
-
-    def _validation_feed(self, data: Any, batch_size: int | None) -> Feed:
-        feed = self._feeds.feed("evaluate", data, batch_size)
-        self._evaluator.block(feed)  # Finds any misfit now, and not after an epoch.
-        if all(type(c).on_validation is Callback.on_validation for c in self._callbacks):
-            self._monitor.value({f"val_{name}": 0 for name in self._evaluator.metrics.names()})
-        return feed
+    @contextlib.contextmanager
+    def _opened_run(self, job: Job) -> Iterator[Checkpointer]:
+        """Holds the run's folder for a job, and resumes the run that it finds there."""
+        assert self._state
+        description = run_description.describe(self._state, job)
+        run_description.require_same_on_all_workers(self._state, description, job.epochs)
+        checkpointer = Checkpointer(
+            self._folder, self._state, self._callbacks, description, self._unwritten
+        )
+        with checkpointer.opened() as restored:
+            if restored and self._folder:
+                job.train.catch_up(self.progress.position)
+                self._evaluator.blocks.clear()  # They may hold what layers derived before.
+                self._display.say(f"Resumed {self._folder.place} at step {self.step}.")
+            yield checkpointer
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        started, self.status = [], "running"
+        """Keeps `status` up to date, and tells the callbacks of the job's start and its end."""
+        self.status = "running"
         self._stop_wanted.clear()
+        started = []
         try:
             for callback in self._callbacks:
                 callback.on_start(self)
                 started.append(callback)
             yield
             self.status = "finished"
-        except BaseException as error:
-            stopped = isinstance(error, Interrupted | KeyboardInterrupt)
-            self.status = "interrupted" if stopped else "failed"
+        except (Interrupted, KeyboardInterrupt):
+            self.status = "interrupted"
+            raise
+        except BaseException:
+            self.status = "failed"
             raise
         finally:
             self._display.end_bar()
             if self._folder and self.status == "failed":  # `on_end` may read the files.
                 background.wait_for_writes(self._folder.path)
-            with contextlib.ExitStack() as ends:  # One that raises must not rob the others.
+            # The stack calls `on_end` in the callbacks' own order, and goes on if one raises.
+            with contextlib.ExitStack() as stack:
                 for callback in reversed(started):
-                    ends.callback(callback.on_end, self)
+                    stack.callback(callback.on_end, self)
+
+    def _controller(self, job: Job, checkpointer: Checkpointer, began: float) -> Controller:
+        assert self._state
+        return Controller(
+            job,
+            began=began,
+            state=self._state,
+            evaluator=self._evaluator,
+            checkpointer=checkpointer,
+            display=self._display,
+            trainer=self,
+            callbacks=self._callbacks,
+            stop_wanted=self._stop_wanted,
+        )
+
+    # The parts of `evaluate` and `predict`.
+
+    def _feed_to_score(self, use: str, data: object, batch_size: int | None) -> Feed:
+        """Returns a feed. Before any `fit`, it warns if the model lacks the run's weights."""
+        if self._folder is None or self.status != "idle":
+            return self._feeds.feed(use, data, batch_size)
+        self._folder.refresh()
+        feed = self._feeds.feed(use, data, batch_size)
+        if self._folder.checkpoints.paths():
+            self._evaluator.block(feed)  # Builds the model.
+            if not self._holds_weights_of(self._folder):
+                log.warning(
+                    f"The model does not hold the weights of {self._folder.place}, which only "
+                    "`fit` restores. `load_model(model_dir, model=model)` puts in the best."
+                )
+        return feed
+
+    def _holds_weights_of(self, folder: RunFolder) -> bool:
+        """Tells whether the model's weights are a stored run's last or its best."""
+        values = self._evaluator.variables.first(self.model.weights)
+        candidates = [folder.weights("last")]
+        with contextlib.suppress(LostBest):
+            candidates.append(folder.weights("best"))
+        return any(all(map(np.array_equal, values, stored.values)) for stored in candidates)
+
+
+def _checked_groups(groups: Iterable[ParameterGroup]) -> list[ParameterGroup]:
+    """Returns the argument `parameter_groups` as a list, and refuses anything but such groups."""
+    if isinstance(groups, Iterable):
+        listed = list(groups)
+        if all(isinstance(group, ParameterGroup) for group in listed):
+            return listed
+    raise InputError("parameter_groups must be a list of tfloop.ParameterGroup objects.")
 
 
 def _strategy_in_use(optimizer: keras.optimizers.Optimizer) -> tf.distribute.Strategy:
+    """Returns the strategy in scope, or else the one that the optimizer was made in."""
+    if tf.distribute.has_strategy():
+        return tf.distribute.get_strategy()
     made_in = getattr(optimizer.variables[0].value, "distribute_strategy", None)
-    return made_in if made_in and not tf.distribute.has_strategy() else tf.distribute.get_strategy()
+    return made_in or tf.distribute.get_strategy()

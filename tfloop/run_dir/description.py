@@ -1,4 +1,4 @@
-"""model.json: what a run's model, task and optimizer were when it began."""
+"""Descriptions of a run: its model, task, optimizer and data, as a resumed run must find them."""
 
 import dataclasses
 from pathlib import Path
@@ -7,21 +7,23 @@ from typing import Any
 from tfloop.storage import files
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelDescription:
-    """The content of model.json. A field with a default is missing in format 1.
+    """The content of model.json: what a run's model, task and optimizer were when it began.
+
+    A field with a default is missing in format 1.
 
     Attributes:
         keras: Keras's config of the model, or None if Keras cannot describe it.
         keras_version: The version that wrote that config.
         inputs: The structure of the model's inputs. Each leaf is the JSON text `[dtype, shape]`.
         task: The task's `stored_config`.
-        first_rate: The learning rate at the start, unless a schedule sets it.
-        checksum: A checksum of the training arrays, if the data was arrays.
         task_class: The name of the built-in task that the run's task derives from.
         own_forward: Whether the task had a `forward` method of its own.
         weights: The names of the model's weights, in order.
         options: The `Trainer`'s options and the batch size.
+        first_rate: The learning rate at the start, unless a schedule sets it.
+        checksum: A checksum of the training arrays, if the data was arrays.
         update: The optimizer's settings, with the options that change the update.
     """
 
@@ -29,12 +31,12 @@ class ModelDescription:
     keras_version: str
     inputs: Any
     task: dict[str, Any]
-    first_rate: float | None
-    checksum: str | None
     task_class: str | None = None
     own_forward: bool = False
     weights: list[str] = dataclasses.field(default_factory=list)
     options: dict[str, Any] | None = None
+    first_rate: float | None
+    checksum: str | None
     update: dict[str, Any] | None = None
 
     @classmethod
@@ -47,3 +49,24 @@ class ModelDescription:
     def write(self, path: Path) -> None:
         """Writes the file, in the newest format."""
         files.write_json(path, vars(self))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunDescription:
+    """The run that a call of `fit` asks for. A new run stores it, and a stored one is held to it.
+
+    Attributes:
+        fixed: The options and arguments that may not change, by name. Each checkpoint stores them.
+        defaults: The values that count for those of them that an older checkpoint lacks.
+        model: The content of model.json.
+        data: The content of data.json, if the data is clips.
+        trainable_indices: The positions of the trainable weights among the model's weights.
+        shards: For `PerWorker` data, among how many workers it is divided.
+    """
+
+    fixed: dict[str, Any]
+    defaults: dict[str, Any]
+    model: ModelDescription
+    data: dict[str, Any] | None
+    trainable_indices: list[int]
+    shards: int | None

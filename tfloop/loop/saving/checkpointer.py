@@ -1,7 +1,6 @@
 """Saves a run's checkpoints, best weights and history behind the steps, and restores them."""
 
 import contextlib
-import functools
 import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +12,12 @@ from tfloop.errors import InputError, RunError, log
 from tfloop.loop.saving.run_writer import RunWriter, Unwritten
 from tfloop.loop.state import layer_state
 from tfloop.loop.state.train_state import TrainState
-from tfloop.run_dir import history, resuming, time_use
+from tfloop.run_dir import history, resuming
 from tfloop.run_dir.checkpoints import Checkpoint
+from tfloop.run_dir.description import RunDescription
 from tfloop.run_dir.folder import LostBest, RunFolder, Weights
 from tfloop.run_dir.frozen import LostFrozen
+from tfloop.run_dir.time_use import TimeUse
 from tfloop.storage import files
 from tfloop.tracking.callback import Callback
 
@@ -32,7 +33,7 @@ class Checkpointer:
         folder: The run's folder, if it has one.
         state: What is saved.
         callbacks: Their state is saved too.
-        described: What `run_description.describe` gives.
+        description: What a new run stores of itself, and what a stored run must agree with.
         unwritten: What an earlier `fit` of this trainer failed to write.
     """
 
@@ -41,16 +42,17 @@ class Checkpointer:
         folder: RunFolder | None,
         state: TrainState,
         callbacks: Sequence[Callback],
-        described: Mapping[str, Any],
+        description: RunDescription,
         unwritten: Unwritten,
     ) -> None:
-        self._unwritten = unwritten
         self._folder = folder
         self._state = state
-        self._exchange = state.group.exchange
         self._callbacks = callbacks
-        self._described = described
-        self._output: RunWriter | None = None  # Only the chief has one.
+        self._description = description
+        self._unwritten = unwritten
+        self._exchange = state.group.exchange
+        self._is_chief = state.group.is_chief
+        self._writer: RunWriter | None = None  # Only the chief has one.
         self._saved_at = time.monotonic()
         # The arrays of the best weights by their variables' ids, for the checkpoint of that step.
         self._copied: dict[int, np.ndarray] = {}
@@ -62,62 +64,47 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[bool]:
-        """Claims the folder and, if no step was taken, restores the run. Tells whether it did."""
+        """Holds the folder for this job, and restores its run if the trainer has taken no step.
+
+        Yields:
+            Whether a checkpoint was restored.
+        """
         folder = self._folder
         if not folder:
             yield False
             return
-        is_chief = self._state.group.is_chief
         with contextlib.ExitStack() as stack:
-            if is_chief:
+            if self._is_chief:
                 stack.enter_context(folder.claimed())
             # The other workers must see the folder as the chief found it when it had the lock.
             self._exchange.meet()
             folder.refresh()
-            restored = not self._state.progress.step and self._restore(folder)
-            if is_chief:
+            restored = False
+            if self._state.progress.step == 0:
+                restored = self._restore(folder)
+            if self._is_chief:
                 self._prepare(folder, restored)
-                self._output = stack.enter_context(RunWriter(folder, self._state, self._unwritten))
+                self._writer = stack.enter_context(RunWriter(folder, self._state, self._unwritten))
             yield restored
+
+    # Saving.
 
     def add_row(self, record: Mapping[str, Any]) -> None:
         """Adds a row to metrics.jsonl, behind all that was saved before."""
-        if self._output:
-            self._output.add_row(record)
+        if self._writer:
+            self._writer.add_row(record)
 
-    def add_time_use(self, job: time_use.TimeUse) -> None:
+    def add_time_use(self, job: TimeUse) -> None:
         """Adds this job's time to that of the run."""
-        if self._output:
-            path = self._output.folder.time_use
-            self._output.writer.submit(functools.partial(time_use.add, path, job))
+        if self._writer:
+            self._writer.add_time_use(job)
 
     def overdue(self) -> bool:
         """Tells whether `checkpoint_minutes` have passed since the last checkpoint."""
         minutes = self._state.config.checkpoint_minutes
-        return bool(self._folder and minutes and time.monotonic() - self._saved_at > 60 * minutes)
-
-    def save_best(self, best: dict[str, Any], *, share: bool) -> None:
-        """Saves the weights that the model holds for a validation as the best.
-
-        Args:
-            best: Their monitored value and their place in the run.
-            share: Whether they stay as they are until the next checkpoint, which then needs no
-                copy of its own.
-        """
-        if not self._folder:
-            return
-        self._wait_for_last_checkpoint()
-        variables = self._state.variables
-        layers_own = layer_state.capture(variables.model)
-        if not self._output:
-            return
-        values = variables.first(variables.model.weights)
-        self._output.add_best(Weights(dict(best), values, layers_own))
-        if share:
-            # In validation, a weight that has a moving average holds that.
-            averages = {id(weight): average for weight, average in variables.averages}
-            for weight, value in zip(variables.model.weights, values):
-                self._copied[id(averages.get(id(weight), weight))] = value
+        if not self._folder or not minutes:
+            return False
+        return time.monotonic() - self._saved_at > 60 * minutes
 
     def save(self, ended_epoch: int | None = None) -> None:
         """Saves a checkpoint. `ended_epoch` is the epoch that it ends, if it ends one."""
@@ -126,87 +113,134 @@ class Checkpointer:
         self._wait_for_last_checkpoint()
         header, arrays = self._state.capture(self._copied)
         self._copied = {}
-        if self._output:
-            header["fixed"] = self._described["fixed"]
-            header["shards"] = self._described["shards"]
-            header["callbacks"] = [[c.state_key(), _state_of(c)] for c in self._callbacks]
-            self._output.add_checkpoint(header, arrays, ended_epoch)
+        if self._writer:
+            header["fixed"] = self._description.fixed
+            header["shards"] = self._description.shards
+            header["callbacks"] = [
+                [callback.state_key(), _state_of(callback)] for callback in self._callbacks
+            ]
+            self._writer.add_checkpoint(header, arrays, ended_epoch)
         self._saved_at = time.monotonic()
 
-    def has_best(self) -> bool:
-        """Tells whether the run still has its best weights, from a checkpoint if need be."""
-        whole = True
+    def save_best(self, best: Mapping[str, Any], *, stay_unchanged: bool) -> None:
+        """Saves the weights that the model holds for a validation as the best.
+
+        Args:
+            best: Their monitored value and their place in the run.
+            stay_unchanged: Whether they stay as they are until the next checkpoint, which then
+                needs no copy of its own.
+        """
+        if not self._folder:
+            return
+        self._wait_for_last_checkpoint()
+        variables = self._state.variables
+        weights = variables.model.weights
+        layer_arrays = layer_state.capture(variables.model)
+        if not self._writer:
+            return
+        values = variables.first(weights)
+        self._writer.add_best(Weights(dict(best), values, layer_arrays))
+        if stay_unchanged:
+            # In validation, a weight that has a moving average holds that.
+            averages = {id(weight): average for weight, average in variables.averages}
+            for weight, value in zip(weights, values):
+                source = averages.get(id(weight), weight)
+                self._copied[id(source)] = value
+
+    def recover_best(self) -> bool:
+        """Tells whether the run still has its best weights.
+
+        If their file is damaged and a checkpoint holds them too, the file is written again.
+        """
+        has_best = True
         self.wait_for_disk()
-        if self._output:
-            folder = self._output.folder
+        if self._writer:
+            folder = self._writer.folder
             try:
                 weights = folder.weights("best")
                 if not files.is_whole(folder.best):
                     folder.save_best(weights, self._state.frozen())
             except (LostBest, LostFrozen):
                 folder.remove(folder.best)
-                whole = False
-        return self._exchange.all_true(whole)
+                has_best = False
+        return self._exchange.all_true(has_best)
+
+    # Waiting for the writes.
 
     def check(self) -> None:
         """Raises if a write or an upload has failed, or another job has taken the run."""
-        if self._output:
-            self._output.writer.check()
-            self._output.folder.uploaded(0)
+        if self._writer:
+            self._writer.queue.check()
+            self._writer.folder.uploaded(0)  # It waits for no time, but raises an upload's error.
 
     def wait_for_disk(self) -> None:
         """Returns, on all workers, once all that was saved is in the chief's folder."""
         if self._folder:
-            self._wait_for_write(None)
+            self._wait_for_write(number=None)
 
     def wait_for_bucket(self) -> None:
         """Returns, on all workers, once all that was saved is on the disk and in any bucket."""
         if not self._folder:
             return
+
+        def is_uploaded(seconds: float) -> bool:
+            return self._writer is None or self._writer.folder.uploaded(seconds)
+
         self.wait_for_disk()
-        output = self._output
-        self._exchange.wait_for_all(lambda seconds: not output or output.folder.uploaded(seconds))
+        self._exchange.wait_for_all(is_uploaded)
         self._folder.refresh()
 
     def _wait_for_last_checkpoint(self) -> None:
-        self._wait_for_write(self._output.last_checkpoint if self._output else None)
+        self._wait_for_write(self._writer.last_checkpoint if self._writer else None)
 
     def _wait_for_write(self, number: int | None) -> None:
+        """Waits, on all workers, for the chief's write of that number, or with None for all."""
+
         def is_written(seconds: float) -> bool:
-            if not self._output:
+            if not self._writer:
                 return True
-            over = self._output.writer.wait(seconds, number)
-            self._output.writer.check()
-            return over
+            is_over = self._writer.queue.wait(seconds, number)
+            self._writer.queue.check()
+            return is_over
 
         self._exchange.wait_for_all(is_written)
 
+    # Opening the folder.
+
     def _prepare(self, folder: RunFolder, restored: bool) -> None:
-        """Writes the files that do not change during a run."""
+        """On the chief: clears or checks the folder, and writes the run's unchanging files."""
         progress = self._state.progress
-        if not progress.step:
+        if progress.step == 0:
             folder.clear_for_new_run()
-        elif not restored:
+        elif not restored:  # The trainer goes on from its own earlier `fit`.
             _require_history(folder, progress.rows - len(self._unwritten.rows))
         if not restored or not folder.model.exists():
-            files.write_json(folder.model, self._described["model"])
-            if self._described["data"]:
-                files.write_json(folder.data_spec, self._described["data"])
+            self._description.model.write(folder.model)
+            if self._description.data:
+                files.write_json(folder.data_spec, self._description.data)
         folder.frozen.keep(self._state.frozen_arrays())
 
     def _restore(self, folder: RunFolder) -> bool:
-        is_chief = self._state.group.is_chief
-        checkpoint = folder.checkpoints.newest(warn=is_chief)
+        """Restores the newest checkpoint, if there is one, and returns whether there was."""
+        checkpoint = folder.checkpoints.newest(warn=self._is_chief)
         step = checkpoint.header["progress"]["step"] if checkpoint else -1
-        if self._exchange.smallest(step) != self._exchange.largest([step])[0]:
+        lowest_step = self._exchange.smallest(step)
+        (highest_step,) = self._exchange.largest([step])
+        if lowest_step != highest_step:
             raise RunError(f"The workers see different checkpoints. All must share {folder.place}.")
         if not checkpoint:
             return False
-        spare = self._state.frozen_arrays() if "frozen" in checkpoint.header else {}
-        folder.frozen.fill(checkpoint.header, checkpoint.arrays, spare)
-        resuming.require_same(folder, checkpoint, self._described, self._state.model.weights)
-        if is_chief:
-            for doubt in resuming.doubts(folder, self._described["model"]):
+
+        # A checkpoint leaves frozen arrays to a file of their own. If that is lost, the model may
+        # still hold the same.
+        spare_arrays = {}
+        if "frozen" in checkpoint.header:
+            spare_arrays = self._state.frozen_arrays()
+        folder.frozen.fill(checkpoint.header, checkpoint.arrays, spare_arrays)
+
+        resuming.require_same(folder, checkpoint, self._description, self._state.model.weights)
+        if self._is_chief:
+            for doubt in resuming.doubts(folder, self._description.model):
                 log.warning(doubt)
         self._state.restore(checkpoint)
         self._restore_callbacks(checkpoint)
@@ -214,19 +248,25 @@ class Checkpointer:
         return True
 
     def _restore_callbacks(self, checkpoint: Checkpoint) -> None:
-        """Matches states by the callbacks' keys, so that callbacks may come and go."""
-        states = list(checkpoint.header["callbacks"])
+        """Gives each callback the next stored state with its key, so callbacks may come and go."""
+        states_by_key: dict[str, list[Any]] = {}
+        for key, state in checkpoint.header["callbacks"]:
+            states_by_key.setdefault(key, []).append(state)
         for callback in self._callbacks:
-            stored = next((entry for entry in states if entry[0] == callback.state_key()), None)
-            if stored:
-                states.remove(stored)
-                if stored[1] is not None:
-                    callback.set_state(stored[1])
+            states = states_by_key.get(callback.state_key())
+            if not states:
+                continue
+            state = states.pop(0)
+            if state is not None:
+                callback.set_state(state)
 
     def _follow_new_shards(self, checkpoint: Checkpoint) -> None:
-        """A place in `PerWorker` data means nothing once that is divided in another way."""
+        """Starts the epoch again, with a warning, if `PerWorker` data is now divided otherwise.
+
+        The stored place in the data then means nothing.
+        """
         before = checkpoint.header.get("shards") or 1
-        now = self._described["shards"] or 1
+        now = self._description.shards or 1
         if before == now:
             return
         progress = self._state.progress
@@ -238,7 +278,7 @@ class Checkpointer:
             )
             progress.restart_epoch()
             self._state.metrics.reset()
-        if self._state.group.is_chief:
+        if self._is_chief:
             log.warning(
                 f"The training data was divided among {before} worker(s), and is now among {now}. "
                 f"{effect} Unless each worker's batches change in size, the global batch does."
@@ -246,6 +286,7 @@ class Checkpointer:
 
 
 def _require_history(folder: RunFolder, rows: int) -> None:
+    """Refuses to go on in a bucket whose history has fewer rows than this trainer has written."""
     if folder.in_bucket and len(history.read(folder.metrics)) < rows:
         raise InputError(
             f"{folder.place} lacks this Trainer's last steps, as after a failed upload. Make a new "

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tfloop.loop.state.train_state import TrainState
-from tfloop.run_dir import history
+from tfloop.run_dir import history, time_use
 from tfloop.run_dir.background import BackgroundWriter
 from tfloop.run_dir.folder import RunFolder, Weights
 
@@ -27,44 +28,51 @@ class Unwritten:
 
 
 class RunWriter:
-    """Queues rows, best weights and checkpoints. On leaving, it waits until they are written.
+    """Queues rows, best weights and checkpoints, which a thread writes in that same order.
+
+    It first queues what `unwritten` still holds. As a context manager, it waits on leaving until
+    all is written.
 
     Attributes:
         folder: Where they go.
-        writer: The queue.
+        queue: The writes that wait, and the thread that does them.
         last_checkpoint: The number in the queue of the newest checkpoint.
     """
 
     def __init__(self, folder: RunFolder, state: TrainState, unwritten: Unwritten) -> None:
         self.folder = folder
-        self.writer = BackgroundWriter(folder.path)
+        self.queue = BackgroundWriter(folder.path)
         self.last_checkpoint = 0
         self._state = state
         self._unwritten = unwritten
         written_rows = state.progress.rows - len(unwritten.rows)
-        self._rows = history.Writer(folder.metrics, written_rows, state.progress.step)
+        self._history = history.Writer(folder.metrics, written_rows, state.progress.step)
         for _ in range(len(unwritten.best)):
             self._queue_best()
         for _ in range(len(unwritten.rows)):
-            self.writer.submit(self._write_row)
+            self.queue.submit(self._write_row)
 
     def __enter__(self) -> "RunWriter":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         try:
-            if kind is not KeyboardInterrupt:  # A second Ctrl-C quits at once.
-                self.writer.wait()
-            if kind is None:
-                self.writer.check()
+            if error_type is not KeyboardInterrupt:  # A second Ctrl-C quits at once.
+                self.queue.wait()
+            if error_type is None:
+                self.queue.check()
         finally:
-            self.writer.cancel()
-            self._rows.close()
+            self.queue.cancel()
+            self._history.close()
 
     def add_row(self, record: Mapping[str, Any]) -> None:
         """Queues a row of metrics.jsonl."""
         self._unwritten.rows.append(dict(record))
-        self.writer.submit(self._write_row)
+        self.queue.submit(self._write_row)
+
+    def add_time_use(self, job: time_use.TimeUse) -> None:
+        """Queues the adding of a job's time to that of the run."""
+        self.queue.submit(functools.partial(time_use.add, self.folder.time_use, job))
 
     def add_best(self, weights: Weights) -> None:
         """Queues new best weights."""
@@ -78,26 +86,31 @@ class RunWriter:
         config = self._state.config
         step = self._state.progress.step
         frozen = self._state.frozen()
-        every = config.keep_every_epochs
-        lasting = ended_epoch if every and ended_epoch and not ended_epoch % every else None
+        lasting_epoch = None
+        if config.keep_every_epochs and ended_epoch and ended_epoch % config.keep_every_epochs == 0:
+            lasting_epoch = ended_epoch
 
         def write() -> None:
-            self._rows.sync()
-            archive = self.folder.without_frozen(header, arrays, frozen)
-            self.folder.checkpoints.save(step, *archive, config.keep_checkpoints, lasting)
+            self._history.sync()  # A checkpoint must not count rows that are not on the disk.
+            stored_header, stored_arrays = self.folder.without_frozen(header, arrays, frozen)
+            self.folder.checkpoints.save(
+                step, stored_header, stored_arrays, config.keep_checkpoints, lasting_epoch
+            )
             self.folder.upload()
 
-        self.last_checkpoint = self.writer.submit(write)
+        self.last_checkpoint = self.queue.submit(write)
 
     def _write_row(self) -> None:
-        self._rows.write(self._unwritten.rows[0])
+        """Writes the oldest unwritten row, which stays unwritten if that fails."""
+        self._history.write(self._unwritten.rows[0])
         self._unwritten.rows.popleft()
 
     def _queue_best(self) -> None:
+        """Queues a write of the oldest unwritten best weights, which stay so if it fails."""
         frozen = self._state.frozen()
 
         def write() -> None:
             self.folder.save_best(self._unwritten.best[0], frozen)
             self._unwritten.best.popleft()
 
-        self.writer.submit(write)
+        self.queue.submit(write)

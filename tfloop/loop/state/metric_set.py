@@ -2,39 +2,67 @@
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.data.batch import map_present
 from tfloop.errors import InputError, log
-from tfloop.loop.steps import xla_ops
-from tfloop.loop.steps.blocks import Snapshot
+from tfloop.loop.state import single_metric
+from tfloop.loop.steps import blocks
+from tfloop.loop.steps.blocks import Nest
 from tfloop.metrics.auc import AUC, figure_names, histogram_of, name_classes
 from tfloop.metrics.counts import LossByStep, MeanLoss, Sums, ZeroWeights
 from tfloop.metrics.variables import summed_on_read
 from tfloop.tasks import Task, unknown
-from tfloop.util.graphs import has_fixed_shapes, ops_of, traced
+from tfloop.util.graphs import traced
 
+# Results that are reported as whole numbers, after all others.
 _COUNTS = ("examples", "tokens")
+# Results that `read` acts on, and does not report.
 _INTERNAL = ("bad_labels", "zero_weights", "loss_total", "loss_units")
 
-_warned: weakref.WeakSet[Task] = weakref.WeakSet()  # Of zero weights.
+_warned_of_zero_weights: weakref.WeakSet[Task] = weakref.WeakSet()
+
+
+class Sample(NamedTuple):
+    """Labels and outputs that stand for any batch: only their shapes and types matter."""
+
+    y: Nest
+    outputs: Nest
+
+
+class BatchResults(NamedTuple):
+    """What the metrics need of a replica's batch.
+
+    Attributes:
+        y: The labels, aligned with the outputs.
+        outputs: The model's outputs.
+        losses: Each example's weighted loss.
+        units: What each example adds to the divisor of the mean loss.
+        weight: The weights that the data gave, or None.
+    """
+
+    y: Nest
+    outputs: Nest
+    losses: tf.Tensor
+    units: tf.Tensor
+    weight: Nest
 
 
 class MetricSet:
     """The loss and a task's metrics, for training or for validation.
 
+    `update` runs in a graph, on each replica. The other public methods run eagerly.
+
     Args:
         group: The replicas that update them.
         task: Makes the metrics.
-        training: Whether they are for training.
         sample: Labels and outputs, for metrics that make their state on first use.
+        training: Whether they are for training.
         xla: Whether XLA may be used.
 
     Attributes:
@@ -45,37 +73,50 @@ class MetricSet:
     """
 
     def __init__(
-        self, group: ReplicaGroup, task: Task, training: bool, sample: tuple[Any, Any], xla: bool
+        self, group: ReplicaGroup, task: Task, sample: Sample, *, training: bool, xla: bool
     ) -> None:
         self._group = group
         self._task = task
         self._training = training
         with group.strategy.scope(), summed_on_read():
             self._loss = MeanLoss()
-            self._zeros = ZeroWeights()
-            self.metrics = list(task.make_metrics(training))
-            foreign = [metric for metric in self.metrics if not isinstance(metric, AUC | Sums)]
+            self._zero_weights = ZeroWeights()
+            self._task_metrics = list(task.make_metrics(training))
+            # tfloop's own metrics are built when they are made, and XLA can compile them.
+            foreign = [
+                metric for metric in self._task_metrics if not isinstance(metric, AUC | Sums)
+            ]
             for metric in foreign:
-                with keras.StatelessScope():
-                    metric.update_state(*task.metric_inputs(*sample))
-        self.variables = [v for metric in (self._loss, *self.metrics) for v in metric.variables]
-        compiled = [metric for metric in foreign if xla and self._compiles(metric, sample)]
+                single_metric.rehearse(metric, task, sample.y, sample.outputs)
+        self._all_metrics = [self._loss, self._zero_weights, *self._task_metrics]
+
+        compiled = [
+            metric
+            for metric in foreign
+            if xla and single_metric.xla_compiles(metric, group, task, sample.y, sample.outputs)
+        ]
         self.compilable = len(compiled) == len(foreign)
         # For steps that are not compiled whole. Outside XLA, Keras's AUC needs the host's help.
         self._compiled_updates = {
-            (id(metric), replica): traced(_update, metric, xla=True)
+            (id(metric), replica): traced(single_metric.update, metric, xla=True)
             for metric in compiled
             for replica in range(group.local_replicas)
         }
-        aucs = [metric for metric in self.metrics if isinstance(metric, AUC)]
-        self.histograms = [histogram_of(metric) for metric in aucs]
+
+        stored = [self._loss, *self._task_metrics]
+        self.variables = [variable for metric in stored for variable in metric.variables]
+        aucs = [metric for metric in self._task_metrics if isinstance(metric, AUC)]
+        self.histograms = [histogram_of(auc) for auc in aucs]
         # The AUCs' state is too large to copy at every step; they leave rows out themselves.
-        large = {id(variable) for metric in aucs for variable in metric.variables}
-        self._small = [variable for variable in self.variables if id(variable) not in large]
+        large = {id(variable) for auc in aucs for variable in auc.variables}
+        self._small_variables = [
+            variable for variable in self.variables if id(variable) not in large
+        ]
         # An exact AUC ranks its scores in calls of its own; all else is read in one call.
-        self._exact = [metric for metric in aucs if metric.capacity]
-        self._names: list[str] = []
-        self._read = traced(self._results)
+        self._exact_aucs = [auc for auc in aucs if auc.capacity]
+
+        self._result_names: list[str] = []  # Known once `_results` is traced.
+        self._traced_results = traced(self._results)
         self._traced_reset = traced(self._reset)
         self.sums = np.zeros(2)
         self.reset()
@@ -83,152 +124,163 @@ class MetricSet:
     def update(
         self,
         replica: int,
-        y: Any,
-        outputs: Any,
-        losses: tf.Tensor,
-        units: tf.Tensor,
-        weight: Any,
+        task: Task,
+        results: BatchResults,
         *,
-        rows: tf.Tensor | None = None,
+        row_mask: tf.Tensor | None = None,
         counted: tf.Tensor | None = None,
     ) -> None:
-        """Counts a replica's batch. `rows` masks examples; a false `counted`, all of it."""
-        before = Snapshot([] if counted is None else self._group.own(self._small, replica))
-        bad = tf.reduce_any(self._task.invalid_labels(y, outputs))
-        known = self._task.known_labels(y)
-        if weight is not None and self._task.label_kind and self._task.ignore_label is None:
-            self._zeros.update_state(weight)
-        y, outputs = self._task.metric_inputs(unknown.zeroed(y, known), outputs)
-        if known is not None:
-            known = known if rows is None else known & rows[:, None]
-            rows = tf.reduce_any(known, 1)
-        examples = tf.ones_like(units) if rows is None else tf.cast(rows, units.dtype)
-        self._loss.update_state(losses, units, examples, bad)
-        for metric in self.metrics:
-            mask = rows if known is None or known.shape[1] == 1 else known
-            if isinstance(metric, AUC) and counted is not None:
-                mask = counted if mask is None else counted & mask
-            compiled_update = self._compiled_updates.get((id(metric), replica))
-            if isinstance(metric, LossByStep):
-                metric.update_state(losses, units)
-            elif compiled_update and _only_batch_size_varies((y, outputs)):
-                compiled_update(y, outputs, mask)
-            else:
-                _update(metric, y, outputs, mask)
-        before.restore_unless(counted)
+        """In a graph: counts a replica's batch.
+
+        Args:
+            replica: The local replica's number.
+            task: The task that judges this batch, and so knows which of its labels are unknown.
+            results: The batch's labels, outputs and losses.
+            row_mask: False for each row that is to be left out.
+            counted: A scalar. If it is false, the whole batch is left out.
+        """
+        if counted is None:
+            self._count(replica, task, results, row_mask, counted=None)
+            return
+        variables = self._group.own(self._small_variables, replica)
+        old_values = blocks.read_values(variables)
+        self._count(replica, task, results, row_mask, counted)
+        blocks.restore_unless(counted, variables, old_values)
 
     def name_classes(self, names: Sequence[str]) -> None:
-        for metric in self._exact:
-            name_classes(metric, names)
+        """Tells the exact AUCs what their classes are called, for their warnings."""
+        for auc in self._exact_aucs:
+            name_classes(auc, names)
 
     def names(self) -> list[str]:
-        """The names of the figures, without reading any."""
-        self._read.get_concrete_function()
-        exact = [name for metric in self._exact for name in figure_names(metric)]
-        return [name for name in (*self._names, *exact) if name not in _INTERNAL]
+        """Returns the names that `read` would give, without reading any value."""
+        self._traced_results.get_concrete_function()
+        exact_names = [name for auc in self._exact_aucs for name in figure_names(auc)]
+        return [name for name in (*self._result_names, *exact_names) if name not in _INTERNAL]
 
     def read(self) -> dict[str, float]:
-        """The figures since the last reset, over all workers, each of which must call this."""
+        """Returns the metrics since the last reset, over all workers, each of which must call this.
+
+        Raises:
+            InputError: If the task has refused a label since then.
+        """
         with self._group.watching_workers():
-            values = self._read().numpy().tolist()
-        figures = dict(zip(self._names, values))
-        self.sums = np.array([figures.pop("loss_total"), figures.pop("loss_units")])
-        if figures.pop("zero_weights") and self._group.is_chief and self._task not in _warned:
-            _warned.add(self._task)
+            values = self._traced_results().numpy().tolist()
+        results = dict(zip(self._result_names, values))
+        self.sums = np.array([results.pop("loss_total"), results.pop("loss_units")])
+        if results.pop("zero_weights"):
+            self._warn_of_zero_weights()
+        if results.pop("bad_labels"):
+            data = "training" if self._training else "evaluated"
+            raise InputError(f"A label in the {data} data is out of range. {self._task.label_rule}")
+
+        loss = results.pop("loss")
+        counts = {name: round(results.pop(name)) for name in _COUNTS if name in results}
+        exact = {
+            name: float(value)
+            for auc in self._exact_aucs
+            for name, value in single_metric.named_scalars(auc).items()
+        }
+        return {"loss": loss, **exact, **results, **counts}
+
+    def mean_loss(self, sums: np.ndarray) -> float:
+        """Returns the mean loss for a value of the attribute `sums`, or for a difference of two."""
+        total, units = sums
+        if not units:
+            return math.nan
+        return float(total / units)
+
+    def reset(self) -> None:
+        """Sets every metric back to zero, on all local replicas."""
+        self._traced_reset()
+
+    def _count(
+        self,
+        replica: int,
+        task: Task,
+        results: BatchResults,
+        row_mask: tf.Tensor | None,
+        counted: tf.Tensor | None,
+    ) -> None:
+        """Updates every metric with the known labels. Only the AUCs heed `counted` here."""
+        has_bad_label = tf.reduce_any(task.invalid_labels(results.y, results.outputs))
+        known = task.known_labels(results.y)
+        if results.weight is not None and task.label_kind and task.ignore_label is None:
+            self._zero_weights.update_state(results.weight)
+        y, outputs = task.metric_inputs(unknown.zeroed(results.y, known), results.outputs)
+
+        mask = row_mask
+        if known is not None:
+            if row_mask is not None:
+                known = known & row_mask[:, None]
+            row_mask = tf.reduce_any(known, axis=1)  # An example counts if any label is known.
+            mask = row_mask if known.shape[1] == 1 else known
+        if row_mask is None:
+            examples = tf.ones_like(results.units)
+        else:
+            examples = tf.cast(row_mask, results.units.dtype)
+        self._loss.update_state(results.losses, results.units, examples, has_bad_label)
+
+        for metric in self._task_metrics:
+            if isinstance(metric, LossByStep):
+                metric.update_state(results.losses, results.units)
+            elif isinstance(metric, AUC):
+                single_metric.update(metric, y, outputs, _both(counted, mask))
+            else:
+                self._update_one(replica, metric, y, outputs, mask)
+
+    def _update_one(
+        self,
+        replica: int,
+        metric: keras.metrics.Metric,
+        y: Nest,
+        outputs: Nest,
+        mask: tf.Tensor | None,
+    ) -> None:
+        """Updates a metric through its compiled function, if it has one that suits the shapes."""
+        compiled_update = self._compiled_updates.get((id(metric), replica))
+        tensors = tf.nest.flatten((y, outputs))
+        # XLA compiles again for each new shape.
+        if compiled_update and all(map(blocks.only_batch_size_varies, tensors)):
+            compiled_update(y, outputs, mask)
+        else:
+            single_metric.update(metric, y, outputs, mask)
+
+    def _warn_of_zero_weights(self) -> None:
+        """Says, once for a task, that a weight of zero does not mark a label as unknown."""
+        if self._group.is_chief and self._task not in _warned_of_zero_weights:
+            _warned_of_zero_weights.add(self._task)
             log.warning(
                 "Some weights are zero. As in Keras's `metrics`, that keeps a label out of the "
                 "loss alone. If it is unknown, mark it with the task's ignore_label instead."
             )
-        if figures.pop("bad_labels"):
-            data = "training" if self._training else "evaluated"
-            raise InputError(f"A label in the {data} data is out of range. {self._task.label_rule}")
-        exact = {k: float(v) for m in self._exact for k, v in _named(m, m.result()).items()}
-        counts = {name: round(figures.pop(name)) for name in _COUNTS if name in figures}
-        return {"loss": figures.pop("loss"), **exact, **figures, **counts}
-
-    def mean_loss(self, sums: np.ndarray) -> float:
-        """From such `sums`, or from a difference of two."""
-        return float(sums[0] / sums[1]) if sums[1] else math.nan
-
-    def reset(self) -> None:
-        self._traced_reset()
-
-    def _compiles(self, metric: keras.metrics.Metric, sample: tuple[Any, Any]) -> bool:
-        """Traces a metric's update, and tells whether XLA takes all of its ops and variables."""
-        if self._group.on_gpu and any(v.dtype == "int32" for v in metric.variables):
-            return False  # Such a variable lives on the host, where XLA for a GPU cannot reach it.
-        if self._group.on_gpu and is_op_determinism_enabled():
-            return False  # XLA's scatters are not deterministic there.
-
-        def update(y: Any, outputs: Any) -> None:
-            with keras.StatelessScope():
-                metric.update_state(*self._task.metric_inputs(y, outputs))
-
-        def on_replicas(y: Any, outputs: Any) -> None:
-            self._group.run(lambda replica: update(y, outputs))
-
-        def graph_for(batch: Any) -> tf.Graph:
-            return traced(on_replicas).get_concrete_function(*batch).graph
-
-        if not ops_of(graph_for(map_present(_spec_of_any_batch, sample))) <= xla_ops.FOR_METRICS:
-            return False
-        # XLA refuses a shape that depends on values, or compiles again for each new one.
-        return has_fixed_shapes(graph_for(sample))
 
     def _results(self) -> tf.Tensor:
-        results: dict[str, Any] = {}
-        for metric in (self._loss, self._zeros, *self.metrics):
-            if not any(metric is exact for exact in self._exact):
-                named = _named(metric, metric.result())
-                if twice := sorted(named.keys() & results.keys()):
-                    raise InputError(f"Two metrics are named {twice[0]!r}. Give one another name.")
-                results.update(named)
-        self._names = list(results)
+        """In a graph: returns all results but the exact AUCs' as a vector, and notes the names."""
+        results: dict[str, tf.Tensor] = {}
+        for metric in self._all_metrics:
+            if any(metric is auc for auc in self._exact_aucs):
+                continue
+            scalars = single_metric.named_scalars(metric)
+            repeated = scalars.keys() & results.keys()
+            if repeated:
+                raise InputError(f"Two metrics are named {min(repeated)!r}. Give one another name.")
+            results.update(scalars)
+        self._result_names = list(results)
         return tf.stack([tf.cast(value, tf.float64) for value in results.values()])
 
     def _reset(self) -> None:
-        def reset_own(replica: int) -> None:
-            for metric in (self._loss, self._zeros, *self.metrics):
+        def reset_on(replica: int) -> None:
+            for metric in self._all_metrics:
                 metric.reset_state()
 
-        self._group.run(reset_own)
+        self._group.run(reset_on)
 
 
-def _only_batch_size_varies(structure: Any) -> bool:
-    """XLA compiles again for each new shape."""
-    return all(
-        isinstance(part, tf.Tensor) and part.shape[1:].is_fully_defined()
-        for part in tf.nest.flatten(structure)
-    )
-
-
-def _spec_of_any_batch(sample: tf.Tensor) -> tf.TensorSpec:
-    shape = [None, *sample.shape[1:]] if sample.shape.rank else []
-    return tf.TensorSpec(shape, sample.dtype)
-
-
-def _update(metric: keras.metrics.Metric, y: Any, outputs: Any, mask: tf.Tensor | None) -> None:
-    if mask is None:
-        metric.update_state(y, outputs)
-        return
-    if mask.shape.rank == 2 and isinstance(metric, keras.metrics.MeanMetricWrapper):
-        y, outputs = y[..., None], outputs[..., None]  # It averages a last axis before it weighs.
-    try:
-        metric.update_state(y, outputs, sample_weight=tf.cast(mask, tf.float32))
-    except ValueError as error:
-        if mask.shape.rank < 2:
-            raise
-        raise InputError(f"The metric {metric.name} cannot leave out single labels.") from error
-
-
-def _named(metric: keras.metrics.Metric, result: Any) -> dict[str, Any]:
-    """A result as named scalars."""
-    named = {}
-    for name, value in (result if isinstance(result, Mapping) else {metric.name: result}).items():
-        value = tf.convert_to_tensor(value)
-        size = math.prod(value.shape) if value.shape.is_fully_defined() else 1
-        parts = tf.unstack(tf.reshape(value, [size]))
-        named.update(
-            {name: parts[0]} if size == 1 else {f"{name}_{i}": parts[i] for i in np.arange(size)}
-        )
-    return named
+def _both(first: tf.Tensor | None, second: tf.Tensor | None) -> tf.Tensor | None:
+    """Returns a mask that is true where both masks are. None is a mask that hides nothing."""
+    if first is None:
+        return second
+    if second is None:
+        return first
+    return first & second

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError
-from tfloop.keras_internals import local_optimizer
+from tfloop.keras_internals import local_optimizer, optimizer_settings
 from tfloop.keras_internals.layers import layers_of
 from tfloop.loop.config import require_count
 
+# How a run without parameter groups is described.
 NO_GROUPS = "none"
 
 
@@ -37,8 +39,10 @@ class ParameterGroup:
         learning_rate_scale: float = 1.0,
         start_step: int = 0,
     ) -> None:
-        several = isinstance(layers, Iterable) and not isinstance(layers, keras.Layer | str)
-        self.layers = tuple(layers) if several else (layers,)
+        if isinstance(layers, Iterable) and not isinstance(layers, keras.Layer | str):
+            self.layers = tuple(layers)
+        else:
+            self.layers = (layers,)
         if not self.layers or not all(isinstance(layer, keras.Layer) for layer in self.layers):
             raise InputError(f"A ParameterGroup takes Keras layers, not {layers!r}.")
         require_count("start_step", start_step, least=0)
@@ -46,11 +50,26 @@ class ParameterGroup:
             raise InputError(
                 f"learning_rate_scale must be at least 0, not {learning_rate_scale!r}."
             )
-        self.learning_rate_scale, self.start_step = float(learning_rate_scale), int(start_step)
+        self.learning_rate_scale = float(learning_rate_scale)
+        self.start_step = int(start_step)
+
+
+class _Rule(NamedTuple):
+    """How a weight trains: its multiple of the learning rate, and its first step."""
+
+    rate_scale: float
+    start_step: int
+
+
+# The rule for the weights that are in no group.
+_USUAL = _Rule(rate_scale=1.0, start_step=0)
 
 
 class Stages:
-    """The groups of a built model, and what follows from them at each step.
+    """The parameter groups of a built model, and what follows from them at each step.
+
+    A *stage* is a stretch of steps in which the same weights train. One begins at step 0, and
+    another at each group's `start_step`.
 
     Attributes:
         counters: For each step at which groups start late, their own copies of the optimizer's
@@ -58,79 +77,118 @@ class Stages:
     """
 
     def __init__(
-        self, groups: Sequence[ParameterGroup], model: keras.Model, optimizer: Any, on: ReplicaGroup
+        self,
+        groups: Sequence[ParameterGroup],
+        model: keras.Model,
+        optimizer: keras.optimizers.Optimizer,
+        replicas: ReplicaGroup,
     ) -> None:
-        self._groups, self._model = groups, model
-        self._owners: dict[int, ParameterGroup] = {}
-        inside = {id(layer) for layer in layers_of(model)}
-        for group in groups:
-            if strays := [layer.name for layer in group.layers if id(layer) not in inside]:
-                raise InputError(f"The layer {strays[0]} of a ParameterGroup is not in the model.")
-            weights = [weight for layer in group.layers for weight in layer.trainable_weights]
-            if not weights and not all(layer.trainable for layer in group.layers):
-                raise InputError(
-                    f"The ParameterGroup of {group.layers[0].name} has no trainable weights. Leave "
-                    "its layers trainable: start_step holds them still."
-                )
-            for weight in weights:
-                if self._owners.setdefault(id(weight), group) is not group:
-                    raise InputError(f"{weight.path} is in two parameter groups.")
-        if not self.trained(0):
+        self._groups = groups
+        self._model = model
+        self._group_of = _group_of_each_weight(groups, model)
+        if not self.trained_weights(step=0):
             raise InputError("No weight would train at first: every one has a later start_step.")
-        counters = local_optimizer.counters(optimizer)
-        first = [v.numpy() * (v is not optimizer.iterations) for v in counters]
-        self.counters = {
-            start: [on.local_variable(value) for value in first]
-            for start in sorted({group.start_step for group in groups} - {0})
+        first_values = _first_counter_values(optimizer)
+        late_starts = sorted({group.start_step for group in groups} - {0})
+        self.counters: dict[int, list[tf.Variable]] = {
+            start: [replicas.local_variable(value) for value in first_values]
+            for start in late_starts
         }
 
     def start(self, step: int) -> int:
-        """The first step of the stage that holds `step`."""
+        """Returns the first step of the stage that holds `step`."""
         return max((start for start in self.counters if start <= step), default=0)
 
     def steps_left(self, step: int) -> int | None:
-        """In that stage; None in the last."""
+        """Returns how many steps there are from `step` to the next stage, or None in the last."""
         return min((start - step for start in self.counters if start > step), default=None)
 
-    def waiting(self, step: int) -> list[keras.Layer]:
-        """The layers that have not started, with all those in them."""
-        late = (
-            layer for group in self._groups if group.start_step > step for layer in group.layers
-        )
-        return list({id(part): part for layer in late for part in layers_of(layer)}.values())
+    def waiting_layers(self, step: int) -> list[keras.Layer]:
+        """Returns the layers that have not started by `step`, with all those in them, each once."""
+        waiting = {}
+        for group in self._groups:
+            if group.start_step > step:
+                for layer in group.layers:
+                    waiting.update({id(inner): inner for inner in layers_of(layer)})
+        return list(waiting.values())
 
-    def trained(self, step: int) -> list[keras.Variable]:
-        return [w for w in self._model.trainable_weights if self._rule(w)[1] <= step]
+    def trained_weights(self, step: int) -> list[keras.Variable]:
+        """Returns the weights that train at `step`, in the model's order."""
+        weights = self._model.trainable_weights
+        return [weight for weight in weights if self._rule(weight).start_step <= step]
 
     def parts(self, weights: Sequence[keras.Variable]) -> list[local_optimizer.Part]:
-        """Those weights, as the optimizer is to take them."""
+        """Divides `weights` into the parts that the optimizer is to update alike."""
         return [
-            local_optimizer.Part(places, scale, self.counters.get(start, ()))
-            for (scale, start), places in self._by_rule(weights).items()
+            local_optimizer.Part(indices, rule.rate_scale, self.counters.get(rule.start_step, ()))
+            for rule, indices in self._indices_by_rule(weights).items()
         ]
 
-    def _by_rule(self, weights: Sequence[keras.Variable]) -> dict[tuple[float, int], list[int]]:
-        places: dict[tuple[float, int], list[int]] = {}
-        for place, weight in enumerate(weights):
-            places.setdefault(self._rule(weight), []).append(place)
-        return places
-
-    def _rule(self, weight: keras.Variable) -> tuple[float, int]:
-        """A weight's multiple of the rate, and its first step."""
-        group = self._owners.get(id(weight))
-        return (group.learning_rate_scale, group.start_step) if group else (1.0, 0)
-
-    def described(self) -> str:
-        """In words that change when the groups do."""
-        by_rule = self._by_rule(self._model.weights)
-        by_rule.pop((1.0, 0), None)
-        parts = [
-            f"weights {_spans(places)} at {scale!r} times the rate from step {start}"
-            for (scale, start), places in by_rule.items()
+    def describe(self) -> str:
+        """Describes the groups in words that change when they do. A resumed run is held to them."""
+        descriptions = [
+            f"weights {_as_ranges(indices)} at {rule.rate_scale!r} times the rate "
+            f"from step {rule.start_step}"
+            for rule, indices in self._indices_by_rule(self._model.weights).items()
+            if rule != _USUAL
         ]
-        return "; ".join(parts) or NO_GROUPS
+        return "; ".join(descriptions) or NO_GROUPS
+
+    def _indices_by_rule(self, weights: Sequence[keras.Variable]) -> dict[_Rule, list[int]]:
+        """Returns for each rule the positions in `weights` of those that train by it."""
+        indices: dict[_Rule, list[int]] = {}
+        for index, weight in enumerate(weights):
+            indices.setdefault(self._rule(weight), []).append(index)
+        return indices
+
+    def _rule(self, weight: keras.Variable) -> _Rule:
+        group = self._group_of.get(id(weight))
+        if group is None:
+            return _USUAL
+        return _Rule(group.learning_rate_scale, group.start_step)
 
 
-def _spans(numbers: list[int]) -> str:
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else f"{run[0]}" for run in runs)
+def _group_of_each_weight(
+    groups: Sequence[ParameterGroup], model: keras.Model
+) -> dict[int, ParameterGroup]:
+    """Returns the groups by the `id` of each of their weights, and refuses any that do not fit."""
+    model_layer_ids = set(map(id, layers_of(model)))
+    group_of: dict[int, ParameterGroup] = {}
+    for group in groups:
+        for layer in group.layers:
+            if id(layer) not in model_layer_ids:
+                raise InputError(f"The layer {layer.name} of a ParameterGroup is not in the model.")
+        weights = [weight for layer in group.layers for weight in layer.trainable_weights]
+        if not weights and not all(layer.trainable for layer in group.layers):
+            raise InputError(
+                f"The ParameterGroup of {group.layers[0].name} has no trainable weights. Leave "
+                "its layers trainable: start_step holds them still."
+            )
+        for weight in weights:
+            first_group = group_of.setdefault(id(weight), group)
+            if first_group is not group:
+                raise InputError(f"{weight.path} is in two parameter groups.")
+    return group_of
+
+
+def _first_counter_values(optimizer: keras.optimizers.Optimizer) -> list[np.ndarray]:
+    """Returns the values of the optimizer's counters, but with its number of steps at zero."""
+    values = []
+    for counter in optimizer_settings.counters(optimizer):
+        value = counter.numpy()
+        if counter is optimizer.iterations:
+            value = np.zeros_like(value)
+        values.append(value)
+    return values
+
+
+def _as_ranges(numbers: list[int]) -> str:
+    """Writes rising numbers briefly: [0, 1, 2, 5] becomes "0-2, 5"."""
+    gaps = np.flatnonzero(np.diff(numbers) > 1) + 1
+    ranges = []
+    for run in np.split(numbers, gaps):
+        if len(run) == 1:
+            ranges.append(f"{run[0]}")
+        else:
+            ranges.append(f"{run[0]}-{run[-1]}")
+    return ", ".join(ranges)

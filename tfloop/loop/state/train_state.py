@@ -4,15 +4,18 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 
 from tfloop.errors import InputError, listing, log
 from tfloop.keras_internals.layers import layers_of
 from tfloop.loop.config import TrainerConfig
-from tfloop.loop.state import layer_state
+from tfloop.loop.state import checkpoint_arrays, layer_state
 from tfloop.loop.state.metric_set import MetricSet
-from tfloop.loop.state.model_variables import ModelVariables, require_in_scope
+from tfloop.loop.state.model_variables import ModelVariables, MovingAverage, require_in_scope
 from tfloop.loop.state.parameter_groups import ParameterGroup, Stages
+from tfloop.loop.state.replica_values import Variable
+from tfloop.loop.state.traced_constants import TracedConstants
 from tfloop.loop.steps.replica_layers import dependent_on_replicas
 from tfloop.run_dir.checkpoints import Checkpoint
 from tfloop.run_dir.folder import numbered
@@ -25,7 +28,18 @@ _FIRST_SCALE = 2.0**8
 
 
 class Status(NamedTuple):
-    """The update rule's own state, the same on all replicas. It is kept as one float64 vector."""
+    """The update rule's own state, which is the same on all replicas.
+
+    On the devices it is one float64 vector. In a graph, the fields are scalar tensors.
+
+    Attributes:
+        skipped: How many steps of the run were skipped, because something was not finite.
+        skipped_in_a_row: How many were skipped since the last good one.
+        loss_scale: The factor on the loss. It is 1 unless the model computes in float16.
+        steps_at_scale: The good steps since the scale last changed.
+        grad_norm: The norm of the last good step's gradient, before clipping.
+        learning_rate: The rate of the last step.
+    """
 
     skipped: float = 0
     skipped_in_a_row: float = 0
@@ -36,58 +50,65 @@ class Status(NamedTuple):
 
 
 class TrainState:
-    """The progress on the host; the variables, optimizer, status and metrics on the devices."""
+    """The progress on the host; the variables, optimizer, status and metrics on the devices.
+
+    Making it builds the optimizer and seeds the layers, so every worker must do so.
+
+    Attributes:
+        weights: The model's trainable weights.
+        trainable_indices: Their positions in `model.weights`.
+        stages: Tells which of them train at each step, and at what rate.
+        averages: With `ema_decay`, a moving average for each of `weights`.
+        scales_loss: Whether the loss is scaled, as it is when a layer computes in float16.
+        status: The variable that holds the `Status`.
+    """
 
     def __init__(
         self,
         progress: Progress,
         variables: ModelVariables,
-        optimizer: Any,
+        optimizer: keras.optimizers.Optimizer,
         metrics: MetricSet,
         config: TrainerConfig,
-        groups: Sequence[ParameterGroup],
+        parameter_groups: Sequence[ParameterGroup],
     ) -> None:
-        self.progress, self.variables, self.optimizer = progress, variables, optimizer
-        self.group, self.model, self.metrics = variables.group, variables.model, metrics
+        self.progress = progress
+        self.variables = variables
+        self.optimizer = optimizer
+        self.metrics = metrics
         self.config = config
+        self.group = variables.group
+        self.model = variables.model
+
         self.weights = self.model.trainable_weights
-        layers = layers_of(self.model)
         if not self.weights:
             raise InputError("The model has no trainable weights.")
-        if config.replica_invariant and (others := dependent_on_replicas(self.model)):
-            log.warning(
-                f"In spite of replica_invariant, {listing(others)} will draw other random numbers "
-                "on another number of replicas. Only dropout and SpecAugment draw by example."
-            )
+        index_by_id = {id(weight): index for index, weight in enumerate(self.model.weights)}
+        self.trainable_indices = [index_by_id[id(weight)] for weight in self.weights]
+        if config.replica_invariant:
+            _warn_of_dependent_layers(self.model)
+
         require_in_scope(self.group, optimizer.variables, "optimizer")
         if not optimizer.built:
             with self.group.strategy.scope():
                 optimizer.build(self.weights)
-        self.stages = Stages(groups, self.model, optimizer, self.group)
-        places = {id(weight): place for place, weight in enumerate(self.model.weights)}
-        self.trained = [places[id(weight)] for weight in self.weights]
-        self.scales_loss = any(layer.compute_dtype == "float16" for layer in layers)
-        start = Status(loss_scale=_FIRST_SCALE if self.scales_loss else 1)
-        self.status = self.group.local_variable(np.array(start, np.float64))
-        averaged = self.weights if config.ema_decay else []
-        self.averages = [self.group.local_variable(weight.numpy()) for weight in averaged]
-        self._shared = {
-            "optimizer": optimizer.variables,
-            "averages": self.averages,
-            "status": [self.status],
-            "groups": [counter for own in self.stages.counters.values() for counter in own],
-        }
-        variables.averages = list(zip(self.weights, self.averages))
-        variables.spread_seeds(config.seed)
+        # Checkpoints keep to this list, even if a user's code replaces the learning rate.
+        self._optimizer_variables = optimizer.variables
+        self.stages = Stages(parameter_groups, self.model, optimizer, self.group)
 
-        self._trainable = [(part, part.trainable) for part in (*layers, *self.model.weights)]
-        names = [name for name, value in vars(optimizer).items() if isinstance(value, float)]
-        settings = [(optimizer, name) for name in (*names, "weight_decay", "_learning_rate")]
-        settings += [(layer, "rate") for layer in layers if hasattr(layer, "rate")]
-        self._constants = {setting: getattr(*setting) for setting in settings}
+        self.scales_loss = any(layer.compute_dtype == "float16" for layer in layers_of(self.model))
+        first_status = Status(loss_scale=_FIRST_SCALE if self.scales_loss else 1)
+        self.status = self.group.local_variable(np.array(first_status, np.float64))
+
+        self.averages = []
+        if config.ema_decay:
+            self.averages = [self.group.local_variable(weight.numpy()) for weight in self.weights]
+        variables.averages = list(map(MovingAverage, self.weights, self.averages))
+        variables.spread_seeds(config.seed)
+        self._constants = TracedConstants(self.model, optimizer)
 
     def resume(self) -> Status:
-        """The status, on the host. A run that had given up tries again."""
+        """Returns the status at the start of a job. A run that had given up may try again."""
         copies = self.group.copies(self.status)
         status = Status(*copies[0].numpy().tolist())
         if status.skipped_in_a_row >= MOST_SKIPS:
@@ -96,54 +117,82 @@ class TrainState:
                 copy.assign(np.array(status, np.float64))
         return status
 
+    def require_unchanged(self) -> None:
+        """Refuses, or warns of, changes to the model or optimizer that a traced step would miss."""
+        self._constants.check()
+
     def capture(
         self, copied: Mapping[int, np.ndarray]
     ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Returns a checkpoint's header, and on the chief its arrays. Every worker calls it.
+        """Returns a checkpoint's header, and on the chief its arrays. Every worker must call it.
 
         `copied` holds the values that are on the host already, by the `id` of their variables.
         """
-        header = {"progress": dataclasses.asdict(self.progress), "averaged": self.trained}
-        return header, self.variables.capture(self._shared, self.metrics, copied)
+        header = {"progress": dataclasses.asdict(self.progress), "averaged": self.trainable_indices}
+        arrays = checkpoint_arrays.capture(self.variables, self._shared(), self.metrics, copied)
+        return header, arrays
 
-    def frozen(self) -> dict[str, Any]:
-        """The variables that no step has changed, by their names in a checkpoint.
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Sets the variables and the progress to those of a checkpoint."""
+        checkpoint_arrays.restore(checkpoint.arrays, self.variables, self._shared(), self.metrics)
+        vars(self.progress).update(checkpoint.header["progress"])
 
-        Vectors are left out. They cost little, and may come from data that cannot be had again.
+    def frozen(self) -> dict[str, Variable]:
+        """Returns the variables that no step has changed, by their names in a checkpoint.
+
+        They are the weights that have not trained so far, with their slots in the optimizer and
+        their moving averages. A run stores them once, and not in every checkpoint.
         """
-        trained = self.stages.trained(max(self.progress.step - 1, 0))
-        moving = {*map(id, [*trained, *self.variables.per_replica])}
-        still = {id(w): w for w in self.model.weights if id(w) not in moving and w.ndim > 1}
+        weights = self._frozen_weights()
+        weight_ids = set(map(id, weights))
         # Keras names a slot after its weight. A wrong guess only costs room.
-        slots = tuple(f"{weight.path.replace('/', '_')}_" for weight in still.values())
-        ours = {*still, *(id(v) for v in self.optimizer.variables if v.name.startswith(slots))}
-        ours |= {id(average) for weight, average in self.variables.averages if id(weight) in still}
-        kinds = {"weights": self.model.weights, **self._shared}
+        slot_prefixes = tuple(f"{weight.path.replace('/', '_')}_" for weight in weights)
+        slots = [slot for slot in self.optimizer.variables if slot.name.startswith(slot_prefixes)]
+        averages = [
+            pair.average for pair in self.variables.averages if id(pair.weight) in weight_ids
+        ]
+        frozen_ids = set(map(id, [*weights, *slots, *averages]))
         return {
-            n: v for kind in kinds for n, v in numbered(kind, kinds[kind]).items() if id(v) in ours
+            name: variable
+            for kind, variables in self._shared().items()
+            for name, variable in numbered(kind, variables).items()
+            if id(variable) in frozen_ids
         }
 
     def frozen_arrays(self) -> dict[str, np.ndarray]:
-        """Their values, and what layers keep besides their weights."""
-        frozen = self.frozen()
-        values = self.variables.first(list(frozen.values()))
-        return {**dict(zip(frozen, values)), **layer_state.capture(self.model)}
+        """Returns the values of the `frozen` variables, and what layers keep besides weights."""
+        values = self.variables.values
+        arrays = {name: values.first(variable) for name, variable in self.frozen().items()}
+        return {**arrays, **layer_state.capture(self.model)}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.variables.restore(checkpoint.arrays, self._shared, self.metrics.variables)
-        vars(self.progress).update(checkpoint.header["progress"])
+    def _frozen_weights(self) -> list[keras.Variable]:
+        """Returns the model's weights that no step has changed, except for vectors.
 
-    def require_unchanged(self) -> None:
-        """Notices changes that a traced step cannot follow."""
-        if any(part.trainable != was for part, was in self._trainable):
-            raise InputError(
-                "The trainable weights changed, which a compiled step cannot follow. Make a new "
-                "optimizer and Trainer for the next stage."
-            )
-        for (owner, name), was in list(self._constants.items()):
-            if (now := getattr(owner, name)) is not was and not (type(now) is float and now == was):
-                del self._constants[owner, name]
-                log.warning(
-                    f"The new {name.strip('_')} of {owner.name} is ignored: the step is compiled. "
-                    "Only a variable, such as a plain learning rate, can change during a run."
-                )
+        Vectors cost little to store, and may come from data that cannot be had again.
+        """
+        last_step = max(self.progress.step - 1, 0)
+        changed = [*self.stages.trained_weights(last_step), *self.variables.per_replica]
+        changed_ids = set(map(id, changed))
+        matrices = [weight for weight in self.model.weights if weight.ndim > 1]
+        return [weight for weight in matrices if id(weight) not in changed_ids]
+
+    def _shared(self) -> dict[str, Sequence[Variable]]:
+        """Returns the variables that a checkpoint stores once for all replicas, by kind."""
+        late_counters = self.stages.counters.values()
+        return {
+            "weights": self.model.weights,
+            "optimizer": self._optimizer_variables,
+            "averages": self.averages,
+            "status": [self.status],
+            "groups": [counter for counters in late_counters for counter in counters],
+        }
+
+
+def _warn_of_dependent_layers(model: keras.Model) -> None:
+    """Names the layers whose random numbers will depend on the number of replicas, if any will."""
+    names = dependent_on_replicas(model)
+    if names:
+        log.warning(
+            f"In spite of replica_invariant, {listing(names)} will draw other random numbers "
+            "on another number of replicas. Only dropout and SpecAugment draw by example."
+        )

@@ -1,9 +1,14 @@
-"""What blocks of training and of validation share."""
+"""What blocks of training and of validation share.
+
+A block is one call of a compiled function that works through several batches. The host reads one
+small report back at its end.
+"""
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -13,55 +18,76 @@ from tfloop.data.feeds.feed import Feed
 from tfloop.errors import InputError
 from tfloop.tasks import Task
 
+# A tensor or an array, or tuples, lists and dicts of them, as `tf.nest` takes. Leaves may be None.
+Nest: TypeAlias = Any
+# Takes an iterator and the most batches to take from it. Returns the numbers of a `BlockReport`.
+CompiledBlock = Callable[[tf.data.Iterator, np.int32], tf.Tensor]
+
+_HALF_PRECISION = (tf.float16, tf.bfloat16)
+
 
 class BlockReport(NamedTuple):
     """What the host reads back after a block.
 
     Attributes:
         batches: How many batches the block took. With `PerWorker`, the most of any worker.
-        own_batches: How many of them this worker had.
+        local_batches: How many of them this worker had.
         seconds: How long the block ran.
         input_seconds: How long it waited for batches, or NaN if the graph may not read the clock.
         checksum: A sum over the labels, which is equal on workers that read the same batches.
-        rest: The further numbers that this kind of block returns.
+        extras: The further numbers that this kind of block returns.
     """
 
     batches: int
-    own_batches: int
+    local_batches: int
     seconds: float
     input_seconds: float
     checksum: float
-    rest: list[float]
+    extras: list[float]
 
 
 def run(
-    group: ReplicaGroup, feed: Feed, block: Callable[..., tf.Tensor], iterator: Any, limit: int
+    group: ReplicaGroup, feed: Feed, block: CompiledBlock, iterator: tf.data.Iterator, limit: int
 ) -> BlockReport:
-    """Runs a compiled block on up to `limit` batches of `feed`."""
+    """Runs a compiled block on up to `limit` batches of `feed`, and waits for its report."""
     start = time.perf_counter()
-    numbers = call(group, feed, block, iterator, np.int32(limit)).tolist()
+    numbers = call(group, feed, lambda: block(iterator, np.int32(limit))).tolist()
     seconds = time.perf_counter() - start
-    own_batches, input_seconds, checksum, *rest = numbers
-    batches = feed.batches_of_all_workers(int(own_batches))
-    return BlockReport(batches, int(own_batches), seconds, input_seconds, checksum, rest)
+    local_batches, input_seconds, checksum, *extras = numbers
+    return BlockReport(
+        batches=feed.batches_of_all_workers(int(local_batches)),
+        local_batches=int(local_batches),
+        seconds=seconds,
+        input_seconds=input_seconds,
+        checksum=checksum,
+        extras=extras,
+    )
 
 
-def call(group: ReplicaGroup, feed: Feed, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Runs a compiled function that reads from `feed`, and reads its result back."""
+def call(group: ReplicaGroup, feed: Feed, function: Callable[[], Nest]) -> Nest:
+    """Calls a function whose graphs read from `feed`, and returns its tensors as NumPy arrays.
+
+    If the feed fails, its own error or an InputError is raised in place of TensorFlow's.
+    """
     with group.watching_workers():
         try:
-            return map_present(lambda tensor: tensor.numpy(), function(*arguments))
+            return map_present(lambda tensor: tensor.numpy(), function())
         except tf.errors.OpError as error:
             feed.raise_own_error()
             bad_data = isinstance(error, tf.errors.InvalidArgumentError | tf.errors.DataLossError)
             if not bad_data or "IteratorGetNext" not in error.message:
                 raise
-            cause = error.message.split("[[")[0].strip().splitlines()[-1].strip()
+            # The cause is the last line before TensorFlow's list of nodes, as in "[[{{node ...".
+            before_nodes = error.message.split("[[")[0].strip()
+            cause = before_nodes.splitlines()[-1].strip()
             raise InputError(f"The input pipeline failed: {cause}") from error
 
 
 def agree(group: ReplicaGroup, numbers: Sequence[float], checksum: float) -> list[float]:
-    """Returns the largest of each number over all workers, if they read the same batches."""
+    """Returns the largest of each number over all workers, each of which must call this.
+
+    The same collective makes sure that the workers' checksums of their last block are equal.
+    """
     *largest, highest, negated_lowest = group.exchange.largest([*numbers, checksum, -checksum])
     if highest != -negated_lowest:
         raise InputError(
@@ -72,21 +98,32 @@ def agree(group: ReplicaGroup, numbers: Sequence[float], checksum: float) -> lis
     return largest
 
 
-def forward(task: Task, model: Any, batch: Batch, training: bool) -> Any:
-    """The outputs for a batch, in float32 whatever the model computes in."""
+def forward(task: Task, model: keras.Layer, batch: Batch, training: bool) -> Nest:
+    """Returns the model's outputs for a batch, with any in half precision cast to float32."""
+
+    def widened(tensor: tf.Tensor) -> tf.Tensor:
+        if tensor.dtype in _HALF_PRECISION:
+            return tf.cast(tensor, tf.float32)
+        return tensor
+
     with as_current_batch(batch):
         outputs = task.forward(model, batch.x, training)
-    half = (tf.float16, tf.bfloat16)
-    return map_present(lambda t: tf.cast(t, tf.float32) if t.dtype in half else t, outputs)
+    return map_present(widened, outputs)
 
 
-class Snapshot:
-    """The values of some variables at one moment of a step."""
+def only_batch_size_varies(tensor: tf.Tensor | tf.TensorSpec) -> bool:
+    """Tells whether a dense tensor or its spec has a known size on every axis but the first."""
+    return isinstance(tensor, tf.Tensor | tf.TensorSpec) and tensor.shape[1:].is_fully_defined()
 
-    def __init__(self, variables: Sequence[tf.Variable], values: Any = None) -> None:
-        self._variables = variables
-        self.values = [v.read_value() for v in variables] if values is None else values
 
-    def restore_unless(self, keep: tf.Tensor) -> None:
-        for variable, value in zip(self._variables, self.values):
-            variable.assign(tf.where(keep, variable, value))
+def read_values(variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
+    """In a graph: returns the values that some variables hold at this point of a step."""
+    return [variable.read_value() for variable in variables]
+
+
+def restore_unless(
+    keep: tf.Tensor, variables: Sequence[tf.Variable], old_values: Sequence[tf.Tensor]
+) -> None:
+    """In a graph: gives variables their old values back, unless the scalar `keep` is true."""
+    for variable, old_value in zip(variables, old_values):
+        variable.assign(tf.where(keep, variable, old_value))

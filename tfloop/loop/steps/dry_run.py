@@ -1,7 +1,7 @@
 """A dry run of the model on the data's shapes: it builds, checks the fit, and decides on XLA."""
 
 import dataclasses
-from typing import Any
+import functools
 
 import keras
 import tensorflow as tf
@@ -11,16 +11,23 @@ from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch, map_present
 from tfloop.data.feeds.feed import Feed
 from tfloop.errors import InputError, in_users_code, one_line
+from tfloop.loop.state.metric_set import Sample
 from tfloop.loop.steps import xla_ops
-from tfloop.loop.steps.blocks import forward
-from tfloop.loop.steps.update import bucket_count
+from tfloop.loop.steps.blocks import Nest, forward, only_batch_size_varies
+from tfloop.loop.steps.gradient_sums import bucket_count
 from tfloop.tasks import Task
 from tfloop.util.graphs import ops_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Compilation:
-    """Which parts of a training step XLA compiles."""
+    """Which parts of a training step XLA compiles.
+
+    Attributes:
+        model: The forward and backward passes.
+        update: The update rule.
+        metrics: The metrics' updates, in one piece with the update rule.
+    """
 
     model: bool
     update: bool
@@ -28,99 +35,141 @@ class Compilation:
 
 
 class DryRun:
-    """What tracing the forward pass and the loss on a feed's batches shows."""
+    """A trace of the forward pass and the loss on a feed's batches, and what it shows.
 
-    def __init__(self, group: ReplicaGroup, task: Task, model: keras.Model, feed: Feed) -> None:
-        self._group, self._task, self._model, self._spec = group, task, model, feed.batch_spec
-        try:
-            with group.strategy.scope():
-                if not model.built or not model.weights:
-                    task.forward(model, _sample(feed), False)
-                self._graph = self._trace().graph
-        except InputError:
-            raise
-        except (ValueError, tf.errors.InvalidArgumentError) as error:
-            shapes = map_present(lambda spec: tuple(spec.shape), feed.batch_spec.x)
-            raise InputError(
-                f"The model does not fit the data, of shape {shapes}: {one_line(error)}"
-            ) from error
-        except TypeError as error:  # An `if` on a tensor, for one.
-            raise InputError(f"The model cannot be traced{in_users_code(error)}") from error
-        self._y, self.outputs = self._graph.structured_outputs
-        self._check_activation()
+    The trace is made once, when a method first needs it. That builds a model that is not built.
+    """
 
-    def sample(self) -> tuple[Any, Any]:
-        """Labels and outputs of the right shapes."""
-        return map_present(_zeros, (self._y, self.outputs))
+    def __init__(self, group: ReplicaGroup, task: Task, model: keras.Layer, feed: Feed) -> None:
+        self._group = group
+        self._task = task
+        self._model = model
+        self._feed = feed
+
+    def check(self) -> None:
+        """Makes the trace now, and so raises InputError if model, task and data do not fit."""
+        _ = self._graph
+
+    @property
+    def outputs(self) -> Nest:
+        """The model's outputs, as symbolic tensors."""
+        return self._graph.structured_outputs.outputs
+
+    def sample(self) -> Sample:
+        """Returns labels and outputs of the right shapes and types, filled with zeros."""
+        return map_present(_zeros, self._graph.structured_outputs)
 
     def compilation(
         self, wanted: bool | None, synchronized: bool, metrics_compile: bool
     ) -> Compilation:
-        """By a fixed rule, so that every worker and every rerun chooses alike."""
-        leaves = [spec for spec in tf.nest.flatten(self._spec) if spec is not None]
-        # XLA compiles again for each new shape.
-        static = all(
-            isinstance(s, tf.TensorSpec) and s.shape[1:].is_fully_defined() for s in leaves
-        )
-        group, model = self._group, wanted
-        reduces, ops = synchronized and group.replicas > 1, ops_of(self._graph)
-        if wanted and reduces:
+        """Decides what XLA compiles, by a fixed rule, so that all workers and reruns choose alike.
+
+        Args:
+            wanted: The option `jit_compile`. None leaves the model's part to the rule.
+            synchronized: Whether some layer takes its statistics over all replicas.
+            metrics_compile: Whether XLA can compile the update of every metric.
+        """
+        ops = ops_of(self._graph)
+        model_reduces = synchronized and self._group.replicas > 1
+        if wanted and model_reduces:
             raise InputError(
                 "XLA cannot hold synchronized BatchNormalization, which replica_invariant implies. "
                 "Drop jit_compile."
             )
         if wanted and is_op_determinism_enabled() and "MaxPool" in ops:
             raise InputError("XLA has no deterministic gradient for max pooling. Drop jit_compile.")
-        # XLA for a GPU cannot reach an int32 variable, which lives on the host, and its
-        # scatters are not deterministic.
-        reachable = not group.on_gpu or all(v.dtype != "int32" for v in self._model.variables)
-        free = not (group.on_gpu and is_op_determinism_enabled())
-        if model is None:
-            numeric = all(spec.dtype != tf.string for spec in leaves)
-            # A compiled backward pass gives all gradients at once, so no bucket could go early.
-            overlaps = group.replicas > 1 and bucket_count(self._model.trainable_weights) > 1
-            model = static and numeric and reachable and not reduces and not overlaps
-            allowed = xla_ops.FOR_GPUS if group.on_gpu and free else xla_ops.FOR_ANY_DEVICE
-            model = model and ops <= allowed
-        update = wanted is not False
-        return Compilation(
-            model, update, update and static and metrics_compile and reachable and free
-        )
 
-    def _trace(self) -> Any:
-        def dry_run(batch: Batch) -> tuple[Any, Any]:
+        specs = [spec for spec in tf.nest.flatten(self._feed.batch_spec) if spec is not None]
+        # XLA compiles again for each new shape.
+        fixed_shapes = all(only_batch_size_varies(spec) for spec in specs)
+        feasible = fixed_shapes and xla_ops.can_reach(self._group, self._model.variables)
+        may_scatter = xla_ops.may_scatter(self._group)
+
+        compile_model = wanted
+        if compile_model is None:
+            has_text = any(spec.dtype == tf.string for spec in specs)
+            compile_model = (
+                feasible
+                and not has_text
+                and not model_reduces
+                and not self._sums_in_buckets()
+                and ops <= xla_ops.for_models(self._group)
+            )
+        compile_update = wanted is not False
+        compile_metrics = compile_update and feasible and metrics_compile and may_scatter
+        return Compilation(model=compile_model, update=compile_update, metrics=compile_metrics)
+
+    def _sums_in_buckets(self) -> bool:
+        """Tells whether some gradients are summed over replicas while others are computed.
+
+        A compiled backward pass gives all gradients at once, so no bucket could go early.
+        """
+        return self._group.replicas > 1 and bucket_count(self._model.trainable_weights) > 1
+
+    @functools.cached_property
+    def _graph(self) -> tf.Graph:
+        """The checked trace. Its outputs are a `Sample`."""
+        try:
+            with self._group.strategy.scope():
+                if not self._model.built or not self._model.weights:
+                    self._task.forward(self._model, _inputs_to_build_on(self._feed), False)
+                graph = self._trace()
+        except InputError:
+            raise
+        except (ValueError, tf.errors.InvalidArgumentError) as error:
+            shapes = map_present(lambda spec: tuple(spec.shape), self._feed.batch_spec.x)
+            raise InputError(
+                f"The model does not fit the data, of shape {shapes}: {one_line(error)}"
+            ) from error
+        except TypeError as error:  # An `if` on a tensor, for one.
+            raise InputError(f"The model cannot be traced{in_users_code(error)}") from error
+        _check_activation(self._task, graph)
+        return graph
+
+    def _trace(self) -> tf.Graph:
+        """Traces the model as for training if the batches have labels, and else as to predict."""
+
+        def dry_run(batch: Batch) -> Sample:
             outputs = forward(self._task, self._model, batch, training=batch.y is not None)
             if batch.y is None:
-                return None, outputs
+                return Sample(None, outputs)
             y, outputs = self._task.align_labels(batch.y, outputs)
-            self._task.weighted_losses(y, outputs, batch.weight)
-            return y, outputs
+            self._task.weighted_losses(y, outputs, batch.weight)  # For its checks and its ops.
+            return Sample(y, outputs)
 
-        return tf.function(dry_run, autograph=False).get_concrete_function(self._spec)
-
-    def _check_activation(self) -> None:
-        from_logits = getattr(self._task, "from_logits", None)
-        if from_logits is None or self._y is None or not tf.is_tensor(self.outputs):
-            return
-        op = self._graph.outputs[-1].op
-        while op.type in xla_ops.RESHAPING:
-            op = op.inputs[0].op
-        if from_logits and op.type in ("Sigmoid", "Softmax"):
-            raise InputError(
-                f"The model already ends in a {op.type.lower()}, but the task takes logits. Remove "
-                "that activation, or set from_logits=False (--from_logits=false)."
-            )
-        if not from_logits and op.type in ("BiasAdd", "MatMul"):
-            raise InputError("from_logits is false, but the model ends without an activation.")
+        function = tf.function(dry_run, autograph=False)
+        return function.get_concrete_function(self._feed.batch_spec).graph
 
 
-def _zeros(spec: Any) -> tf.Tensor:
-    return tf.zeros([size or 1 for size in spec.shape], spec.dtype)
+def _check_activation(task: Task, graph: tf.Graph) -> None:
+    """Refuses a model that gives probabilities to a task that takes logits, or the reverse."""
+    from_logits = getattr(task, "from_logits", None)
+    y, outputs = graph.structured_outputs
+    if from_logits is None or y is None or not tf.is_tensor(outputs):
+        return
+    last_op = graph.outputs[-1].op
+    while last_op.type in xla_ops.RESHAPING:
+        last_op = last_op.inputs[0].op
+    if from_logits and last_op.type in ("Sigmoid", "Softmax"):
+        raise InputError(
+            f"The model already ends in a {last_op.type.lower()}, but the task takes logits. "
+            "Remove that activation, or set from_logits=False (--from_logits=false)."
+        )
+    if not from_logits and last_op.type in ("BiasAdd", "MatMul"):
+        raise InputError("from_logits is false, but the model ends without an activation.")
 
 
-def _sample(feed: Feed) -> Any:
-    """Inputs to build the model on. Real ones only if need be: taking them advances a shuffle."""
-    specs = tf.nest.flatten(feed.batch_spec.x)
-    if all(isinstance(s, tf.TensorSpec) and s.shape[1:].is_fully_defined() for s in specs):
-        return map_present(_zeros, feed.batch_spec.x)
+def _inputs_to_build_on(feed: Feed) -> Nest:
+    """Returns zeros in the shape of the inputs or, if that is not known, the first real inputs.
+
+    Real ones are the last resort, since taking them advances a shuffle.
+    """
+    specs = feed.batch_spec.x
+    if all(only_batch_size_varies(spec) for spec in tf.nest.flatten(specs)):
+        return map_present(_zeros, specs)
     return feed.peek().x
+
+
+def _zeros(like: tf.Tensor | tf.TensorSpec) -> tf.Tensor:
+    """Returns zeros of the same type and shape, with 1 for each size that is not known."""
+    return tf.zeros([size or 1 for size in like.shape], like.dtype)

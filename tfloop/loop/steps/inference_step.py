@@ -1,7 +1,7 @@
 """The graph side of validation and prediction."""
 
 import contextlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -10,89 +10,158 @@ from tfloop.cluster import placement
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch, map_present, rows_of
 from tfloop.data.feeds.distributor import BatchDistributor
-from tfloop.loop.state.metric_set import MetricSet
-from tfloop.loop.steps.blocks import forward
+from tfloop.loop.state.metric_set import BatchResults, MetricSet
+from tfloop.loop.steps.blocks import Nest, forward
 from tfloop.loop.steps.window_pooling import WindowPooling
 from tfloop.loop.timing.speed import StepsPerLoop
 from tfloop.tasks import Task
 from tfloop.util.graphs import traced
 
+# Stands for the clip of a row that ends none.
+NO_CLIP = -1
+
 
 class Rows(NamedTuple):
-    """Some examples' outputs and, if they have labels, those and what `weighted_losses` gives."""
+    """What the model and the task make of some examples. Without labels, only `outputs` is set.
 
-    outputs: Any
-    y: Any = None
-    losses: Any = None
-    units: Any = None
+    Attributes:
+        outputs: The model's outputs.
+        y: The labels, aligned with the outputs.
+        losses: Each example's weighted loss.
+        units: What each example adds to the divisor of the mean loss.
+    """
+
+    outputs: Nest
+    y: Nest = None
+    losses: Nest = None
+    units: Nest = None
+
+
+class ReplicaPrediction(NamedTuple):
+    """One replica's share of a predicted batch, as tensors or, once read back, as arrays.
+
+    Attributes:
+        rows: The results for its rows.
+        real: On one of several replicas, false if its one row is only a stand-in.
+        has_invalid_label: With labels, whether the task refuses one of them.
+        clips: If windows are pooled, the number of the clip that each row ends, or `NO_CLIP`.
+    """
+
+    rows: Rows
+    real: tf.Tensor | None
+    has_invalid_label: tf.Tensor | None
+    clips: tf.Tensor | None
 
 
 class InferenceBlock:
-    """`validate(iterator, limit)` counts a block of batches, and `predict` scores one."""
+    """The compiled functions that run a model on batches without training it.
+
+    The public methods run eagerly, and the private ones only while a graph is traced.
+
+    Args:
+        group: The replicas.
+        task: Gives the outputs and the losses.
+        model: The part of the model that takes the batches.
+        distributor: Deals each batch out to the replicas.
+        pooling: Joins each clip's windows, if the rows are windows.
+        metrics: What `validate` updates, or None for a block that only predicts.
+
+    Attributes:
+        validate: `validate(iterator, limit)` counts up to `limit` batches in the metrics, and
+            returns the distributor's report.
+        steps_per_loop: Learns how many batches a call of `validate` should have.
+    """
 
     def __init__(
         self,
         group: ReplicaGroup,
         task: Task,
-        model: keras.Model,
+        model: keras.Layer,
         distributor: BatchDistributor,
-        pool: WindowPooling | None,
+        pooling: WindowPooling | None,
         metrics: MetricSet | None,
     ) -> None:
-        self._group, self._task, self._model = group, task, model
-        self._distributor, self.pool, self._metrics = distributor, pool, metrics
-        self.steps_per_loop = StepsPerLoop()
+        self._group = group
+        self._task = task
+        self._model = model
+        self._distributor = distributor
+        self._pooling = pooling
+        self._metrics = metrics
+        self._predict_batch = traced(self._predict)
         self.validate = traced(self._validate)
-        self.predict_batch = traced(self._predict)
+        self.steps_per_loop = StepsPerLoop()
 
-    def predict(self, iterator: Any, limit: int) -> list[tuple[Any, ...]]:
-        """What `predict_step` gives for up to `limit` batches, all still on the devices.
+    def begin_pass(self) -> None:
+        """Forgets any clip that an earlier pass left unfinished."""
+        if self._pooling:
+            self._pooling.reset()
+
+    def predict(self, iterator: tf.data.Iterator, limit: int) -> list[ReplicaPrediction]:
+        """Predicts up to `limit` batches, and leaves the results on the devices.
 
         The loop is Python's, since outputs may differ in shape from batch to batch.
+
+        Returns:
+            An item for each batch and, within that, for each local replica.
         """
-        parts: list[tuple[Any, ...]] = []
+        predictions: list[ReplicaPrediction] = []
         with contextlib.suppress(tf.errors.OutOfRangeError):
             for _ in range(limit):
-                parts += self.predict_batch(iterator)
-        return parts
+                predictions += self._predict_batch(iterator)
+        return predictions
 
-    def valid_step(self, r: int, batch: Batch) -> None:
+    def _validate(self, iterator: tf.data.Iterator, limit: tf.Tensor) -> tf.Tensor:
+        def on_all_replicas(batches: list[Batch]) -> None:
+            self._group.run(lambda replica: self._valid_step(replica, batches[replica]))
+
+        taken = self._distributor.each_batch(iterator, limit, on_all_replicas)
+        return self._distributor.report(taken)
+
+    def _predict(self, iterator: tf.data.Iterator) -> tuple[ReplicaPrediction, ...]:
+        """Predicts the next batch on all local replicas."""
+        batches = self._distributor.next_batches(iterator)
+        predictions = self._group.run(lambda replica: self._predict_step(replica, batches[replica]))
+        placement.keep_results_in_place()
+        return predictions
+
+    def _valid_step(self, replica: int, batch: Batch) -> None:
+        """Counts a replica's rows in the metrics. Of windows, only each clip's last is counted."""
         assert self._metrics
-        outputs, y, losses, units = self._rows(r, batch)
-        self._metrics.update(
-            r, y, outputs, losses, units, batch.weight, rows=batch.last, counted=batch.real
-        )
+        rows = self._labelled_rows(replica, batch)
+        results = BatchResults(rows.y, rows.outputs, rows.losses, rows.units, batch.weight)
+        self._metrics.update(replica, self._task, results, row_mask=batch.last, counted=batch.real)
 
-    def predict_step(self, r: int, batch: Batch) -> tuple[Rows, Any, Any, Any]:
-        """A replica's rows; if they are real; if a label is invalid; and, of windows, the clips."""
-        rows, invalid = self._rows(r, batch), None
-        if rows.y is not None:
-            invalid = tf.reduce_any(self._task.invalid_labels(rows.y, rows.outputs))
-        clips = tf.where(batch.last, batch.clip, -1) if self.pool else None
-        return map_present(tf.identity, (rows, batch.real, invalid, clips))
-
-    def _rows(self, r: int, batch: Batch) -> Rows:
-        task, outputs = self._task, forward(self._task, self._model, batch, False)
+    def _predict_step(self, replica: int, batch: Batch) -> ReplicaPrediction:
+        """Predicts a replica's rows, and checks their labels if they have any."""
         if batch.y is None:
-            if self.pool:
-                outputs = outputs[:, None] if outputs.shape.rank == 1 else outputs
-                outputs, _ = self.pool.add(r, outputs, tf.zeros([rows_of(batch)]), batch.last)
-            return Rows(outputs)
-        y, outputs = task.align_labels(batch.y, outputs)
-        losses, units = task.weighted_losses(y, outputs, batch.weight)
-        if self.pool:
-            outputs, losses = self.pool.add(r, outputs, losses, batch.last)
-            losses, units = (tf.where(batch.last, part, 0.0) for part in (losses, units))
+            rows = self._unlabelled_rows(replica, batch)
+            has_invalid_label = None
+        else:
+            rows = self._labelled_rows(replica, batch)
+            has_invalid_label = tf.reduce_any(self._task.invalid_labels(rows.y, rows.outputs))
+        clips = None
+        if self._pooling:
+            clips = tf.where(batch.last, batch.clip, NO_CLIP)
+        prediction = ReplicaPrediction(rows, batch.real, has_invalid_label, clips)
+        return map_present(tf.identity, prediction)
+
+    def _labelled_rows(self, replica: int, batch: Batch) -> Rows:
+        """Returns outputs, labels and losses. With pooling, a clip's last row holds the clip's."""
+        outputs = forward(self._task, self._model, batch, training=False)
+        y, outputs = self._task.align_labels(batch.y, outputs)
+        losses, units = self._task.weighted_losses(y, outputs, batch.weight)
+        if self._pooling:
+            outputs, losses = self._pooling.add(replica, outputs, losses, batch.last)
+            losses = tf.where(batch.last, losses, 0.0)
+            units = tf.where(batch.last, units, 0.0)
         return Rows(outputs, y, losses, units)
 
-    def _validate(self, iterator: Any, limit: tf.Tensor) -> tf.Tensor:
-        def step(batches: list[Batch]) -> None:
-            self._group.run(lambda r: self.valid_step(r, batches[r]))
-
-        return self._distributor.report(self._distributor.each_batch(iterator, limit, step))
-
-    def _predict(self, iterator: Any) -> tuple[Any, ...]:
-        batches = self._distributor.next_batches(iterator)
-        results = self._group.run(lambda r: self.predict_step(r, batches[r]))
-        placement.keep_results_in_place()
-        return results
+    def _unlabelled_rows(self, replica: int, batch: Batch) -> Rows:
+        """Returns the outputs. With pooling, a clip's last row holds the clip's."""
+        outputs = forward(self._task, self._model, batch, training=False)
+        if self._pooling:
+            if outputs.shape.rank == 1:
+                outputs = outputs[:, None]
+            no_losses = tf.zeros([rows_of(batch)])
+            outputs, _ = self._pooling.add(replica, outputs, no_losses, batch.last)
+        return Rows(outputs)

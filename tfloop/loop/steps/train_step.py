@@ -2,29 +2,47 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
 
 from tfloop.data.batch import Batch
 from tfloop.data.feeds.distributor import BatchDistributor
+from tfloop.loop.state.metric_set import BatchResults
 from tfloop.loop.state.train_state import TrainState
-from tfloop.loop.steps import replica_layers, update
-from tfloop.loop.steps.blocks import Snapshot, forward
+from tfloop.loop.steps import blocks, gradient_sums, replica_layers, update
+from tfloop.loop.steps.blocks import Nest
 from tfloop.loop.steps.dry_run import Compilation
-from tfloop.loop.steps.update import GradientSums
+from tfloop.loop.steps.gradient_sums import GradientSums
 from tfloop.loop.timing.speed import ReductionClock, StepsPerLoop
 from tfloop.tasks import MultiTask, Task, multi
 from tfloop.util.graphs import traced
 
+# The sums are packed into vectors wherever they are to be added up, over replicas or batches.
+Sums: TypeAlias = GradientSums | list[tf.Tensor]
+
 
 class TrainBlock:
-    """`run(iterator, limit)` trains on up to `limit` batches, and is traced once.
+    """The compiled function that trains on a block of batches.
 
-    It returns the distributor's report, the seconds spent in summing over workers, and the update
-    rule's `Status`. It serves the stage that holds `step`. `model` is the part of the run's model
-    that takes the batches.
+    A step has three parts: `backward` gives each replica's gradients, a collective sums them, and
+    `conclude` updates the weights and the metrics. Every method but the constructor runs only while
+    the graph is traced. A `replica` is a number among this worker's replicas.
+
+    Args:
+        task: Gives the outputs and the loss.
+        state: What the steps change.
+        model: The part of the run's model that takes the batches.
+        distributor: Deals each batch out to the replicas.
+        xla: Which parts XLA compiles.
+        step: Any step of the stage that this block serves, which decides what layers train.
+
+    Attributes:
+        run: `run(iterator, limit)` trains on up to `limit` batches, and is traced once. It returns
+            one vector: the distributor's report, the seconds spent in summing over workers, and the
+            update rule's `Status`.
+        steps_per_loop: Learns how many steps a call of `run` should have.
     """
 
     def __init__(
@@ -36,150 +54,229 @@ class TrainBlock:
         xla: Compilation,
         step: int,
     ) -> None:
-        self._task, self.state, self._model, self._distributor = task, state, model, distributor
-        self._weights, self._frozen = state.stages.trained(step), state.stages.waiting(step)
-        self._group, self._variables, self._metrics = state.group, state.variables, state.metrics
-        self._accum_steps = accum_steps = state.config.accum_steps
-        self.steps_per_loop = StepsPerLoop()
+        self._task = task
+        self._state = state
+        self._model = model
+        self._distributor = distributor
+        self._group = state.group
+        self._accum_steps = state.config.accum_steps
+        self._weights = state.stages.trained_weights(step)
+        self._waiting_layers = state.stages.waiting_layers(step)
+        self._weights_with_gradient: list[keras.Variable] = []  # Known once `backward` is traced.
         self._clock = ReductionClock(self._group)
-        self._reached: list[keras.Variable] = []  # The weights that have a gradient.
+
         # What a bad step must not change, besides the weights and the optimizer.
-        self._guarded = [
-            *state.variables.per_replica,
-            *(state.metrics.variables if accum_steps > 1 else ()),
-        ]
-        if accum_steps > 1:
-            size = sum(weight.value.shape.num_elements() for weight in self._weights) + 2
+        self._guarded = list(state.variables.per_replica)
+        if self._accum_steps > 1:
+            # The metrics then count each batch before it is known whether its step is good.
+            self._guarded += state.metrics.variables
+            size = gradient_sums.packed_size(self._weights)
             self._accumulated = self._group.local_variable(tf.zeros([size]))
 
         # XLA cannot hold the reduction, so with several replicas it gets the parts around it.
-        whole = xla.model and xla.metrics and self._group.replicas == 1 and accum_steps == 1
-        self._train_step = _compiled(self.train_step, whole)
-        self._backward = _compiled(self.backward, xla.model and not whole)
-        self._conclude = _compiled(self.conclude, xla.metrics and not whole)
-        self._apply = _compiled(self.apply, xla.update and not xla.metrics)
+        in_one_piece = self._group.replicas == 1 and self._accum_steps == 1
+        whole_step = xla.model and xla.metrics and in_one_piece
+        self._train_step = _maybe_compiled(self.train_step, xla=whole_step)
+        self._backward = _maybe_compiled(self.backward, xla=xla.model and not whole_step)
+        self._conclude = _maybe_compiled(self.conclude, xla=xla.metrics and not whole_step)
+        self._apply = _maybe_compiled(self.apply, xla=xla.update and not xla.metrics)
+
         self.run = traced(self._block)
+        self.steps_per_loop = StepsPerLoop()
 
-    def train_step(self, r: int, batch: Batch) -> None:
-        """One step on local replica `r`."""
-        before = Snapshot(self._group.own(self._guarded, r)).values
-        sums, seen = self._backward(r, batch, self._loss_weight(batch))
-        self._conclude(r, self._sum_over_replicas(r, sums), before, seen, batch.real)
+    # One step, on one replica.
 
-    def backward(self, r: int, batch: Batch, weight: Any) -> tuple[Any, tuple[Any, ...]]:
-        """What a batch adds to the step, and what the metrics need of it."""
-        model, weights, real = self._model, self._weights, batch.real
-        statistics = Snapshot(self._group.own(self._variables.unsynchronized, r))
+    def train_step(self, replica: int, batch: Batch) -> None:
+        """Takes a whole step on one batch."""
+        guarded_values = self._read_guarded(replica)
+        sums, results = self._backward(replica, batch, self._loss_weight(batch))
+        total = self._sum_over_replicas(replica, sums)
+        self._conclude(replica, total, guarded_values, results, batch.real)
+
+    def backward(self, replica: int, batch: Batch, loss_weight: Nest) -> tuple[Sums, BatchResults]:
+        """Runs the forward and backward passes on a replica's rows.
+
+        Returns:
+            What the batch adds to the step, and what the metrics need of it.
+        """
+        statistics = self._group.own(self._state.variables.unsynchronized, replica)
+        old_statistics = blocks.read_values(statistics)
+        sources = [weight.value for weight in self._weights]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(sources := [w.value for w in weights])
-            y, outputs = self._task.align_labels(batch.y, forward(self._task, model, batch, True))
-            losses, units = self._task.weighted_losses(y, outputs, weight)
-            count = tf.reduce_sum(units)
+            tape.watch(sources)
+            outputs = blocks.forward(self._task, self._model, batch, training=True)
+            y, outputs = self._task.align_labels(batch.y, outputs)
+            losses, units = self._task.weighted_losses(y, outputs, loss_weight)
+            unit_count = tf.reduce_sum(units)
             # A sum, to be divided by the global count; so penalties are counted once in all.
-            total = tf.reduce_sum(losses) + count * sum(
-                tf.cast(p, tf.float32) for p in model.losses
-            )
-            scaled = total * update.loss_scale(self.state, r)
-            if real is not None:  # Synchronized layers pass gradients on to other replicas.
-                scaled *= tf.cast(real, tf.float32)
-        gradients = tape.gradient(scaled, sources)
-        self._reached = [weight for weight, g in zip(weights, gradients) if g is not None]
-        gradients = [
-            tf.ensure_shape(tf.cast(tf.convert_to_tensor(g), tf.float32), weight.shape)
-            for g, weight in zip(gradients, weights)
-            if g is not None
-        ]
-        sums: Any = GradientSums(gradients, count, self._faults(r, total))
-        if self._accum_steps > 1:
-            sums = update.pack(sums)
-        elif real is not None:
-            sums = update.pack(sums, update.bucket_count(weights))
-        if real is not None:
-            statistics.restore_unless(real)
-            sums = [tf.where(real, bucket, 0.0) for bucket in sums]
-        return sums, (y, outputs, losses, units, batch.weight)
+            loss = tf.reduce_sum(losses) + unit_count * self._penalty()
+            scaled_loss = loss * update.loss_scale(self._state, replica)
+            if batch.real is not None:  # Synchronized layers pass gradients on to other replicas.
+                scaled_loss *= tf.cast(batch.real, tf.float32)
+        gradients = self._dense_gradients(tape.gradient(scaled_loss, sources))
+        sums = GradientSums(gradients, unit_count, self._faults(replica, loss))
+        results = BatchResults(y, outputs, losses, units, batch.weight)
 
-    def conclude(self, r: int, total: Any, before: list[tf.Tensor], seen: Any, real: Any) -> None:
-        """Updates weights and metrics, or, if the step was bad, leaves no trace of it."""
-        step_ok = self._apply(r, total)
-        if seen is not None:
-            self._metrics.update(r, *seen, counted=step_ok if real is None else step_ok & real)
-        Snapshot(self._group.own(self._guarded, r), before).restore_unless(step_ok)
+        if batch.real is None and self._accum_steps == 1:  # There is nothing to add them to.
+            return sums, results
+        buckets = 1 if self._accum_steps > 1 else gradient_sums.bucket_count(self._weights)
+        vectors = gradient_sums.pack(sums, buckets)
+        if batch.real is not None:  # A stand-in row must leave no trace.
+            blocks.restore_unless(batch.real, statistics, old_statistics)
+            vectors = [tf.where(batch.real, vector, 0.0) for vector in vectors]
+        return vectors, results
 
-    def apply(self, r: int, total: Any) -> tf.Tensor:
+    def conclude(
+        self,
+        replica: int,
+        total: Sums,
+        guarded_values: list[tf.Tensor],
+        results: BatchResults | None = None,
+        real: tf.Tensor | None = None,
+    ) -> None:
+        """Updates the weights and the metrics, or, if the step was bad, leaves no trace of it.
+
+        Args:
+            replica: The local replica's number.
+            total: The sums over all replicas.
+            guarded_values: What `_read_guarded` gave before the step.
+            results: The batch for the metrics to count, unless they have counted it already.
+            real: On one of several replicas, false if its one row is only a stand-in.
+        """
+        step_ok = self._apply(replica, total)
+        if results is not None:
+            counted = step_ok if real is None else step_ok & real
+            self._state.metrics.update(replica, self._task, results, counted=counted)
+        blocks.restore_unless(step_ok, self._group.own(self._guarded, replica), guarded_values)
+
+    def apply(self, replica: int, total: Sums) -> tf.Tensor:
+        """Applies the update rule to the sums of all replicas. Returns whether it took the step."""
+        weights = self._weights_with_gradient
         if not isinstance(total, GradientSums):
-            total = update.unpack(total, [weight.shape for weight in self._reached])
-        return update.apply(self.state, r, total, self._reached)
+            total = gradient_sums.unpack(total, [weight.shape for weight in weights])
+        return update.apply(self._state, replica, total, weights)
 
-    def _loss_weight(self, batch: Batch) -> Any:
-        """Outside `backward`, since XLA cannot hold the sum over replicas that heads may need."""
+    def _read_guarded(self, replica: int) -> list[tf.Tensor]:
+        """Returns the values that `conclude` puts back if the coming step is bad."""
+        return blocks.read_values(self._group.own(self._guarded, replica))
 
-        def total(counts: tf.Tensor) -> tf.Tensor:
-            real = batch.real
-            return counts if real is None else self._group.all_sum(tf.where(real, counts, 0.0))
+    def _loss_weight(self, batch: Batch) -> Nest:
+        """Returns the examples' weights in the loss, balanced between the heads of a `MultiTask`.
 
-        if isinstance(self._task, MultiTask):
-            return multi.balanced(self._task, batch.y, batch.weight, total)
-        return batch.weight
+        It stays outside `backward`, since XLA cannot hold the sum over replicas that heads need.
+        """
+        if not isinstance(self._task, MultiTask):
+            return batch.weight
 
-    def _sum_over_replicas(self, r: int, sums: Any) -> Any:
+        def sum_over_replicas(counts: tf.Tensor) -> tf.Tensor:
+            if batch.real is None:
+                return counts
+            return self._group.all_sum(tf.where(batch.real, counts, 0.0))
+
+        return multi.balanced(self._task, batch.y, batch.weight, sum_over_replicas)
+
+    def _penalty(self) -> tf.Tensor | int:
+        """Returns the sum of the losses that layers add, such as those of regularizers."""
+        return sum(tf.cast(penalty, tf.float32) for penalty in self._model.losses)
+
+    def _dense_gradients(self, gradients: list[tf.Tensor | None]) -> list[tf.Tensor]:
+        """Returns the gradients that exist as dense float32 tensors, and notes whose they are."""
+        self._weights_with_gradient = []
+        dense_gradients = []
+        for weight, gradient in zip(self._weights, gradients):
+            if gradient is not None:
+                self._weights_with_gradient.append(weight)
+                dense = tf.cast(tf.convert_to_tensor(gradient), tf.float32)
+                dense_gradients.append(tf.ensure_shape(dense, weight.shape))
+        return dense_gradients
+
+    def _faults(self, replica: int, loss: tf.Tensor) -> tf.Tensor:
+        """Returns 1.0 if the loss or one of the layers' statistics is not finite, and else 0.0."""
+        values = [loss, *self._group.own(self._state.variables.statistics, replica)]
+        vectors = [tf.reshape(tf.cast(value, tf.float32), [-1]) for value in values]
+        all_finite = tf.reduce_all(tf.math.is_finite(tf.concat(vectors, axis=0)))
+        return tf.cast(~all_finite, tf.float32)
+
+    def _sum_over_replicas(self, replica: int, sums: Sums) -> Sums:
+        """Adds up the sums of all replicas, with one collective for each packed vector."""
         if self._group.replicas == 1:
             return sums
-        # The last layers' bucket is ready first.
-        earlier = [self._group.all_sum(bucket) for bucket in reversed(sums[1:])]
-        return [self._clock.timed_sum(r, sums[0]), *reversed(earlier)]
+        # The last layers' gradients are ready first, so the vectors go in reverse order.
+        first, *others = sums
+        totals = [self._group.all_sum(vector) for vector in reversed(others)]
+        totals.append(self._clock.timed_sum(replica, first))
+        return totals[::-1]
 
-    def _faults(self, r: int, loss: tf.Tensor) -> tf.Tensor:
-        values = [loss, *self._group.own(self._variables.statistics, r)]
-        flat = tf.concat([tf.reshape(tf.cast(value, tf.float32), [-1]) for value in values], 0)
-        return tf.cast(~tf.reduce_all(tf.math.is_finite(flat)), tf.float32)
+    # A block of steps, on all replicas.
 
-    def _block(self, iterator: Any, limit: tf.Tensor) -> tf.Tensor:
-        with replica_layers.adapted(
-            self._model, self._group, self._variables.invariant, self._frozen
-        ):
+    def _block(self, iterator: tf.data.Iterator, limit: tf.Tensor) -> tf.Tensor:
+        """Trains on up to `limit` batches, and returns the vector that `run` describes."""
+        invariant = self._state.variables.invariant
+        with replica_layers.adapted(self._model, self._group, invariant, self._waiting_layers):
             if self._accum_steps == 1:
                 taken = self._each_batch(iterator, limit, self._train_step)
             else:
                 taken = self._accumulating_steps(iterator, limit)
-        status = self._group.copies(self.state.status)[0]
-        return tf.concat([self._distributor.report(taken), [self._clock.take()], status], 0)
+        status = self._group.copies(self._state.status)[0]
+        return tf.concat([self._distributor.report(taken), [self._clock.take()], status], axis=0)
 
-    def _each_batch(self, iterator: Any, limit: tf.Tensor, step: Callable[..., Any]) -> tf.Tensor:
-        def on_all(batches: list[Batch]) -> None:
-            if not self._variables.invariant:
+    def _each_batch(
+        self, iterator: tf.data.Iterator, limit: tf.Tensor, work: Callable[[int, Batch], None]
+    ) -> tf.Tensor:
+        """Has each replica do `work` on its rows of up to `limit` batches. Returns their number."""
+
+        def on_all_replicas(batches: list[Batch]) -> None:
+            if not self._state.variables.invariant:
+                # Layers draw by example only if they are told the place of the first row.
                 batches = [batch._replace(first=None) for batch in batches]
-            self._group.run(lambda r: step(r, batches[r]))
+            self._group.run(lambda replica: work(replica, batches[replica]))
 
-        return self._distributor.each_batch(iterator, limit, on_all)
+        return self._distributor.each_batch(iterator, limit, on_all_replicas)
 
-    def _accumulating_steps(self, iterator: Any, limit: tf.Tensor) -> tf.Tensor:
-        group, totals = self._group, self._group.copies(self._accumulated)
+    # Steps of several batches.
 
-        def accumulate(r: int, batch: Batch) -> None:
-            (sums,), seen = self._backward(r, batch, self._loss_weight(batch))
-            totals[r].assign_add(tf.pad(sums, [[0, totals[r].shape[0] - sums.shape[0]]]))
-            self._metrics.update(r, *seen, counted=batch.real)
-
-        def finish(r: int, before: list[tf.Tensor]) -> None:
-            total = self._sum_over_replicas(r, [totals[r].read_value()])
-            self._conclude(r, total, before, None, None)
-            totals[r].assign(tf.zeros(totals[r].shape))
+    def _accumulating_steps(self, iterator: tf.data.Iterator, limit: tf.Tensor) -> tf.Tensor:
+        """Takes steps of `accum_steps` batches, on up to `limit` batches. Returns their number."""
 
         def step(taken: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            before = group.run(lambda r: Snapshot(group.own(self._guarded, r)).values)
-            got = self._each_batch(
-                iterator, tf.minimum(self._accum_steps, stop - taken), accumulate
-            )
+            guarded_values = self._group.run(self._read_guarded)
+            wanted = tf.minimum(self._accum_steps, stop - taken)
+            added = self._each_batch(iterator, wanted, self._accumulate)
             # With no batch left the sum is empty, and the rule takes no step.
-            group.run(lambda r: finish(r, before[r]))
-            return taken + got, tf.where(got == self._accum_steps, stop, taken + got)
+            self._group.run(lambda replica: self._finish_step(replica, guarded_values[replica]))
+            # A short step is the last, so `stop` then moves to where the loop stands.
+            return taken + added, tf.where(added == self._accum_steps, stop, taken + added)
 
-        with tf.device(group.host):
-            return tf.while_loop(tf.less, step, (0, limit), parallel_iterations=1)[0]
+        with tf.device(self._group.host):
+            taken, _ = tf.while_loop(tf.less, step, (0, limit), parallel_iterations=1)
+        return taken
+
+    def _accumulate(self, replica: int, batch: Batch) -> None:
+        """Adds a batch's sums to those of the step under way, and counts it in the metrics."""
+        accumulated = self._group.copies(self._accumulated)[replica]
+        (vector,), results = self._backward(replica, batch, self._loss_weight(batch))
+        padding = accumulated.shape[0] - vector.shape[0]  # Some weights may have no gradient.
+        accumulated.assign_add(tf.pad(vector, [[0, padding]]))
+        self._state.metrics.update(replica, self._task, results, counted=batch.real)
+
+    def _finish_step(self, replica: int, guarded_values: list[tf.Tensor]) -> None:
+        """Takes a step with the accumulated sums, and sets them to zero for the next."""
+        accumulated = self._group.copies(self._accumulated)[replica]
+        total = self._sum_over_replicas(replica, [accumulated.read_value()])
+        self._conclude(replica, total, guarded_values)
+        accumulated.assign(tf.zeros(accumulated.shape))
 
 
-def _compiled(function: Callable[..., Any], xla: bool) -> Callable[..., Any]:
-    """A function of a replica's number and more, compiled for each replica if `xla`."""
-    for_replica = functools.cache(lambda r: traced(function, r, xla=True))
-    return (lambda r, *arguments: for_replica(r)(*arguments)) if xla else function
+def _maybe_compiled(function: Callable[..., Any], *, xla: bool) -> Callable[..., Any]:
+    """Returns `function`, compiled by XLA if `xla` is true.
+
+    Its first argument is a replica's number, and each replica gets a compiled function of its own.
+    """
+    if not xla:
+        return function
+
+    @functools.cache
+    def compiled_for(replica: int) -> Callable[..., Any]:
+        return traced(function, replica, xla=True)
+
+    return lambda replica, *arguments: compiled_for(replica)(*arguments)

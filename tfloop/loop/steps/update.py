@@ -1,111 +1,105 @@
-"""The update rule: from each replica's gradients to the same new weights on all."""
+"""The update rule: from the gradients' sums to the same new weights on every replica.
+
+All of it runs in a graph, once for each local replica.
+"""
 
 import functools
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfloop.keras_internals import local_optimizer
 from tfloop.loop.state.train_state import MOST_SKIPS, Status, TrainState
+from tfloop.loop.steps.gradient_sums import GradientSums
 
-_LEAST_SCALE, _STEPS_TO_GROW = 2.0**-16, 2000
-_BUCKET_BYTES, _MOST_BUCKETS = 32 << 20, 8
-
-
-class GradientSums(NamedTuple):
-    """What a replica adds to a step, to be summed over replicas and accumulated batches."""
-
-    gradients: list[tf.Tensor]  # Of the scaled loss, summed over the examples.
-    units: tf.Tensor  # How many examples or tokens.
-    faults: tf.Tensor  # Zero, unless the loss or a layer's state is not finite.
+# Under float16 the loss scale halves at each skipped step, down to this.
+_LEAST_SCALE = 2.0**-16
+# It doubles after this many good steps in a row.
+_STEPS_TO_GROW = 2000
 
 
 def loss_scale(state: TrainState, replica: int) -> tf.Tensor | float:
-    return tf.cast(_status(state, replica).loss_scale, tf.float32) if state.scales_loss else 1.0
+    """Returns the factor on the loss that keeps float16 gradients from underflowing, or else 1."""
+    if not state.scales_loss:
+        return 1.0
+    return tf.cast(_read_status(state, replica).loss_scale, tf.float32)
 
 
 def apply(
     state: TrainState, replica: int, total: GradientSums, weights: Sequence[keras.Variable]
 ) -> tf.Tensor:
-    """Takes a step with the sums of all replicas, if they are finite; returns whether it did.
+    """Averages, clips and applies the gradients if they are finite, and returns whether it did.
 
     Every replica computes the same from the same sums. A bad step is undone by selection, not by
-    a branch, which on a GPU would wait for the host. `weights` are those that have a gradient.
+    a branch, which on a GPU would wait for the host.
+
+    Args:
+        state: The run's state. This replica's copy of it is changed.
+        replica: The local replica's number.
+        total: The sums over all replicas and over all batches of the step.
+        weights: The weights that have a gradient, in the order of `total.gradients`.
     """
-    group, config, status = state.group, state.config, _status(state, replica)
+    config = state.config
+    status = _read_status(state, replica)
+    # One factor turns the sums into means, undoes the loss scale, and clips.
     factor = tf.math.divide_no_nan(1.0, total.units * loss_scale(state, replica))
     norm = tf.linalg.global_norm(total.gradients) * factor
-    finite = tf.math.is_finite(norm) & (total.faults == 0)
-    step_ok = finite & (total.units > 0) & (status.skipped_in_a_row < MOST_SKIPS)
+    is_finite = tf.math.is_finite(norm) & (total.faults == 0)
+    step_ok = is_finite & (total.units > 0) & (status.skipped_in_a_row < MOST_SKIPS)
     if config.clip_norm:
         factor *= config.clip_norm / tf.maximum(norm, config.clip_norm)
 
-    gradients = [tf.cast(g * factor, w.dtype) for g, w in zip(total.gradients, weights)]
-    own = functools.partial(group.own, replica=replica)
+    gradients = [
+        tf.cast(gradient * factor, weight.dtype)
+        for gradient, weight in zip(total.gradients, weights)
+    ]
+    copies_of = functools.partial(state.group.own, replica=replica)
     parts = state.stages.parts(weights)
-    rate = local_optimizer.step(state.optimizer, weights, gradients, parts, own, step_ok)
+    rate = local_optimizer.step(state.optimizer, weights, gradients, parts, copies_of, step_ok)
 
     if config.ema_decay:
-        for average, weight in zip(own(state.averages), own(state.weights)):
+        for average, weight in zip(copies_of(state.averages), copies_of(state.weights)):
             moved = average + (1 - config.ema_decay) * (weight - average)
             average.assign(tf.where(step_ok, moved, average))
+
+    # A step with nothing to learn from is not taken, but does not count as skipped either.
     skipped = ~step_ok & (total.units > 0)
-    status = _next_status(status, state.scales_loss, step_ok, skipped, norm, rate)
-    group.copies(state.status)[replica].assign(tf.stack(status))
+    status = _next_status(status, step_ok, skipped, norm, rate, scales_loss=state.scales_loss)
+    state.group.copies(state.status)[replica].assign(tf.stack(status))
     return step_ok
 
 
-def _status(state: TrainState, replica: int) -> Status:
-    return Status(*tf.unstack(state.group.copies(state.status)[replica]))
+def _read_status(state: TrainState, replica: int) -> Status:
+    vector = state.group.copies(state.status)[replica]
+    return Status(*tf.unstack(vector))
 
 
 def _next_status(
-    old: Status, scales_loss: bool, step_ok: Any, skipped: Any, norm: Any, rate: Any
+    old: Status,
+    step_ok: tf.Tensor,
+    skipped: tf.Tensor,
+    norm: tf.Tensor,
+    rate: tf.Tensor,
+    *,
+    scales_loss: bool,
 ) -> Status:
-    good, bad = tf.cast(step_ok, tf.float64), tf.cast(skipped, tf.float64)
-    scale, calm = old.loss_scale, (old.steps_at_scale + good) * (1 - bad)
+    """Returns the status after a step that was taken (`step_ok`), `skipped`, or neither."""
+    # As ones and zeros, these count and reset by arithmetic.
+    good = tf.cast(step_ok, tf.float64)
+    bad = tf.cast(skipped, tf.float64)
+    scale = old.loss_scale
+    steps_at_scale = (old.steps_at_scale + good) * (1 - bad)
     if scales_loss:
-        grow = tf.cast(calm >= _STEPS_TO_GROW, tf.float64)
-        scale = tf.maximum(scale * (1 + grow - bad / 2), _LEAST_SCALE)
-        calm *= 1 - grow
+        grows = tf.cast(steps_at_scale >= _STEPS_TO_GROW, tf.float64)
+        change = 1 + grows - bad / 2  # 2 if it grows, a half after a bad step, and else 1.
+        scale = tf.maximum(scale * change, _LEAST_SCALE)
+        steps_at_scale *= 1 - grows
     return Status(
         skipped=old.skipped + bad,
         skipped_in_a_row=(old.skipped_in_a_row + bad) * (1 - good),
         loss_scale=scale,
-        steps_at_scale=calm,
+        steps_at_scale=steps_at_scale,
         grad_norm=tf.where(step_ok, tf.cast(norm, tf.float64), old.grad_norm),
         learning_rate=tf.where(step_ok | skipped, tf.cast(rate, tf.float64), old.learning_rate),
     )
-
-
-def bucket_count(weights: Sequence[keras.Variable]) -> int:
-    """In how many parts the gradients are reduced. Small ones gain nothing by more than one."""
-    size = 4 * sum(math.prod(weight.shape) for weight in weights)
-    return min(max(size // _BUCKET_BYTES, 1), _MOST_BUCKETS)
-
-
-def pack(sums: GradientSums, buckets: int = 1) -> list[tf.Tensor]:
-    """Sums as up to `buckets` vectors of like size, each for one collective."""
-    parts = [tf.reshape(part, [-1]) for part in tf.nest.flatten(sums)]
-    sizes = np.array([part.shape[0] for part in parts])
-    homes = (sizes.cumsum() - sizes / 2) * buckets // sizes.sum()
-    homes[-2:] = homes[-3:][0]  # The two counts are not worth a bucket.
-    return [
-        tf.concat([part for part, home in zip(parts, homes) if home == bucket], 0)
-        for bucket in np.unique(homes)
-    ]
-
-
-def unpack(vectors: Sequence[tf.Tensor], shapes: Sequence[Sequence[int]]) -> GradientSums:
-    """The sums in packed vectors, given the shapes of its gradients."""
-    sizes, parts = [*map(math.prod, shapes), 1, 1], list[tf.Tensor]()
-    for vector in vectors:
-        left = sizes[len(parts) :]
-        own = left[: np.searchsorted(np.cumsum(left), vector.shape[0], "right")]
-        parts += tf.split(vector[: sum(own)], own)
-    gradients = [tf.reshape(part, shape) for part, shape in zip(parts, shapes)]
-    return GradientSums(gradients, parts[-2][0], parts[-1][0])

@@ -1,59 +1,103 @@
 """From the outputs for a clip's windows to the outputs for the clip, on the device."""
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError
+from tfloop.loop.steps.blocks import Nest
 from tfloop.tasks import Task
+
+# A tally is a float64 row that sums up some windows of one clip. It holds their pooled scores, and
+# then these two columns: their summed loss, and how many they are.
+_LOSS = -2
+_WINDOWS = -1
+_EXTRA_COLUMNS = 2
 
 
 class WindowPooling:
-    """Pools windows per clip. A clip stays on one replica, but may run over several batches."""
+    """Pools the scores of each clip's windows, and averages their losses.
 
-    def __init__(self, group: ReplicaGroup, task: Task, outputs: Any, mode: str) -> None:
-        """`outputs` is a trace of the model's."""
+    A clip's windows are consecutive rows on one replica, but may run over several batches. So each
+    replica carries the tally of its unfinished clip from one batch to the next.
+
+    Args:
+        group: The replicas.
+        task: Turns outputs into the scores that are pooled, and back.
+        outputs: The model's outputs as traced in a dry run, for their shape.
+        mode: "mean" or "max".
+    """
+
+    def __init__(self, group: ReplicaGroup, task: Task, outputs: Nest, mode: str) -> None:
         if not tf.is_tensor(outputs) or outputs.shape.rank > 2:
             raise InputError(
                 "To pool a clip's windows, the model must give one row of numbers for each. Pool "
                 "any other axis in the model, or choose a window that holds every clip."
             )
+        self._group = group
+        self._task = task
+        self._mode = mode
         width = outputs.shape[1] if outputs.shape.rank > 1 else 1
-        self._group, self._task, self._mode = group, task, mode
-        # The unfinished clip: its pooled scores, its summed loss and its windows so far.
-        self._open = group.local_variable(tf.zeros([width + 2], tf.float64))
+        self._unfinished = group.local_variable(tf.zeros([width + _EXTRA_COLUMNS], tf.float64))
 
     def reset(self) -> None:
-        for copy in self._group.copies(self._open):
+        """Forgets the unfinished clip of every replica."""
+        for copy in self._group.copies(self._unfinished):
             copy.assign(tf.zeros(copy.shape, tf.float64))
 
     def add(
         self, replica: int, outputs: tf.Tensor, losses: tf.Tensor, last: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Outputs and mean losses by row. In the `last` rows they are the whole clip's."""
-        carried, flat = self._group.copies(self._open)[replica], outputs.shape.rank == 1
-        outputs = outputs[:, None] if flat else outputs
-        losses = tf.cast(losses, tf.float64)[:, None]
+        """In a graph: adds a replica's batch of windows to their clips.
+
+        Args:
+            replica: The local replica's number.
+            outputs: The model's outputs for each window.
+            losses: Each window's loss.
+            last: True for each window that ends its clip.
+
+        Returns:
+            The pooled outputs and the mean loss for each row. Where `last` is true, they are
+            those of the whole clip.
+        """
+        is_vector = outputs.shape.rank == 1
+        if is_vector:
+            outputs = outputs[:, None]
+        loss_column = tf.cast(losses, tf.float64)[:, None]
         scores = self._task.to_scores(tf.cast(outputs, tf.float64))
-        rows = tf.concat([carried[None], tf.concat([scores, losses, tf.ones_like(losses)], 1)], 0)
-        ends = tf.cast(last, tf.int64)
-        clips = tf.cumsum(ends, exclusive=True)
-        segments, count = tf.concat([np.zeros(1, np.int64), clips], 0), tf.shape(rows)[0]
-        totals = tf.math.unsorted_segment_sum(rows, segments, count)
-        if self._mode == "max":
-            # A row of no windows stands for nothing, not for zeros.
-            present = tf.where(rows[:, -1:] > 0, rows, np.float64("-inf"))
-            maxima = tf.math.unsorted_segment_max(present, segments, count)
-            # A maximum would drop a NaN, so take that from the sum.
-            maxima = tf.where(tf.math.is_nan(totals), totals, maxima)
-            totals = tf.concat([maxima[:, :-2], totals[:, -2:]], 1)
-        carried.assign(tf.gather(totals, tf.reduce_sum(ends)))
-        totals = tf.gather(totals, clips)
-        pooled, loss, windows = totals[:, :-2], totals[:, -2], totals[:, -1:]
-        pooled = self._task.finish_pooling(pooled if self._mode == "max" else pooled / windows)
-        pooled = tf.cast(self._task.from_scores(pooled), outputs.dtype)
+        window_tallies = tf.concat([scores, loss_column, tf.ones_like(loss_column)], axis=1)
+        tallies = self._clip_tallies(replica, window_tallies, last)
+
+        clip_scores = tallies[:, :_LOSS]
+        loss_sums = tallies[:, _LOSS]
+        windows = tallies[:, _WINDOWS:]
+        if self._mode != "max":
+            clip_scores = clip_scores / windows
+        clip_scores = self._task.finish_pooling(clip_scores)
+        pooled = tf.cast(self._task.from_scores(clip_scores), outputs.dtype)
         # A clip of one window keeps its outputs to the bit.
         pooled = tf.where(windows > 1, pooled, outputs)
-        return pooled[:, 0] if flat else pooled, tf.cast(loss / windows[:, 0], tf.float32)
+        if is_vector:
+            pooled = pooled[:, 0]
+        return pooled, tf.cast(loss_sums / windows[:, 0], tf.float32)
+
+    def _clip_tallies(self, replica: int, window_tallies: tf.Tensor, last: tf.Tensor) -> tf.Tensor:
+        """Returns for each window its clip's tally so far, and carries an unfinished one on."""
+        unfinished = self._group.copies(self._unfinished)[replica]
+        # The clips of this batch are numbered from 0. The carried tally is one more row of clip 0.
+        rows = tf.concat([unfinished[None], window_tallies], axis=0)
+        ends = tf.cast(last, tf.int64)
+        clip_of_window = tf.cumsum(ends, exclusive=True)
+        clip_of_row = tf.concat([np.zeros(1, np.int64), clip_of_window], axis=0)
+        most_clips = tf.shape(rows)[0]
+        tallies = tf.math.unsorted_segment_sum(rows, clip_of_row, most_clips)
+        if self._mode == "max":
+            # A row of no windows stands for nothing, not for zeros.
+            present = tf.where(rows[:, _WINDOWS:] > 0, rows, np.float64("-inf"))
+            maxima = tf.math.unsorted_segment_max(present, clip_of_row, most_clips)
+            # A maximum would drop a NaN, so take that from the sum.
+            maxima = tf.where(tf.math.is_nan(tallies), tallies, maxima)
+            tallies = tf.concat([maxima[:, :_LOSS], tallies[:, _LOSS:]], axis=1)
+        finished_clips = tf.reduce_sum(ends)
+        unfinished.assign(tf.gather(tallies, finished_clips))
+        return tf.gather(tallies, clip_of_window)

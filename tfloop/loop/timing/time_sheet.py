@@ -17,15 +17,21 @@ _STRAGGLER_SECONDS = 0.5
 
 
 class _WorkersTime(NamedTuple):
-    """One worker's sheet, as it is sent to the chief."""
+    """One worker's sheet, as it is sent to the chief.
+
+    Attributes:
+        host: The name of its machine.
+        seconds: Its seconds by activity.
+        reducing: The part of its steps that was spent in summing gradients over the workers.
+    """
 
     host: str
     seconds: dict[str, float]
-    reducing: float  # The part of the steps that was spent in summing gradients over the workers.
+    reducing: float
 
 
 class TimeSheet:
-    """One worker's seconds by activity. It begins with the start-up.
+    """Books each second of a worker's job to one of the `ACTIVITIES`, first of all to start-up.
 
     Args:
         exchange: Reaches the other workers. Time spent in it after the start-up counts as waiting.
@@ -45,7 +51,8 @@ class TimeSheet:
         now = time.monotonic()
         self._seconds[self._activity] += now - self._since
         if self._activity != "startup":
-            self._move(self._exchange.seconds - self._exchange_seconds, self._activity, "waiting")
+            waited = self._exchange.seconds - self._exchange_seconds
+            self._move(waited, source=self._activity, target="waiting")
         self._activity = activity
         self._since = now
         self._exchange_seconds = self._exchange.seconds
@@ -61,27 +68,30 @@ class TimeSheet:
             self.switch_to(outer)
 
     def note_block(self, input_seconds: float, reducing_seconds: float) -> None:
-        """Columns what a block of steps waited for. Both are NaN if they could not be measured."""
+        """Books what a block of steps waited for: its input, and the sums over the workers.
+
+        Nothing is booked if `input_seconds` is NaN, which means that no clock could be read.
+        """
         if not math.isnan(input_seconds):
-            self._move(input_seconds, "steps", "input")
+            self._move(input_seconds, source="steps", target="input")
             self._reducing += reducing_seconds
 
     def note_compilation(self, seconds: float) -> None:
         """Moves the time of a block that was traced or compiled from the steps to the start-up."""
-        self._move(seconds, "steps", "startup")
+        self._move(seconds, source="steps", target="startup")
 
     def close(self) -> TimeUse | None:
-        """Gives the chief the time of all workers, each of which must call this."""
+        """Returns the workers' mean time on the chief, and None on others. All must call this."""
         self.switch_to(self._activity)
-        own = _WorkersTime(socket.gethostname(), self._seconds, self._reducing)
-        workers = [_WorkersTime(*fields) for fields in self._exchange.json_to_chief(own)]
+        sheet = _WorkersTime(socket.gethostname(), self._seconds, self._reducing)
+        workers = [_WorkersTime(*fields) for fields in self._exchange.json_to_chief(sheet)]
         if not workers:
             return None
         _book_waits_inside_steps(workers)
-        means = {name: statistics.fmean(w.seconds[name] for w in workers) for name in ACTIVITIES}
-        return TimeUse(means, _straggler(workers))
+        means = {activity: _mean_seconds(workers, activity) for activity in ACTIVITIES}
+        return TimeUse(means, _describe_straggler(workers))
 
-    def _move(self, seconds: float, source: str, target: str) -> None:
+    def _move(self, seconds: float, *, source: str, target: str) -> None:
         self._seconds[source] -= seconds
         self._seconds[target] += seconds
 
@@ -97,22 +107,23 @@ def _book_waits_inside_steps(workers: list[_WorkersTime]) -> None:
     least_reducing = min(worker.reducing for worker in workers)
     most_input = max(worker.seconds["input"] for worker in workers)
     for worker in workers:
-        waited = max(worker.reducing - least_reducing, most_input - worker.seconds["input"])
-        waited = min(waited, worker.seconds["steps"])
+        waited_in_sums = worker.reducing - least_reducing
+        waited_for_others_input = most_input - worker.seconds["input"]
+        waited = min(max(waited_in_sums, waited_for_others_input), worker.seconds["steps"])
         worker.seconds["steps"] -= waited
         worker.seconds["waiting"] += waited
 
 
-def _straggler(workers: list[_WorkersTime]) -> str | None:
-    """Names the worker that waited least, if the others waited much longer."""
+def _describe_straggler(workers: list[_WorkersTime]) -> str | None:
+    """Returns a message on the worker that waited least, if the others waited much longer."""
     if len(workers) == 1:
         return None
-    number = min(range(len(workers)), key=lambda i: workers[i].seconds["waiting"])
+    number = min(range(len(workers)), key=lambda index: workers[index].seconds["waiting"])
     slowest = workers[number]
     others = [worker for worker in workers if worker is not slowest]
 
     def excess(activity: str) -> float:
-        return slowest.seconds[activity] - statistics.fmean(w.seconds[activity] for w in others)
+        return slowest.seconds[activity] - _mean_seconds(others, activity)
 
     lost = -excess("waiting")
     running = sum(slowest.seconds.values()) - slowest.seconds["startup"]
@@ -124,3 +135,7 @@ def _straggler(workers: list[_WorkersTime]) -> str | None:
         f"it, {lost / running:.0%} of the time after start-up. It spent {excess(cause):.1f} s more "
         f"than they did on {ACTIVITIES[cause]}."
     )
+
+
+def _mean_seconds(workers: list[_WorkersTime], activity: str) -> float:
+    return statistics.fmean(worker.seconds[activity] for worker in workers)
