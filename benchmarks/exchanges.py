@@ -5,7 +5,6 @@ with GPUs do. Each has 16 rows of a batch, and the validation data is the same f
 """
 
 import argparse
-import collections
 import contextlib
 import functools
 import json
@@ -18,11 +17,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import harness
 import numpy as np
 
 LABELS = 527
+POSITIVES_PER_EXAMPLE = 2.4
 VALID_EXAMPLES = 20_371
 ROWS_OF_A_WORKER = 16
 STEPS_IN_AN_EPOCH = 10
@@ -55,32 +56,56 @@ def bytes_received():
     return total
 
 
-def metered(method, exchange, samples, busy):
-    """Returns `method`, which then notes its bytes, seconds and the main thread's CPU seconds."""
+class Cost(NamedTuple):
+    """What one part of a run costs a worker."""
 
-    def run(*arguments, **keywords):
-        if busy:  # It is inside another part.
-            return method(*arguments, **keywords)
-        busy.append(method)
-        exchange.meet()
-        bytes_before = bytes_received()
-        time.sleep(_QUIET_SECONDS)
-        start = np.array([time.perf_counter(), time.thread_time()])
-        result = method(*arguments, **keywords)
-        seconds = np.array([time.perf_counter(), time.thread_time()]) - start
-        samples.append([bytes_received() - bytes_before, *seconds])
-        time.sleep(_QUIET_SECONDS)
-        busy.pop()
-        return result
+    bytes_received: float
+    seconds: float
+    cpu_seconds: float  # Of the main thread.
 
-    return run
+
+class Meter:
+    """Measures the parts of a run on one worker. A part inside another counts for the outer one."""
+
+    def __init__(self, exchange):
+        self._exchange = exchange
+        self._costs = {part: [] for part in PARTS.values()}
+        self._is_measuring = False
+
+    def wrap(self, method, part):
+        """Returns `method`, which then adds the cost of each call to those of `part`."""
+
+        def measured(*arguments, **keywords):
+            if self._is_measuring:
+                return method(*arguments, **keywords)
+            self._is_measuring = True
+            self._exchange.meet()
+            bytes_before = bytes_received()
+            time.sleep(_QUIET_SECONDS)
+            start = time.perf_counter()
+            cpu_start = time.thread_time()
+            result = method(*arguments, **keywords)
+            seconds = time.perf_counter() - start
+            cpu_seconds = time.thread_time() - cpu_start
+            self._costs[part].append(Cost(bytes_received() - bytes_before, seconds, cpu_seconds))
+            time.sleep(_QUIET_SECONDS)
+            self._is_measuring = False
+            return result
+
+        return measured
+
+    def medians(self):
+        """Returns each part's median cost. The first call is left out, since it also traces."""
+        return {part: Cost(*np.median(costs[1:], axis=0)) for part, costs in self._costs.items()}
 
 
 @functools.cache
 def synthetic(examples):
+    """Returns random inputs, and labels that are as sparse as AudioSet's."""
     random = np.random.default_rng(0)
     x = random.normal(size=(examples, 128)).astype("float32")
-    return x, np.float32(random.random((examples, LABELS)) < 2.4 / LABELS)  # As in AudioSet.
+    y = random.random((examples, LABELS)) < POSITIVES_PER_EXAMPLE / LABELS
+    return x, y.astype("float32")
 
 
 def work(folder):
@@ -96,13 +121,11 @@ def work(folder):
             return 1
 
     strategy = tfloop.make_strategy(cpu_replicas=1)
-    ReplicaGroup.on_host = False
+    ReplicaGroup.on_host = False  # So that it takes the paths that it takes for a GPU.
     group = ReplicaGroup(strategy)
-    samples = collections.defaultdict(list)
-    busy = []
+    meter = Meter(group.exchange)
     for name, part in PARTS.items():
-        method = metered(getattr(Controller, name), group.exchange, samples[part], busy)
-        setattr(Controller, name, method)
+        setattr(Controller, name, meter.wrap(getattr(Controller, name), part))
 
     with strategy.scope():
         layers = keras.layers
@@ -112,14 +135,13 @@ def work(folder):
         task = tfloop.MultiLabel(LABELS)
         trainer = tfloop.Trainer(model, keras.optimizers.Adam(), task, **options)
     train = synthetic(ROWS_OF_A_WORKER * group.workers * STEPS_IN_AN_EPOCH)
-    valid = tfloop.data.PerWorker(lambda epoch, context: own_validation_data(context))
+    valid = tfloop.data.PerWorker(lambda epoch, context: validation_shard(context))
     trainer.fit(train, valid, epochs=EPOCHS, batch_size=ROWS_OF_A_WORKER * group.workers)
-    # The first of each also traces.
-    costs = {part: np.median(found[1:], axis=0).tolist() for part, found in samples.items()}
-    (folder / f"{group.index}.json").write_text(json.dumps(costs))
+    (folder / f"{group.index}.json").write_text(json.dumps(meter.medians()))
 
 
-def own_validation_data(context):
+def validation_shard(context):
+    """Returns this worker's part of the validation data."""
     import tensorflow as tf
 
     rows = slice(context.input_pipeline_id, None, context.num_input_pipelines)
@@ -128,7 +150,7 @@ def own_validation_data(context):
 
 
 def costs_with(workers):
-    """Returns each worker's costs, the chief's first."""
+    """Runs a cluster on loopback. Returns each worker's costs by part, the chief's first."""
     with contextlib.ExitStack() as stack:
         servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(workers)]
         addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
@@ -149,7 +171,12 @@ def costs_with(workers):
         for index, process in enumerate(processes):
             if process.wait():
                 raise SystemExit((folder / f"{index}.log").read_text())
-        return [json.loads((folder / f"{index}.json").read_text()) for index in range(workers)]
+        return [read_costs(folder / f"{index}.json") for index in range(workers)]
+
+
+def read_costs(path):
+    """Returns the costs that `work` wrote, by part."""
+    return {part: Cost(*numbers) for part, numbers in json.loads(path.read_text()).items()}
 
 
 def main():
@@ -165,12 +192,11 @@ def main():
         columns = "kB received by the chief and by another worker; ms; the chief's CPU ms"
         harness.case(f"{workers} workers", columns)
         chief, *others = costs_with(workers)
-        for part, (received, seconds, cpu_seconds) in chief.items():
-            theirs = statistics.median(costs[part][0] for costs in others)
-            sizes = f"{received / 1e3:>10,.1f}{theirs / 1e3:>10,.1f}"
-            print(
-                f"  {part:<30}{sizes}{1e3 * seconds:>9,.1f}{1e3 * cpu_seconds:>9,.1f}", flush=True
-            )
+        for part, cost in chief.items():
+            others_bytes = statistics.median(costs[part].bytes_received for costs in others)
+            sizes = f"{cost.bytes_received / 1e3:>10,.1f}{others_bytes / 1e3:>10,.1f}"
+            times = f"{1e3 * cost.seconds:>9,.1f}{1e3 * cost.cpu_seconds:>9,.1f}"
+            print(f"  {part:<30}{sizes}{times}", flush=True)
 
 
 if __name__ == "__main__":

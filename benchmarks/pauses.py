@@ -21,6 +21,8 @@ SECONDS_BETWEEN_EPOCHS = 4
 
 
 class Workload(NamedTuple):
+    """A dense model, the size of its data, and the pause that tfloop aims at."""
+
     widths: list[int]  # Of the input and of each layer.
     train_examples: int
     valid_examples: int
@@ -30,8 +32,22 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "527 labels": Workload([128, 256, 527], 22_160, 20_371, 128, 1e-3, target=0.5),
-    "50 million weights": Workload([2048] * 13 + [50], 16, 16, 16, 1e-5, target=0.25),
+    "527 labels": Workload(
+        widths=[128, 256, 527],
+        train_examples=22_160,
+        valid_examples=20_371,
+        batch_size=128,
+        learning_rate=1e-3,
+        target=0.5,
+    ),
+    "50 million weights": Workload(
+        widths=[2048] * 13 + [50],
+        train_examples=16,
+        valid_examples=16,
+        batch_size=16,
+        learning_rate=1e-5,
+        target=0.25,
+    ),
 }
 
 
@@ -56,6 +72,7 @@ class PauseMeter:
         Context.call_function = call_with_the_meter_stopped
 
     def begin_epoch(self):
+        """Ends the last epoch's pause, sleeps for an epoch's length, and begins the next."""
         if self.pauses:
             self.pauses[-1] += time.perf_counter() - self._since
         self.pauses.append(0.0)
@@ -63,7 +80,10 @@ class PauseMeter:
         self._since = time.perf_counter()
 
     def take_median(self):
-        """Leaves out the first epoch, which traces, and the last, whose end is not marked."""
+        """Returns the median pause of a run, and starts afresh.
+
+        It leaves out the first epoch, which traces, and the last, whose end is not marked.
+        """
         median = statistics.median(self.pauses[1:-1])
         self.pauses = []
         return median
@@ -76,7 +96,10 @@ def synthetic(workload, examples):
     return inputs.astype("float32"), np.float32(inputs[:, columns] > 2.5)
 
 
-def build(keras, workload):
+def build(workload):
+    """Returns the workload's model and an optimizer for it."""
+    import keras
+
     first, *hidden, labels = workload.widths
     layers = [keras.layers.Dense(width, activation="tanh") for width in hidden]
     model = keras.Sequential([keras.Input([first]), *layers, keras.layers.Dense(labels)])
@@ -84,7 +107,7 @@ def build(keras, workload):
 
 
 def with_tfloop(workload, train, valid, folder, meter):
-    import keras
+    """Trains with tfloop, on a device that is not the host."""
     import tensorflow as tf
 
     import tfloop
@@ -96,14 +119,16 @@ def with_tfloop(workload, train, valid, folder, meter):
     with tf.distribute.MirroredStrategy(["CPU:1"]).scope():
         task = tfloop.MultiLabel(workload.widths[-1])
         options = {"model_dir": folder, "monitor": "val_loss", "callbacks": [MarkEpochs()]}
-        trainer = tfloop.Trainer(*build(keras, workload), task, **options)
+        model, optimizer = build(workload)
+        trainer = tfloop.Trainer(model, optimizer, task, **options)
     trainer.fit(train, valid, epochs=EPOCHS, batch_size=workload.batch_size)
 
 
 def with_fit(workload, train, valid, folder, meter):
+    """Trains with Keras's `fit`, and the callbacks that do what tfloop does at an epoch's end."""
     import keras
 
-    model, optimizer = build(keras, workload)
+    model, optimizer = build(workload)
     options = {"multi_label": True, "from_logits": True}
     metrics = [keras.metrics.AUC(curve=curve, name=curve, **options) for curve in ("ROC", "PR")]
     loss = keras.losses.BinaryCrossentropy(from_logits=True)
@@ -114,8 +139,8 @@ def with_fit(workload, train, valid, folder, meter):
         keras.callbacks.ModelCheckpoint(best, save_best_only=True, save_weights_only=True),
         keras.callbacks.BackupAndRestore(f"{folder}/backup"),
     ]
-    sizes = {"epochs": EPOCHS, "batch_size": workload.batch_size}
-    model.fit(*train, validation_data=valid, callbacks=callbacks, **sizes)
+    x, y = train
+    model.fit(x, y, workload.batch_size, EPOCHS, validation_data=valid, callbacks=callbacks)
 
 
 def set_up(loop, workload):
