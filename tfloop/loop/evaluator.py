@@ -20,11 +20,11 @@ from tfloop.loop.state.head_metrics import metrics_for
 from tfloop.loop.state.metric_set import MetricSet
 from tfloop.loop.state.model_variables import ModelVariables
 from tfloop.loop.steps import blocks
-from tfloop.loop.steps.blocks import Nest
 from tfloop.loop.steps.dry_run import DryRun
 from tfloop.loop.steps.inference_step import InferenceBlock, ReplicaPrediction, Rows
 from tfloop.loop.steps.window_pooling import WindowPooling
 from tfloop.tasks import Task
+from tfloop.tasks.base import Nested
 from tfloop.tracking.display import Display
 
 
@@ -223,7 +223,7 @@ class Evaluator:
             yield prediction.from_all_workers(self.group, predictions)
 
 
-def joined(parts: list[Nest]) -> Nest:
+def joined(parts: list[Nested]) -> Nested:
     """Joins the outputs of several batches into one. Shorter sequences are padded with zeros."""
     if not parts:
         raise InputError("The data set to predict on holds no batch.")

@@ -22,9 +22,9 @@ from tfloop.data.tfrecords import ClipSource, OwnSource, file_versions_of, loade
 from tfloop.errors import InputError, listing, log
 from tfloop.keras_internals.layers import input_count
 from tfloop.loop.config import require_count
-from tfloop.loop.steps.blocks import Nest
 from tfloop.run_dir.folder import RunFolder
 from tfloop.tasks import Task
+from tfloop.tasks.base import Nested
 
 # Which keys of a dict are likely to be its label and its input, for the advice in a message.
 _LABEL_KEY = re.compile("label|target|tag|class|^y$")
@@ -125,7 +125,7 @@ class FeedFactory:
             feed.model_part = data.rest_of_model
             return feed
 
-        unpack: Callable[[Nest], Batch] = _labelled_batch
+        unpack: Callable[[Nested], Batch] = _labelled_batch
         if use == "predict":
             unpack = self._unlabelled_batch
         seed = self._seed if use == "train" else None
@@ -196,7 +196,7 @@ class FeedFactory:
         self._training_source = source
         self._class_names = names
 
-    def _unlabelled_batch(self, element: Nest) -> Batch:
+    def _unlabelled_batch(self, element: Nested) -> Batch:
         """Returns a batch of the inputs alone, from `x`, `(x, y)` or `(x, y, weight)`.
 
         A flat tuple with as many items as the model has inputs is taken for `x` as a whole.
@@ -223,7 +223,7 @@ def _input_length(model: keras.Model) -> int | None:
     return None
 
 
-def _labelled_batch(element: Nest) -> Batch:
+def _labelled_batch(element: Nested) -> Batch:
     """Returns `(x, y)` or `(x, y, weight)` as a batch, and refuses anything else."""
     if isinstance(element, Mapping) and element:
         _refuse_dict(list(element))

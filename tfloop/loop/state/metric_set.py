@@ -13,11 +13,11 @@ from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError, log
 from tfloop.loop.state import single_metric
 from tfloop.loop.steps import blocks
-from tfloop.loop.steps.blocks import Nest
 from tfloop.metrics.auc import AUC, figure_names, histogram_of, name_classes
 from tfloop.metrics.counts import LossByStep, MeanLoss, Sums, ZeroWeights
 from tfloop.metrics.variables import summed_on_read
 from tfloop.tasks import Task, unknown
+from tfloop.tasks.base import Nested
 from tfloop.util.graphs import traced
 
 # Results that are reported as whole numbers, after all others.
@@ -31,8 +31,8 @@ _warned_of_zero_weights: weakref.WeakSet[Task] = weakref.WeakSet()
 class Sample(NamedTuple):
     """Labels and outputs that stand for any batch: only their shapes and types matter."""
 
-    y: Nest
-    outputs: Nest
+    y: Nested
+    outputs: Nested
 
 
 class BatchResults(NamedTuple):
@@ -46,11 +46,11 @@ class BatchResults(NamedTuple):
         weight: The weights that the data gave, or None.
     """
 
-    y: Nest
-    outputs: Nest
+    y: Nested
+    outputs: Nested
     losses: tf.Tensor
     units: tf.Tensor
-    weight: Nest
+    weight: Nested
 
 
 class MetricSet:
@@ -233,8 +233,8 @@ class MetricSet:
         self,
         replica: int,
         metric: keras.metrics.Metric,
-        y: Nest,
-        outputs: Nest,
+        y: Nested,
+        outputs: Nested,
         mask: tf.Tensor | None,
     ) -> None:
         """Updates a metric through its compiled function, if it has one that suits the shapes."""

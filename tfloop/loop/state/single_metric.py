@@ -10,12 +10,14 @@ from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import map_present
 from tfloop.errors import InputError
 from tfloop.loop.steps import xla_ops
-from tfloop.loop.steps.blocks import Nest
 from tfloop.tasks import Task
+from tfloop.tasks.base import Nested
 from tfloop.util.graphs import has_fixed_shapes, ops_of, traced
 
 
-def update(metric: keras.metrics.Metric, y: Nest, outputs: Nest, mask: tf.Tensor | None) -> None:
+def update(
+    metric: keras.metrics.Metric, y: Nested, outputs: Nested, mask: tf.Tensor | None
+) -> None:
     """In a graph: counts a batch in a metric, leaving out all for which `mask` is false.
 
     The mask is a scalar for the whole batch, or has a value for each example or for each label.
@@ -36,23 +38,23 @@ def update(metric: keras.metrics.Metric, y: Nest, outputs: Nest, mask: tf.Tensor
         raise InputError(f"The metric {metric.name} cannot leave out single labels.") from error
 
 
-def rehearse(metric: keras.metrics.Metric, task: Task, y: Nest, outputs: Nest) -> None:
+def rehearse(metric: keras.metrics.Metric, task: Task, y: Nested, outputs: Nested) -> None:
     """Goes through an update that counts nothing. A metric that builds itself on use does so."""
     with keras.StatelessScope():
         metric.update_state(*task.metric_inputs(y, outputs))
 
 
 def xla_compiles(
-    metric: keras.metrics.Metric, group: ReplicaGroup, task: Task, y: Nest, outputs: Nest
+    metric: keras.metrics.Metric, group: ReplicaGroup, task: Task, y: Nested, outputs: Nested
 ) -> bool:
     """Traces a metric's update on a sample batch, and tells whether XLA can compile it."""
     if not xla_ops.can_reach(group, metric.variables) or not xla_ops.may_scatter(group):
         return False
 
-    def on_replicas(y: Nest, outputs: Nest) -> None:
+    def on_replicas(y: Nested, outputs: Nested) -> None:
         group.run(lambda replica: rehearse(metric, task, y, outputs))
 
-    def graph_for(batch: tuple[Nest, Nest]) -> tf.Graph:
+    def graph_for(batch: tuple[Nested, Nested]) -> tf.Graph:
         return traced(on_replicas).get_concrete_function(*batch).graph
 
     any_batch = map_present(_spec_with_any_batch_size, (y, outputs))

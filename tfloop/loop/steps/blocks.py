@@ -6,7 +6,7 @@ small report back at its end.
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -17,9 +17,8 @@ from tfloop.data.batch import Batch, as_current_batch, map_present
 from tfloop.data.feeds.feed import Feed
 from tfloop.errors import InputError
 from tfloop.tasks import Task
+from tfloop.tasks.base import Nested
 
-# A tensor or an array, or tuples, lists and dicts of them, as `tf.nest` takes. Leaves may be None.
-Nest: TypeAlias = Any
 # Takes an iterator and the most batches to take from it. Returns the numbers of a `BlockReport`.
 CompiledBlock = Callable[[tf.data.Iterator, np.int32], tf.Tensor]
 
@@ -64,7 +63,7 @@ def run(
     )
 
 
-def call(group: ReplicaGroup, feed: Feed, function: Callable[[], Nest]) -> Nest:
+def call(group: ReplicaGroup, feed: Feed, function: Callable[[], Nested]) -> Nested:
     """Calls a function whose graphs read from `feed`, and returns its tensors as NumPy arrays.
 
     If the feed fails, its own error or an InputError is raised in place of TensorFlow's.
@@ -98,7 +97,7 @@ def agree(group: ReplicaGroup, numbers: Sequence[float], checksum: float) -> lis
     return largest
 
 
-def forward(task: Task, model: keras.Layer, batch: Batch, training: bool) -> Nest:
+def forward(task: Task, model: keras.Layer, batch: Batch, training: bool) -> Nested:
     """Returns the model's outputs for a batch, with any in half precision cast to float32."""
 
     def widened(tensor: tf.Tensor) -> tf.Tensor:

@@ -13,9 +13,10 @@ from tfloop.data.feeds.feed import Feed
 from tfloop.errors import InputError, in_users_code, one_line
 from tfloop.loop.state.metric_set import Sample
 from tfloop.loop.steps import xla_ops
-from tfloop.loop.steps.blocks import Nest, forward, only_batch_size_varies
+from tfloop.loop.steps.blocks import forward, only_batch_size_varies
 from tfloop.loop.steps.gradient_sums import bucket_count
 from tfloop.tasks import Task
+from tfloop.tasks.base import Nested
 from tfloop.util.graphs import ops_of
 
 
@@ -51,7 +52,7 @@ class DryRun:
         _ = self._graph
 
     @property
-    def outputs(self) -> Nest:
+    def outputs(self) -> Nested:
         """The model's outputs, as symbolic tensors."""
         return self._graph.structured_outputs.outputs
 
@@ -159,7 +160,7 @@ def _check_activation(task: Task, graph: tf.Graph) -> None:
         raise InputError("from_logits is false, but the model ends without an activation.")
 
 
-def _inputs_to_build_on(feed: Feed) -> Nest:
+def _inputs_to_build_on(feed: Feed) -> Nested:
     """Returns zeros in the shape of the inputs or, if that is not known, the first real inputs.
 
     Real ones are the last resort, since taking them advances a shuffle.

@@ -11,10 +11,11 @@ from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch, map_present, rows_of
 from tfloop.data.feeds.distributor import BatchDistributor
 from tfloop.loop.state.metric_set import BatchResults, MetricSet
-from tfloop.loop.steps.blocks import Nest, forward
+from tfloop.loop.steps.blocks import forward
 from tfloop.loop.steps.window_pooling import WindowPooling
 from tfloop.loop.timing.speed import StepsPerLoop
 from tfloop.tasks import Task
+from tfloop.tasks.base import Nested
 from tfloop.util.graphs import traced
 
 # Stands for the clip of a row that ends none.
@@ -31,10 +32,10 @@ class Rows(NamedTuple):
         units: What each example adds to the divisor of the mean loss.
     """
 
-    outputs: Nest
-    y: Nest = None
-    losses: Nest = None
-    units: Nest = None
+    outputs: Nested
+    y: Nested = None
+    losses: Nested = None
+    units: Nested = None
 
 
 class ReplicaPrediction(NamedTuple):

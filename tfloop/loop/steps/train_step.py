@@ -12,11 +12,11 @@ from tfloop.data.feeds.distributor import BatchDistributor
 from tfloop.loop.state.metric_set import BatchResults
 from tfloop.loop.state.train_state import TrainState
 from tfloop.loop.steps import blocks, gradient_sums, replica_layers, update
-from tfloop.loop.steps.blocks import Nest
 from tfloop.loop.steps.dry_run import Compilation
 from tfloop.loop.steps.gradient_sums import GradientSums
 from tfloop.loop.timing.speed import ReductionClock, StepsPerLoop
 from tfloop.tasks import MultiTask, Task, multi
+from tfloop.tasks.base import Nested
 from tfloop.util.graphs import traced
 
 # The sums are packed into vectors wherever they are to be added up, over replicas or batches.
@@ -93,7 +93,9 @@ class TrainBlock:
         total = self._sum_over_replicas(replica, sums)
         self._conclude(replica, total, guarded_values, results, batch.real)
 
-    def backward(self, replica: int, batch: Batch, loss_weight: Nest) -> tuple[Sums, BatchResults]:
+    def backward(
+        self, replica: int, batch: Batch, loss_weight: Nested
+    ) -> tuple[Sums, BatchResults]:
         """Runs the forward and backward passes on a replica's rows.
 
         Returns:
@@ -160,7 +162,7 @@ class TrainBlock:
         """Returns the values that `conclude` puts back if the coming step is bad."""
         return blocks.read_values(self._group.own(self._guarded, replica))
 
-    def _loss_weight(self, batch: Batch) -> Nest:
+    def _loss_weight(self, batch: Batch) -> Nested:
         """Returns the examples' weights in the loss, balanced between the heads of a `MultiTask`.
 
         It stays outside `backward`, since XLA cannot hold the sum over replicas that heads need.

@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError
-from tfloop.loop.steps.blocks import Nest
 from tfloop.tasks import Task
+from tfloop.tasks.base import Nested
 
 # A tally is a float64 row that sums up some windows of one clip. It holds their pooled scores, and
 # then these two columns: their summed loss, and how many they are.
@@ -28,7 +28,7 @@ class WindowPooling:
         mode: "mean" or "max".
     """
 
-    def __init__(self, group: ReplicaGroup, task: Task, outputs: Nest, mode: str) -> None:
+    def __init__(self, group: ReplicaGroup, task: Task, outputs: Nested, mode: str) -> None:
         if not tf.is_tensor(outputs) or outputs.shape.rank > 2:
             raise InputError(
                 "To pool a clip's windows, the model must give one row of numbers for each. Pool "
