@@ -20,10 +20,12 @@ import numpy as np
 import record_sets
 from record_sets import BATCH, CLASSES, LAYOUTS
 
-SECONDS, DELAY = 1.5, 0.005
+SECONDS = 1.5  # The length of a timed turn.
+DELAY = 0.005  # What a read waits in the variant with slow storage, in seconds.
 
 
 def training(paths, layout, source="tfloop", cores=None, delay=0):
+    """Returns a turn that trains for about `SECONDS`, and gives the number of clips it took."""
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     ctypes.c_int.in_dll(ctypes.CDLL(None), "delay_microseconds").value = round(delay * 1e6)
@@ -36,26 +38,34 @@ def training(paths, layout, source="tfloop", cores=None, delay=0):
     task = tfloop.MultiLabel(CLASSES, metrics=[])
     trainer = tfloop.Trainer(model, keras.optimizers.SGD(0.0), task, verbose=0, jit_compile=False)
     if source == "tfloop":
-        data, batch = tfloop.data.TFRecords(paths, **layout.flags), BATCH
+        data = tfloop.data.TFRecords(paths, **layout.flags)
+        batch = BATCH
     else:
-        data, batch = record_sets.pipeline(paths, layout), None
-    state = {"steps": 20}
+        data = record_sets.pipeline(paths, layout)
+        batch = None
+    next_steps = 20
 
     def turn():
-        steps, began = state["steps"], time.perf_counter()
+        nonlocal next_steps
+        steps = next_steps
+        began = time.perf_counter()
         trainer.fit(data, epochs=trainer.epoch, steps_per_epoch=steps, batch_size=batch)
         # Enough steps that those prefetched between turns do not count for much.
-        state["steps"] = max(round(steps * SECONDS / (time.perf_counter() - began)), 60)
+        next_steps = max(round(steps * SECONDS / (time.perf_counter() - began)), 60)
         return steps * BATCH
 
-    turn(), turn()
+    turn()  # The first traces the step, and the second settles the number of steps.
+    turn()
     return turn
 
 
 def plain_reads(paths, layout):
+    """Returns a turn that only reads windows and makes floats of them, and gives their number."""
     stored = np.empty(layout.window, {"WAV": "i2", "frames": "u1"}.get(layout.form, "u4"))
-    files, random = [os.open(path, os.O_RDONLY) for path in paths], np.random.default_rng(0)
-    batch, room = np.empty((BATCH, *layout.window), "f4"), os.path.getsize(paths[0]) - stored.nbytes
+    files = [os.open(path, os.O_RDONLY) for path in paths]
+    random = np.random.default_rng(0)
+    batch = np.empty((BATCH, *layout.window), "f4")
+    room = os.path.getsize(paths[0]) - stored.nbytes
 
     def turn():
         places = random.integers(room, size=max(layout.clips, 8192)).tolist()
@@ -68,17 +78,28 @@ def plain_reads(paths, layout):
 
 
 def lock_holding(paths, layout):
-    """One thread's clips a second, and the share of py-spy's samples in which it has the GIL."""
+    """Returns a turn that gives one thread's clips a second, and its share of time in the GIL."""
     import tfloop
     from tfloop.data.loaders.loader import Request
     from tfloop.data.sampler import Placement
     from tfloop.data.tfrecords import loader_of
 
-    request = Request("train", BATCH, 0, Placement(), None, None, layout.window[0], None)
-    loader = loader_of(tfloop.data.TFRecords(paths, **layout.flags), request, None)
-    numbers, spy = itertools.count(), Path(sys.executable).with_name("py-spy")
+    request = Request(
+        "train",
+        BATCH,
+        0,
+        Placement(),
+        task=None,
+        num_classes=None,
+        window=layout.window[0],
+        stored=None,
+    )
+    loader = loader_of(tfloop.data.TFRecords(paths, **layout.flags), request, training=None)
+    numbers = itertools.count()
+    spy = Path(sys.executable).with_name("py-spy")
 
     def samples(which):
+        """Returns how many of py-spy's samples, of the kind that a flag picks, are in loading."""
         with tempfile.NamedTemporaryFile("r") as stacks:
             flags = ["--format=raw", "--rate=300", "--duration=2", f"--output={stacks.name}", which]
             with subprocess.Popen([spy, "record", f"--pid={os.getpid()}", *flags], stdout=2) as run:
@@ -87,9 +108,11 @@ def lock_holding(paths, layout):
             return sum(int(line.split()[-1]) for line in stacks if "load_rows" in line)
 
     def turn():
-        first, began = next(numbers), time.perf_counter()
+        first = next(numbers)
+        began = time.perf_counter()
         while time.perf_counter() - began < SECONDS:
-            loader.load(last := next(numbers))
+            last = next(numbers)
+            loader.load(last)
         rate = (last - first) * BATCH / (time.perf_counter() - began)
         return rate, max(samples("--gil"), 1) / samples("--idle")
 
@@ -97,12 +120,15 @@ def lock_holding(paths, layout):
 
 
 def rates(results):
+    """Prints and returns each variant's clips per second in each of its turns."""
     for name, turns in results.items():
         assert not isinstance(turns, str), f"{name}: {turns}"
-    found = {name: [clips / seconds for clips, seconds in turns] for name, turns in results.items()}
-    for name, values in found.items():
+    clip_rates = {
+        name: [clips / seconds for clips, seconds in turns] for name, turns in results.items()
+    }
+    for name, values in clip_rates.items():
         print(f"  {name:<26}{harness.spread(values)}")
-    return found
+    return clip_rates
 
 
 def main():
@@ -119,29 +145,32 @@ def main():
 
 
 def compiled(source, folder):
+    """Compiles a C file into a library that can be preloaded, and returns its path."""
     os.environ.pop("LD_PRELOAD", None)
     subprocess.run(["cc", "-shared", "-fPIC", source, "-o", f"{folder}/lib.so", "-ldl"], check=True)
     return f"{folder}/lib.so"
 
 
 def measure(name, paths, rounds):
+    """Times all the variants on one layout of records, and prints how they compare."""
     harness.case(name, "clips/s, median (least-most)")
-    case = paths, LAYOUTS[name]
+    layout = LAYOUTS[name]
+    case = (paths, layout)
     variants = {"tfloop": (training, *case), "one core": (training, *case, "tfloop", 1)}
-    if case[1].target:
+    if layout.target:
         variants |= {"tf.data": (training, *case, "tf.data"), "plain reads": (plain_reads, *case)}
     if name == "10 s WAV":
         variants["5 ms a read"] = (training, *case, "tfloop", None, DELAY)
-    found = rates(harness.race(variants, rounds))
+    clip_rates = rates(harness.race(variants, rounds))
 
     def ratio(ours, theirs):
-        return statistics.median(a / b for a, b in zip(found[ours], found[theirs]))
+        return statistics.median(a / b for a, b in zip(clip_rates[ours], clip_rates[theirs]))
 
-    if case[1].target:
-        harness.verdict("tfloop / tf.data", ratio("tfloop", "tf.data"), case[1].target)
+    if layout.target:
+        harness.verdict("tfloop / tf.data", ratio("tfloop", "tf.data"), layout.target)
         harness.verdict("tfloop / plain reads", ratio("tfloop", "plain reads"))
     harness.verdict("all cores / one core", ratio("tfloop", "one core"))
-    if "5 ms a read" in found:
+    if "5 ms a read" in clip_rates:
         harness.verdict("5 ms a read / local", ratio("5 ms a read", "tfloop"), 0.7)
     (turns,) = harness.race({"": (lock_holding, *case)}, 1).values()
     if isinstance(turns, str):

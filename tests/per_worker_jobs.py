@@ -71,9 +71,9 @@ def records(folder):
 
     def batches(epoch, context):
         paths = sorted(map(str, folder.glob("*.tfrecord")))
-        own = paths[context.input_pipeline_id :: context.num_input_pipelines]
+        own_paths = paths[context.input_pipeline_id :: context.num_input_pipelines]
         size = context.get_per_replica_batch_size(4 * BATCH)
-        return tf.data.TFRecordDataset(own).map(decode).batch(size)
+        return tf.data.TFRecordDataset(own_paths).map(decode).batch(size)
 
     trainer = make_trainer(jit_compile=None)
     history = trainer.fit(tfloop.data.PerWorker(batches), epochs=2)

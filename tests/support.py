@@ -20,11 +20,11 @@ import tensorflow as tf
 import tfloop
 from tfloop.cli import commands
 from tfloop.corpus.settings import PrepareSettings
-from tfloop.data import transforms
 from tfloop.data.batch import map_present
 from tfloop.data.loaders.loader import Request
 from tfloop.data.loaders.read_ahead import ReadAhead
 from tfloop.data.sampler import Placement
+from tfloop.data.tfrecords import loader_of
 from tfloop.experiment import settings
 from tfloop.experiment.stored import stored_flags
 from tfloop.run_dir.history import TIMINGS
@@ -39,12 +39,13 @@ RATE = 4000
 
 @functools.cache
 def strategy(replicas):
+    """Returns the one strategy of this process with so many replicas on the CPU."""
     return tfloop.make_strategy(cpu_replicas=replicas)
 
 
 @functools.cache
 def stand_ins(replicas):
-    """As for GPUs: on devices that are not the host, with TensorFlow's collective ops."""
+    """Returns a strategy like that of GPUs: off the host, with TensorFlow's collective ops."""
     strategy = tf.distribute.MirroredStrategy([f"CPU:{i + 1}" for i in range(replicas)])
     # Strategies of one process would use the same keys for different groups.
     strategy.extended._collective_key_base = 100 * replicas
@@ -53,9 +54,10 @@ def stand_ins(replicas):
 
 
 def dense(outputs, *middle, inputs=6, l2=None):
-    """The same weights at every call."""
-    penalty = l2 and keras.regularizers.L2(l2)
-    first, last = (keras.initializers.GlorotUniform(seed) for seed in (1, 2))
+    """Returns a model of two dense layers around `middle`, with the same weights at every call."""
+    penalty = keras.regularizers.L2(l2) if l2 else None
+    first = keras.initializers.GlorotUniform(1)
+    last = keras.initializers.GlorotUniform(2)
     hidden = keras.layers.Dense(8, "tanh", kernel_initializer=first, kernel_regularizer=penalty)
     head = keras.layers.Dense(outputs, kernel_initializer=last)
     return keras.Sequential([keras.Input([inputs]), hidden, *middle, head])
@@ -68,7 +70,10 @@ def passthrough(width):
 
 
 def trainer(model, task, replicas=1, optimizer=lambda: keras.optimizers.SGD(0.1), **keywords):
-    """`model` and `optimizer` are functions. XLA is off unless asked for: it takes seconds."""
+    """Returns a quiet Trainer on so many replicas. `model` and `optimizer` are functions.
+
+    XLA is off unless asked for, since it takes seconds.
+    """
     with strategy(replicas).scope():
         return tfloop.Trainer(
             model(), optimizer(), task, **{"verbose": 0, "jit_compile": False, **keywords}
@@ -76,6 +81,7 @@ def trainer(model, task, replicas=1, optimizer=lambda: keras.optimizers.SGD(0.1)
 
 
 def tagged(rows, classes=3, seed=0):
+    """Returns inputs of six numbers, and multi-hot labels that follow from them with noise."""
     random = np.random.default_rng(seed)
     x = random.normal(size=(rows, 6)).astype("float32")
     return x, (x[:, :classes] + random.normal(size=(rows, classes)) > 0.5).astype("float32")
@@ -91,8 +97,11 @@ def assert_same_weights(ours, theirs, tolerance=0.0):
 
 
 class Records(tfloop.Callback):
+    """Keeps a run's records in `rows`, and calls `action(trainer, record)` after each."""
+
     def __init__(self, action=None):
-        self.rows, self._action = [], action
+        self.rows = []
+        self._action = action
 
     def on_record(self, trainer, record):
         self.rows.append(record)
@@ -101,13 +110,11 @@ class Records(tfloop.Callback):
 
 
 def feature(values):
-    values = (
-        [values]
-        if isinstance(values, bytes | str)
-        else np.ravel(values).tolist()
-        if isinstance(values, np.ndarray | int | float)
-        else values
-    )
+    """Returns a Feature of the type that suits a value, a list of them or an array."""
+    if isinstance(values, bytes | str):
+        values = [values]
+    elif isinstance(values, np.ndarray | int | float):
+        values = np.ravel(values).tolist()
     if values and isinstance(values[0], bytes | str):
         encoded = [v.encode() if isinstance(v, str) else v for v in values]
         return tf.train.Feature(bytes_list={"value": encoded})
@@ -130,6 +137,7 @@ def example(frames=None, **values):
 
 
 def write_records(path, records, compression=None):
+    """Writes serialized records to a file, and returns its path as a string."""
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with tf.io.TFRecordWriter(str(path), compression) as writer:
         for record in records:
@@ -145,6 +153,7 @@ def gaps_to_transformers(layer, folder):
 
 
 def wav_bytes(samples, rate=RATE):
+    """Returns samples from -1 to 1 as a 16-bit WAV file."""
     buffer = io.BytesIO()
     with wave.open(buffer, "wb") as file:
         file.setparams((1, 2, rate, 0, "NONE", ""))
@@ -153,6 +162,7 @@ def wav_bytes(samples, rate=RATE):
 
 
 def tone(label, samples, random, rate=RATE):
+    """Returns a noisy tone whose pitch tells its label."""
     wave = np.sin(2 * np.pi * (300 + 400 * label) * np.arange(samples) / rate)
     return (0.2 * wave + 0.1 * random.normal(size=samples)).astype("float32")
 
@@ -169,27 +179,45 @@ class Loaded:
     """A loader whose batches are as the model gets them."""
 
     def __init__(self, loader):
-        self.inner, self.spec, self.sampler = loader, loader.spec, loader.sampler
+        self.inner = loader
+        self.spec = loader.spec
+        self.sampler = loader.sampler
 
     def load(self, number):
-        batch = self.inner.load(number)
-        x = transforms.applied(batch._replace(x=tf.constant(batch.x))).x
-        stand_in = self.inner.placement.first >= batch.total
-        rows = batch._replace(x=x.numpy(), scale=None, mix=None, total=None)
-        return map_present(lambda values: values[:0], rows) if stand_in else rows
+        """Returns this worker's rows of a batch, as arrays, with the transforms applied."""
+        loaded = self.inner.load(number)
+        tensors = map_present(tf.constant, loaded._replace(total=None))
+        batch = map_present(np.array, self.inner.transforms.apply(tensors))
+        is_stand_in = self.inner.placement.first >= loaded.total
+        if is_stand_in:
+            return map_present(lambda values: values[:0], batch)
+        return batch
 
 
 def read_ahead(loader, count):
-    """The inputs of the first batches, as stored, the way that a feed takes them."""
+    """Yields the inputs of the first batches, as stored, the way that a feed takes them."""
     ahead = ReadAhead(loader)
-    for parcel in range(ahead.locate(count - 1)[0] + 1):
-        x = ahead.take(parcel).x
-        yield from x if ahead.bundled else [x]
+    for bundle in range(ahead.locate(count - 1).bundle + 1):
+        x = ahead.take(bundle).x
+        if ahead.stacked:
+            yield from x
+        else:
+            yield x
 
 
 def loader(source, use="evaluate", batch=1000, seed=None, placement=None, like=None):
-    request = Request(use, batch, seed, placement or Placement(), None, None, None, None)
-    return Loaded(source._loader(request, like))
+    """Returns a source's loader, as a trainer that knows nothing of its task would ask for it."""
+    request = Request(
+        use,
+        batch,
+        seed,
+        placement or Placement(),
+        task=None,
+        num_classes=None,
+        window=None,
+        stored=None,
+    )
+    return Loaded(loader_of(source, request, training=like))
 
 
 def job(name, *argv):
@@ -204,6 +232,7 @@ def job(name, *argv):
 
 
 def python(*argv, status=0, **keywords):
+    """Runs Python in a new process, and checks its exit status."""
     done = subprocess.run(
         [sys.executable, *map(str, argv)], capture_output=True, text=True, timeout=400, **keywords
     )
@@ -212,20 +241,24 @@ def python(*argv, status=0, **keywords):
 
 
 def rows_of(folder):
+    """Returns the records in a run's metrics.jsonl."""
     return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
 
 
 def steady(rows):
+    """Returns records without their timings, which differ from run to run."""
     return [{key: value for key, value in row.items() if key not in TIMINGS} for row in rows]
 
 
 def last_arrays(folder):
+    """Returns the arrays in a run's last checkpoint, by name."""
     return files.read_archive(max((Path(folder) / "checkpoints").glob("step-*")))[1]
 
 
 def assert_same_run(ours, theirs):
-    """Bit for bit: all that the last checkpoint holds, and the history but for its timings."""
-    a, b = last_arrays(ours), last_arrays(theirs)
+    """Checks that two runs' last checkpoints, and their histories but for timings, are equal."""
+    a = last_arrays(ours)
+    b = last_arrays(theirs)
     assert a.keys() == b.keys()
     for name in a:
         np.testing.assert_array_equal(a[name], b[name], err_msg=name)
@@ -237,6 +270,7 @@ def signal_now(number=signal.SIGTERM):
 
 
 def free_ports(count):
+    """Returns so many different ports that are free on this host."""
     with contextlib.ExitStack() as stack:
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
@@ -252,6 +286,7 @@ def wait_for(condition, seconds=180):
 
 
 def tf_configs(count):
+    """Returns the TF_CONFIG of each worker of a cluster on this host."""
     addresses = [f"127.0.0.1:{port}" for port in free_ports(count)]
     return [
         json.dumps({"cluster": {"worker": addresses}, "task": {"type": "worker", "index": i}})
@@ -261,6 +296,7 @@ def tf_configs(count):
 
 @contextlib.contextmanager
 def started(argv, configs=("",)):
+    """Starts a Python process for each TF_CONFIG, and kills those that are left at the end."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     workers = [
         subprocess.Popen([sys.executable, *argv], env={**os.environ, "TF_CONFIG": c}, **pipes)
@@ -275,6 +311,7 @@ def started(argv, configs=("",)):
 
 
 def ended(workers, *statuses):
+    """Waits for the workers, checks their exit statuses, and returns what each printed."""
     outputs = [worker.communicate(timeout=300)[0] for worker in workers]
     assert tuple(worker.returncode for worker in workers) == statuses, outputs
     return outputs
@@ -282,7 +319,8 @@ def ended(workers, *statuses):
 
 def save_framed_model(path, shape, form):
     """A SavedModel with an embedding for each 100 samples. Returns its mean over them, in NumPy."""
-    kernel, module = np.random.default_rng(0).normal(size=(100, 6)).astype("float32"), tf.Module()
+    kernel = np.random.default_rng(0).normal(size=(100, 6)).astype("float32")
+    module = tf.Module()
     module.kernel = tf.Variable(kernel)
 
     def run(samples):

@@ -67,8 +67,8 @@ def two_workers(tmp_path_factory):
 def test_each_of_four_workers_decodes_a_quarter_of_the_records(four_workers):
     expected = plain_loop(jobs.model(), jobs.optimizer(), global_batches(EQUAL, 4), epochs=2)
     for worker, result in enumerate(four_workers["records"]):
-        own = range(10 * worker, 10 * worker + 10)
-        assert collections.Counter(result["decoded"]) == dict.fromkeys(own, 2)
+        own_records = range(10 * worker, 10 * worker + 10)
+        assert collections.Counter(result["decoded"]) == dict.fromkeys(own_records, 2)
         assert_same_weights(result["weights"], expected, 1e-5)
 
 
@@ -105,7 +105,7 @@ def test_workers_without_data_leave_the_statistics_of_batch_normalization_alone(
 @pytest.mark.slow
 def test_validation_is_exact_over_all_shards(four_workers):
     shards = [jobs.shard_of(jobs.UNEQUAL[::-1], worker) for worker in range(4)]
-    x, y, weight = (np.concatenate(parts) for parts in zip(*shards))
+    x, y, weight = map(np.concatenate, zip(*shards))
     for result in four_workers["unequal"]:
         model = jobs.model()
         model.set_weights([np.array(weight) for weight in result["weights"]])

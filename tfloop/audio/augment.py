@@ -1,4 +1,4 @@
-"""Augmentation inside the model. Gain and mixup are in `tfloop.data`, where clips are read."""
+"""Augmentation inside the model. That of waveforms is in `tfloop.data.transforms`."""
 
 from typing import Any
 
@@ -8,6 +8,10 @@ import tensorflow as tf
 from tfloop.data.batch import DRAWS, current_batch
 from tfloop.errors import InputError
 from tfloop.loop.steps.replica_layers import DrawsByExample, uniform
+
+# Each mask takes a width and a start on each of the two axes.
+_DRAWS_PER_MASK = 4
+_MOST_MASKS = DRAWS // _DRAWS_PER_MASK
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -35,36 +39,58 @@ class SpecAugment(keras.layers.Layer, DrawsByExample):
         **keywords: Any,
     ) -> None:
         super().__init__(**keywords)
-        if not 1 <= masks <= DRAWS // 4:
-            raise InputError(f"SpecAugment takes from 1 to {DRAWS // 4} masks, not {masks}.")
-        self.masks, self.time_share, self.bin_share, self.seed = masks, time_share, bin_share, seed
+        if not 1 <= masks <= _MOST_MASKS:
+            raise InputError(f"SpecAugment takes from 1 to {_MOST_MASKS} masks, not {masks}.")
+        self.masks = masks
+        self.time_share = time_share
+        self.bin_share = bin_share
+        self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
 
     def call(self, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         if not training:
             return inputs
-        shape, batch = tf.shape(inputs), current_batch()
-        draws = batch.draws if batch else None
-        if draws is None:
-            draws = uniform(self.seed_generator, [shape[0], DRAWS], tf.float32)
-        draws = tf.reshape(draws, [-1, 4, DRAWS // 4])[:, :, : self.masks]
-        frames = _spared(draws[:, 0], draws[:, 1], self.time_share, shape[1])
-        bins = _spared(draws[:, 2], draws[:, 3], self.bin_share, shape[2])
-        spared = tf.cast(frames[:, :, None] & bins[:, None, :], inputs.dtype)
-        return tf.ensure_shape(inputs * spared, inputs.shape)
+        shape = tf.shape(inputs)
+        draws = tf.reshape(self._draws(rows=shape[0]), [-1, _DRAWS_PER_MASK, _MOST_MASKS])
+        draws = draws[:, :, : self.masks]
+        kept_frames = _outside_stretches(draws[:, 0], draws[:, 1], self.time_share, shape[1])
+        kept_bins = _outside_stretches(draws[:, 2], draws[:, 3], self.bin_share, shape[2])
+        kept = tf.cast(kept_frames[:, :, None] & kept_bins[:, None, :], inputs.dtype)
+        return tf.ensure_shape(inputs * kept, inputs.shape)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: tuple[int | None, ...]) -> tuple[int | None, ...]:
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        names = ("masks", "time_share", "bin_share", "seed")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+        return {
+            **super().get_config(),
+            "masks": self.masks,
+            "time_share": self.time_share,
+            "bin_share": self.bin_share,
+            "seed": self.seed,
+        }
+
+    def _draws(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns `DRAWS` uniform numbers for each row: the batch's if it has any, or new ones."""
+        batch = current_batch()
+        if batch is not None and batch.draws is not None:
+            return batch.draws
+        return uniform(self.seed_generator, [rows, DRAWS], tf.float32)
 
 
-def _spared(widths: tf.Tensor, starts: tf.Tensor, share: float, size: tf.Tensor) -> tf.Tensor:
-    """bool (batch, size): outside every stretch."""
-    widths = widths[..., None] * share
-    starts = starts[..., None] * (1 - widths)
+def _outside_stretches(
+    width_draws: tf.Tensor, start_draws: tf.Tensor, longest_share: float, size: tf.Tensor
+) -> tf.Tensor:
+    """Returns a (batch, size) mask that is true at the places of an axis that no stretch covers.
+
+    Args:
+        width_draws: Uniform numbers, as (batch, masks), that give the width of each stretch.
+        start_draws: The same for where each begins.
+        longest_share: The widest stretch, as a share of the axis.
+        size: The length of the axis.
+    """
+    widths = width_draws[..., None] * longest_share
+    starts = start_draws[..., None] * (1 - widths)
     length = tf.cast(size, tf.float32)
     centres = (tf.cast(tf.range(size), tf.float32) + 0.5) / length
-    return tf.reduce_all((centres < starts) | (centres >= starts + widths), 1)
+    return tf.reduce_all((centres < starts) | (centres >= starts + widths), axis=1)

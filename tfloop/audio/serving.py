@@ -1,66 +1,67 @@
 """A trained model as one graph, from whole clips to their probabilities."""
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
-from tfloop.data.batch import Batch
+from tfloop.data.batch import Batch, Nested
+from tfloop.data.clips import pooling, windows
 from tfloop.data.spec import DataSpec
 from tfloop.keras_internals.layers import layers_of
 from tfloop.loop.steps.blocks import forward
 from tfloop.tasks import Task
 
 
-def serving_module(model: keras.Model, task: Task, spec: Any) -> tf.Module:
-    """A module whose `serve` gives a task's scores.
+def serving_module(model: keras.Model, task: Task, spec: DataSpec | Nested) -> tf.Module:
+    """Returns a module whose function `serve` gives a task's scores.
 
-    For a `DataSpec` it takes clips, which it windows and pools as `predict` does. For tensor specs
-    it takes the model's own inputs.
+    Args:
+        model: The trained model.
+        task: Turns the model's outputs into scores.
+        spec: With a `DataSpec`, `serve` takes a batch of clips of any one length, which it windows
+            and pools as `predict` does. With tensor specs, it takes the model's own inputs.
     """
 
-    def scores(inputs: Any) -> Any:
-        outputs = forward(task, model, Batch(inputs), False)
-        if not tf.is_tensor(outputs):
-            return task.to_scores(outputs)
-        return task.to_scores(outputs[:, None] if outputs.shape.rank == 1 else outputs)
+    def scores(inputs: Nested) -> Nested:
+        outputs = forward(task, model, Batch(inputs), training=False)
+        if tf.is_tensor(outputs) and outputs.shape.rank == 1:
+            outputs = outputs[:, None]
+        return task.to_scores(outputs)
 
     def of_clips(audio: tf.Tensor) -> tf.Tensor:
-        cuts = _windows(audio, spec)
-        rows = scores(tf.reshape(cuts, [-1, *spec.input_shape]))
-        rows = tf.reshape(rows, [-1, tf.shape(cuts)[1], rows.shape[-1]])
-        return task.finish_pooling(
-            (tf.reduce_max if spec.pooling == "max" else tf.reduce_mean)(rows, 1)
-        )
+        clip_windows = _cut_windows(audio, spec)
+        windows_per_clip = tf.shape(clip_windows)[1]
+        window_scores = scores(tf.reshape(clip_windows, [-1, *spec.input_shape]))
+        by_clip = tf.reshape(window_scores, [-1, windows_per_clip, window_scores.shape[-1]])
+        if pooling.BY_NAME[spec.pooling].takes_maximum:
+            return task.finish_pooling(tf.reduce_max(by_clip, axis=1))
+        return task.finish_pooling(tf.reduce_mean(by_clip, axis=1))
 
-    serve: Any = scores
-    signature = spec
-    if isinstance(spec, DataSpec):
-        serve, signature = (
-            of_clips,
-            tf.TensorSpec([None, None, *spec.input_shape[1:]], name="audio"),
-        )
     module = tf.Module()
-    module.serve = tf.function(serve, input_signature=[signature], autograph=False)
+    if isinstance(spec, DataSpec):
+        audio_spec = tf.TensorSpec([None, None, *spec.input_shape[1:]], name="audio")
+        module.serve = tf.function(of_clips, input_signature=[audio_spec], autograph=False)
+    else:
+        module.serve = tf.function(scores, input_signature=[spec], autograph=False)
+    # A SavedModel stores only the variables and tables that its module refers to.
     module.weights = [variable.value for variable in model.variables]
-    module.tables = [
-        part.lookup_table for part in layers_of(model) if hasattr(part, "lookup_table")
-    ]
+    layers = layers_of(model)
+    module.tables = [layer.lookup_table for layer in layers if hasattr(layer, "lookup_table")]
     return module
 
 
-def _windows(audio: tf.Tensor, spec: DataSpec) -> tf.Tensor:
-    """(batch, windows, window, ...), with no branch, which LiteRT's built-in ops lack."""
-    length, window = tf.shape(audio)[1], spec.window
-    spare = tf.maximum(length - window, 0)
-    if spec.pooling == "center":
-        starts = (spare // 2)[None]
-    else:
-        starts = tf.minimum(tf.range((spare + spec.hop - 1) // spec.hop + 1) * spec.hop, spare)
-    places = starts[:, None] + tf.range(window)
-    if spec.schema.bins:
+def _cut_windows(audio: tf.Tensor, spec: DataSpec) -> tf.Tensor:
+    """Returns the windows that cover each clip of a batch, as (batch, windows, window, ...).
+
+    It runs in a graph, with no branch on a value, since LiteRT's built-in ops have none.
+    """
+    length = tf.shape(audio)[1]
+    spare = length - spec.window
+    count = windows.window_counts(spare, spec, ops=tf)
+    starts = windows.window_starts(tf.range(count), count, spare, spec, ops=tf)
+    places = tf.maximum(starts, 0)[:, None] + tf.range(spec.window)
+    if spec.schema.bins:  # Frames have no value for silence, so those of a short clip repeat.
         return tf.gather(audio, places % length, axis=1)
-    lacking = tf.maximum(window - length, 0)
-    return tf.gather(
-        tf.pad(audio, [[0, 0], [lacking - lacking // 2, lacking // 2]]), places, axis=1
-    )
+    silence_before = tf.maximum(-starts[0], 0)
+    silence_after = tf.maximum(-spare, 0) - silence_before
+    padded = tf.pad(audio, [[0, 0], [silence_before, silence_after]])
+    return tf.gather(padded, places, axis=1)

@@ -2,43 +2,77 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-# Uniform random numbers per example, for augmentation that runs inside the model.
+# How many uniform random numbers an example has, for augmentation that runs inside the model.
 DRAWS = 16
+
+# A NumPy array on the host, a tensor in a graph, or the spec of either. None where there is none.
+Values: TypeAlias = Any
+# `Values`, or tuples, lists and dicts of them, as `tf.nest` takes them.
+Nested: TypeAlias = Any
 
 
 class Batch(NamedTuple):
-    """Rows of examples, or of windows when `last` is given."""
+    """Rows of examples or, when `last` is given, rows of windows that are to be pooled by clip.
 
-    x: Any
-    y: Any = None
-    weight: Any = None
-    draws: Any = None  # [rows, DRAWS], a function of (seed, epoch, position).
-    scale: Any = None  # If given, `x` is as stored, and each row still needs this factor.
-    mix: Any = None  # Each row's share of the next. `x` and `scale` then have one row more.
-    clip: Any = None  # The number of the clip that each window is from.
-    last: Any = None  # Whether the window is its clip's last. Padding never is.
-    total: Any = None  # The rows of the global batch, where these are one worker's share.
-    first: Any = None  # On a replica: the place of its first row in the global batch.
-    real: Any = None  # On one of several replicas: false if its one row is only a stand-in.
+    The same class holds arrays on the host, tensors in a graph, and the specs of both.
+
+    Attributes:
+        x: The model's inputs.
+        y: The labels.
+        weight: The weight of each row in the loss.
+        draws: `DRAWS` uniform random numbers for each row, which follow from the seed and the
+            example's position in the run.
+        plans: Until the transforms are applied: their random choices for each row, side by side.
+            They travel as one array, since every array takes time on the way to the devices.
+        scale: While the transforms are applied: the factor by which `x` has yet to be multiplied.
+            It is one number for all rows, or a tensor with one for each.
+        clip: The number of the clip that each window is from.
+        last: Whether each window is the last of its clip. A row of padding never is.
+        total: The number of rows in the global batch, where these rows are one worker's share.
+        first: On a replica: the place of its first row in the global batch.
+        real: On one of several replicas: false if its one row is only a stand-in.
+    """
+
+    x: Nested
+    y: Nested = None
+    weight: Nested = None
+    draws: Values = None
+    plans: Values = None
+    scale: Values = None
+    clip: Values = None
+    last: Values = None
+    total: Values = None
+    first: Values = None
+    real: Values = None
 
 
-def map_present(function: Any, structure: Any) -> Any:
-    """`tf.nest.map_structure`, leaving None as it is."""
-    return tf.nest.map_structure(lambda leaf: leaf if leaf is None else function(leaf), structure)
+def map_present(function: Callable[[Values], Values], structure: Nested) -> Nested:
+    """Applies a function to each leaf of a nested structure, and leaves each None as it is."""
+
+    def unless_none(leaf: Values) -> Values:
+        if leaf is None:
+            return None
+        return function(leaf)
+
+    return tf.nest.map_structure(unless_none, structure)
 
 
-def rows_of(batch: Batch) -> Any:
-    """How many rows a batch of tensors has: an int, if that is known while tracing."""
-    first = tf.nest.flatten(batch.x if batch.mix is None else batch.mix)[0]
-    return tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
+def rows_of(batch: Batch) -> int | tf.Tensor:
+    """Returns how many rows a batch of tensors has: an int, if that is known while tracing."""
+    first_input = tf.nest.flatten(batch.x)[0]
+    if first_input.shape[0] is None:
+        return tf.shape(first_input)[0]
+    return first_input.shape[0]
 
 
 class _Current(threading.local):
+    """Holds the batch whose forward pass this thread is tracing. Each replica has a thread."""
+
     batch: Batch | None = None
 
 
@@ -56,4 +90,5 @@ def as_current_batch(batch: Batch) -> Iterator[None]:
 
 
 def current_batch() -> Batch | None:
+    """Returns the batch whose forward pass is being traced, or None outside of tfloop's steps."""
     return _current.batch

@@ -1,44 +1,78 @@
-"""Which examples are in which batch: a function of the seed and the batch's number alone."""
+"""Which examples are in which batch: a function of the seed and the batch's number alone.
+
+Stored runs rest on every draw in this module.
+"""
 
 import dataclasses
 import functools
 import threading
+import zlib
 from typing import NamedTuple
 
 import numpy as np
 
-_LANES = 8
+from tfloop.data.rounding import divide_up
+
+# Each use of random numbers has a stream of its own, which one of these numbers picks.
+_ORDER_STREAM = 0
+_CROP_STREAM = 1
+_BLOCK_ORDER_STREAM = 2
+_NAMED_STREAM = 3
+
+# In a block shuffle, up to so many workers download different blocks.
+_MOST_SECTIONS = 8
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """This worker's replicas among all."""
+    """Where this worker's replicas lie among those of all workers.
+
+    Attributes:
+        replicas: How many replicas all workers have together.
+        first: The number of this worker's first replica.
+        local: How many replicas this worker has.
+    """
 
     replicas: int = 1
     first: int = 0
     local: int = 1
 
     def rows(self, total: int) -> slice:
-        """The rows of a global batch that this worker loads, as `np.array_split` cuts them.
+        """Returns the rows that this worker loads of a global batch of `total` rows.
 
-        A worker with none of its own takes the first, as a stand-in for its replicas.
+        The batch is divided among the replicas as `np.array_split` would. A worker that gets no
+        row loads the first, as a stand-in for its replicas.
         """
-        each, spare = divmod(total, self.replicas)
-        start, stop = (r * each + min(r, spare) for r in (self.first, self.first + self.local))
-        return slice(start, stop) if stop > start else slice(0, 1)
+        per_replica, left_over = divmod(total, self.replicas)
+        end_replica = self.first + self.local
+        start = self.first * per_replica + min(self.first, left_over)
+        stop = end_replica * per_replica + min(end_replica, left_over)
+        if start == stop:
+            return slice(0, 1)
+        return slice(start, stop)
 
 
 class BlockShuffle(NamedTuple):
-    """An order for data that is read in blocks of `size` neighbours, `at_once` at a time."""
+    """An order for data that is read in blocks of `size` neighbours, `at_once` blocks at a time."""
 
     size: int
     at_once: int
 
 
 class Sampler:
-    """Global batches of example numbers, pass after pass. Without a seed, in input order.
+    """Divides examples into global batches, pass after pass.
 
-    With `weights`, each pass draws its examples in proportion to them, with repeats.
+    Batches are numbered from 0, and the numbers run on from one pass into the next.
+
+    Args:
+        size: The number of examples.
+        batch_size: The number of examples in each batch but the last of a pass.
+        seed: Gives each pass its order. Without one, the examples come in input order.
+        weights: If given, each pass draws its examples in proportion to them, with repeats.
+        blocks: If given, the shuffle keeps neighbours close together. `weights` overrule it.
+
+    Attributes:
+        batches: How many batches a pass has.
     """
 
     def __init__(
@@ -49,56 +83,84 @@ class Sampler:
         weights: np.ndarray | None = None,
         blocks: BlockShuffle | None = None,
     ) -> None:
-        self.size, self.batch_size, self.seed = size, batch_size, seed
-        self.blocks = blocks if weights is None and seed is not None else None
-        self.batches = -(-size // batch_size)
-        draw = functools.partial(_draw, size, seed, weights)
+        self.size = size
+        self.batch_size = batch_size
+        self.seed = seed
+        self.batches = divide_up(size, batch_size)
+        self.blocks = None
+        if weights is None and seed is not None:
+            self.blocks = blocks
         if self.blocks:
-            draw = functools.partial(_draw_by_blocks, size, seed, batch_size, self.blocks)
-        # Prefetching runs into the next pass while this one is still being read.
-        self._permutation, self._drawing = functools.lru_cache(2)(draw), threading.Lock()
+            draw_order = functools.partial(_block_order, size, seed or 0, batch_size, self.blocks)
+        else:
+            draw_order = functools.partial(_random_order, size, seed or 0, weights)
+        # Two orders are kept, since prefetching runs into the next pass while this one is read.
+        self._order_of_pass = functools.lru_cache(2)(draw_order)
+        self._drawing = threading.Lock()
 
     def rows(self, number: int) -> int:
-        """The size of a batch."""
-        return min(self.batch_size, self.size - number % self.batches * self.batch_size)
+        """Returns the size of the global batch with this number."""
+        start = (number % self.batches) * self.batch_size
+        return min(self.batch_size, self.size - start)
 
     def examples(self, number: int) -> np.ndarray:
-        lap, place = divmod(number, self.batches)
-        start, stop = place * self.batch_size, min((place + 1) * self.batch_size, self.size)
+        """Returns the numbers of the examples in the global batch with this number."""
+        pass_number, place = divmod(number, self.batches)
+        start = place * self.batch_size
+        stop = min(start + self.batch_size, self.size)
         if self.seed is None:
             return np.arange(start, stop)
         with self._drawing:  # Or each reading thread would draw the pass for itself.
-            return self._permutation(lap)[start:stop]
+            return self._order_of_pass(pass_number)[start:stop]
 
-    def random(self, number: int) -> np.random.Generator:
-        """The source of a batch's crops and augmentation."""
-        return np.random.default_rng([self.seed or 0, 1, *divmod(number, self.batches)])
+    def crop_random(self, number: int) -> np.random.Generator:
+        """Returns the generator for a batch's crops, which the built-in transforms share."""
+        pass_number, place = divmod(number, self.batches)
+        return np.random.default_rng([self.seed or 0, _CROP_STREAM, pass_number, place])
+
+    def named_random(self, number: int, name: str) -> np.random.Generator:
+        """Returns a generator for a batch that is independent of those with other names."""
+        pass_number, place = divmod(number, self.batches)
+        name_code = zlib.crc32(name.encode())
+        return np.random.default_rng([self.seed or 0, _NAMED_STREAM, pass_number, place, name_code])
 
 
-def _draw(size: int, seed: int | None, weights: np.ndarray | None, lap: int) -> np.ndarray:
-    random = np.random.default_rng([seed or 0, 0, lap])
+def _random_order(size: int, seed: int, weights: np.ndarray | None, pass_number: int) -> np.ndarray:
+    """Returns the examples of one pass: each of them once, or as often as its weight says."""
+    random = np.random.default_rng([seed, _ORDER_STREAM, pass_number])
     if weights is None:
         return random.permutation(size)
     # Evenly spaced draws: each example comes as often as its weight says, give or take one.
-    marks = (np.arange(size) + random.random()) * (weights.sum() / size)
-    return random.permutation(np.minimum(np.searchsorted(weights.cumsum(), marks), size - 1))
+    points = (np.arange(size) + random.random()) * (weights.sum() / size)
+    examples = np.minimum(np.searchsorted(weights.cumsum(), points), size - 1)
+    return random.permutation(examples)
 
 
-def _draw_by_blocks(
-    size: int, seed: int | None, batch_size: int, blocks: BlockShuffle, lap: int
+def _block_order(
+    size: int, seed: int, batch_size: int, blocks: BlockShuffle, pass_number: int
 ) -> np.ndarray:
-    """Shuffles the blocks, and then moves each example to a random place near its block's.
+    """Returns the examples of one pass, in an order that needs only a few blocks at a time.
 
-    Each eighth of a batch's rows is a lane with blocks of its own, so that up to eight workers
+    It shuffles the blocks, and then moves each example to a random place near its block's. Each
+    eighth of a batch's rows is a section with blocks of its own, so that up to eight workers
     download different ones.
     """
-    random = np.random.default_rng([seed or 0, 2, lap])
-    places = random.permutation(-(-size // blocks.size))[np.arange(size) // blocks.size]
-    stream, order = np.argsort(places, kind="stable"), np.empty(size, np.int64)
-    count = min(_LANES, batch_size)
-    lanes, reach = np.arange(size) % batch_size * count // batch_size, blocks.at_once / count / 2
-    for lane, examples in enumerate(np.split(stream, np.bincount(lanes).cumsum()[:-1])):
-        own = places[examples]
-        low, high = np.maximum(own - reach, own[0]), np.minimum(own + reach, own[-1] + 1)
-        order[lanes == lane] = examples[np.argsort(random.uniform(low, high))]
+    random = np.random.default_rng([seed, _BLOCK_ORDER_STREAM, pass_number])
+    block_ranks = random.permutation(divide_up(size, blocks.size))
+    rank_of_example = block_ranks[np.arange(size) // blocks.size]
+    examples_by_rank = np.argsort(rank_of_example, kind="stable")
+
+    sections = min(_MOST_SECTIONS, batch_size)
+    row_in_batch = np.arange(size) % batch_size
+    section_of_place = row_in_batch * sections // batch_size
+    section_ends = np.bincount(section_of_place).cumsum()
+    reach = blocks.at_once / sections / 2  # How far an example may move, in blocks.
+
+    order = np.empty(size, np.int64)
+    for section, examples in enumerate(np.split(examples_by_rank, section_ends[:-1])):
+        ranks = rank_of_example[examples]
+        earliest = np.maximum(ranks - reach, ranks[0])
+        latest = np.minimum(ranks + reach, ranks[-1] + 1)
+        moved_ranks = random.uniform(earliest, latest)
+        order[section_of_place == section] = examples[np.argsort(moved_ranks)]
     return order

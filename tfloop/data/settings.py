@@ -2,14 +2,17 @@
 
 import dataclasses
 
+from tfloop import label_kinds
 from tfloop.settings.options import option
 
-TASKS = ("binary", "multiclass", "multilabel", "regression")
+TASKS = tuple(label_kinds.BY_NAME)
 RAW_FORMATS = ("uint8", "int8", "int16", "int32", "float16", "float32", "float64")
 
 
 @dataclasses.dataclass(frozen=True)
 class ReadSettings:
+    """What to do about records that cannot be read. It applies to records of any content."""
+
     skip_damaged: bool = option(
         False,
         "Skip and count damaged records and files, and records with NaN, instead of refusing them.",
@@ -20,6 +23,8 @@ class ReadSettings:
 
 @dataclasses.dataclass(frozen=True)
 class SchemaSettings(ReadSettings):
+    """How the audio, the labels and the ids are stored in the records."""
+
     audio_key: str | None = option(None, "The feature with the audio. Inferred if unambiguous.")
     audio_format: str | None = option(
         None,
@@ -79,6 +84,8 @@ class SchemaSettings(ReadSettings):
 
 @dataclasses.dataclass(frozen=True)
 class DataSettings(SchemaSettings):
+    """What a run makes of the records: its classes, its windows and their augmentation."""
+
     keep_labels: tuple[str, ...] = option((), "Train on these classes only, by name or index.")
     top_labels: int | None = option(
         None, "Train on the N classes that are most frequent in the training data.", least=1
@@ -111,4 +118,5 @@ class DataSettings(SchemaSettings):
 
     @property
     def chooses_classes(self) -> bool:
+        """Whether the model's classes are picked or merged from the stored ones."""
         return bool(self.keep_labels or self.top_labels or self.merge_labels)

@@ -12,34 +12,56 @@ from tfloop.errors import InputError
 from tfloop.run_dir.folder import RunFolder
 from tfloop.storage import files
 
-_LONGEST_SECONDS, _SHORTEST_SECONDS, _MOST_FRAMES = 4.0, 0.1, 256
-_MOST_PADDING, _MOST_PADDED_SECONDS = 4, 60
+# By default a window holds this percentage of the clips whole, within the limits that follow.
+_FITTING_PERCENT = 98
+_SHORTEST_SECONDS = 0.1
+_LONGEST_SECONDS = 4.0
+_MOST_FRAMES = 256
+
+# A stated window is refused if it exceeds both this multiple of the longest clip and this length.
+_MOST_PADDING = 4
+_MOST_PADDED_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True)
 class DataSpec:
+    """How records become a model's inputs and labels. It is stored with a run.
+
+    Attributes:
+        schema: How the audio is stored.
+        classes: How the labels are read, or None if no labels were read.
+        window: The length of the model's input, in samples or frames.
+        pooling: How a long clip is scored: the name of a `pooling.Pooling`.
+        skips_nan: Whether `skip_damaged` leaves out clips with NaN. In format 1 it does not.
+        shuffle: The order of training, if the run began on a large set in a bucket.
+    """
+
     schema: Schema
-    classes: Classes | None  # None where no labels were read.
-    window: int  # In samples or frames.
+    classes: Classes | None
+    window: int
     pooling: str
-    skips_nan: bool = True  # Whether skip_damaged leaves out clips with NaN; not in format 1.
-    shuffle: BlockShuffle | None = None  # If the run began on a large set in a bucket.
+    skips_nan: bool = True
+    shuffle: BlockShuffle | None = None
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return (self.window, self.schema.bins) if self.schema.bins else (self.window,)
+        """The shape of one window: (samples,) or (frames, bins)."""
+        if self.schema.bins:
+            return (self.window, self.schema.bins)
+        return (self.window,)
 
     @property
     def hop(self) -> int:
-        """From one validation window to the next."""
+        """The distance from one validation window to the next, which is half a window."""
         return max(self.window // 2, 1)
 
     def as_flags(self) -> dict[str, Any]:
-        """The flags that spell out what may have been inferred."""
+        """Returns the values of the flags that spell out what may have been inferred."""
         assert self.classes
-        keys = ("audio_key", "label_key", "id_key")
         return {
-            **{key: getattr(self.schema, key) for key in keys},
+            "audio_key": self.schema.audio_key,
+            "label_key": self.schema.label_key,
+            "id_key": self.schema.id_key,
             "sample_rate": self.schema.stored_rate or self.schema.sample_rate,
             "label_format": self.classes.format,
             "task": self.classes.task,
@@ -47,31 +69,52 @@ class DataSpec:
         }
 
     def to_json(self) -> dict[str, Any]:
-        return {**dataclasses.asdict(self), "shuffle": self.shuffle and list(self.shuffle)}
+        """Returns the spec in the form in which a run stores it."""
+        stored = dataclasses.asdict(self)
+        if self.shuffle:
+            stored["shuffle"] = list(self.shuffle)
+        return stored
 
     @classmethod
     def of_run(cls, folder: RunFolder) -> "DataSpec | None":
-        """None unless the run was trained on TFRecords that tfloop read itself."""
+        """Returns a run's spec, or None unless it trained on TFRecords that tfloop read itself."""
         if not folder.data_spec.exists():
             return None
         stored = files.read_json(folder.data_spec)
-        classes = stored["classes"] and Classes(**stored["classes"])
-        schema, skips_nan = Schema(**stored["schema"]), stored.get("skips_nan", False)
-        shuffle = BlockShuffle(*stored["shuffle"]) if stored.get("shuffle") else None
-        return cls(schema, classes, stored["window"], stored["pooling"], skips_nan, shuffle)
+        classes = None
+        if stored["classes"]:
+            classes = Classes(**stored["classes"])
+        shuffle = None
+        if stored.get("shuffle"):
+            shuffle = BlockShuffle(*stored["shuffle"])
+        return cls(
+            schema=Schema(**stored["schema"]),
+            classes=classes,
+            window=stored["window"],
+            pooling=stored["pooling"],
+            skips_nan=stored.get("skips_nan", False),
+            shuffle=shuffle,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelInput:
-    """The waveforms that a pretrained model takes."""
+    """The waveforms that a pretrained model takes.
+
+    Attributes:
+        sample_rate: The rate that it needs, or None if it takes any.
+        usual_seconds: The longest window, unless the user asks for more.
+        shortest: The fewest samples that it takes.
+        longest: The most samples that it takes, or None if there is no limit.
+    """
 
     sample_rate: int | None
-    usual_seconds: float  # The longest window, unless the user asks for more.
+    usual_seconds: float
     shortest: int
     longest: int | None
 
     def resampling(self, schema: Schema) -> Schema:
-        """The schema that reads the same records at the model's rate."""
+        """Returns the schema that reads the same records at the model's rate."""
         if schema.kind != "waveform":
             raise InputError(
                 f"A backbone takes waveforms, but {schema.audio_key!r} holds {schema.kind}."
@@ -86,32 +129,51 @@ class ModelInput:
 
 
 def choose_window(
-    schema: Schema, lengths: np.ndarray, seconds: float | None, takes: ModelInput | None = None
+    schema: Schema,
+    lengths: np.ndarray,
+    seconds: float | None,
+    model_input: ModelInput | None = None,
 ) -> int:
-    """`seconds` in samples or frames; without it, a window that nearly every clip fits in."""
-    rate, usual = schema.rate, int(np.percentile(lengths, 98, method="higher"))
-    if schema.kind == "waveform" and not rate and (seconds or lengths.min() < lengths.max()):
+    """Returns the length of a run's windows, in samples or frames.
+
+    Args:
+        schema: How the audio is stored.
+        lengths: The length of each training clip.
+        seconds: The length that the user stated. Without it, nearly every clip fits in a window.
+        model_input: What the pretrained model takes, if there is one.
+    """
+    rate_is_missing = schema.kind == "waveform" and not schema.rate
+    if rate_is_missing and (seconds or lengths.min() < lengths.max()):
         raise unknown_rate(schema)
     if seconds:
-        if not rate:
-            raise InputError("--window_seconds needs the features' --frame_rate.")
-        longest = lengths.max() / rate
-        if seconds > max(_MOST_PADDING * longest, _MOST_PADDED_SECONDS):
-            raise InputError(
-                f"--window_seconds={seconds:g} would be nearly all padding: the longest clip has "
-                f"{longest:.3g} s. It counts seconds, not samples, frames or milliseconds."
-            )
-        return max(1, round(seconds * rate))
+        return _stated_window(seconds, schema.rate, lengths)
+    fitting = int(np.percentile(lengths, _FITTING_PERCENT, method="higher"))
     if schema.kind != "waveform":
-        return min(usual, _MOST_FRAMES)
+        return min(fitting, _MOST_FRAMES)
+    if not schema.rate:
+        return fitting
+    shortest = _SHORTEST_SECONDS * schema.rate
+    if not model_input:
+        return int(np.clip(fitting, shortest, _LONGEST_SECONDS * schema.rate))
+    window = int(np.clip(fitting, shortest, model_input.usual_seconds * schema.rate))
+    return int(np.clip(window, model_input.shortest, model_input.longest))
+
+
+def _stated_window(seconds: float, rate: float | None, lengths: np.ndarray) -> int:
+    """Returns `seconds` in samples or frames, unless the clips would fill next to none of it."""
     if not rate:
-        return usual
-    longest = takes.usual_seconds if takes else _LONGEST_SECONDS
-    window = int(np.clip(usual, _SHORTEST_SECONDS * rate, longest * rate))
-    return int(np.clip(window, takes.shortest, takes.longest)) if takes else window
+        raise InputError("--window_seconds needs the features' --frame_rate.")
+    longest_clip = lengths.max() / rate
+    if seconds > max(_MOST_PADDING * longest_clip, _MOST_PADDED_SECONDS):
+        raise InputError(
+            f"--window_seconds={seconds:g} would be nearly all padding: the longest clip has "
+            f"{longest_clip:.3g} s. It counts seconds, not samples, frames or milliseconds."
+        )
+    return max(1, round(seconds * rate))
 
 
 def unknown_rate(schema: Schema) -> InputError:
+    """Returns the error for numbers that could be a waveform, but have no sample rate."""
     return InputError(
         f"Is {schema.audio_key!r} a waveform? Then give its --sample_rate. If it holds features, "
         "give --feature_shape: 96,-1 for 96 bands by any length, or 128 for embeddings."

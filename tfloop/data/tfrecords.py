@@ -1,9 +1,9 @@
-"""`TFRecords`: files of records as a source for the trainer."""
+"""`TFRecords`: files of records as a source of data for the trainer."""
 
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,28 +17,44 @@ from tfloop.data.loaders.loader import Loader, Request
 from tfloop.data.loaders.parse_loader import ParseLoader
 from tfloop.data.settings import DataSettings, ReadSettings, SchemaSettings
 from tfloop.data.spec import DataSpec
+from tfloop.data.transforms.base import Transform
+from tfloop.data.transforms.choice import training_transforms
 from tfloop.errors import InputError, log, nearest
 from tfloop.settings import options
 from tfloop.storage import file_versions
 
 
 class ClipSource:
-    """Clips that are already open."""
+    """Clips that are already open, as a source of data for the trainer.
+
+    Args:
+        clips: The clips.
+        settings: For training, they give the augmentation and the balancing.
+        pooled: For validation and prediction, whether the windows of a clip are pooled.
+        transforms: For training, further transforms, applied after those of the settings.
+    """
 
     def __init__(
-        self, clips: Clips, settings: DataSettings | None = None, pooled: bool = True
+        self,
+        clips: Clips,
+        settings: DataSettings | None = None,
+        pooled: bool = True,
+        *,
+        transforms: Sequence[Transform] = (),
     ) -> None:
-        self._clips, self._settings, self._pooled = clips, settings or DataSettings(), pooled
+        self._clips = clips
+        self._settings = settings or DataSettings()
+        self._pooled = pooled
+        self._further_transforms = tuple(transforms)
 
     def loader(self, request: Request) -> Loader:
-        clips, settings = self._clips, self._settings
+        """Returns the loader of these clips for the use that the trainer has for them."""
         if request.use != "train":
-            return CoveringLoader(clips, request, pooled=self._pooled)
-        if settings.gain_db and clips.spec.schema.kind != "waveform":
-            raise InputError("gain_db is for waveforms, but the records hold features.")
-        mixup, gain_db = settings.mixup or 0, settings.gain_db or 0
+            return CoveringLoader(self._clips, request, pooled=self._pooled)
+        transforms = training_transforms(self._settings, self._clips.spec)
+        transforms += self._further_transforms
         return TrainingLoader(
-            clips, request, mixup=mixup, gain_db=gain_db, balance=settings.balance
+            self._clips, request, transforms=transforms, balance=self._settings.balance
         )
 
 
@@ -62,44 +78,39 @@ class TFRecords:
         parse: Callable[[Any], Any] | None = None,
         **settings: Any,
     ) -> None:
-        known = options.options_of(ReadSettings if parse else DataSettings)
-        for name, value in settings.items():
-            if name not in known:
-                reason = " together with parse" if parse else ""
-                raise TypeError(f"TFRecords takes no {name!r}{reason}.{nearest(name, known)}")
-            if name == "ignore_label" and value is not None:
-                settings[name] = str(value)
-            if getattr(DataSettings, name) == ():
-                values = [value] if isinstance(value, str | int | os.PathLike) else value or ()
-                settings[name] = tuple(v if name == "feature_shape" else str(v) for v in values)
-        self._paths, self._parse, self._given = paths.expand(files), parse, settings
-        self._settings, self._part = DataSettings(**settings), opening.Part()
+        self._keywords = _checked_keywords(settings, with_parse=bool(parse))
+        self._paths = paths.expand(files)
+        self._parse = parse
+        self._settings = DataSettings(**self._keywords)
         options.check(self._settings)
-        self._opened: RecordClips | None = None
+        self._part = opening.Part()
+        # The clips as they were last read with labels, by a model's classes if there was one.
+        self._labelled_clips: RecordClips | None = None
 
     def split(self, valid_fraction: float) -> tuple["TFRecords", "TFRecords"]:
-        """Training and validation parts, the same at every call.
+        """Returns a part for training and a part for validation, the same at every call.
 
         Args:
             valid_fraction: The share of the clips that is held out, spread over the labels.
         """
         if not 0 < valid_fraction < 1:
             raise InputError(f"valid_fraction must lie between 0 and 1, not {valid_fraction}.")
-        train, valid = copy.copy(self), copy.copy(self)
-        train._part, valid._part = (opening.Part(valid_fraction, held) for held in (False, True))
-        train._opened = valid._opened = None
+        train = self._only(opening.Part(valid_fraction, held_out=False))
+        valid = self._only(opening.Part(valid_fraction, held_out=True))
         return train, valid
 
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one window, without the batch."""
-        return self._described().spec.input_shape
+        return self._clips_with_labels().spec.input_shape
 
     @property
     def class_names(self) -> list[str]:
         """The classes, in the order of the model's outputs."""
-        classes = self._described().spec.classes
-        return list(classes.names) if classes else []
+        classes = self._clips_with_labels().spec.classes
+        if not classes:
+            return []
+        return list(classes.names)
 
     @property
     def ids(self) -> list[str]:
@@ -108,88 +119,104 @@ class TFRecords:
         Clips that the choice of classes leaves out are not among them, though `predict` scores
         those too. `Run.predict` gives the ids of its own rows.
         """
-        return self._described(need_labels=False).ids()
+        return self._clips_with_or_without_labels().ids()
 
     @property
     def labels(self) -> np.ndarray:
-        """float32 [clips, classes], in the orders of `ids` and `class_names`."""
-        clips = self._described()
+        """The labels as float32 [clips, classes], in the orders of `ids` and `class_names`."""
+        clips = self._clips_with_labels()
         assert clips.labels
         return clips.labels.dense(np.arange(len(clips)))
 
     def __len__(self) -> int:
-        """The number of clips. The first call may have to index the files."""
+        """Returns the number of clips. The first call may have to index the files."""
         if self._parse:
             return len(self._part.records(Index(self._paths, self._settings)))
-        return len(self._described(need_labels=False))
+        return len(self._clips_with_or_without_labels())
 
     def __bool__(self) -> bool:
+        """Returns True, so that a test of truth does not index the files to count the clips."""
         return True
 
-    def _described(self, need_labels: bool = True) -> RecordClips:
-        """The clips as they were last read with labels, by a model's classes if there was one."""
+    def _only(self, part: opening.Part) -> "TFRecords":
+        """Returns a copy that reads just one part of the records."""
+        source = copy.copy(self)
+        source._part = part
+        source._labelled_clips = None
+        return source
+
+    def _require_own_parsing(self) -> None:
+        """Refuses to describe records that the user's function parses."""
         if self._parse:
             raise InputError("With parse, only that function knows what the records hold.")
-        try:
-            self._opened = self._opened or opening.open_and_infer(
-                self._paths, self._settings, self._part, True
-            )
-        except InputError:
-            if need_labels:
-                raise
-            return opening.open_and_infer(self._paths, self._settings, self._part, False)
-        return self._opened
 
-    def _loader(self, request: Request, training: Any) -> Loader:
+    def _clips_with_labels(self) -> RecordClips:
+        """Returns the clips as they were last read with labels, opening them if need be."""
+        self._require_own_parsing()
+        if not self._labelled_clips:
+            self._labelled_clips = opening.open_and_infer(
+                self._paths, self._settings, self._part, labelled=True
+            )
+        return self._labelled_clips
+
+    def _clips_with_or_without_labels(self) -> RecordClips:
+        """Returns the clips with their labels if those can be read, and otherwise without."""
+        self._require_own_parsing()
+        try:
+            return self._clips_with_labels()
+        except InputError:
+            return opening.open_and_infer(self._paths, self._settings, self._part, labelled=False)
+
+    def _loader(self, request: Request, training: "OwnSource | None") -> Loader:
+        """Returns the loader for a request. See `loader_of`."""
         if self._parse:
             index = Index(self._paths, self._settings)
             return ParseLoader(index, self._part.records(index), self._parse, request)
         labelled = request.use != "predict"
-        if isinstance(training, TFRecords) and training._opened:
-            clips = self._like(training._opened.spec, training._given, labelled)
+        if isinstance(training, TFRecords) and training._labelled_clips:
+            clips = self._open_like(training._labelled_clips.spec, training._keywords, labelled)
         elif request.stored and request.use != "train":
-            clips = self._like(request.stored, {}, labelled)
+            clips = self._open_like(request.stored, training_keywords={}, labelled=labelled)
         else:
-            if self._settings.top_labels and request.use == "evaluate":
-                log.warning(
-                    "top_labels is counted on the evaluated data, so the classes may not be the "
-                    "model's. Give the Trainer the run's model_dir, or name them in keep_labels."
-                )
-            clips = opening.open_and_infer(
-                self._paths,
-                self._for_task(request),
-                self._part,
-                labelled,
-                window=request.window,
-                stored=request.stored,
-            )
-        self._opened = clips if labelled else self._opened
+            clips = self._open_and_infer(request, labelled)
+        if labelled:
+            self._labelled_clips = clips
         return ClipSource(clips, self._settings).loader(request)
 
-    def _for_task(self, request: Request) -> DataSettings:
-        """The settings, with what the trainer's task tells where they are silent."""
-        settings = self._settings
-        unmarked = request.ignore_label is None or settings.mask_key
-        marks = None if unmarked else f"{request.ignore_label:g}"
-        classes = None if settings.chooses_classes else request.num_classes
-        return dataclasses.replace(
+    def _open_and_infer(self, request: Request, labelled: bool) -> RecordClips:
+        """Returns the clips with a spec of their own, where there is no training data to follow."""
+        if self._settings.top_labels and request.use == "evaluate":
+            log.warning(
+                "top_labels is counted on the evaluated data, so the classes may not be the "
+                "model's. Give the Trainer the run's model_dir, or name them in keep_labels."
+            )
+        settings = _completed_by_task(self._settings, request)
+        return opening.open_and_infer(
+            self._paths,
             settings,
-            task=settings.task or request.task,
-            num_classes=settings.num_classes or classes,
-            ignore_label=settings.ignore_label or marks,
+            self._part,
+            labelled,
+            window=request.window,
+            stored=request.stored,
         )
 
-    def _like(self, spec: DataSpec, known: dict[str, Any], labelled: bool) -> RecordClips:
-        """Read by the training data's `spec`, which the keywords `known` gave."""
-        given = {**known, **self._given}
-        changed = {name for name in given if name not in known or given[name] != known[name]}
-        if changed & (options.options_of(SchemaSettings).keys() - options.options_of(ReadSettings)):
-            # Stored in another way, perhaps; the classes and the window are still the model's.
-            rate = given.get("sample_rate") or spec.schema.sample_rate
-            settings = DataSettings(**{**given, "sample_rate": rate})
-            schema = opening.infer_schema(self._paths, settings, labelled)
+    def _open_like(
+        self, spec: DataSpec, training_keywords: dict[str, Any], labelled: bool
+    ) -> RecordClips:
+        """Returns the clips, read as the training data was, but for this source's own keywords.
+
+        Args:
+            spec: How the training data was read.
+            training_keywords: The keywords that the training data was given.
+            labelled: Whether to read labels.
+        """
+        keywords = {**training_keywords, **self._keywords}
+        if _changes_schema(self._keywords, training_keywords):
+            # These records may be stored in another way. The classes and the window stay.
+            keywords["sample_rate"] = keywords.get("sample_rate") or spec.schema.sample_rate
+            schema = opening.infer_schema(self._paths, DataSettings(**keywords), labelled)
             spec = dataclasses.replace(spec, schema=schema)
-        spec = dataclasses.replace(spec, pooling=given.get("pooling", spec.pooling))
+        spec = dataclasses.replace(spec, pooling=keywords.get("pooling", spec.pooling))
         return opening.open_with_spec(self._paths, self._settings, spec, self._part, labelled)
 
 
@@ -197,14 +224,71 @@ OwnSource = TFRecords | ClipSource  # Data that tfloop shuffles, shards, batches
 
 
 def loader_of(source: OwnSource, request: Request, training: OwnSource | None) -> Loader:
-    """`training` is the source that the model was trained on, if that is known."""
-    return (
-        source._loader(request, training)
-        if isinstance(source, TFRecords)
-        else source.loader(request)
+    """Returns the loader that gives a source's batches as the trainer asks for them.
+
+    Args:
+        source: The data.
+        request: What the trainer asks for.
+        training: The source that the model was trained on, if that is known. `TFRecords` are then
+            read in the same way.
+    """
+    if isinstance(source, TFRecords):
+        return source._loader(request, training)
+    return source.loader(request)
+
+
+def file_versions_of(source: object) -> object:
+    """Returns a value that changes when the files of `TFRecords` do, or None for other data."""
+    if isinstance(source, TFRecords):
+        return file_versions(source._paths)
+    return None
+
+
+def _checked_keywords(keywords: dict[str, Any], *, with_parse: bool) -> dict[str, Any]:
+    """Returns the keywords of `TFRecords` in the types of their flags, and refuses unknown ones."""
+    allowed = options.options_of(ReadSettings if with_parse else DataSettings)
+    checked = {}
+    for name, value in keywords.items():
+        if name not in allowed:
+            reason = " together with parse" if with_parse else ""
+            raise TypeError(f"TFRecords takes no {name!r}{reason}.{nearest(name, allowed)}")
+        checked[name] = _as_flag_value(name, value)
+    return checked
+
+
+def _as_flag_value(name: str, value: Any) -> Any:
+    """Returns a keyword's value in the type that the flag of this name has."""
+    if name == "ignore_label" and value is not None:
+        return str(value)
+    takes_a_list = getattr(DataSettings, name) == ()
+    if not takes_a_list:
+        return value
+    is_one_item = isinstance(value, str | int | os.PathLike)
+    items = [value] if is_one_item else list(value or ())
+    if name == "feature_shape":
+        return tuple(items)
+    return tuple(str(item) for item in items)
+
+
+def _completed_by_task(settings: DataSettings, request: Request) -> DataSettings:
+    """Returns the settings, with what the trainer's task knows wherever they are silent."""
+    ignore_label = None
+    if request.ignore_label is not None and not settings.mask_key:
+        ignore_label = f"{request.ignore_label:g}"
+    # Where classes are chosen, the task's number is not that of the stored ones.
+    num_classes = None if settings.chooses_classes else request.num_classes
+    return dataclasses.replace(
+        settings,
+        task=settings.task or request.task,
+        num_classes=settings.num_classes or num_classes,
+        ignore_label=settings.ignore_label or ignore_label,
     )
 
 
-def file_versions_of(source: Any) -> Any:
-    """Something that changes when the source's files do."""
-    return file_versions(source._paths) if isinstance(source, TFRecords) else None
+def _changes_schema(keywords: dict[str, Any], training_keywords: dict[str, Any]) -> bool:
+    """Returns whether keywords say anything new or different about how records are stored."""
+    about_schema = options.options_of(SchemaSettings).keys() - options.options_of(ReadSettings)
+    for name in about_schema & keywords.keys():
+        if name not in training_keywords or keywords[name] != training_keywords[name]:
+            return True
+    return False

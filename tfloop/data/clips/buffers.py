@@ -1,7 +1,6 @@
 """Memory for batches. It is used again, since the kernel would clear each fresh page first."""
 
 import collections
-import contextlib
 import math
 import weakref
 from collections.abc import Sequence
@@ -13,18 +12,28 @@ _MOST_SPARE = 8
 
 
 class Buffers:
+    """Lends out arrays, and keeps their memory for later ones. Any thread may call it."""
+
     def __init__(self) -> None:
         self._spare: collections.deque[np.ndarray] = collections.deque(maxlen=_MOST_SPARE)
 
     def array(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-        """An array that is not yet filled. Its memory comes back once no view or tensor has it."""
-        size, space = math.prod(shape) * dtype.itemsize, np.empty(0, np.uint8)
-        with contextlib.suppress(IndexError):
-            space = self._spare.pop()
-        if len(space) < size + _ALIGNMENT:
-            space = np.empty(size + _ALIGNMENT, np.uint8)
-        skip = -space.__array_interface__["data"][0] % _ALIGNMENT
-        # Views of this array keep it alive, whereas those of a slice would refer to `space`.
-        lent = np.frombuffer(space.data[skip : skip + size], dtype)
-        weakref.finalize(lent, self._spare.append, space)
+        """Returns an array that is not filled. Its memory comes back once nothing refers to it."""
+        size = math.prod(shape) * dtype.itemsize
+        memory = self._memory_for(size + _ALIGNMENT)
+        address = memory.__array_interface__["data"][0]
+        start = -address % _ALIGNMENT
+        # Views of this array keep it alive, whereas those of a slice would refer to `memory`.
+        lent = np.frombuffer(memory.data[start : start + size], dtype)
+        weakref.finalize(lent, self._spare.append, memory)
         return lent.reshape(shape)
+
+    def _memory_for(self, size: int) -> np.ndarray:
+        """Returns at least `size` bytes: those that came back last, if they are enough."""
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            return np.empty(size, np.uint8)
+        if len(memory) < size:
+            return np.empty(size, np.uint8)
+        return memory

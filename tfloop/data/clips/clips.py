@@ -1,15 +1,16 @@
-"""Sets of clips: TFRecords, or audio files."""
+"""Sets of clips: in TFRecords, or in audio files."""
 
 import abc
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tfloop import storage
 from tfloop.data.clips import record_cutters
-from tfloop.data.clips.cutter import WindowReader
+from tfloop.data.clips.cutter import SlicingCutter, WindowCutter
+from tfloop.data.clips.windows import SliceableClip
 from tfloop.data.index import record_columns
 from tfloop.data.index.index import Index
 from tfloop.data.labels.labels import Labels
@@ -19,114 +20,184 @@ from tfloop.decoding import sound
 from tfloop.errors import InputError, listing, log
 from tfloop.util.content_hashes import content_hash
 
-_LONGEST_WHOLE = 1 << 21  # In samples.
+_LONGEST_WHOLE = 1 << 21  # An audio file with more samples than this is decoded piece by piece.
+_MOST_LISTED_PROBLEMS = 10
 
 
 class Clips(abc.ABC):
+    """A set of clips, numbered from 0, from which a loader gets windows and their labels.
+
+    Attributes:
+        spec: How the clips are read.
+        lengths: The length of each clip, in samples or frames.
+        checksums: A checksum of each clip's audio and id. It is empty if they are not known.
+        labels: The labels of the clips, if they were read.
+    """
+
     spec: DataSpec
-    lengths: np.ndarray  # In samples or frames.
-    checksums = np.zeros(0)  # Of each clip's audio and id, if they are known.
+    lengths: np.ndarray
+    checksums = np.zeros(0)
     labels: Labels | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)
 
+    @abc.abstractmethod
+    def cutter(self, access: AccessPlan) -> WindowCutter:
+        """Returns what cuts windows from these clips, which will be read as `access` says."""
+
+    @abc.abstractmethod
+    def ids(self) -> list[str]:
+        """Returns the name of each clip."""
+
+    @property
+    def label_shape(self) -> tuple[int, ...]:
+        """The shape of one window's labels, whose last axis is the classes."""
+        if not self.spec.classes:
+            return (0,)
+        return (len(self.spec.classes.names),)
+
+    def window_labels(self, clips: np.ndarray, starts: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+        """Returns the labels of the window at each start in each clip, with NaN where unknown.
+
+        Here every window has the labels of its whole clip. Clips whose labels change over time
+        override this and `label_shape`. Loaders still go by `labels` to tell whether all values
+        are 0 or 1, so that they can travel as bytes or as class indices.
+        """
+        assert self.labels
+        return self.labels.dense(clips, dtype)
+
     def fingerprint(self) -> str:
-        """Tells other data from this, wherever its files have moved."""
-        labels = (self.labels.rows, self.labels.columns) if self.labels else ()
-        outline = content_hash([np.concatenate([self.lengths, *labels]).astype("<i8")])
-        values = [self.labels.values] if self.labels else []
-        if unknown := self.labels and self.labels.unknown:
-            values += [unknown.rows, unknown.columns]
-        content = content_hash([self.checksums, *values])
-        return f"{len(self)} clips, checksum {outline}-{content}"
-
-    @abc.abstractmethod
-    def window_reader(self, visits: AccessPlan) -> WindowReader: ...
-
-    @abc.abstractmethod
-    def ids(self) -> list[str]: ...
+        """Returns a short text that tells this data from any other, wherever its files are."""
+        outline = [self.lengths]
+        content = [self.checksums]
+        if self.labels:
+            outline += [self.labels.rows, self.labels.columns]
+            content.append(self.labels.values)
+            if self.labels.unknown:
+                content += [self.labels.unknown.rows, self.labels.unknown.columns]
+        outline_hash = content_hash([np.concatenate(outline).astype("<i8")])
+        return f"{len(self)} clips, checksum {outline_hash}-{content_hash(content)}"
 
 
 class RecordClips(Clips):
-    """Some of the records of an index."""
+    """The clips in some of the records of an index.
+
+    Args:
+        index: All the records.
+        spec: How they are read.
+        records: The number in the index of each clip's record, in rising order.
+        labels: The labels of all records in the index, if they were read.
+    """
 
     def __init__(
         self, index: Index, spec: DataSpec, records: np.ndarray, labels: Labels | None
     ) -> None:
-        self.index, self.spec, self.records = index, spec, records
-        self.lengths, self.checksums = (
-            index.columns[key][records] for key in ("length", "content")
-        )
-        self.labels = labels and labels.of_clips(records)
+        self.index = index
+        self.spec = spec
+        self.records = records
+        self.lengths = index.columns["length"][records]
+        self.checksums = index.columns["content"][records]
+        if labels:
+            self.labels = labels.of_clips(records)
 
-    def window_reader(self, visits: AccessPlan) -> WindowReader:
-        return record_cutters.window_reader(self.index, self.records, self.spec, visits)
+    def cutter(self, access: AccessPlan) -> WindowCutter:
+        return record_cutters.cutter_for(self.index, self.records, self.spec, access)
 
     def subset(self, places: np.ndarray) -> "RecordClips":
-        """The clips at these places, which rise."""
-        part = RecordClips(self.index, self.spec, self.records[places], None)
-        part.labels = self.labels and self.labels.of_clips(places)
-        return part
+        """Returns the clips with these numbers, which must rise."""
+        subset = RecordClips(self.index, self.spec, self.records[places], labels=None)
+        if self.labels:
+            subset.labels = self.labels.of_clips(places)
+        return subset
 
     def not_finite(self) -> list[str]:
-        """Where the clips are that hold NaN or infinity."""
-        broken = self.records[~np.isfinite(self.index.columns["peak"][self.records])]
-        return [self.index.where(record) for record in broken]
+        """Returns the file and the place of each clip that holds NaN or infinity."""
+        peaks = self.index.columns["peak"][self.records]
+        return [self.index.where(record) for record in self.records[~np.isfinite(peaks)]]
 
     def ids(self) -> list[str]:
-        ids = record_columns.ids_in(self.index.columns)
-        return [ids[record] or self._by_place(record) for record in self.records]
+        """Returns each clip's stored id or, where it has none, its file and its number there."""
+        stored_ids = record_columns.ids_in(self.index.columns)
+        return [stored_ids[record] or self._file_and_number(record) for record in self.records]
 
-    def _by_place(self, record: int) -> str:
+    def _file_and_number(self, record: int) -> str:
         path, number = self.index.place(record)
         return f"{os.path.basename(path)}:{number}"
 
 
 class FileClips(Clips):
-    """Audio files, resampled to a run's rate."""
+    """Audio files as clips, resampled to a run's rate.
+
+    Args:
+        paths: The files, as paths or URLs.
+        spec: The run's spec, which must be for waveforms.
+        skip: Whether to leave out files that cannot be read, with a warning, or to refuse them.
+    """
 
     def __init__(self, paths: Sequence[str], spec: DataSpec, *, skip: bool) -> None:
-        self._paths: list[str] = []
-        self.spec, rate = spec, spec.schema.sample_rate
+        rate = spec.schema.sample_rate
         if not rate:
             raise InputError(
                 f"This model was trained on stored features ({spec.schema.audio_key!r}), not on "
                 "audio, so it cannot score audio files. Give it TFRecords like its training data."
             )
-        lengths, problems, found = [], [], {}
+        self.spec = spec
+        self._paths: list[str] = []
+        self._facts: dict[str, sound.Facts] = {}
+        lengths = []
+        problems = []
         for path in paths:
             try:
-                found[path] = sound.examine(_source(path))
-                frames, own_rate = found[path][:2]
-                if not frames:
+                facts = sound.examine(_audio_file(path))
+                self._facts[path] = facts
+                if not facts.frames:
                     raise InputError("it holds no samples")
-                lengths.append(max(1, round(frames * rate / own_rate)))
-                self._paths.append(path)
             except InputError as error:
-                problems.append(str(error) if path in str(error) else f"{path}: {error}")
+                problems.append(_problem_with(path, error))
+                continue
+            self._paths.append(path)
+            lengths.append(max(1, round(facts.frames * rate / facts.rate)))
         if problems:
-            lines = listing(problems, 10, "\n  ")
-            message = f"Cannot read {len(problems)} audio file(s):\n  {lines}"
-            if not skip or not lengths:
-                raise InputError(f"{message}\n--skip_damaged scores the others.")
-            log.warning(message)
-        sound.warn_of_flaws(found)
-        self.lengths, self._facts = np.array(lengths), found
+            _report_unreadable(problems, refuse=not skip or not lengths)
+        sound.warn_of_flaws(self._facts)
+        self.lengths = np.array(lengths)
 
-    def window_reader(self, visits: AccessPlan) -> WindowReader:
-        # A stream is read in order, so by one thread.
-        return WindowReader(self.spec, self._read, None, self.lengths.max() <= _LONGEST_WHOLE)
-
-    def _read(self, number: int) -> Any:
-        path, rate = self._paths[number], self.spec.schema.sample_rate
-        if self.lengths[number] > _LONGEST_WHOLE:
-            return sound.Stream(_source(path), rate, self._facts[path])
-        return sound.decode(_source(path), rate, facts=self._facts[path])[0]
+    def cutter(self, access: AccessPlan) -> WindowCutter:
+        # A stream is read in order, and so by one thread.
+        has_streams = self.lengths.max() > _LONGEST_WHOLE
+        return SlicingCutter(self.spec, self._open_clip, reader=None, parallel=not has_streams)
 
     def ids(self) -> list[str]:
         return self._paths
 
+    def _open_clip(self, number: int) -> SliceableClip:
+        """Returns a file's samples: as an array or, if it is long, as a stream."""
+        path = self._paths[number]
+        rate = self.spec.schema.sample_rate
+        if self.lengths[number] > _LONGEST_WHOLE:
+            return sound.Stream(_audio_file(path), rate, self._facts[path])
+        return sound.decode(_audio_file(path), rate, facts=self._facts[path])[0]
 
-def _source(path: str) -> str | bytes:
-    return storage.read(path) if storage.is_url(path) else path
+
+def _audio_file(path: str) -> str | bytes:
+    """Returns what the decoder takes: a local path, or the downloaded bytes of a URL."""
+    if storage.is_url(path):
+        return storage.read(path)
+    return path
+
+
+def _problem_with(path: str, error: InputError) -> str:
+    """Returns an error's message, with the path in front unless it is named already."""
+    if path in str(error):
+        return str(error)
+    return f"{path}: {error}"
+
+
+def _report_unreadable(problems: list[str], *, refuse: bool) -> None:
+    """Lists the files that cannot be read, in an error or in a warning."""
+    lines = listing(problems, _MOST_LISTED_PROBLEMS, "\n  ")
+    message = f"Cannot read {len(problems)} audio file(s):\n  {lines}"
+    if refuse:
+        raise InputError(f"{message}\n--skip_damaged scores the others.")
+    log.warning(message)

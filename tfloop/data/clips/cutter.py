@@ -1,8 +1,9 @@
-"""Fills a batch with windows of clips."""
+"""Cutters, which fill a batch with windows of clips."""
 
+import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,51 +13,106 @@ from tfloop.data.readers.local import Reader
 from tfloop.data.spec import DataSpec
 
 
-class WindowReader:
-    """Cuts windows from clips that `read` gives whole, or as objects that can be sliced.
+class Crops(NamedTuple):
+    """Random windows of some clips: a row of values for each, and its start in its clip."""
+
+    values: np.ndarray
+    starts: np.ndarray
+
+
+class WindowCutter(abc.ABC):
+    """Cuts windows from a set of clips, which it knows by their numbers. Any thread may call it.
 
     Attributes:
-        shape, dtype: Of a window.
-        scale: What turns their values into the model's inputs.
+        shape: The shape of one window.
+        dtype: The type of a window's values.
+        scale: The factor that turns those values into the model's inputs.
+        reader: What gives the bytes, if the clips are in records.
         parallel: Whether batches are worth making on several cores.
     """
 
-    dtype, scale = np.dtype("float32"), 1.0
+    shape: tuple[int, ...]
+    dtype: np.dtype = np.dtype("float32")
+    scale = 1.0
+    reader: Reader | None = None
+    parallel = False
+
+    @abc.abstractmethod
+    def cut_at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Returns a window of each clip, from its start on. The clip number -1 gives zeros."""
+
+    @abc.abstractmethod
+    def cut_at_random(self, clips: np.ndarray, draws: np.ndarray) -> Crops:
+        """Returns a window of each clip, placed by that clip's row of uniform draws."""
+
+    def keep_recent_clips(self, count: int) -> None:  # noqa: B027
+        """Asks it to keep the last few clips that it decoded, as a long one spans many batches."""
+
+
+class SlicingCutter(WindowCutter):
+    """Gets each clip from a function, and copies its window out of it.
+
+    Args:
+        spec: Gives the shape of a window.
+        open_clip: Returns the clip with a number: a `windows.SliceableClip` or, where windows are
+            cut at random, a `windows.SizedClip`.
+        reader: What that function reads from, if the clips are in records.
+        parallel: Whether batches are worth making on several cores.
+    """
 
     def __init__(
-        self, spec: DataSpec, read: Callable[[int], Any], reader: Reader | None, parallel: bool
+        self,
+        spec: DataSpec,
+        open_clip: Callable[[int], Any],
+        *,
+        reader: Reader | None,
+        parallel: bool,
     ) -> None:
-        self.spec, self.reader, self.parallel, self._clip = spec, reader, parallel, read
-        self.shape, self.buffers = spec.input_shape, Buffers()
+        self.shape = spec.input_shape
+        self.reader = reader
+        self.parallel = parallel
+        self._open_clip = open_clip
+        self._buffers = Buffers()
 
-    def remember(self, count: int) -> None:
-        """Keeps the last few clips, since a long one spans many batches."""
-        self._clip = functools.lru_cache(count)(self._clip)
+    def keep_recent_clips(self, count: int) -> None:
+        self._open_clip = functools.lru_cache(count)(self._open_clip)
 
-    def at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """The window of each clip from its start on; zeros where the clip's number is -1."""
-        return self._cut(clips, lambda clip, row: int(starts[row]))
+    def cut_at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        start_of_row = starts.tolist()
+        return self._cut(clips, lambda clip, row: start_of_row[row])
 
-    def at_random(self, clips: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        """A window of each clip, placed by its row of uniform draws."""
-        window = self.spec.window
-        return self._cut(clips, lambda clip, row: windows.random_start(clip, window, draws[row]))
+    def cut_at_random(self, clips: np.ndarray, draws: np.ndarray) -> Crops:
+        window = self.shape[0]
+        starts = [0] * len(clips)
 
-    def _cut(self, clips: np.ndarray, start: Callable[[Any, int], int]) -> np.ndarray:
-        x = self.buffers.array((len(clips), *self.spec.input_shape), self.dtype)
+        def draw_start(clip: windows.SizedClip, row: int) -> int:
+            starts[row] = windows.random_start(clip, window, draws[row])
+            return starts[row]
 
-        def fill(rows: Sequence[tuple[int, int]]) -> None:
-            last, clip = -1, None
-            for row, number in rows:
+        values = self._cut(clips, draw_start)
+        return Crops(values, np.array(starts))
+
+    def _cut(
+        self, clips: np.ndarray, choose_start: Callable[[windows.SizedClip, int], int]
+    ) -> np.ndarray:
+        """Returns a window of each clip, at the start that `choose_start(clip, row)` gives."""
+        values = self._buffers.array((len(clips), *self.shape), self.dtype)
+        numbers = clips.tolist()
+
+        def fill(rows: Sequence[int]) -> None:
+            open_number = None
+            for row in rows:
+                number = numbers[row]
                 if number < 0:
-                    x[row] = 0
+                    values[row] = 0
                     continue
-                last, clip = number, clip if number == last else self._clip(number)
-                windows.cut(clip, start(clip, row), x[row])
+                if number != open_number:  # The windows of a clip follow each other.
+                    clip = self._open_clip(number)
+                    open_number = number
+                windows.cut(clip, choose_start(clip, row), values[row])
 
-        rows = list(enumerate(clips.tolist()))
         if self.reader:
-            self.reader.share_out(fill, rows)
+            self.reader.share_out(fill, range(len(clips)))
         else:
-            fill(rows)
-        return x
+            fill(range(len(clips)))
+        return values

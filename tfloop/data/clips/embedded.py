@@ -3,20 +3,26 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from tfloop.data.clips import windows
 from tfloop.data.clips.clips import Clips
-from tfloop.data.clips.cutter import WindowReader
+from tfloop.data.clips.cutter import Crops, WindowCutter
 from tfloop.data.readers.bucket import AccessPlan
+from tfloop.data.rounding import divide_up
 
 
 class EmbeddedClips(Clips):
-    """They are `clips` in all else, so a run is the same data with or without the cache.
+    """Clips whose cutter gives the stored embedding of a window instead of its samples.
+
+    They equal `clips` in all else, so a run has the same data with or without the cache.
 
     Args:
-        places: Of `clips` among all that were embedded.
-        owners: The clip of each window, as `windows.cover` gives them.
-        parts: Together, a row for each window: its embedding, and then its loudest sample.
+        clips: The clips to stand for.
+        places: The number of each of them among all the clips that were embedded.
+        owners: The clip of each embedded window, as `windows.cover` gives them.
+        parts: Arrays that together have a row for each window: its embedding, and then the size
+            of its loudest sample.
     """
 
     def __init__(
@@ -26,23 +32,39 @@ class EmbeddedClips(Clips):
         owners: np.ndarray,
         parts: Sequence[np.ndarray],
     ) -> None:
-        self.spec, self.lengths, self.labels = clips.spec, clips.lengths, clips.labels
-        self.checksums, self._clips = clips.checksums, clips
-        self._reader = _Rows(clips, places, owners, parts)
+        self.spec = clips.spec
+        self.lengths = clips.lengths
+        self.labels = clips.labels
+        self.checksums = clips.checksums
+        self._clips = clips
+        self._cutter = _EmbeddingCutter(clips, places, owners, parts)
 
-    def window_reader(self, visits: AccessPlan) -> WindowReader:
-        return self._reader
+    def cutter(self, access: AccessPlan) -> WindowCutter:
+        return self._cutter
 
     def ids(self) -> list[str]:
         return self._clips.ids()
 
+    @property
+    def label_shape(self) -> tuple[int, ...]:
+        return self._clips.label_shape
+
+    def window_labels(self, clips: np.ndarray, starts: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+        return self._clips.window_labels(clips, starts, dtype)
+
     def sample(self, most: int) -> np.ndarray:
-        """The embeddings of some clips, spread evenly, each of a window that is not silent."""
-        clips = np.arange(0, len(self), -(-len(self) // most))
-        return self._reader.at_random(clips, np.random.default_rng(0).random((len(clips), 4)))
+        """Returns an embedding from each of up to `most` evenly spread clips, avoiding silence."""
+        clips = np.arange(0, len(self), divide_up(len(self), most))
+        draws = np.random.default_rng(0).random((len(clips), windows.CROP_DRAWS))
+        return self._cutter.cut_at_random(clips, draws).values
 
 
-class _Rows(WindowReader):
+class _EmbeddingCutter(WindowCutter):
+    """Looks up the embeddings of windows. It has only those of the windows that cover each clip.
+
+    Its arguments are those of `EmbeddedClips`.
+    """
+
     def __init__(
         self,
         clips: Clips,
@@ -50,28 +72,47 @@ class _Rows(WindowReader):
         owners: np.ndarray,
         parts: Sequence[np.ndarray],
     ) -> None:
-        super().__init__(clips.spec, int, None, False)
-        self.shape, self._parts = (parts[0].shape[1] - 1,), parts
-        self._edges, self._counts = np.cumsum([0, *map(len, parts)]), np.bincount(owners)
-        self._firsts = self._counts.cumsum() - self._counts
+        self.shape = (parts[0].shape[1] - 1,)
+        self._hop = clips.spec.hop
+        self._parts = parts
+        self._part_starts = np.cumsum([0, *map(len, parts)])
+
+        counts = np.bincount(owners)
+        first_windows = counts.cumsum() - counts
+        self._counts = counts[places]
+        self._first_windows = first_windows[places]
+
         peaks = np.concatenate([part[:, -1] for part in parts])
-        self._heard = peaks >= windows.QUIET * np.maximum.reduceat(peaks, self._firsts)[owners]
-        self._firsts, self._counts = self._firsts[places], self._counts[places]
+        clip_peaks = np.maximum.reduceat(peaks, first_windows)
+        self._audible = peaks >= windows.QUIET * clip_peaks[owners]
 
-    def at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        places = np.clip(-(-starts // self.spec.hop), 0, self._counts[clips] - 1)
-        x = self._rows(self._firsts[clips] + places)
-        x[clips < 0] = 0
-        return x
+        spare = np.zeros_like(counts)  # It stays 0 for the clips that are never asked for.
+        spare[places] = clips.lengths - clips.spec.window
+        places_in_clips = windows.places_in_clips(owners, counts)
+        self._starts = windows.window_starts(
+            places_in_clips, counts[owners], spare[owners], clips.spec
+        )
 
-    def at_random(self, clips: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        """As for audio, later draws replace a silent window."""
-        tried = self._firsts[clips, None] + (draws * self._counts[clips, None]).astype(int)
-        return self._rows(tried[np.arange(len(clips)), self._heard[tried].argmax(1)])
+    def cut_at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        places = np.clip(divide_up(starts, self._hop), 0, self._counts[clips] - 1)
+        embeddings = self._look_up(self._first_windows[clips] + places)
+        embeddings[clips < 0] = 0
+        return embeddings
 
-    def _rows(self, numbers: np.ndarray) -> np.ndarray:
-        x = np.empty((len(numbers), *self.shape), self.dtype)
-        homes = np.searchsorted(self._edges, numbers, "right") - 1
-        for home in np.unique(homes).tolist():
-            x[homes == home] = self._parts[home][numbers[homes == home] - self._edges[home], :-1]
-        return x
+    def cut_at_random(self, clips: np.ndarray, draws: np.ndarray) -> Crops:
+        """Takes the first drawn window of each clip that is not silent, or else the first drawn."""
+        places = (draws * self._counts[clips, None]).astype(int)
+        candidates = self._first_windows[clips, None] + places
+        first_audible = self._audible[candidates].argmax(axis=1)
+        chosen = candidates[np.arange(len(clips)), first_audible]
+        return Crops(self._look_up(chosen), self._starts[chosen])
+
+    def _look_up(self, numbers: np.ndarray) -> np.ndarray:
+        """Returns the embeddings of the windows with these numbers."""
+        embeddings = np.empty((len(numbers), *self.shape), self.dtype)
+        part_of_window = np.searchsorted(self._part_starts, numbers, "right") - 1
+        for part in np.unique(part_of_window).tolist():
+            in_part = part_of_window == part
+            rows = numbers[in_part] - self._part_starts[part]
+            embeddings[in_part] = self._parts[part][rows, :-1]
+        return embeddings

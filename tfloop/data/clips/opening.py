@@ -1,4 +1,4 @@
-"""Opens TFRecords as clips: by a run's spec, or by deciding one."""
+"""Opens TFRecords as clips: by a run's spec, or by inferring a spec from them."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfloop.data.clips.clips import RecordClips
-from tfloop.data.index import record_columns, scan
+from tfloop.data.clips.held_out import held_out_records
+from tfloop.data.index import scan
 from tfloop.data.index.index import Index
 from tfloop.data.index.record_columns import StoredLabels
 from tfloop.data.labels import classes
@@ -17,28 +18,36 @@ from tfloop.data.settings import DataSettings, ReadSettings
 from tfloop.data.spec import DataSpec, ModelInput, choose_window
 from tfloop.errors import InputError, log
 
-# Processing may overshoot 1, but not by this much.
+# Processing may make samples overshoot 1, but not by this much.
 _LOUDEST = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """All records, or one side of a split."""
+    """Which records to open: all of them, or one side of a split.
+
+    Attributes:
+        valid_fraction: The share that is held out for validation. 0 means no split.
+        held_out: Whether this is the side that is held out.
+        unlabelled_too: Whether to keep the clips that the choice of classes would leave out.
+    """
 
     valid_fraction: float = 0.0
     held_out: bool = False
-    unlabelled_too: bool = False  # With the clips that the choice of classes leaves out.
+    unlabelled_too: bool = False
 
     def records(self, index: Index) -> np.ndarray:
+        """Returns the numbers of this part's records, in rising order."""
         if not self.valid_fraction:
             return np.arange(len(index))
-        held = _held_out(index, self.valid_fraction)
-        if held.all() or not held.any():
+        is_held = held_out_records(index, self.valid_fraction)
+        if is_held.all() or not is_held.any():
             raise InputError(f"Cannot hold out {self.valid_fraction:g} of {len(index)} clips.")
-        return np.flatnonzero(held == self.held_out)
+        return np.flatnonzero(is_held == self.held_out)
 
 
 def infer_schema(paths: Sequence[str], settings: DataSettings, labelled: bool) -> Schema:
+    """Returns how the records are stored, going by the settings and by the first few of them."""
     return schema_inference.infer(scan.sample(paths, settings), settings, labelled)
 
 
@@ -53,91 +62,118 @@ def open_and_infer(
     stored: DataSpec | None = None,
     takes: ModelInput | None = None,
 ) -> RecordClips:
-    """Clips, with the spec that they and the settings suggest. `window` is the model's.
+    """Returns the clips in some files, with the spec that they and the settings suggest.
 
-    `stored` is that of the run that is being continued, whose batches must stay the same.
+    The classes and the window follow from the training side of a split, whichever is opened.
+
+    Args:
+        paths: The TFRecord files.
+        settings: What the user stated about them.
+        part: Which of their records to open.
+        labelled: Whether to read labels.
+        quiet: Whether to leave out the warnings about damaged and doubtful records.
+        window: The length of the model's input, if that is fixed.
+        stored: The spec of the run that is being continued, whose batches must stay the same.
+        takes: The waveforms that a pretrained model takes, if there is one.
     """
     schema = infer_schema(paths, settings, labelled)
-    schema = takes.resampling(schema) if takes else schema
-    index = _index(paths, settings, schema, quiet)
-    training = dataclasses.replace(part, held_out=False).records(index)
-    found = None
+    if takes:
+        schema = takes.resampling(schema)
+    index = _open_index(paths, settings, schema, quiet=quiet)
+    training_records = dataclasses.replace(part, held_out=False).records(index)
+    chosen_classes = None
     if schema.label_key:
-        labels, mask = StoredLabels.of(index.columns), _mask(index, settings.mask_key)
-        named = dataclasses.replace(settings, label_key=schema.label_key)
-        found = classes.decide(labels, mask, named, index.where, training)
+        chosen_classes = _choose_classes(index, settings, schema.label_key, training_records)
+    # Numbers with neither a rate nor bins may be no waveform, which `choose_window` looks into.
     if settings.window_seconds or not window or not (schema.rate or schema.bins):
-        lengths = index.columns["length"][training]
+        lengths = index.columns["length"][training_records]
         window = choose_window(schema, lengths, settings.window_seconds, takes)
-    shuffle = None if settings.balance else bucket.shuffle_for(index, training)
-    spec = DataSpec(schema, found, window, settings.pooling, shuffle=shuffle)
+    shuffle = None
+    if not settings.balance:
+        shuffle = bucket.shuffle_for(index, training_records)
+    spec = DataSpec(schema, chosen_classes, window, settings.pooling, shuffle=shuffle)
     if stored:
         spec = dataclasses.replace(spec, skips_nan=stored.skips_nan, shuffle=stored.shuffle)
-    return _clips(index, settings, spec, part, bool(found), quiet)
+    return _select_clips(index, settings, spec, part, labelled=bool(chosen_classes), quiet=quiet)
 
 
 def open_with_spec(
     paths: Sequence[str], settings: ReadSettings, spec: DataSpec, part: Part, labelled: bool
 ) -> RecordClips:
-    """Clips, read as `spec` says."""
-    # A split depends on the labels, so a part needs them even for prediction.
-    key = spec.schema.label_key if labelled or part.valid_fraction else None
-    schema = dataclasses.replace(spec.schema, label_key=key)
-    index = _index(paths, settings, schema, part.held_out)
-    return _clips(index, settings, spec, part, labelled, part.held_out)
+    """Returns the clips in a part of some files, read as `spec` says, with labels if `labelled`."""
+    schema = spec.schema
+    # A split depends on the labels, so they are indexed for it even in prediction.
+    if not labelled and not part.valid_fraction:
+        schema = dataclasses.replace(schema, label_key=None)
+    quiet = part.held_out  # Opening the training side has given the warnings.
+    index = _open_index(paths, settings, schema, quiet=quiet)
+    return _select_clips(index, settings, spec, part, labelled=labelled, quiet=quiet)
 
 
-def _index(paths: Sequence[str], settings: ReadSettings, schema: Schema, quiet: bool) -> Index:
+def _open_index(
+    paths: Sequence[str], settings: ReadSettings, schema: Schema, *, quiet: bool
+) -> Index:
+    """Returns the files' index, and warns of records whose values cannot be right."""
     index = Index(paths, settings, schema, quiet=quiet)
+    if quiet:
+        return index
     peaks = index.columns["peak"]
-    faults = {"NaN or infinity": ~np.isfinite(peaks)}
+    is_finite = np.isfinite(peaks)
+    _warn_of_records(index, ~is_finite, "NaN or infinity")
     if schema.kind == "waveform" and schema.sample_rate:
-        loud = "samples far beyond -1 to 1, the scale of the audio files that predict reads"
-        faults[loud] = np.isfinite(peaks) & (peaks > _LOUDEST)
-    for fault, found in faults.items():
-        if found.any() and not quiet:
-            first = index.where(int(found.argmax()))
-            log.warning(f"{found.sum():,} record(s) hold {fault}. The first is {first}.")
+        fault = "samples far beyond -1 to 1, the scale of the audio files that predict reads"
+        _warn_of_records(index, is_finite & (peaks > _LOUDEST), fault)
     return index
 
 
-def _mask(index: Index, key: str | None) -> StoredLabels | None:
-    return index.feature(key, "mask_key") if key else None
+def _warn_of_records(index: Index, is_faulty: np.ndarray, fault: str) -> None:
+    """Warns that the records in a mask hold `fault`, if there are any."""
+    if is_faulty.any():
+        first = index.where(int(is_faulty.argmax()))
+        log.warning(f"{is_faulty.sum():,} record(s) hold {fault}. The first is {first}.")
 
 
-def _clips(
-    index: Index, settings: ReadSettings, spec: DataSpec, part: Part, labelled: bool, quiet: bool
+def _choose_classes(
+    index: Index, settings: DataSettings, label_key: str, training_records: np.ndarray
+) -> classes.Classes:
+    """Returns the classes that the settings and the training records' labels suggest."""
+    labels = StoredLabels.of(index.columns)
+    mask = _label_mask(index, settings.mask_key)
+    settings = dataclasses.replace(settings, label_key=label_key)
+    return classes.decide(labels, mask, settings, index.where, training_records)
+
+
+def _label_mask(index: Index, mask_key: str | None) -> StoredLabels | None:
+    """Returns the feature that says which labels are known, if one is named."""
+    if not mask_key:
+        return None
+    return index.feature(mask_key, "mask_key")
+
+
+def _select_clips(
+    index: Index, settings: ReadSettings, spec: DataSpec, part: Part, *, labelled: bool, quiet: bool
 ) -> RecordClips:
-    records, labels = part.records(index), None
-    finite = np.isfinite(index.columns["peak"])
-    if settings.skip_damaged and spec.skips_nan and not finite.all():
-        if not len(records := records[finite[records]]):
-            raise InputError(f"Every record holds NaN or infinity, as {index.where(0)} does.")
-        if not quiet:
-            log.warning(f"Skipped the {np.sum(~finite):,} record(s) with NaN or infinity.")
-    if labelled and spec.classes:
-        mask = _mask(index, spec.classes.mask_key)
-        labels, kept = spec.classes.apply(StoredLabels.of(index.columns), mask, index.where)
-        records = records if part.unlabelled_too else np.intersect1d(records, kept)
+    """Returns a part's clips, without those that are skipped or that the classes leave out."""
+    records = part.records(index)
+    if settings.skip_damaged and spec.skips_nan:
+        records = _finite_records(index, records, quiet=quiet)
+    if not labelled or not spec.classes:
+        return RecordClips(index, spec, records, labels=None)
+    mask = _label_mask(index, spec.classes.mask_key)
+    labels, kept_records = spec.classes.apply(StoredLabels.of(index.columns), mask, index.where)
+    if not part.unlabelled_too:
+        records = np.intersect1d(records, kept_records)
     return RecordClips(index, spec, records, labels)
 
 
-def _held_out(index: Index, fraction: float) -> np.ndarray:
-    """The same records at every call: spread evenly over the labels, and never splitting an id.
-
-    Stored runs rest on this very draw, so it cannot be `prepare`'s, which balances whole groups.
-    """
-    groups, strata = np.arange(len(index)), np.zeros(len(index))
-    if "ids" in index.columns:
-        names = [name or f"\0{i}" for i, name in enumerate(record_columns.ids_in(index.columns))]
-        numbers: dict[str, int] = {}
-        groups = np.array([numbers.setdefault(name, len(numbers)) for name in names])
-        stored = StoredLabels.of(index.columns)
-        strata[stored.rows] = stored.values + stored.places
-    count = groups.max() + 1
-    group_strata = np.zeros(count)
-    group_strata[groups] = strata
-    order = np.lexsort((np.random.RandomState(0).permutation(count), group_strata))
-    held = np.zeros(count, bool)
-    held[order] = np.diff(np.floor(np.arange(count + 1) * fraction + 0.5)) > 0
-    return held[groups]
+def _finite_records(index: Index, records: np.ndarray, *, quiet: bool) -> np.ndarray:
+    """Returns those of some records that hold neither NaN nor infinity."""
+    is_finite = np.isfinite(index.columns["peak"])
+    if is_finite.all():
+        return records
+    records = records[is_finite[records]]
+    if not len(records):
+        raise InputError(f"Every record holds NaN or infinity, as {index.where(0)} does.")
+    if not quiet:
+        log.warning(f"Skipped the {np.sum(~is_finite):,} record(s) with NaN or infinity.")
+    return records

@@ -1,85 +1,161 @@
-"""Where windows lie in clips, and how they are packed into batches for validation."""
+"""Where windows lie in clips: at random for training, and covering each clip otherwise.
 
-import heapq
-from typing import Any
+A window's *start* is the place in the clip of its first sample or frame. A clip's *spare* length
+is by how much it is longer than a window. Both are negative for a clip that is shorter: a waveform
+then has silence before and after it, while frames begin at once, and repeat.
+"""
+
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import tensorflow as tf
 
+from tfloop.data.clips import pooling
 from tfloop.data.spec import DataSpec
 from tfloop.decoding.sound import LEVEL_STEP
 
 # A random window whose peak is below this share of the clip's is drawn again.
 QUIET = 0.01
+# How many uniform draws each random window has: one to place it, and the rest to try again.
+CROP_DRAWS = 4
+
+Integers = TypeVar("Integers", np.ndarray, tf.Tensor)
 
 
-def cut(clip: Any, start: int, out: np.ndarray) -> None:
-    """Fills `out` from `start` on, which is negative where the clip is shorter."""
-    before = max(-start, 0) if clip.ndim == 1 else 0
-    part = clip[max(start, 0) : max(start, 0) + len(out) - before]
-    out[before : before + len(part)] = part
-    if len(part) < len(out):
-        pad(out, before, len(part))
+class SliceableClip(Protocol):
+    """A clip's samples or frames: an array, or an object that reads a slice when asked for it."""
+
+    @property
+    def ndim(self) -> int:
+        """1 for samples, and 2 for frames."""
+
+    def __getitem__(self, span: slice, /) -> np.ndarray: ...
 
 
-def pad(window: np.ndarray, start: int, count: int) -> None:
-    """Fills a window around `count` values. Frames have no value for silence, so they repeat."""
-    if window.ndim > 1 and count:
-        window[:] = window[np.arange(len(window)) % count]
-    else:
-        window[:start] = window[start + count :] = 0
+class SizedClip(SliceableClip, Protocol):
+    """A clip that also knows its length. If it has a `level`, that is its loudest sample's size."""
+
+    def __len__(self) -> int: ...
 
 
-def first_starts(spare: Any, draws: Any) -> Any:
-    """Where uniform draws put windows in clips that are longer by `spare`, or shorter."""
-    return np.int64(draws * (abs(spare) + 1) * (1 - 2 * (spare < 0)))
+class Cover(NamedTuple):
+    """The windows that cover some clips, in order: the clip of each, and its start there."""
+
+    clips: np.ndarray
+    starts: np.ndarray
 
 
-def random_start(clip: Any, window: int, draws: np.ndarray) -> int:
-    """A start for training, from uniform `draws`, of which later ones replace a silent window."""
+def window_counts(
+    spare: Integers, spec: DataSpec, *, every: bool = False, ops: ModuleType = np
+) -> Integers:
+    """Returns how many windows cover each clip.
+
+    This and `window_starts` are the one rule for validation, prediction and export. They use only
+    ops that LiteRT has built in, and no branch on a value.
+
+    Args:
+        spare: By how much each clip is longer than a window.
+        spec: Gives the hop and the pooling.
+        every: Whether to cover the clips even where the pooling takes the centre alone.
+        ops: `np` for arrays, or `tf` for tensors.
+    """
+    if pooling.BY_NAME[spec.pooling].center_only and not every:
+        return ops.ones_like(spare)
+    hops = (ops.maximum(spare, 0) + spec.hop - 1) // spec.hop
+    return hops + 1
+
+
+def window_starts(
+    places: Integers, counts: Integers, spare: Integers, spec: DataSpec, *, ops: ModuleType = np
+) -> Integers:
+    """Returns the start of each of the windows that cover a clip.
+
+    Windows overlap by half, and the last ends where the clip does. A lone window is centred.
+
+    Args:
+        places: The number of each window among those of its clip, from 0.
+        counts: How many windows its clip has.
+        spare: By how much its clip is longer than a window.
+        spec: Gives the hop.
+        ops: `np` for arrays, or `tf` for tensors.
+    """
+    overlapping = ops.minimum(places * spec.hop, spare)
+    centred = spare // 2
+    return ops.where(counts == 1, centred, overlapping)
+
+
+def cover(lengths: np.ndarray, spec: DataSpec, every: bool = False) -> Cover:
+    """Returns the clip and the start of each window that validation takes from clips so long.
+
+    With `every`, the windows cover the clips even where the pooling takes the centre alone.
+    """
+    spare = lengths - spec.window
+    counts = window_counts(spare, spec, every=every)
+    clips = np.repeat(np.arange(len(lengths)), counts)
+    places = places_in_clips(clips, counts)
+    return Cover(clips, window_starts(places, counts[clips], spare[clips], spec))
+
+
+def places_in_clips(clips: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Returns the number of each window among those of its clip, from 0.
+
+    Args:
+        clips: The clip of each window, in rising order.
+        counts: How many windows each clip has.
+    """
+    first_windows = counts.cumsum() - counts
+    return np.arange(len(clips)) - first_windows[clips]
+
+
+def uniform_starts(spare: Any, draws: Any) -> Any:
+    """Returns the starts that uniform draws pick, of all from 0 to `spare`, both included.
+
+    It takes and gives numbers, or arrays of them.
+    """
+    choices = abs(spare) + 1
+    sign = 1 - 2 * (spare < 0)
+    return np.int64(draws * choices * sign)
+
+
+def random_start(clip: SizedClip, window: int, draws: np.ndarray) -> int:
+    """Returns the start of a training window in a clip.
+
+    The first of the uniform `draws` places the window. If that is nearly silent, the next one is
+    tried, and so on. Windows of frames are never taken for silent.
+    """
     spare = len(clip) - window
     if spare <= 0 or clip.ndim > 1:
-        return int(first_starts(spare, float(draws[0])))
-    if (level := getattr(clip, "level", None)) is None:
+        return int(uniform_starts(spare, float(draws[0])))
+    level = getattr(clip, "level", None)
+    if level is None:
         clip = clip[0 : len(clip)]
         level = np.abs(clip[::LEVEL_STEP]).max()
-    for start in first_starts(spare, draws).tolist():
-        part = clip[start - start % LEVEL_STEP : start + window + 1]
-        if np.abs(part[::LEVEL_STEP]).max() >= QUIET * level:
+    for start in uniform_starts(spare, draws).tolist():
+        # It looks at the same samples as the clip's level was taken from.
+        samples = clip[start - start % LEVEL_STEP : start + window + 1]
+        if np.abs(samples[::LEVEL_STEP]).max() >= QUIET * level:
             break
     return start
 
 
-def cover(
-    lengths: np.ndarray, spec: DataSpec, every: bool = False
-) -> tuple[np.ndarray, np.ndarray]:
-    """The clip and the start of each validation window, in order.
+def cut(clip: SliceableClip, start: int, window: np.ndarray) -> None:
+    """Fills `window` with the clip from `start` on, and pads it where the clip is too short."""
+    first = max(start, 0)
+    silence_before = first - start if clip.ndim == 1 else 0
+    values = clip[first : first + len(window) - silence_before]
+    window[silence_before : silence_before + len(values)] = values
+    if len(values) < len(window):
+        pad(window, silence_before, len(values))
 
-    Windows overlap by half, and the last ends where the clip does. A lone window is centred.
-    `every` covers the clips even where the spec asks for the centre alone.
+
+def pad(window: np.ndarray, first: int, count: int) -> None:
+    """Fills the rest of a window that holds `count` values from the place `first` on.
+
+    A waveform gets silence. Frames have no value for silence, so they repeat.
     """
-    spare = lengths - spec.window
-    counts = np.maximum(-(-spare // spec.hop), 0) + 1
-    if spec.pooling == "center" and not every:
-        counts[:] = 1
-    clips = np.repeat(np.arange(len(lengths)), counts)
-    places = np.arange(len(clips)) - (counts.cumsum() - counts)[clips]
-    starts = np.minimum(places * spec.hop, spare[clips])
-    return clips, np.where(counts[clips] == 1, spare[clips] // 2, starts)
-
-
-def lanes(clips: np.ndarray, replicas: int, rows: int) -> np.ndarray:
-    """Window numbers as [batch, replica, row], with -1 for padding.
-
-    Each clip goes whole to the replica that has least so far, and may run over several batches.
-    """
-    counts = np.bincount(clips)
-    lane, offset = np.zeros_like(counts), np.zeros_like(counts)
-    loads = [(0, replica) for replica in range(replicas)]
-    for clip, count in enumerate(counts.tolist()):
-        offset[clip], lane[clip] = load, replica = loads[0]
-        heapq.heapreplace(loads, (load + count, replica))
-    rows = min(rows, max(loads)[0])  # A batch size may be far beyond the data's.
-    table = np.full((replicas, -(-max(loads)[0] // rows) * rows), -1)
-    numbers = np.arange(len(clips))
-    table[lane[clips], offset[clips] + numbers - (counts.cumsum() - counts)[clips]] = numbers
-    return table.reshape(replicas, -1, rows).swapaxes(0, 1)
+    if window.ndim > 1 and count:
+        window[:] = window[np.arange(len(window)) % count]
+    else:
+        window[:first] = 0
+        window[first + count :] = 0

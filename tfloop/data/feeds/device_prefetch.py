@@ -2,10 +2,12 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import multi_device_iterator_ops as multi_device
+
+from tfloop.data.batch import Nested
+from tfloop.data.feeds.python_batches import untuned_options
 
 # So many batches wait on each device, so that an upload overlaps the steps before it.
 BATCHES_AHEAD = 2
@@ -27,10 +29,10 @@ class DevicePrefetcher:
         self._host = host
         self._source: tf.Tensor | None = None
         self._generators: list[tf.data.Dataset] = []
-        self._element_spec: Any = None
-        self._newest: weakref.ref[Any] | None = None
+        self._element_spec: Nested = None
+        self._newest: weakref.ref[multi_device.OwnedMultiDeviceIterator] | None = None
 
-    def iterator(self, dataset: tf.data.Dataset) -> Any:
+    def iterator(self, dataset: tf.data.Dataset) -> multi_device.OwnedMultiDeviceIterator:
         """Returns an iterator whose `get_next` gives one element for each device."""
         if self._must_make_source(dataset):
             self._generators = []
@@ -62,32 +64,42 @@ class DevicePrefetcher:
         return iterator
 
     def _must_make_source(self, dataset: tf.data.Dataset) -> bool:
-        """A source serves one iterator at a time, and one form of elements for good."""
+        """Returns whether the kept source, if there is one, cannot serve this data set.
+
+        A source serves one iterator at a time, and one form of elements for good.
+        """
         if self._source is None or self._element_spec != dataset.element_spec:
             return True
         return self._newest is not None and self._newest() is not None
 
-    def _make_generators(self, incarnation: tf.Tensor, element_spec: Any) -> list[tf.data.Dataset]:
+    def _make_generators(
+        self, incarnation: tf.Tensor, element_spec: Nested
+    ) -> list[tf.data.Dataset]:
+        """Returns a data set for each device that fetches its elements. This traces functions."""
         with tf.device(self._host):
             host = tf.constant(self._host)
         generators = []
         for number, device in enumerate(self._devices):
             with tf.device(device):
                 generator = multi_device._PerDeviceGenerator(
-                    number, self._source, incarnation, host, element_spec, True
+                    number,
+                    self._source,
+                    incarnation,
+                    host,
+                    element_spec,
+                    iterator_is_anonymous=True,
                 )
             generators.append(generator)
         return generators
 
     def _device_iterators(self, incarnation: tf.Tensor) -> list[tf.data.Iterator]:
-        options = tf.data.Options()
-        options.autotune.enabled = False
-        options.experimental_optimization.apply_default_optimizations = False
+        """Returns an iterator on each device that prefetches its elements of one pass."""
+        options = untuned_options()
         iterators = []
         for device, generator in zip(self._devices, self._generators):
             with tf.device(device):
                 ahead = multi_device._create_device_dataset(
-                    generator, incarnation, BATCHES_AHEAD, False
+                    generator, incarnation, BATCHES_AHEAD, experimental_slack=False
                 )
                 iterators.append(iter(ahead.with_options(options)))
         return iterators

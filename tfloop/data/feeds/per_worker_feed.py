@@ -1,28 +1,26 @@
 """The feed of `PerWorker` data, whose shards may end at different times."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.data.batch import Batch, map_present
-from tfloop.data.feeds.distributor import Delivery, take_rows
-from tfloop.data.feeds.feed import DatasetFeed, Feed, made_by_user, require_batches
+from tfloop.data.batch import Batch, Nested, map_present
+from tfloop.data.feeds.dealer import Delivery, take_rows
+from tfloop.data.feeds.distributor import Unpack
+from tfloop.data.feeds.feed import DatasetFeed, Feed, require_batches, require_dataset
 from tfloop.data.per_worker import PerWorker
 from tfloop.errors import InputError
 from tfloop.run_dir.position import Position
 
 
-def per_worker_feed(
-    group: ReplicaGroup, data: PerWorker, unpack: Callable[[Any], Batch], running: bool
-) -> Feed:
+def per_worker_feed(group: ReplicaGroup, data: PerWorker, unpack: Unpack, running: bool) -> Feed:
     """Returns the feed of this worker's shard. A worker that is alone needs no special one."""
     context = tf.distribute.InputContext(group.workers, group.index, group.replicas)
 
     def shard(epoch: int) -> tf.data.Dataset:
-        return made_by_user(data.function(epoch, context))
+        return require_dataset(data.function(epoch, context))
 
     if group.workers > 1:
         return ShardFeed(group, shard, unpack, running)
@@ -37,6 +35,12 @@ class ShardFeed(Feed):
     So every worker can join every step of a block, and no step needs a message between the hosts.
     Stand-ins count in nothing, and a step that has only stand-ins changes nothing. After a block
     the workers compare how many real batches they had, which tells them whether the pass is over.
+
+    Args:
+        group: The replicas.
+        shard: Returns this worker's batches for an epoch.
+        unpack: Returns the batch in an element of the shard.
+        running: Whether the shard repeats, so that an epoch is a number of steps and not a pass.
     """
 
     delivery = Delivery.OWN_BATCHES
@@ -46,30 +50,31 @@ class ShardFeed(Feed):
         self,
         group: ReplicaGroup,
         shard: Callable[[int], tf.data.Dataset],
-        unpack: Callable[[Any], Batch],
+        unpack: Unpack,
         running: bool,
     ) -> None:
         self._exchange = group.exchange
         self._shard = shard
         self.shards = group.workers
-        first = shard(1)
-        require_batches(first, unpack)
-        ends = int(first.cardinality()) != tf.data.INFINITE_CARDINALITY
+        first_shard = shard(1)
+        require_batches(first_shard, unpack)
+        ends = int(first_shard.cardinality()) != tf.data.INFINITE_CARDINALITY
         self.endless = not group.exchange.all_true(ends)
-        self._stand_in = _stand_in(group, first, unpack)
+        stand_in = _stand_in(group, first_shard, unpack)
+        self._stand_in = stand_in
 
-        def unpack_marked(marked: tuple[Any, tf.Tensor]) -> Batch:
+        def unpack_marked(marked: tuple[Nested, tf.Tensor]) -> Batch:
             element, real = marked
             return unpack(element)._replace(real=real)
 
-        super().__init__(group, self._padded(first), unpack_marked, running)
+        def make_pass() -> tf.data.Dataset:
+            return _padded(shard(1), stand_in)
+
+        super().__init__(group, _padded(first_shard, stand_in), unpack_marked, running, make_pass)
 
     def peek(self) -> Batch:
+        """Returns the stand-in, since this worker may have no batch."""
         return self.unpack((self._stand_in, None))
-
-    def one_pass(self) -> Any:
-        """Makes the shard anew, since a seeded shuffle would give another order at each pass."""
-        return self.distributor.iterator(self._padded(self._shard(1)))
 
     def key(self, position: Position) -> tuple[int, int]:
         return position.epoch, position.in_epoch
@@ -78,10 +83,11 @@ class ShardFeed(Feed):
         dataset = self._shard(position.epoch)
         if self.running:
             dataset = dataset.repeat()
-        return self._padded(dataset.skip(position.in_epoch))
+        return _padded(dataset.skip(position.in_epoch), self._stand_in)
 
-    def batches_of_all_workers(self, own: int) -> int:
-        return int(self._exchange.largest([own])[0])
+    def batches_of_all_workers(self, local_batches: int) -> int:
+        """Returns the most real batches that any worker had. All workers must call it."""
+        return int(self._exchange.largest([local_batches])[0])
 
     def most_batches(self, done: int) -> float:
         """Stops a block where the last pass ended, since steps beyond the end are wasted.
@@ -92,23 +98,25 @@ class ShardFeed(Feed):
             return super().most_batches(done)
         return max(abs(self.last_length - done), 1)
 
-    def _padded(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
-        """Returns pairs of a batch and whether it is real, with stand-ins after the real ones."""
-        real = tf.data.Dataset.zip((dataset, tf.data.Dataset.from_tensors(True).repeat()))
-        return real.concatenate(tf.data.Dataset.from_tensors((self._stand_in, False)).repeat())
+
+def _padded(shard: tf.data.Dataset, stand_in: Nested) -> tf.data.Dataset:
+    """Returns pairs of a batch and whether it is real, with stand-ins after the real ones."""
+    real_pairs = tf.data.Dataset.zip((shard, tf.data.Dataset.from_tensors(True).repeat()))
+    stand_in_pairs = tf.data.Dataset.from_tensors((stand_in, False)).repeat()
+    return real_pairs.concatenate(stand_in_pairs)
 
 
-def _stand_in(group: ReplicaGroup, shard: tf.data.Dataset, unpack: Callable[[Any], Batch]) -> Any:
+def _stand_in(group: ReplicaGroup, shard: tf.data.Dataset, unpack: Unpack) -> Nested:
     """Returns an element of one row that the model can take, even if this shard is empty."""
-    specs = tf.nest.flatten(shard.element_spec)
-    if not group.exchange.all_true(all(map(_can_be_made_up, specs))):
+    can_be_made_up = all(_can_be_made_up(spec) for spec in tf.nest.flatten(shard.element_spec))
+    if not group.exchange.all_true(can_be_made_up):
         return _borrowed_row(group, shard)
-    label_specs = {id(spec) for spec in tf.nest.flatten(unpack(shard.element_spec).y)}
+    label_spec_ids = {id(spec) for spec in tf.nest.flatten(unpack(shard.element_spec).y)}
     random = np.random.default_rng(0)
 
     def make_up(spec: tf.TensorSpec) -> tf.Tensor:
         shape = [1, *spec.shape[1:]]
-        if id(spec) in label_specs:
+        if id(spec) in label_spec_ids:
             return tf.zeros(shape, spec.dtype)
         if spec.dtype.is_floating:  # Constant rows would make a normalization divide by zero.
             return tf.cast(random.uniform(0.1, 1, shape), spec.dtype)
@@ -117,23 +125,27 @@ def _stand_in(group: ReplicaGroup, shard: tf.data.Dataset, unpack: Callable[[Any
     return tf.nest.map_structure(make_up, shard.element_spec)
 
 
-def _can_be_made_up(spec: Any) -> bool:
+def _can_be_made_up(spec: tf.TypeSpec) -> bool:
+    """Returns whether a spec is of dense numbers whose rows have a known shape."""
     if not isinstance(spec, tf.TensorSpec) or spec.dtype == tf.string:
         return False
     return spec.shape[1:].is_fully_defined()
 
 
-def _borrowed_row(group: ReplicaGroup, shard: tf.data.Dataset) -> Any:
-    """Returns the first row of the first worker that has one."""
-    row = None
+def _borrowed_row(group: ReplicaGroup, shard: tf.data.Dataset) -> Nested:
+    """Returns the first row of the first worker that has one. All workers must call it."""
+    no_worker = group.workers
+    offering_worker = no_worker
+    offered = []
     for element in shard.take(1):
         row = map_present(lambda tensor: take_rows(tensor, 0, 1), element)
-    lender = int(group.exchange.smallest(group.workers if row is None else group.index))
-    if lender == group.workers:
+        offering_worker = group.index
+        # A sparse or ragged tensor travels as the dense tensors that it is made of.
+        for tensor in tf.nest.flatten(row, expand_composites=True):
+            offered.append((tensor.dtype.name, tf.io.serialize_tensor(tensor).numpy().hex()))
+    lender = int(group.exchange.smallest(offering_worker))
+    if lender == no_worker:
         raise InputError("The data set holds no batch on any worker.")
-    # A sparse or ragged tensor travels as the dense tensors that it is made of.
-    parts = [] if row is None else tf.nest.flatten(row, expand_composites=True)
-    sent = [(part.dtype.name, tf.io.serialize_tensor(part).numpy().hex()) for part in parts]
-    received = group.exchange.json_from(lender, sent)
-    parts = [tf.io.parse_tensor(bytes.fromhex(data), dtype) for dtype, data in received]
-    return tf.nest.pack_sequence_as(shard.element_spec, parts, expand_composites=True)
+    received = group.exchange.json_from(lender, offered)
+    tensors = [tf.io.parse_tensor(bytes.fromhex(data), dtype) for dtype, data in received]
+    return tf.nest.pack_sequence_as(shard.element_spec, tensors, expand_composites=True)

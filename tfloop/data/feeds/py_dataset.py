@@ -1,26 +1,30 @@
 """A `keras.utils.PyDataset` as a feed."""
 
-from collections.abc import Callable
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch
-from tfloop.data.feeds.distributor import Delivery
-from tfloop.data.feeds.feed import PythonFeed, without_none_specs
-from tfloop.data.loaders.loader import as_arrays, dtype_of
+from tfloop.data.feeds.dealer import Delivery
+from tfloop.data.feeds.distributor import Unpack
+from tfloop.data.feeds.feed import Feed
+from tfloop.data.feeds.python_batches import PythonBatches, restore_nones
+from tfloop.data.loaders.loader import batch_of_arrays, dtype_of
 from tfloop.data.sampler import Sampler
 from tfloop.errors import InputError
 from tfloop.run_dir.position import Position
 
-_SAMPLED, _NO_END = 4, 1 << 62
+_SAMPLED_BATCHES = 4  # So many are read beforehand, to learn their types and shapes.
+_NO_END = 1 << 62  # More batches than any run takes.
 
 
-class PyDatasetFeed(PythonFeed):
-    """With a seed, the batches come in a new order each pass, and its epoch hooks are called."""
+class PyDatasetFeed(Feed):
+    """Feeds the batches of a `PyDataset`.
+
+    A `seed` means training: the batches then come in a new order at each pass, and the data set's
+    `on_epoch_begin` and `on_epoch_end` are called.
+    """
 
     delivery = Delivery.WHOLE_BATCHES
 
@@ -28,65 +32,96 @@ class PyDatasetFeed(PythonFeed):
         self,
         group: ReplicaGroup,
         data: keras.utils.PyDataset,
-        unpack: Callable[[Any], Batch],
+        unpack: Unpack,
         seed: int | None,
         running: bool,
     ) -> None:
-        self._data, self._to_batch, self._lap = data, unpack, -1
-        self.batches, self.endless = data.num_batches, data.num_batches is None
+        self.batches = data.num_batches
+        self.endless = self.batches is None
         if self.batches == 0:
             raise InputError("The PyDataset holds no batch.")
-        self._size, self._trains = self.batches or _NO_END, seed is not None
-        self._sampler = Sampler(self._size, 1, None if self.endless else seed)
+        self._passes = _Passes(data, unpack, seed)
+        self._python_batches = PythonBatches(self._passes.load)
         # The hooks must not run while another thread reads, and threads share the one object.
         self._threads = 1 if running or data.use_multiprocessing else data.workers
-        spread = np.unique(np.linspace(0, (self.batches or _SAMPLED) - 1, _SAMPLED, dtype=int))
-        self._specs = tf.nest.map_structure(_spec, *(self._batch(int(i)) for i in spread))
-        super().__init__(group, self._batches(0, self._size), without_none_specs, running)
+        super().__init__(group, self._between(0, self._passes.length), restore_nones, running)
 
     def key(self, position: Position) -> tuple[int, int]:
-        return (0, position.in_run) if self.running else (position.epoch - 1, position.in_epoch)
+        """Returns the pass at which the stream began, and the batches taken from it."""
+        if self.running:
+            return 0, position.in_run
+        return position.epoch - 1, position.in_epoch
 
     def dataset_from(self, position: Position) -> tf.data.Dataset:
-        lap, taken = self.key(position)
+        pass_number, taken = self.key(position)
         if self.running:
-            return self._batches(taken, _NO_END)
-        self._reach(lap)
-        return self._batches(lap * self._size + taken, (lap + 1) * self._size)
+            return self._between(taken, _NO_END)
+        self._passes.advance_to(pass_number)
+        pass_start = pass_number * self._passes.length
+        return self._between(pass_start + taken, pass_start + self._passes.length)
 
-    def load(self, number: int) -> tuple[Batch]:
-        self._reach(number // self._size)
-        batch = self._batch(index := int(self._sampler.examples(number)[0]))
-        for array, spec in zip(tf.nest.flatten(batch), tf.nest.flatten(self._specs)):
+    def raise_own_error(self) -> None:
+        self._python_batches.raise_error()
+
+    def _between(self, start: int, stop: int) -> tf.data.Dataset:
+        """Returns the batches with the numbers from `start` up to `stop`."""
+        return self._python_batches.dataset(range(start, stop), self._passes.spec, self._threads)
+
+
+class _Passes:
+    """Reads a `PyDataset` pass after pass, by batch numbers that run on, and calls its hooks.
+
+    Attributes:
+        length: How many batches a pass has.
+        spec: The tensor specs of a batch.
+    """
+
+    def __init__(self, data: keras.utils.PyDataset, unpack: Unpack, seed: int | None) -> None:
+        self._data = data
+        self._unpack = unpack
+        self._calls_hooks = seed is not None
+        self._current_pass = -1
+        batches = data.num_batches
+        self.length = batches or _NO_END
+        self._sampler = Sampler(self.length, batch_size=1, seed=seed if batches else None)
+        last_sampled = (batches or _SAMPLED_BATCHES) - 1
+        sampled = np.unique(np.linspace(0, last_sampled, _SAMPLED_BATCHES, dtype=int))
+        samples = [self._read(index) for index in sampled.tolist()]
+        self.spec = tf.nest.map_structure(_common_spec, *samples)
+
+    def load(self, number: int) -> Batch:
+        """Returns the batch with this number, having checked that no float would be cut off."""
+        self.advance_to(number // self.length)
+        index = int(self._sampler.examples(number)[0])
+        batch = self._read(index)
+        for array, spec in zip(tf.nest.flatten(batch), tf.nest.flatten(self.spec)):
             if spec is not None and array.dtype.kind == "f" and not spec.dtype.is_floating:
                 raise InputError(
                     f"Batch {index} of the PyDataset has floats where others have "
                     f"{spec.dtype.name}. Give all batches the same types."
                 )
-        return (batch,)
+        return batch
 
-    def _batches(self, start: int, stop: int) -> tf.data.Dataset:
-        return self.from_python(range(start, stop), (self._specs,), self._threads, lambda b: b)
-
-    def _batch(self, index: int) -> Batch:
-        return Batch(*map(as_arrays, self._to_batch(self._data[index])))
-
-    def _reach(self, lap: int) -> None:
-        """Calls the hooks of all passes before, so that a resumed run finds the same state."""
-        for passed in range(self._lap, lap):
-            if self._trains and passed >= 0:
-                self._data.on_epoch_end()
-            if self._trains:
+    def advance_to(self, pass_number: int) -> None:
+        """Calls the hooks of all passes up to this, so that a resumed run finds the same state."""
+        for next_pass in range(self._current_pass + 1, pass_number + 1):
+            if self._calls_hooks:
+                if next_pass > 0:
+                    self._data.on_epoch_end()
                 self._data.on_epoch_begin()
-            self._lap = passed + 1
+            self._current_pass = next_pass
+
+    def _read(self, index: int) -> Batch:
+        return batch_of_arrays(self._unpack(self._data[index]))
 
 
-def _spec(*samples: np.ndarray | None) -> tf.TensorSpec | None:
-    """An axis is free if the sampled batches differ in it."""
+def _common_spec(*samples: np.ndarray | None) -> tf.TensorSpec | None:
+    """Returns the spec that fits one field of several batches. An axis that differs is free."""
     arrays = [array for array in samples if array is not None]
     if not arrays:
         return None
-    sizes = [set(axis) for axis in zip(*(array.shape[1:] for array in arrays))]
-    return tf.TensorSpec(
-        [None, *(s.pop() if len(s) == 1 else None for s in sizes)], dtype_of(arrays[0])
-    )
+    row_shapes = [array.shape[1:] for array in arrays]
+    shape: list[int | None] = [None]
+    for sizes in zip(*row_shapes):
+        shape.append(sizes[0] if len(set(sizes)) == 1 else None)
+    return tf.TensorSpec(shape, dtype_of(arrays[0]))

@@ -8,50 +8,61 @@ import atexit
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import tensorflow as tf
 
-_QUIET_SECONDS, _MOST_SECONDS = 0.05, 10
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
 _SECONDS_TO_CLOSE = 0.2
-_closing, _called = threading.Event(), threading.Event()
-_busy: set[int] = set()
+# At exit, the threads count as ended once none has called for this long.
+_QUIET_SECONDS = 0.05
+_MOST_SECONDS_AT_EXIT = 10
+
+_python_is_ending = threading.Event()
+_called_lately = threading.Event()
+_threads_in_a_call: set[int] = set()
 
 
-def close(iterator: Any) -> None:
+def close(iterator: object) -> None:
     """Ends an iterator for good, and waits only briefly for its threads.
 
     The pipeline itself ends at once. But on a busy host the thread that autotunes it often misses
     the end, and sleeps on for as long as the pass took, or up to a minute.
     """
-    parts = dict(vars(iterator))
+    # Whoever drops the last reference to its resources waits for them, so another thread does.
+    resources = dict(vars(iterator))
     vars(iterator).clear()
-    closer = threading.Thread(target=parts.clear, name="tfloop-closer")
+    closer = threading.Thread(target=resources.clear, name="tfloop-closer")
     closer.start()
     closer.join(_SECONDS_TO_CLOSE)
 
 
-def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, for a prefetch thread to call. Once Python is ending, it fails at once."""
+def guarded(function: Callable[[Argument], Result]) -> Callable[[Argument], Result]:
+    """Wraps a function for a prefetch thread to call, so that it fails once Python is ending."""
 
-    def call(*arguments: Any) -> Any:
-        _busy.add(threading.get_ident())
+    def call(argument: Argument) -> Result:
+        _threads_in_a_call.add(threading.get_ident())
         try:
-            if _closing.is_set():
+            if _python_is_ending.is_set():
                 raise tf.errors.CancelledError(None, None, "Python is ending.")
-            return function(*arguments)
+            return function(argument)
         finally:
-            _called.set()
-            _busy.discard(threading.get_ident())
+            _called_lately.set()
+            _threads_in_a_call.discard(threading.get_ident())
 
     return call
 
 
 @atexit.register
-def _settle() -> None:
-    """Failures fill the prefetch buffers as batches would, and then no thread calls again."""
-    _closing.set()
-    deadline = time.monotonic() + _MOST_SECONDS
-    while (_busy or _called.is_set()) and time.monotonic() < deadline:
-        _called.clear()
+def _wait_for_prefetch_threads() -> None:
+    """Makes all guarded calls fail, and waits until no more of them come.
+
+    The failures fill the prefetch buffers as batches would, and then no thread calls again.
+    """
+    _python_is_ending.set()
+    deadline = time.monotonic() + _MOST_SECONDS_AT_EXIT
+    while (_threads_in_a_call or _called_lately.is_set()) and time.monotonic() < deadline:
+        _called_lately.clear()
         time.sleep(_QUIET_SECONDS)

@@ -1,178 +1,250 @@
-"""Batches of windows from a set of clips: random and augmented, or covering each clip."""
+"""Batches of windows from a set of clips: random ones for training, or all that cover each clip."""
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfloop.data import transforms
-from tfloop.data.batch import DRAWS, Batch
+from tfloop.data.batch import Batch
 from tfloop.data.clips import windows
 from tfloop.data.clips.clips import Clips
 from tfloop.data.loaders.loader import BundleLoader, Request
+from tfloop.data.loaders.packing import PADDING, pack_by_clip
 from tfloop.data.readers.bucket import AccessPlan
+from tfloop.data.rounding import divide_up
 from tfloop.data.sampler import Placement, Sampler
-
-_CROP_DRAWS = 4
+from tfloop.data.transforms.base import Transform
+from tfloop.data.transforms.chain import TransformChain
+from tfloop.data.transforms.planner import Planner
 
 
 class _ClipLoader(BundleLoader):
-    """`chosen` gives the clips of this worker's share of a batch."""
+    """What the loaders of clips share: a cutter, and the form in which windows and labels travel.
+
+    Args:
+        clips: The clips to load.
+        request: What the trainer asked for.
+        access: The sampler, and which clips this worker reads for each batch.
+        transforms: The augmentations, in the order of applying them.
+    """
 
     def __init__(
         self,
         clips: Clips,
         request: Request,
-        sampler: Sampler,
-        chosen: Callable[[int], np.ndarray],
-        *,
-        soft: bool = False,
-        scaled: bool = False,
+        access: AccessPlan,
+        transforms: Sequence[Transform] = (),
     ) -> None:
-        self._clips, self.placement, self.sampler = clips, request.placement, sampler
-        self._labels = None if request.use == "predict" else clips.labels
-        spec, labels = clips.spec, self._labels
-        self.spec, self.fingerprint = spec, clips.fingerprint()
-        self.windows = clips.window_reader(AccessPlan(sampler, chosen))
-        self.reader, self.parallel = self.windows.reader, self.windows.parallel
-        shape, dtype = self.windows.shape, self.windows.dtype
-        classes = len(spec.classes.names) if spec.classes else 0
-        scaled = scaled or dtype != np.float32
-        hard = not soft and labels is not None and bool(np.all(labels.values == 1))
-        self.has_unknown_labels, self._unknown = (
-            bool(labels and labels.unknown),
-            request.ignore_label,
+        self._clips = clips
+        self._cutter = clips.cutter(access)
+        self.sampler = access.sampler
+        self.placement = request.placement
+        self.spec = clips.spec
+        self.fingerprint = clips.fingerprint()
+        self.reader = self._cutter.reader
+        self.parallel = self._cutter.parallel
+
+        labels = None if request.use == "predict" else clips.labels
+        self._has_labels = labels is not None
+        self.has_unknown_labels = bool(labels and labels.unknown)
+        sent_as_stored = self._cutter.dtype != np.float32
+        self.transforms = TransformChain(
+            tuple(transforms),
+            stored_scale=self._cutter.scale if sent_as_stored else None,
+            unknown_label=self._unknown_label(request),
         )
-        hard &= not self.has_unknown_labels
-        self._indices = hard and spec.classes is not None and spec.classes.exclusive
+
+        all_zero_or_one = bool(labels and not labels.unknown and np.all(labels.values == 1))
+        exclusive = bool(clips.spec.classes and clips.spec.classes.exclusive)
+        self._sends_indices = all_zero_or_one and exclusive and not self.transforms.changes_labels
         # With many classes the labels outweigh a small window, so they too travel as bytes.
-        self._label_type = np.dtype(np.uint8 if hard and scaled else np.float32)
-        y = tf.TensorSpec([None, classes], self._label_type)
-        self.row_bytes = math.prod(shape) * dtype.itemsize + classes * y.dtype.size
-        self.batch_spec = Batch(
-            tf.TensorSpec([None, *shape], dtype),
-            labels and (tf.TensorSpec([None], tf.int64) if self._indices else y),
-            scale=tf.TensorSpec([None]) if scaled else None,
-        )
+        self._label_type: np.dtype = np.dtype(np.float32)
+        if all_zero_or_one and sent_as_stored:
+            self._label_type = np.dtype(np.uint8)
+
+        window_bytes = math.prod(self._cutter.shape) * self._cutter.dtype.itemsize
+        self.row_bytes = window_bytes + math.prod(clips.label_shape) * self._label_type.itemsize
+        window_spec = tf.TensorSpec([None, *self._cutter.shape], self._cutter.dtype)
+        self.batch_spec = Batch(window_spec, self._label_spec())
 
     def ids(self) -> list[str]:
         return self._clips.ids()
 
-    def _marked(self, batch: Batch) -> Batch:
-        """With the task's value for unknown labels, in place of NaN, which mixup spreads."""
-        if not self.has_unknown_labels or self._unknown is None:
-            return batch
-        return batch._replace(y=np.where(np.isnan(batch.y), np.float32(self._unknown), batch.y))
+    def _unknown_label(self, request: Request) -> float | None:
+        """Returns the value that must replace NaN in the labels, or None if NaN can stay."""
+        if not self.has_unknown_labels or request.ignore_label is None:
+            return None
+        if math.isnan(request.ignore_label):
+            return None
+        return request.ignore_label
 
-    def _labelled(self, x: np.ndarray, clips: np.ndarray, gains: Any = 1) -> Batch:
-        """`x` has a window for each of `clips`, which are [batches, rows]."""
-        y = scale = None
-        if self._labels:
-            y = self._labels.dense(clips.ravel(), self._label_type).reshape(*clips.shape, -1)
-            y = y.argmax(2) if self._indices else y
-        if self.batch_spec.scale is not None:
-            scale = np.full(clips.shape, gains * self.windows.scale, np.float32)
-        return Batch(x.reshape(*clips.shape, *x.shape[1:]), y, scale=scale)
+    def _label_spec(self) -> tf.TensorSpec | None:
+        if not self._has_labels:
+            return None
+        if self._sends_indices:
+            return tf.TensorSpec([None, *self._clips.label_shape[:-1]], tf.int64)
+        return tf.TensorSpec([None, *self._clips.label_shape], self._label_type)
+
+    def _stack_with_labels(
+        self, values: np.ndarray, clips: np.ndarray, starts: np.ndarray
+    ) -> Batch:
+        """Returns windows and their labels as stacked batches.
+
+        Args:
+            values: The windows of all the batches, one after the other.
+            clips: The clip of each window, as [batches, rows].
+            starts: The start of each window in its clip, in the order of `values`.
+        """
+        x = values.reshape(clips.shape + values.shape[1:])
+        if not self._has_labels:
+            return Batch(x)
+        labels = self._clips.window_labels(clips.ravel(), starts, self._label_type)
+        y = labels.reshape(clips.shape + labels.shape[1:])
+        if self._sends_indices:
+            y = y.argmax(axis=-1)
+        return Batch(x, y)
 
 
 class Plan(NamedTuple):
-    """All that is random about some rows of a training batch. With mixup, one more row is read."""
+    """All that is random about some rows of a training batch.
+
+    Attributes:
+        clips: The clip of each row.
+        crop_draws: The uniform draws that place each row's window in its clip.
+        transform_plans: The transforms' choices for each row, as `Batch.plans` holds them.
+    """
 
     clips: np.ndarray
-    crops: np.ndarray  # Uniform draws that place each window.
-    gains: np.ndarray | None
-    mix: np.ndarray | None
-    draws: np.ndarray
+    crop_draws: np.ndarray
+    transform_plans: np.ndarray
 
 
 class TrainingLoader(_ClipLoader):
-    """One random window a clip."""
+    """Loads one random window of each clip, in a random order, with the plans to augment it.
+
+    Args:
+        clips: The clips to train on.
+        request: What the trainer asked for.
+        transforms: The augmentations, in the order of applying them.
+        balance: Whether to draw clips so that every class comes equally often.
+    """
 
     def __init__(
-        self, clips: Clips, request: Request, *, mixup: float, gain_db: float, balance: bool
+        self, clips: Clips, request: Request, *, transforms: Sequence[Transform], balance: bool
     ) -> None:
-        self._mixup, self._gain_db = mixup, gain_db
-        weights = clips.labels.balancing_weights() if balance and clips.labels else None
+        weights = None
+        if balance and clips.labels:
+            weights = clips.labels.balancing_weights()
         sampler = Sampler(len(clips), request.batch_size, request.seed, weights, clips.spec.shuffle)
-        chosen = functools.partial(_training_clips, sampler, request.placement, bool(mixup))
-        super().__init__(
-            clips, request, sampler, chosen, soft=bool(mixup), scaled=bool(mixup or gain_db)
-        )
-        self.batch_spec = self.batch_spec._replace(
-            draws=tf.TensorSpec([None, DRAWS]), mix=tf.TensorSpec([None]) if mixup else None
-        )
+        self._extra_rows = sum(transform.extra_rows for transform in transforms)
+        clips_read = functools.partial(_clips_read, sampler, request.placement, self._extra_rows)
+        super().__init__(clips, request, AccessPlan(sampler, clips_read), transforms)
+        self._planner = Planner(self.transforms, sampler)
+        plans_spec = tf.TensorSpec([None, sum(self.transforms.plan_widths)])
+        self.batch_spec = self.batch_spec._replace(plans=plans_spec)
 
     def plan(self, number: int, rows: slice) -> Plan:
-        """It is drawn for the whole global batch, so it is the same on any number of workers."""
-        chosen, random = self.sampler.examples(number), self.sampler.random(number)
-        size, read = len(chosen), _rows_read(len(chosen), rows, bool(self._mixup))
-        crops, levels = random.random((size, _CROP_DRAWS)), random.uniform(-1, 1, size)
-        draws, mix = random.random((size, DRAWS), np.float32), None
-        gains = 10 ** (levels[read] * self._gain_db / 20) if self._gain_db else None
-        if self._mixup:
-            shares = random.beta(self._mixup, self._mixup, size)[rows].astype(np.float32)
-            mix = np.minimum(shares, 1 - shares)
-        return Plan(chosen[read], crops[read], gains, mix, draws[rows])
+        """Returns the plan for some rows of a batch, and for the extra rows that transforms need.
+
+        It is drawn for the whole global batch, so it is the same on any number of workers.
+        """
+        clips = self.sampler.examples(number)
+        size = len(clips)
+        random = self.sampler.crop_random(number)
+        crop_draws = random.random((size, windows.CROP_DRAWS))
+        transform_plans = self._planner.plan(number, size, random, windows.CROP_DRAWS)
+        read = _with_extra_rows(rows, size, self._extra_rows)
+        return Plan(clips[read], crop_draws[read], transform_plans[read])
 
     def load_stacked(self, numbers: range, rows: slice) -> Batch:
-        plans = zip(*(self.plan(number, rows) for number in numbers))
-        clips, crops, gains, mix, draws = (None if p[0] is None else np.array(p) for p in plans)
-        assert clips is not None and crops is not None
-        x = self.windows.at_random(clips.ravel(), crops.reshape(-1, _CROP_DRAWS))
-        batch = self._labelled(x, clips, 1 if gains is None else gains)
-        if mix is not None:
-            y = transforms.mixed(batch.y.swapaxes(0, 1), mix.T[..., None]).swapaxes(0, 1)
-            batch = batch._replace(y=y, mix=mix)
-        return self._marked(batch)._replace(draws=draws)
+        plans = [self.plan(number, rows) for number in numbers]
+        clips = np.array([plan.clips for plan in plans])
+        crop_draws = np.concatenate([plan.crop_draws for plan in plans])
+        crops = self._cutter.cut_at_random(clips.ravel(), crop_draws)
+        batch = self._stack_with_labels(crops.values, clips, crops.starts)
+        return batch._replace(plans=np.array([plan.transform_plans for plan in plans]))
 
 
-def _rows_read(size: int, rows: slice, mixed: bool) -> Any:
-    """An example is mixed with the next, so a worker then reads one clip beyond its share."""
+def _with_extra_rows(rows: slice, size: int, extra_rows: int) -> slice | np.ndarray:
+    """Returns some rows of a batch and the `extra_rows` after them. The first follows the last."""
+    if not extra_rows:
+        return rows
     start, stop, _ = rows.indices(size)
-    return np.arange(start, stop + 1) % size if mixed else rows
+    return np.arange(start, stop + extra_rows) % size
 
 
-def _training_clips(sampler: Sampler, placement: Placement, mixed: bool, number: int) -> np.ndarray:
-    chosen = sampler.examples(number)
-    return chosen[_rows_read(len(chosen), placement.rows(len(chosen)), mixed)]
+def _clips_read(sampler: Sampler, placement: Placement, extra_rows: int, number: int) -> np.ndarray:
+    """Returns the clips that this worker reads for a training batch."""
+    clips = sampler.examples(number)
+    return clips[_with_extra_rows(placement.rows(len(clips)), len(clips), extra_rows)]
+
+
+class _CoveringOrder:
+    """Says which of the windows that cover some clips are in which batch.
+
+    Args:
+        owners: The clip of each window, in rising order.
+        request: Gives the batch size and this worker's placement.
+        by_clip: Whether all windows of a clip must go to one replica. Else they come in order.
+    """
+
+    def __init__(self, owners: np.ndarray, request: Request, *, by_clip: bool) -> None:
+        self._owners = owners
+        self._placement = request.placement
+        self._packed = None
+        if by_clip:
+            replicas = request.placement.replicas
+            self._packed = pack_by_clip(owners, replicas, divide_up(request.batch_size, replicas))
+            self.sampler = Sampler(self._packed.size, self._packed[0].size, seed=None)
+        else:
+            self.sampler = Sampler(len(owners), request.batch_size, seed=None)
+
+    def windows_in(self, number: int, rows: slice) -> np.ndarray:
+        """Returns the numbers of the windows in some rows of a batch, or `PADDING`."""
+        if self._packed is None:
+            return self.sampler.examples(number)[rows]
+        return self._packed[number].ravel()[rows]
+
+    def clips_read(self, number: int) -> np.ndarray:
+        """Returns the clips that this worker reads for a batch."""
+        numbers = self.windows_in(number, self._placement.rows(self.sampler.rows(number)))
+        return self._owners[numbers[numbers != PADDING]]
 
 
 class CoveringLoader(_ClipLoader):
-    """The windows that cover each clip. Unless `pooled`, each is an example of its own."""
+    """Loads the windows that cover each clip, in order, for validation and prediction.
+
+    Args:
+        clips: The clips to score.
+        request: What the trainer asked for.
+        pooled: Whether a clip's windows will be pooled. Otherwise each is an example of its own.
+    """
 
     def __init__(self, clips: Clips, request: Request, *, pooled: bool = True) -> None:
-        owners, self._starts = windows.cover(clips.lengths, clips.spec, not pooled)
-        placement, lanes = request.placement, None
-        sampler = Sampler(len(owners), request.batch_size, None)
-        if pooled and len(owners) > len(clips):
-            replicas = placement.replicas
-            lanes = windows.lanes(owners, replicas, -(-request.batch_size // replicas))
-            sampler = Sampler(lanes.size, lanes[0].size, None)
-
-        def windows_in(number: int, rows: slice) -> np.ndarray:
-            return (sampler.examples(number) if lanes is None else lanes[number].ravel())[rows]
-
-        def chosen(number: int) -> np.ndarray:
-            own = windows_in(number, placement.rows(sampler.rows(number)))
-            return owners[own[own >= 0]]
-
-        super().__init__(clips, request, sampler, chosen)
-        self.windows.remember(placement.local + 1)
-        self._owners, self._windows_in = owners, windows_in
-        self._last = None if lanes is None else np.append(owners[1:] != owners[:-1], True)
-        if lanes is not None:
+        self._cover = windows.cover(clips.lengths, clips.spec, every=not pooled)
+        owners = self._cover.clips
+        needs_pooling = pooled and len(owners) > len(clips)
+        self._order = _CoveringOrder(owners, request, by_clip=needs_pooling)
+        super().__init__(clips, request, AccessPlan(self._order.sampler, self._order.clips_read))
+        self._cutter.keep_recent_clips(request.placement.local + 1)
+        self._ends_clip = None  # For each window, whether it is the last of its clip.
+        if needs_pooling:
+            self._ends_clip = np.append(owners[1:] != owners[:-1], True)
             self.batch_spec = self.batch_spec._replace(
                 clip=tf.TensorSpec([None], tf.int64), last=tf.TensorSpec([None], tf.bool)
             )
 
     def load_stacked(self, numbers: range, rows: slice) -> Batch:
-        chosen = np.array([self._windows_in(number, rows) for number in numbers])
-        clips, real = self._owners[chosen], chosen >= 0
-        x = self.windows.at(np.where(real, clips, -1).ravel(), self._starts[chosen].ravel())
-        batch = self._marked(self._labelled(x, clips))
-        if self._last is None:
+        chosen = np.array([self._order.windows_in(number, rows) for number in numbers])
+        is_window = chosen != PADDING
+        # A row of padding has zeros as its values, and the last window's clip and labels.
+        clips = self._cover.clips[chosen]
+        starts = self._cover.starts[chosen].ravel()
+        values = self._cutter.cut_at(np.where(is_window, clips, PADDING).ravel(), starts)
+        batch = self._stack_with_labels(values, clips, starts)
+        if self._ends_clip is None:
             return batch
-        return batch._replace(clip=clips, last=self._last[chosen] & real)
+        return batch._replace(clip=clips, last=self._ends_clip[chosen] & is_window)

@@ -1,139 +1,199 @@
-"""tfloop's own sources, as the loop sees them: any batch can be made from its number."""
+"""The base classes of loaders, which make any batch from its number, and the loader of arrays."""
 
 import abc
 import dataclasses
 import zlib
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfloop.data.batch import Batch, map_present
+from tfloop.data.batch import Batch, Nested, map_present
 from tfloop.data.readers.local import Reader
+from tfloop.data.rounding import divide_up
 from tfloop.data.sampler import Placement, Sampler
 from tfloop.data.spec import DataSpec
+from tfloop.data.transforms.chain import TransformChain
 from tfloop.errors import InputError
-from tfloop.util import content_hashes
+from tfloop.util.content_hashes import content_hash
 
-_MOST_CHECKED = 256 << 20  # Bytes of an array.
-
-
-class Loader(abc.ABC):
-    """Makes this worker's share of each global batch, in NumPy."""
-
-    sampler: Sampler
-    placement: Placement
-    fingerprint: str  # Of the data; a resumed run must find the same.
-    batch_spec: Batch  # Of what `load` returns.
-    reader: Reader | None = None  # Of records.
-    parallel = False  # Whether batches are worth making on several cores.
-    row_bytes = 0
-    has_unknown_labels = False  # Whether some labels are.
-    spec: DataSpec | None = None  # Of clips.
-
-    def ids(self) -> list[str] | None:
-        """The names of the examples, if they have any."""
-        return None
-
-    def checksum(self) -> str | None:
-        """Of values that the fingerprint leaves out."""
-        return None
-
-    def load(self, number: int) -> Batch:
-        """This worker's share of batch `number`. Numbers run on into further passes."""
-        total = self.sampler.rows(number)
-        return self.load_rows(number, self.placement.rows(total))._replace(total=total)
-
-    @abc.abstractmethod
-    def load_rows(self, number: int, rows: slice) -> Batch:
-        """Some rows of the global batch `number`."""
-
-    def finish(self, loaded: tf.data.Dataset) -> tf.data.Dataset:
-        """Any further work on the loaded batches, as TensorFlow ops."""
-        return loaded
-
-
-class BundleLoader(Loader):
-    """Can make several batches of one size together, which is quicker for small ones."""
-
-    @abc.abstractmethod
-    def load_stacked(self, numbers: range, rows: slice) -> Batch:
-        """The same rows of each of these batches, with one more axis in front."""
-
-    def load_rows(self, number: int, rows: slice) -> Batch:
-        stacked = self.load_stacked(range(number, number + 1), rows)
-        return Batch(*(None if field is None else field[0] for field in stacked))
-
-    def load_bundle(self, numbers: range) -> Batch:
-        """As `load`, stacked."""
-        total = self.sampler.rows(numbers.start)
-        stacked = self.load_stacked(numbers, self.placement.rows(total))
-        return stacked._replace(total=np.full(len(numbers), total))
+# The first part of the arrays' checksum covers so many rows of each, and so many values of a row.
+_SAMPLED_ROWS = 16
+_SAMPLED_VALUES = 256
+# Its second part covers up to so many bytes of each array.
+_MOST_HASHED_BYTES = 256 << 20
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """What a trainer asks of a source."""
+    """What a trainer asks of a source of data, and what it knows that the source may need.
 
-    use: str  # "train", "evaluate" or "predict".
+    Attributes:
+        use: "train", "evaluate" or "predict".
+        batch_size: The size of a global batch.
+        seed: The seed of the order and the augmentation, or None for input order.
+        placement: Which rows of each batch this worker loads.
+        task: The name of the kind of labels that the trainer's task takes, if it says.
+        num_classes: How many classes that task has, if it says.
+        window: The length of the model's input, if that is fixed.
+        stored: The spec of the run in the trainer's folder, if there is one.
+        ignore_label: The value that the task takes for an unknown label. By default it is NaN.
+    """
+
+    use: str
     batch_size: int
     seed: int | None
     placement: Placement
     task: str | None
     num_classes: int | None
-    window: int | None  # The length of the model's input, if that is fixed.
-    stored: DataSpec | None  # That of the run in the trainer's folder.
-    ignore_label: float | None = None  # For unknown labels; else they are NaN.
+    window: int | None
+    stored: DataSpec | None
+    ignore_label: float | None = None
+
+
+class Loader(abc.ABC):
+    """Makes this worker's share of each global batch, in NumPy. Any thread may call it.
+
+    Attributes:
+        sampler: Says which examples are in which batch.
+        placement: Says which rows of a batch are this worker's.
+        fingerprint: A short text about the data, which a resumed run must find unchanged.
+        batch_spec: The tensor specs of what `load_rows` returns.
+        transforms: What has yet to be done to a loaded batch, on the devices.
+        reader: What gives the bytes, if the data is in records.
+        parallel: Whether batches are worth making on several cores.
+        row_bytes: About how much memory a row takes, or 0 if that is not known.
+        has_unknown_labels: Whether the data marks some of its labels as unknown.
+        spec: How the clips are read, if the data is clips.
+    """
+
+    sampler: Sampler
+    placement: Placement
+    fingerprint: str
+    batch_spec: Batch
+    transforms = TransformChain()
+    reader: Reader | None = None
+    parallel = False
+    row_bytes = 0
+    has_unknown_labels = False
+    spec: DataSpec | None = None
+
+    def ids(self) -> list[str] | None:
+        """Returns the names of the examples, or None if they have none."""
+        return None
+
+    def checksum(self) -> str | None:
+        """Returns a checksum of the values that the fingerprint leaves out, if it leaves any."""
+        return None
+
+    def load(self, number: int) -> Batch:
+        """Returns this worker's share of a batch. The numbers run on into further passes."""
+        total = self.sampler.rows(number)
+        batch = self.load_rows(number, self.placement.rows(total))
+        return batch._replace(total=total)
+
+    @abc.abstractmethod
+    def load_rows(self, number: int, rows: slice) -> Batch:
+        """Returns some rows of a global batch, and any extra rows that the transforms need."""
+
+    def finish(self, loaded: tf.data.Dataset) -> tf.data.Dataset:
+        """Adds any further work on the loaded batches, as TensorFlow ops on the host."""
+        return loaded
+
+
+class BundleLoader(Loader):
+    """A loader that can make several batches of one size at once, which is quicker if small."""
+
+    @abc.abstractmethod
+    def load_stacked(self, numbers: range, rows: slice) -> Batch:
+        """Returns the same rows of each of these batches, stacked on a new first axis."""
+
+    def load_rows(self, number: int, rows: slice) -> Batch:
+        stacked = self.load_stacked(range(number, number + 1), rows)
+        return Batch(*[None if field is None else field[0] for field in stacked])
+
+    def load_bundle(self, numbers: range) -> Batch:
+        """Returns what `load` would for each of these batches, stacked on a new first axis."""
+        total = self.sampler.rows(numbers.start)
+        stacked = self.load_stacked(numbers, self.placement.rows(total))
+        return stacked._replace(total=np.full(len(numbers), total))
 
 
 class ArrayLoader(Loader):
-    """Gathers whole batches from arrays, which are neither copied nor put into a graph."""
+    """Gathers batches from a user's arrays, which are neither copied nor put into a graph."""
 
     def __init__(
         self, arrays: Batch, batch_size: int, seed: int | None, placement: Placement
     ) -> None:
-        self._arrays = Batch(*(as_arrays(field) for field in arrays))
-        leaves = self._leaves = [leaf for leaf in tf.nest.flatten(self._arrays) if leaf is not None]
-        lengths = [len(leaf) if leaf.ndim else 0 for leaf in leaves]
-        if len(set(lengths)) != 1 or not lengths[0]:
-            shapes = ", ".join(str(leaf.shape) for leaf in leaves)
-            raise InputError(f"The arrays need one row per example each, but are {shapes}.")
-        self.sampler, self.placement = Sampler(lengths[0], batch_size, seed), placement
-        self.fingerprint = f"{lengths[0]} examples"
-        self.batch_spec = map_present(
-            lambda array: tf.TensorSpec([None, *array.shape[1:]], dtype_of(array)), self._arrays
-        )
+        self._arrays = batch_of_arrays(arrays)
+        self._leaves = [leaf for leaf in tf.nest.flatten(self._arrays) if leaf is not None]
+        examples = _count_examples(self._leaves)
+        self.sampler = Sampler(examples, batch_size, seed)
+        self.placement = placement
+        self.fingerprint = f"{examples} examples"
+        self.batch_spec = map_present(_spec_of_rows, self._arrays)
 
     def checksum(self) -> str:
-        """Of a few values, as in format 1; then of all rows, or as many as are quickly read."""
-        few = (row for a in self._leaves for row in a[:: -(-len(a) // 16)])
-        first = zlib.crc32(
-            "".join(repr(np.asarray(row).flat[:256].tolist()) for row in few).encode()
-        )
-        rows = (a[:: 1 + a.nbytes // _MOST_CHECKED] for a in self._leaves)
-        return f"{first:08x}-{content_hashes.content_hash(rows)}"
+        """Returns a checksum of the arrays, in two parts.
+
+        The first covers a few values, and is all that runs of format 1 stored. The second covers
+        all rows, or as many as are quickly read.
+        """
+        sampled_text = ""
+        for array in self._leaves:
+            for row in array[:: divide_up(len(array), _SAMPLED_ROWS)]:
+                sampled_text += repr(np.asarray(row).flat[:_SAMPLED_VALUES].tolist())
+        hashed_rows = [array[:: 1 + array.nbytes // _MOST_HASHED_BYTES] for array in self._leaves]
+        return f"{zlib.crc32(sampled_text.encode()):08x}-{content_hash(hashed_rows)}"
 
     def load_rows(self, number: int, rows: slice) -> Batch:
-        chosen = self.sampler.examples(number)[rows]
-        return map_present(lambda array: array[chosen], self._arrays)
+        examples = self.sampler.examples(number)[rows]
+        return map_present(lambda array: array[examples], self._arrays)
 
 
-def as_arrays(field: Any) -> Any:
+def _count_examples(arrays: list[np.ndarray]) -> int:
+    """Returns how many rows the arrays have, having checked that they agree and have some."""
+    lengths = {len(array) if array.ndim else 0 for array in arrays}
+    if len(lengths) != 1 or 0 in lengths:
+        shapes = ", ".join(str(array.shape) for array in arrays)
+        raise InputError(f"The arrays need one row per example each, but are {shapes}.")
+    return lengths.pop()
+
+
+def _spec_of_rows(array: np.ndarray) -> tf.TensorSpec:
+    """Returns the spec of any number of an array's rows."""
+    return tf.TensorSpec([None, *array.shape[1:]], dtype_of(array))
+
+
+def batch_of_arrays(batch: Batch) -> Batch:
+    """Returns a user's batch with NumPy arrays in place of its lists, tensors and the like."""
+    return Batch(*[_as_arrays(field) for field in batch])
+
+
+def _as_arrays(field: Nested) -> Nested:
+    """Returns one field of a batch as an array, or as tuples and dicts of arrays."""
     if field is None:
         return None
     if isinstance(field, dict):
-        return {key: as_arrays(value) for key, value in field.items()}
-    # A list is several inputs if it holds arrays, and else the rows of one.
-    if isinstance(field, tuple) or (
-        isinstance(field, list) and field and np.ndim(field[0]) and hasattr(field[0], "shape")
-    ):
-        return tuple(as_arrays(part) for part in field)
+        return {key: _as_arrays(value) for key, value in field.items()}
+    if isinstance(field, tuple) or _is_list_of_arrays(field):
+        return tuple(_as_arrays(part) for part in field)
     return np.asarray(field)
 
 
+def _is_list_of_arrays(field: Nested) -> bool:
+    """Returns whether this is a list of several inputs, and not a list of the rows of one."""
+    if not isinstance(field, list) or not field:
+        return False
+    return np.ndim(field[0]) > 0 and hasattr(field[0], "shape")
+
+
 def dtype_of(array: np.ndarray) -> tf.DType:
-    if array.dtype.kind in "SU" or isinstance(array.flat[0] if array.size else 0, str | bytes):
+    """Returns the type that an array's values have in a batch. float64 becomes float32."""
+    has_text_objects = array.size > 0 and isinstance(array.flat[0], str | bytes)
+    if array.dtype.kind in "SU" or has_text_objects:
         return tf.string
     if array.dtype.kind == "O":
         raise InputError("An array holds Python objects. Pad its rows to one length.")
-    return tf.float32 if array.dtype == np.float64 else tf.as_dtype(array.dtype)
+    if array.dtype == np.float64:
+        return tf.float32
+    return tf.as_dtype(array.dtype)

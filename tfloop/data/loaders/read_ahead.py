@@ -2,75 +2,126 @@
 
 import threading
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from tfloop.data.batch import Batch
 from tfloop.data.loaders.loader import BundleLoader, Loader
 from tfloop.data.readers.local import WAITING_BATCHES
+from tfloop.data.rounding import divide_up
 from tfloop.util.cores import available_cores
 from tfloop.util.pools import Pool
 
 _MOST_THREADS = 32
-_MOST_BYTES = 512 << 20  # In the batches under way.
-_BUNDLE_BYTES, _MOST_BUNDLED = 2 << 20, 16
+_MOST_BYTES = 512 << 20  # In all the batches that are under way.
+
+# Batches are stacked if at least `_LEAST_BUNDLED` of them fit in `_BUNDLE_BYTES`.
+_BUNDLE_BYTES = 2 << 20
+_LEAST_BUNDLED = 4
+_MOST_BUNDLED = 16
+
+
+class BundlePlace(NamedTuple):
+    """Where a batch is: the number of its bundle, and how many batches come before it there."""
+
+    bundle: int
+    offset: int
 
 
 class ReadAhead:
-    """Gives a loader's batches in numbered parcels.
+    """Gives a loader's batches in numbered bundles, and begins the next ones meanwhile.
 
-    A parcel is one batch or, if `bundled`, a stack of small ones. The last batch of a pass may be
-    of another size, so it is always alone.
+    A bundle is a stack of small batches, or else just one batch. The last batch of a pass may be of
+    another size, so it is always a bundle by itself. The numbers run on into further passes.
+
+    Attributes:
+        stacked: Whether bundles are stacks, with one more axis in front than a batch.
+        bundles_per_pass: How many bundles a pass has.
     """
 
     def __init__(self, loader: Loader) -> None:
-        self._loader, self._lock = loader, threading.Lock()
-        self._coming: dict[int, Future[Batch]] = {}
+        self._loader = loader
+        self._lock = threading.Lock()
+        self._begun: dict[int, Future[Batch]] = {}
         self._pool = Pool(_MOST_THREADS, "tfloop-batch")
+
         rows = loader.placement.rows(loader.sampler.rows(0))
-        size = max(loader.row_bytes * (rows.stop - rows.start), 1)
-        fitting = _BUNDLE_BYTES // size if isinstance(loader, BundleLoader) else 1
-        self._per_parcel = min(fitting, _MOST_BUNDLED) if fitting > 3 and not loader.parallel else 1
-        self._most_parcels = max(1, min(_MOST_BYTES // (size * self._per_parcel), _MOST_THREADS))
+        batch_bytes = max(loader.row_bytes * (rows.stop - rows.start), 1)
+        self._bundle_size = _batches_per_bundle(loader, batch_bytes)
+        bundles_that_fit = _MOST_BYTES // (batch_bytes * self._bundle_size)
+        self._most_at_once = max(1, min(bundles_that_fit, _MOST_THREADS))
         # One more than the cores, so that none idles while a batch is handed over.
         self._threads = available_cores() + 1 if loader.parallel else 1
         self._full_batches = loader.sampler.batches - 1
-        self.bundled = self._per_parcel > 1
-        self.parcels = -(-self._full_batches // self._per_parcel) + 1  # In a pass.
+        self.stacked = self._bundle_size > 1
+        self.bundles_per_pass = divide_up(self._full_batches, self._bundle_size) + 1
 
-    def locate(self, number: int) -> tuple[int, int]:
-        """The parcel that holds a batch, and the batch's place in it."""
-        lap, place = divmod(number, self._full_batches + 1)
-        parcel, inside = (
-            divmod(place, self._per_parcel) if place < self._full_batches else (self.parcels - 1, 0)
-        )
-        return lap * self.parcels + parcel, inside
+    def locate(self, number: int) -> BundlePlace:
+        """Returns where the batch with this number is."""
+        pass_number, place = divmod(number, self._full_batches + 1)
+        bundles_before = pass_number * self.bundles_per_pass
+        if place == self._full_batches:
+            return BundlePlace(bundles_before + self.bundles_per_pass - 1, offset=0)
+        bundle, offset = divmod(place, self._bundle_size)
+        return BundlePlace(bundles_before + bundle, offset)
 
-    def take(self, parcel: int) -> Batch:
-        """Those after it are begun too, as far as the loader has any."""
-        loader, reader = self._loader, self._loader.reader
-        waiting = min(WAITING_BATCHES, reader.at_once) if reader and reader.waits else 1
-        count = min(max(self._threads, waiting), self._most_parcels)
-        stop = parcel + count
-        if loader.sampler.seed is None:
-            stop = min(stop, self.parcels)
+    def take(self, bundle: int) -> Batch:
+        """Returns a bundle once it is ready, having begun those that follow it."""
+        at_once = self._bundles_at_once()
+        reader = self._loader.reader
         if reader:
-            reader.expect(self._numbers(parcel).start, count * self._per_parcel)
+            reader.expect(self._batch_numbers(bundle).start, at_once * self._bundle_size)
         with self._lock:
-            for stale in [n for n in self._coming if not 0 <= n - parcel < _MOST_THREADS]:
-                self._coming.pop(stale).cancel()
-            for coming in range(parcel, stop) if count > 1 else ():
-                if coming not in self._coming:
-                    self._coming[coming] = self._pool.submit(self._load, coming)
-            begun = self._coming.pop(parcel, None)
-        return begun.result() if begun else self._load(parcel)
+            self._cancel_far_from(bundle)
+            if at_once > 1:
+                self._begin(bundle, at_once)
+            future = self._begun.pop(bundle, None)
+        if future is None:
+            return self._load(bundle)
+        return future.result()
 
-    def _numbers(self, parcel: int) -> range:
-        lap, place = divmod(parcel, self.parcels)
-        first = min(place * self._per_parcel, self._full_batches)
-        start = lap * (self._full_batches + 1) + first
-        return range(start, start + max(1, min(self._per_parcel, self._full_batches - first)))
+    def _bundles_at_once(self) -> int:
+        """Returns how many bundles should be under way, which is more while reads wait."""
+        wanted = self._threads
+        reader = self._loader.reader
+        if reader and reader.waits:
+            wanted = max(wanted, min(WAITING_BATCHES, reader.at_once))
+        return min(wanted, self._most_at_once)
 
-    def _load(self, parcel: int) -> Batch:
-        loader, numbers = self._loader, self._numbers(parcel)
-        if self.bundled and isinstance(loader, BundleLoader):
-            return loader.load_bundle(numbers)
-        return loader.load(numbers.start)
+    def _cancel_far_from(self, bundle: int) -> None:
+        """Drops the bundles that were begun for another place in the data than this."""
+        for begun in list(self._begun):
+            if not bundle <= begun < bundle + _MOST_THREADS:
+                self._begun.pop(begun).cancel()
+
+    def _begin(self, first: int, count: int) -> None:
+        """Hands `count` bundles to the threads, unless they have them already."""
+        stop = first + count
+        if self._loader.sampler.seed is None:  # Data in input order has only one pass.
+            stop = min(stop, self.bundles_per_pass)
+        for bundle in range(first, stop):
+            if bundle not in self._begun:
+                self._begun[bundle] = self._pool.submit(self._load, bundle)
+
+    def _batch_numbers(self, bundle: int) -> range:
+        """Returns the numbers of the batches in a bundle."""
+        pass_number, place = divmod(bundle, self.bundles_per_pass)
+        first_in_pass = min(place * self._bundle_size, self._full_batches)
+        count = max(1, min(self._bundle_size, self._full_batches - first_in_pass))
+        first = pass_number * (self._full_batches + 1) + first_in_pass
+        return range(first, first + count)
+
+    def _load(self, bundle: int) -> Batch:
+        numbers = self._batch_numbers(bundle)
+        if self.stacked and isinstance(self._loader, BundleLoader):
+            return self._loader.load_bundle(numbers)
+        return self._loader.load(numbers.start)
+
+
+def _batches_per_bundle(loader: Loader, batch_bytes: int) -> int:
+    """Returns how many batches of this size are best made together."""
+    if not isinstance(loader, BundleLoader) or loader.parallel:
+        return 1
+    fitting = _BUNDLE_BYTES // batch_bytes
+    if fitting < _LEAST_BUNDLED:
+        return 1
+    return min(fitting, _MOST_BUNDLED)

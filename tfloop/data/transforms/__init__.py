@@ -1,0 +1,1 @@
+"""Transforms, which augment training batches: drawn on the host, and applied on the devices."""

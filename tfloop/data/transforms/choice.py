@@ -1,0 +1,22 @@
+"""Which transforms the settings ask for."""
+
+from tfloop.data.settings import DataSettings
+from tfloop.data.spec import DataSpec
+from tfloop.data.transforms.base import Transform
+from tfloop.data.transforms.gain import Gain
+from tfloop.data.transforms.mixup import Mixup
+from tfloop.data.transforms.spec_augment import SpecAugmentDraws
+from tfloop.errors import InputError
+
+
+def training_transforms(settings: DataSettings, spec: DataSpec) -> list[Transform]:
+    """Returns the transforms for training on clips of this spec, in the order of applying them."""
+    transforms: list[Transform] = []
+    if settings.gain_db:
+        if spec.schema.kind != "waveform":
+            raise InputError("gain_db is for waveforms, but the records hold features.")
+        transforms.append(Gain(settings.gain_db))
+    if settings.mixup:
+        transforms.append(Mixup(settings.mixup))
+    transforms.append(SpecAugmentDraws())
+    return transforms

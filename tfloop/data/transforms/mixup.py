@@ -1,0 +1,43 @@
+"""Mixup."""
+
+import dataclasses
+
+import numpy as np
+import tensorflow as tf
+
+from tfloop.data.batch import Batch
+from tfloop.data.transforms.base import SharedDraws, Transform, by_row
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixup(Transform):
+    """Blends each example, and its labels, with the next one in the global batch.
+
+    A label that is unknown in either example is NaN, and so is unknown in the blend.
+
+    Attributes:
+        alpha: Both parameters of the beta distribution from which the shares are drawn.
+    """
+
+    alpha: float
+
+    changes_labels = True
+    extra_rows = 1
+    # A beta takes any number of outputs, so nothing can follow this part of the stream.
+    shared_draws = SharedDraws(start=13, length=0)
+
+    def plan(self, random: np.random.Generator, size: int) -> np.ndarray:
+        """Returns the share of the next example in each blend, which is at most a half."""
+        shares = random.beta(self.alpha, self.alpha, size).astype(np.float32)
+        return np.minimum(shares, 1 - shares)
+
+    def apply(self, batch: Batch, plan: tf.Tensor) -> Batch:
+        shares = plan[:-1]
+        return batch._replace(x=_blend(batch.x, shares), y=_blend(batch.y, shares))
+
+
+def _blend(rows: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
+    """Returns each row but the last, moved towards the next row by its share."""
+    current = rows[:-1]
+    following = rows[1:]
+    return (following - current) * by_row(shares, like=rows) + current
