@@ -1,6 +1,7 @@
 """The base class of all transforms."""
 
 import abc
+import functools
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -50,9 +51,9 @@ class Transform(abc.ABC):
     needs_floats: ClassVar[bool] = True
     shared_draws: ClassVar[SharedDraws | None] = None
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
-        """The name that picks this transform's random stream. No two in a chain may share one."""
+        """The name that picks the random stream. It is the class's name, unless another is set."""
         return type(self).__name__
 
     @abc.abstractmethod
