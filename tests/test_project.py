@@ -180,6 +180,11 @@ def test_the_flag_reference_is_current():
     assert (ROOT / "docs" / "flags.md").read_text() == FLAGS["page"](), "run `make docs`"
 
 
+def test_the_types_of_the_keywords_are_current():
+    written = (ROOT / "tfloop" / "settings" / "keywords.py").read_text()
+    assert written == FLAGS["keywords_module"](), "run `make docs`"
+
+
 def page_case(page):
     slow = page.name in ("porting.md", "tutorial.md")
     return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * slow)

@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from tfloop.cluster.strategy import make_strategy
     from tfloop.experiment.preparation import prepare_data
     from tfloop.experiment.run import Run
-    from tfloop.experiment.stored.model_loading import load_model
+    from tfloop.experiment.stored.load_model import load_model
     from tfloop.loop.state.parameter_groups import ParameterGroup
     from tfloop.loop.trainer import Trainer
     from tfloop.tasks import (
@@ -52,30 +52,30 @@ if TYPE_CHECKING:
     )
     from tfloop.tracking.callback import Callback
 else:
-    __getattr__ = lazy.exports(
-        __name__,
-        {
-            **{n: f"tfloop.{n}" for n in ("audio", "callbacks", "data", "metrics", "schedules")},
-            **dict.fromkeys(
-                (
-                    "Binary",
-                    "MultiClass",
-                    "MultiLabel",
-                    "MultiTask",
-                    "Regression",
-                    "Task",
-                    "TokenPrediction",
-                ),
-                "tfloop.tasks",
-            ),
-            "Callback": "tfloop.tracking.callback",
-            "ParameterGroup": "tfloop.loop.state.parameter_groups",
-            "Run": "tfloop.experiment.run",
-            "prepare_data": "tfloop.experiment.preparation",
-            "Trainer": "tfloop.loop.trainer",
-            "load_model": "tfloop.experiment.stored.model_loading",
-            "make_strategy": "tfloop.cluster.strategy",
-        },
-    )
-    if sys.modules.get("keras"):  # Then it costs nothing to let Keras load tfloop's layers.
+    # Each name is imported when it is first used, so that `--help` does not wait for TensorFlow.
+    _MODULE_OF_NAME = {
+        "audio": "tfloop.audio",
+        "callbacks": "tfloop.callbacks",
+        "data": "tfloop.data",
+        "metrics": "tfloop.metrics",
+        "schedules": "tfloop.schedules",
+        "Binary": "tfloop.tasks",
+        "MultiClass": "tfloop.tasks",
+        "MultiLabel": "tfloop.tasks",
+        "MultiTask": "tfloop.tasks",
+        "Regression": "tfloop.tasks",
+        "Task": "tfloop.tasks",
+        "TokenPrediction": "tfloop.tasks",
+        "Callback": "tfloop.tracking.callback",
+        "ParameterGroup": "tfloop.loop.state.parameter_groups",
+        "Trainer": "tfloop.loop.trainer",
+        "Run": "tfloop.experiment.run",
+        "load_model": "tfloop.experiment.stored.load_model",
+        "prepare_data": "tfloop.experiment.preparation",
+        "make_strategy": "tfloop.cluster.strategy",
+    }
+    __getattr__ = lazy.exports(__name__, _MODULE_OF_NAME)
+    # Keras can load a file with tfloop's layers only once those are imported. If Keras is loaded
+    # already, that costs nothing.
+    if sys.modules.get("keras"):
         __getattr__("audio")

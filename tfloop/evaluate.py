@@ -2,7 +2,7 @@
 
     python -m tfloop.evaluate --model_dir=runs/first --files='data/test-*.tfrecord'
 
-It gives exact macro and micro figures with 95% bootstrap intervals, a table per class, and
+It gives exact macro and micro metrics with 95% bootstrap intervals, a table per class, and
 report.html. Thresholds that were tuned on the validation data are applied too.
 """
 

@@ -21,7 +21,7 @@ from support import PRETRAINED, RATE, example, job, rows_of, tone, write_records
 
 import tfloop
 from tfloop import InputError
-from tfloop.experiment.training import embedding_cache
+from tfloop.experiment.training.backbone import embedding_cache
 
 WHISPER, COMMIT = PRETRAINED / "whisper", "0123456789" * 4
 RANDOM = np.random.default_rng(0)

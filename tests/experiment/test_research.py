@@ -23,7 +23,7 @@ from tfloop.analysis import comparison
 from tfloop.analysis.scores import Scores
 from tfloop.data.clips import folds, opening
 from tfloop.data.settings import DataSettings
-from tfloop.experiment import settings as settings
+from tfloop.experiment import settings
 from tfloop.experiment.training import rate_finder
 
 LABELS = np.arange(90) % 3
@@ -263,7 +263,7 @@ def test_schedules_and_their_floor(more, rates, data, tmp_path):
 
 
 def test_every_optimizer_of_keras_has_its_name(data, tmp_path):
-    from tfloop.experiment.training import defaults
+    from tfloop.experiment.training import optimizers
     from tfloop.settings.options import options_of
 
     base, wrappers = (
@@ -276,7 +276,7 @@ def test_every_optimizer_of_keras_has_its_name(data, tmp_path):
     names = options_of(settings.TrainSettings)["optimizer"].choices
     for kind in kinds - wrappers:
         name = next(name for name in names if name.replace("_", "") == kind.lower())
-        made = defaults.optimizer_at(settings.TrainSettings(optimizer=name, weight_decay=0.1), 0.1)
+        made = optimizers.make_optimizer(optimizers.OptimizerSettings(name, 0.9, 0.1), 0.1)
         assert type(made).__name__ == kind
     job("train", *flags(data, f"--model_dir={tmp_path}", "--optimizer=RMSprop"))
     assert rows_of(tmp_path)[-1]["accuracy"] > 0.6

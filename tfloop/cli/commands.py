@@ -1,91 +1,154 @@
-"""Each command: a call of the Python API with the parsed flags, and what it prints."""
+"""Each command: one call with the parsed settings, and what is printed of the result.
+
+The modules that need TensorFlow are imported inside the commands, after the flags are checked.
+"""
 
 import contextlib
 import json
 import sys
-from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, TextIO
 
 from tfloop import storage
+from tfloop.corpus.settings import PrepareSettings
 from tfloop.errors import RunError, log
-from tfloop.experiment.run import Run
+from tfloop.experiment.settings import (
+    CompareSettings,
+    DescribeSettings,
+    EvaluateSettings,
+    ExportSettings,
+    FindLrSettings,
+    PredictSettings,
+    ScoreSettings,
+    TrainSettings,
+)
+from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.experiment.training import preflight
-from tfloop.storage.files import strict_json, write_text
+from tfloop.experiment.user_code import Objects
+from tfloop.settings import options
+from tfloop.storage import files
+
+if TYPE_CHECKING:
+    from tfloop.experiment.inference.predictions import Embeddings, Predictions
+    from tfloop.experiment.stored.load_predictor import StoredPredictor
 
 
-def train(settings: Any) -> None:
-    # An empty value also takes back the callbacks that the run had.
-    Run.train(**{**asdict(settings), "callbacks": settings.callbacks or ""})
+def train(settings: TrainSettings) -> None:
+    """Trains or continues a run."""
+    preflight.train(settings, Objects())
 
 
-def find_lr(settings: Any) -> None:
-    preflight.find_rate(settings)
+def find_lr(settings: FindLrSettings) -> None:
+    """Prints the suggested learning rate as a flag, on the last line."""
+    rate = preflight.find_rate(settings)
+    if rate is not None:
+        print(f"--learning_rate={rate:.2g}")
 
 
-def compare(settings: Any) -> None:
-    from tfloop.experiment.inference import comparing
-    from tfloop.report import comparison_page
+def prepare(settings: PrepareSettings) -> None:
+    """Turns recordings and their labels into TFRecords."""
+    from tfloop.experiment import preparation
 
-    with contextlib.redirect_stdout(sys.stderr):  # As for `evaluate`.
-        a, b, found = comparing.compare(settings)
-    if settings.json:
-        figures = {name: json.loads(strict_json(d._asdict())) for name, d in found.metrics.items()}
-        print(json.dumps(figures))
-    else:
-        print(comparison_page.text(a, b, found))
-    with storage.output(settings.report) as path:
-        write_text(path, comparison_page.render(a, b, found))
-    print(f"Page: {settings.report}", file=sys.stderr if settings.json else sys.stdout)
+    preparation.run(settings)
 
 
-def prepare(settings: Any) -> None:
-    from tfloop.experiment.preparation import prepare_data
-
-    prepare_data(**asdict(settings))
-
-
-def describe(settings: Any) -> None:
+def describe(settings: DescribeSettings) -> None:
+    """Prints what TFRecords hold."""
     from tfloop.experiment import data_description
 
-    data_description.run(settings)
+    data_description.describe(settings)
 
 
-def evaluate(settings: Any) -> None:
+def evaluate(settings: EvaluateSettings) -> None:
+    """Prints a run's metrics on some files, and writes its report."""
+    from tfloop.experiment.inference import evaluating
     from tfloop.experiment.stored.run_report import TUNED_HERE
     from tfloop.report import tables
 
-    run = Run(settings.model_dir)
-    # A user's model file may print, and stdout may be promised to the JSON object.
-    with contextlib.redirect_stdout(sys.stderr):
-        result = run.evaluate(settings.files, **asdict(settings))
+    with _stdout_kept_clean():
+        predictor = _load_predictor(settings)
+        result = evaluating.evaluate(predictor, settings)
     if settings.json:
-        print(strict_json(result))
+        print(files.strict_json(result))
+    elif result.evaluation:
+        print(tables.summary_text(result.evaluation))
     else:
-        print(tables.summary_text(result.assessment) if result.assessment else tables.plain(result))
-    remarks = sys.stderr if settings.json else sys.stdout
+        print(tables.plain(result))
+
+    remarks = _stream_for_remarks(settings.json)
     if result.scored_on.endswith(TUNED_HERE):
         print("The thresholds were tuned on these clips: f1_tuned is optimistic.", file=remarks)
+    run = predictor.run
     try:
-        print(f"Report: {settings.report or run.report(result)}", file=remarks)
+        report = settings.report or evaluating.write_report(run.refreshed(), result, output=None)
+        print(f"Report: {report}", file=remarks)
     except RunError:
-        log.warning(f"Cannot write the report in {run.model_dir}. --report gives it another place.")
+        log.warning(f"Cannot write the report in {run.place}. --report gives it another place.")
 
 
-def predict(settings: Any) -> None:
-    output = settings.output or "-"
-    run, flags = Run(settings.model_dir), asdict(settings) | {"output": output}
-    result = (run.embed if settings.embeddings else run.predict)(settings.files, **flags)
-    if output != "-":
-        done, rows = "Embedded" if settings.embeddings else "Scored", len(result.ids)
-        print(f"{done} {rows:,} {'clips' if result.spans is None else 'windows'}: {output}")
+def compare(settings: CompareSettings) -> None:
+    """Prints how far two sides differ, and writes the page of the comparison."""
+    from tfloop.experiment.inference import comparing
+    from tfloop.report import comparison_page
+
+    with _stdout_kept_clean():
+        side_a, side_b, comparison = comparing.compare(settings)
+    if settings.json:
+        differences = {}
+        for name, difference in comparison.metrics.items():
+            differences[name] = json.loads(files.strict_json(difference._asdict()))
+        print(json.dumps(differences))
+    else:
+        print(comparison_page.text(side_a, side_b, comparison))
+    with storage.output(settings.report) as path:
+        files.write_text(path, comparison_page.render(side_a, side_b, comparison))
+    print(f"Page: {settings.report}", file=_stream_for_remarks(settings.json))
 
 
-def export(settings: Any) -> None:
+def predict(settings: PredictSettings) -> None:
+    """Writes a run's scores, events or embeddings for some files; by default to stdout."""
+    from tfloop.experiment.inference import predicting
+
+    settings = options.with_defaults(settings, {"output": "-"})
+    with _stdout_kept_clean():
+        predictor = _load_predictor(settings)
+    if settings.embeddings:
+        verb = "Embedded"
+        result: Embeddings | Predictions = predicting.embed(predictor, settings)
+    else:
+        verb = "Scored"
+        result = predicting.predict(predictor, settings)
+    if settings.output != "-":
+        rows = "clips" if result.spans is None else "windows"
+        print(f"{verb} {len(result.ids):,} {rows}: {settings.output}")
+
+
+def export(settings: ExportSettings) -> None:
+    """Writes a run's model for use without tfloop."""
     import tensorflow as tf
 
-    from tfloop.experiment.inference.exporting import notes_of
+    from tfloop.experiment.inference import export_destination, exporting
 
-    with contextlib.suppress(RuntimeError):  # Unless TensorFlow has started, leave the GPUs alone.
+    # An export needs no GPU. TensorFlow refuses to hide them once it has started.
+    with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices([], "GPU")
-    output = Run(settings.model_dir).export(**asdict(settings))
-    print(f"Wrote {output}, with its classes, rate and thresholds in {notes_of(output)}.")
+    output = exporting.export(StoredRun.at(settings.model_dir), settings)
+    metadata = export_destination.metadata_path(output)
+    print(f"Wrote {output}, with its classes, rate and thresholds in {metadata}.")
+
+
+def _load_predictor(settings: ScoreSettings) -> "StoredPredictor":
+    from tfloop.cluster.strategy import local_strategy
+    from tfloop.experiment.stored.load_predictor import StoredPredictor
+
+    run = StoredRun.at(settings.model_dir)
+    return StoredPredictor(run, settings.weights, local_strategy(settings.cpu_replicas))
+
+
+def _stdout_kept_clean() -> contextlib.AbstractContextManager[object]:
+    """Sends what a user's model file prints to stderr, since a program may be reading stdout."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
+def _stream_for_remarks(prints_json: bool) -> TextIO:
+    """Returns stdout, unless that is promised to one JSON object."""
+    return sys.stderr if prints_json else sys.stdout

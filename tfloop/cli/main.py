@@ -1,4 +1,4 @@
-"""What every command shares: flags in, one function called, an exit status out."""
+"""What every command shares: it parses flags, calls one function, and exits with a status."""
 
 import faulthandler
 import importlib
@@ -8,52 +8,94 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn, TextIO
 
 from tfloop.cli import manual
 from tfloop.errors import InputError, Interrupted, RunError, log, without_passwords
 from tfloop.settings import parser
 from tfloop.util import startup, terminal
 
-_SECONDS_AFTER_FAILURE, _SECONDS_TO_EXIT = 5, 120
+_HELP_FLAGS = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
+
+# The exit statuses. The last two are a shell's for SIGINT and SIGPIPE.
+_DONE = 0
+_FAILED = 1
+_BAD_INPUT = 2
+_STOPPED_AFTER_SAVING = 75
+_QUIT = 130
+_READER_LEFT = 141
+
+# How long the process may take to end, after a failure and otherwise.
+_SECONDS_AFTER_FAILURE = 5
+_SECONDS_TO_EXIT = 120
 
 
 def run(
     introduction: str | None,
-    kind: Any,
-    name: str,
+    settings_class: type,
+    command_name: str,
     *,
     tensorflow: bool = False,
     earlier: parser.Earlier | None = None,
 ) -> NoReturn:
-    """Parses the command line into `kind` and calls the function `name` in `commands`.
+    """Runs a command with the flags on the command line, and ends the process.
 
-    One that does not ask for `tensorflow` loads it itself, after its quick checks.
+    Args:
+        introduction: The text above the flags in `--help`.
+        settings_class: The dataclass of the command's flags.
+        command_name: The function in `commands` that does the work.
+        tensorflow: Whether to load TensorFlow first. Otherwise the command does, after its checks.
+        earlier: Gives defaults from the run that the command would continue.
     """
     argv = sys.argv[1:]
-    if {"--help", "-h", "-help", "--helpfull", "--helpshort"} & set(argv):
-        print(manual.help_text(introduction or "", kind))
-        sys.exit(0)
+    if _HELP_FLAGS.intersection(argv):
+        print(manual.help_text(introduction or "", settings_class))
+        sys.exit(_DONE)
     _set_up_output()
     startup.quiet = True
 
     def command() -> None:
-        settings = parser.parse(kind, argv, earlier)
+        settings: object = parser.parse(settings_class, argv, earlier)
         if tensorflow:
             startup.load_tensorflow()
-        getattr(importlib.import_module("tfloop.cli.commands"), name)(settings)
+        commands = importlib.import_module("tfloop.cli.commands")
+        getattr(commands, command_name)(settings)
 
-    _leave(_status_of(command))
+    _exit(_exit_status_of(command))
 
 
-def _leave(status: int) -> NoReturn:
-    """Ends the process for certain: a job that hangs at its exit keeps its GPUs."""
+def _exit_status_of(command: Callable[[], None]) -> int:
+    """Runs a command, prints the cause of any failure, and returns the exit status."""
+    try:
+        command()
+    except InputError as error:
+        _print_error(f"Error: {error}")
+        return _BAD_INPUT
+    except Interrupted as error:
+        _print_error(str(error))
+        return _STOPPED_AFTER_SAVING
+    except BrokenPipeError:  # As in `predict | head`.
+        _discard_output(sys.stdout)
+        return _READER_LEFT
+    except (RunError, OSError) as error:
+        _print_error(f"Error: {error}")
+        return _FAILED
+    except KeyboardInterrupt:
+        _print_error("Quit.")
+        return _QUIT
+    except Exception:
+        _print_error(traceback.format_exc())
+        return _FAILED
+    return _DONE
+
+
+def _exit(status: int) -> NoReturn:
+    """Ends the process for certain, since a job that hangs at its exit would keep its GPUs."""
 
     def set_deadlines() -> None:
         # The first ends a wait for a stuck thread; the second works when no Python code can run.
-        timer = threading.Timer(
-            _SECONDS_AFTER_FAILURE if status else _SECONDS_TO_EXIT, os._exit, [status]
-        )
+        seconds = _SECONDS_TO_EXIT if status == _DONE else _SECONDS_AFTER_FAILURE
+        timer = threading.Timer(seconds, os._exit, [status])
         timer.daemon = True
         timer.start()
         faulthandler.dump_traceback_later(_SECONDS_TO_EXIT + 1, exit=True, file=2)
@@ -61,18 +103,30 @@ def _leave(status: int) -> NoReturn:
     try:
         sys.stdout.flush()
     except OSError:
-        _silence(sys.stdout)
-    # Only once Python does end, before it waits for threads: a notebook may run a command too.
+        _discard_output(sys.stdout)
+    # The deadlines start only if Python really ends, since a notebook may run a command too. This
+    # hook, unlike `atexit`, runs before Python waits for its threads.
     threading._register_atexit(set_deadlines)  # type: ignore[attr-defined]
     sys.exit(status)
 
 
-def _silence(stream: Any) -> None:
-    """Or Python would change the exit status, when it fails to flush the stream."""
+def _print_error(message: str) -> None:
+    if not message:
+        return
+    try:
+        print(without_passwords(message), file=sys.stderr, flush=True)
+    except OSError:  # The terminal is gone.
+        _discard_output(sys.stderr)
+
+
+def _discard_output(stream: TextIO) -> None:
+    """Points a broken stream at /dev/null. Failing to flush it would change the exit status."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Formatter(logging.Formatter):
+    """Marks warnings as such, and leaves lines of progress as they are."""
+
     def format(self, record: logging.LogRecord) -> str:
         if record.levelno < logging.WARNING:
             return record.getMessage()
@@ -80,6 +134,7 @@ class _Formatter(logging.Formatter):
 
 
 def _set_up_output() -> None:
+    """Sends tfloop's log to stderr, and makes stdout fit for a job's log file."""
     # A job's log is read while the job runs, and must survive any name in any locale.
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler(sys.stderr)
@@ -87,31 +142,3 @@ def _set_up_output() -> None:
     log.setLevel(logging.INFO)
     log.addHandler(handler)
     log.propagate = False
-
-
-def _status_of(command: Callable[[], None]) -> int:
-    try:
-        command()
-    except InputError as error:
-        return _fail(2, f"Error: {error}")
-    except Interrupted as error:
-        return _fail(75, str(error))
-    except BrokenPipeError:  # As in `predict | head`.
-        _silence(sys.stdout)
-        return 141
-    except (RunError, OSError) as error:
-        return _fail(1, f"Error: {error}")
-    except KeyboardInterrupt:
-        return _fail(130, "Quit.")
-    except Exception:
-        return _fail(1, traceback.format_exc())
-    return 0
-
-
-def _fail(status: int, message: str) -> int:
-    if message:
-        try:
-            print(without_passwords(message), file=sys.stderr, flush=True)
-        except OSError:  # The terminal is gone.
-            _silence(sys.stderr)
-    return status

@@ -1,45 +1,68 @@
-"""A command's flags as a manual: for `--help`, and as the tables of docs/flags.md."""
+"""Describes a command's flags, for `--help` and for the tables of docs/flags.md."""
 
-import dataclasses
 import textwrap
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from tfloop.settings.options import options_of
-from tfloop.settings.parser import flag_types
+from tfloop.settings.options import FlagType, Option, flag_types, options_of
 
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT"}
+_LINE_WIDTH = 96
+_INDENT = " " * 6
 _FOOTER = """\
 Flags may stand in a file, one a line: --flagfile=PATH. A later flag overrides an earlier one.
 Exit status: 0 done; 1 failed; 2 bad flags or input; 75 stopped by a signal after saving."""
 
 
-def entries(kind: Any) -> Iterator[tuple[str, str, str]]:
-    """For each flag: its name, how it is written, and what it does."""
-    types, rules = flag_types(kind), options_of(kind)
-    fields = sorted(dataclasses.fields(kind), key=lambda field: not rules[field.name].required)
-    for field in fields:
-        rule, (base, many) = rules[field.name], types[field.name]
-        usage, text = f"--{field.name}", rule.help
-        if base is not bool:
-            usage += "=" + ("PATH" if rule.path else _PLACEHOLDERS[base]) + (",..." if many else "")
-        if rule.choices:
-            text += f" One of: {', '.join(rule.choices)}."
-        if rule.required:
-            text += " Required."
-        elif field.default not in (None, (), "") and field.default is not False:
-            usual = (
-                ",".join(map(str, field.default))
-                if isinstance(field.default, tuple)
-                else field.default
-            )
-            text += f" Default: {str(usual).lower()}."
-        yield field.name, usage, text
+class Entry(NamedTuple):
+    """One flag in the manual: its name, how it is written, and what it does."""
+
+    name: str
+    usage: str
+    meaning: str
 
 
-def help_text(introduction: str, kind: Any) -> str:
-    flags = [
-        f"  {usage}\n" + textwrap.fill(text, 96, initial_indent=" " * 6, subsequent_indent=" " * 6)
-        for _, usage, text in entries(kind)
-    ]
-    return "\n".join([introduction.strip(), "", "Flags:", *flags, "", _FOOTER])
+def entries(settings_class: type) -> list[Entry]:
+    """Returns an entry for each flag, with the required ones first."""
+    rules = options_of(settings_class)
+    types = flag_types(settings_class)
+    listed = []
+    for name in sorted(rules, key=lambda name: not rules[name].required):
+        usage = _usage(name, rules[name], types[name])
+        meaning = _meaning(rules[name], default=getattr(settings_class, name))
+        listed.append(Entry(name, usage, meaning))
+    return listed
+
+
+def help_text(introduction: str, settings_class: type) -> str:
+    """Returns what `--help` prints."""
+    lines = [introduction.strip(), "", "Flags:"]
+    for entry in entries(settings_class):
+        meaning = textwrap.fill(
+            entry.meaning, _LINE_WIDTH, initial_indent=_INDENT, subsequent_indent=_INDENT
+        )
+        lines += [f"  {entry.usage}", meaning]
+    return "\n".join([*lines, "", _FOOTER])
+
+
+def _usage(name: str, rule: Option, flag_type: FlagType) -> str:
+    """Returns how a flag is written, such as `--epochs=N`."""
+    if flag_type.item is bool:
+        return f"--{name}"
+    placeholder = "PATH" if rule.path else _PLACEHOLDERS[flag_type.item]
+    if flag_type.is_list:
+        placeholder += ",..."
+    return f"--{name}={placeholder}"
+
+
+def _meaning(rule: Option, default: Any) -> str:
+    """Returns a flag's help, followed by its choices and its default."""
+    text = rule.help
+    if rule.choices:
+        text += f" One of: {', '.join(rule.choices)}."
+    if rule.required:
+        return f"{text} Required."
+    if default in (None, (), "") or default is False:
+        return text
+    if isinstance(default, tuple):
+        default = ",".join(map(str, default))
+    return f"{text} Default: {str(default).lower()}."

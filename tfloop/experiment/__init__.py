@@ -1,1 +1,5 @@
-"""Whole runs, from flags or keywords: preparing, training, evaluating, predicting, exporting."""
+"""Whole runs, from flags or keywords: preparing, training, evaluating, predicting and exporting.
+
+`run.py` is the front door. `training/` makes a run, `stored/` turns its folder into a `Predictor`,
+and `inference/` uses that.
+"""

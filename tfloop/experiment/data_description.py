@@ -1,6 +1,5 @@
-"""Prints what TFRecords hold, for the describe command."""
+"""The describe command: says what TFRecords hold, and which flags would train on them."""
 
-import contextlib
 import dataclasses
 import os
 from typing import Any
@@ -12,111 +11,160 @@ from tfloop.data.clips import opening
 from tfloop.data.clips.clips import RecordClips
 from tfloop.data.index import scan
 from tfloop.data.index.index import Index
+from tfloop.data.labels.labels import Labels
 from tfloop.data.records import schema_inference
 from tfloop.data.settings import DataSettings, SchemaSettings
 from tfloop.errors import InputError, listing
+from tfloop.experiment import data_summary
 from tfloop.experiment.settings import DescribeSettings
-from tfloop.experiment.training import summary
 from tfloop.settings import flagfile, options
+from tfloop.util.console import say
 from tfloop.util.formats import printable
 
 _MOST_CLASSES = 20
+_MOST_DAMAGE = 20
 
 
-def run(given: DescribeSettings) -> None:
-    sources = paths.expand(given.files, "--files")
-    settings = DataSettings(**{**options.pick(given, SchemaSettings), "skip_damaged": True})
-    features, _ = schema_inference.survey(scan.sample(sources, settings))
-    print("Features of the first records:")
+def describe(given: DescribeSettings) -> None:
+    """Prints the description, part by part, since indexing the files may take a while."""
+    file_names = paths.expand(given.files, "--files")
+    settings = DataSettings(**options.pick(given, SchemaSettings))
+    settings = dataclasses.replace(settings, skip_damaged=True)
+    features, _ = schema_inference.survey(scan.sample(file_names, settings))
+    say("Features of the first records:")
     for key, feature in features.items():
-        print(f"  {key!r}: {_feature(feature)}")
+        say(f"  {key!r}: {_feature_line(feature)}")
+
     try:
-        clips = opening.open_and_infer(sources, settings, opening.Part(), True, quiet=True)
+        clips = opening.open_and_infer(
+            file_names, settings, opening.Part(), labelled=True, quiet=True
+        )
     except InputError as error:
-        index = Index(sources, settings, quiet=True)
-        rows = {"Records": f"{len(index):,} in {len(sources):,} file(s)", "Unclear": str(error)}
-        print(f"\n{summary.table(rows)}\n{_damage(index)}")
+        index = Index(file_names, settings, quiet=True)
+        records = f"{len(index):,} in {len(file_names):,} file(s)"
+        say("\n" + data_summary.with_headings({"Records": records, "Unclear": str(error)}))
+        say(_damage(index))
         return
-    rows = {
-        "Records": summary.size(clips, len(sources))
-        + f", {len(clips.index.compressed)} compressed" * bool(clips.index.compressed),
-        "Audio": summary.audio(clips.spec),
-        "Lengths": summary.lengths(clips),
-        "Labels": summary.labels(clips.spec),
-        "Unknown": summary.unknown(clips),
-        "Ids": repr(id_key)
-        if (id_key := clips.spec.schema.id_key)
-        else "none; file and record number serve",
-    }
-    print(f"\n{summary.table(rows)}\n{_damage(clips.index)}\n\n{_balance(clips)}")
-    flags = _flags(given, clips, sources)
-    print(f"\nFlags to train on these files, with a --model_dir:\n{flags}", end="")
+    say("\n" + _overview(clips, len(file_names)))
+    say(_damage(clips.index))
+    say("\n" + _label_table(clips))
+    say("\nFlags to train on these files, with a --model_dir:")
+    say(_flags_to_train(given, clips, file_names).rstrip("\n"))
 
 
-def _feature(feature: schema_inference.Feature) -> str:
-    low, high = min(feature.sizes), max(feature.sizes)
+def _feature_line(feature: schema_inference.Feature) -> str:
+    """Says which type a feature has, and how large it is."""
+    smallest = min(feature.sizes)
+    largest = max(feature.sizes)
+    size = f"{largest:,}"
+    if smallest < largest:
+        size = f"{smallest:,} to {largest:,}"
     unit = "bytes" if feature.type == "bytes_list" else "values"
-    frames = f", in frames of {feature.width}" * feature.sequence
-    return f"{feature.type or 'empty'}, {f'{low:,} to ' * (low < high)}{high:,} {unit}{frames}"
+    line = f"{feature.type or 'empty'}, {size} {unit}"
+    if feature.sequence:
+        line += f", in frames of {feature.width}"
+    return line
+
+
+def _overview(clips: RecordClips, file_count: int) -> str:
+    records = data_summary.size(clips, file_count)
+    if clips.index.compressed:
+        records += f", {len(clips.index.compressed)} compressed"
+    id_key = clips.spec.schema.id_key
+    lines = {
+        "Records": records,
+        "Audio": data_summary.audio(clips.spec),
+        "Lengths": data_summary.lengths(clips),
+        "Labels": data_summary.labels(clips.spec),
+        "Unknown": data_summary.unknown_labels(clips),
+        "Ids": repr(id_key) if id_key else "none; file and record number serve",
+    }
+    return data_summary.with_headings(lines)
 
 
 def _damage(index: Index) -> str:
-    lines = "\n  " + listing(index.damage, 20, "\n  ") if index.damage else ""
-    return summary.table({"Damage": f"{len(index.damage):,} place(s)" if lines else "none"}) + lines
+    """Counts the damaged places in the files, and lists the first."""
+    if not index.damage:
+        return data_summary.with_headings({"Damage": "none"})
+    count = data_summary.with_headings({"Damage": f"{len(index.damage):,} place(s)"})
+    return count + "\n  " + listing(index.damage, _MOST_DAMAGE, "\n  ")
 
 
-def _balance(clips: RecordClips) -> str:
-    assert clips.labels and clips.spec.classes
-    counts = clips.labels.per_class()
-    names = clips.spec.classes.names
-    if clips.spec.classes.regression:
-        columns = (c[~np.isnan(c)] for c in clips.labels.dense(np.arange(len(clips))).T)
-        ranges = [
-            f"  {name!r}: {c.min():.6g} to {c.max():.6g}, mean {c.mean(dtype=float):.6g}"
-            for name, c in zip(names[:_MOST_CLASSES], columns)
-            if len(c)
-        ]
-        return "\n".join(["Values:", *ranges])
-    per_clip = clips.labels.per_clip()
-    lines = [
-        f"  {counts[c]:>9,.0f} {counts[c] / len(clips):>7.2%}  {names[c]!r}"
-        for c in np.argsort(-counts, kind="stable")
-    ]
+def _label_table(clips: RecordClips) -> str:
+    classes = clips.spec.classes
+    assert clips.labels and classes
+    if classes.kind.has_classes:
+        return _clips_per_class(clips.labels, classes.names)
+    return _value_ranges(clips.labels, classes.names)
+
+
+def _clips_per_class(labels: Labels, names: list[str]) -> str:
+    """Lists the classes from the most frequent to the rarest. Of many, it leaves out the middle."""
+    clip_count = labels.shape[0]
+    counts = labels.per_class()
+    lines = []
+    for column in np.argsort(-counts, kind="stable"):
+        share = counts[column] / clip_count
+        lines.append(f"  {counts[column]:>9,.0f} {share:>7.2%}  {names[column]!r}")
     if len(lines) > _MOST_CLASSES:
         half = _MOST_CLASSES // 2
         lines[half:-half] = [f"  ... {len(lines) - _MOST_CLASSES:,} more"]
+    per_clip = labels.per_clip()
     spread = f"{per_clip.mean():.2f} labels a clip, {np.sum(per_clip == 0):,} clips with none"
     return "\n".join([f"Clips per class ({spread}):", *lines])
 
 
-def _flags(given: DescribeSettings, clips: RecordClips, sources: list[str]) -> str:
-    if config := paths.prepared_config(given.files):
-        return flagfile.render({"flagfile": config})
-    defaults = dataclasses.asdict(SchemaSettings())
-    splits = paths.splits_among(sources)
+def _value_ranges(labels: Labels, names: list[str]) -> str:
+    """Lists the range and the mean of the known values, for each output of a regression."""
+    matrix = labels.dense(np.arange(labels.shape[0]))
+    lines = ["Values:"]
+    for name, column in zip(names[:_MOST_CLASSES], matrix.T):
+        known = column[~np.isnan(column)]
+        if len(known):
+            mean = known.mean(dtype=float)
+            lines.append(f"  {name!r}: {known.min():.6g} to {known.max():.6g}, mean {mean:.6g}")
+    return "\n".join(lines)
+
+
+def _flags_to_train(given: DescribeSettings, clips: RecordClips, file_names: list[str]) -> str:
+    """Returns the text of a flagfile that trains on the files."""
+    prepared_config = paths.prepared_config(given.files)
+    if prepared_config:
+        return flagfile.render({"flagfile": prepared_config})
+
+    splits = paths.splits_among(file_names)
     if "train" not in splits or len(splits) == 1:
         splits = {}
-    flags: dict[str, Any] = {"train_files": _patterns(splits["train"]) if splits else given.files}
+    flags: dict[str, Any] = {"train_files": given.files}
+    if splits:
+        flags["train_files"] = _as_patterns(splits["train"])
     if "valid" in splits:
-        flags["valid_files"] = _patterns(splits["valid"])
+        flags["valid_files"] = _as_patterns(splits["valid"])
     else:
         flags["valid_fraction"] = 0.1
     flags.update(clips.spec.as_flags())
-    flags.update({k: v for k, v in options.pick(given, SchemaSettings).items() if v != defaults[k]})
+    for name, value in options.pick(given, SchemaSettings).items():
+        if value != getattr(SchemaSettings, name):
+            flags[name] = value
     if clips.index.damage:
         flags["skip_damaged"] = True
+
+    text = flagfile.render(flags)
     schema = clips.spec.schema
-    note = "# Add --sample_rate for waveforms, or --feature_shape for features.\n"
-    note *= schema.kind == "waveform" and not schema.sample_rate
-    if others := [*splits.get("test", ()), *splits.get("", ())]:
-        note += f"# Left out, going by their names: {printable(listing(_patterns(others), 3))}\n"
-    return flagfile.render(flags) + note
+    if schema.kind == "waveform" and not schema.sample_rate:
+        text += "# Add --sample_rate for waveforms, or --feature_shape for features.\n"
+    left_out = [*splits.get("test", ()), *splits.get("", ())]
+    if left_out:
+        shown = printable(listing(_as_patterns(left_out), 3))
+        text += f"# Left out, going by their names: {shown}\n"
+    return text
 
 
-def _patterns(files: list[str]) -> tuple[str, ...]:
-    """One glob, if there is one that names just these files."""
-    pattern = os.path.commonprefix(files) + "*"  # noqa: RUF071
-    with contextlib.suppress(InputError):
-        if len(files) > 1 and set(paths.expand([pattern])) == set(files):
-            return (pattern,)
-    return tuple(files)
+def _as_patterns(file_names: list[str]) -> tuple[str, ...]:
+    """Returns one glob if there is one that matches just these files, and else the files."""
+    pattern = os.path.commonprefix(file_names) + "*"  # noqa: RUF071
+    try:
+        is_exact = len(file_names) > 1 and set(paths.expand([pattern])) == set(file_names)
+    except InputError:
+        is_exact = False
+    return (pattern,) if is_exact else tuple(file_names)

@@ -3,10 +3,13 @@
 TensorFlow is imported where it is first needed, so that a finished run is known at once.
 """
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from typing_extensions import Unpack
 
 from tfloop import storage
 from tfloop.errors import InputError
@@ -15,18 +18,32 @@ from tfloop.experiment.settings import (
     EvaluateSettings,
     ExportSettings,
     PredictSettings,
+    ScoreSettings,
     TrainSettings,
 )
 from tfloop.experiment.stored import stored_flags
+from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.experiment.training import preflight
-from tfloop.run_dir import history
-from tfloop.run_dir.folder import RunFolder
+from tfloop.experiment.user_code import ModelFunction, Objects
+from tfloop.run_dir.history import TIMINGS
 from tfloop.settings import parser
-from tfloop.storage import files
+from tfloop.settings.keywords import (
+    EvaluateKeywords,
+    ExportKeywords,
+    PredictKeywords,
+    TrainKeywords,
+)
 
 if TYPE_CHECKING:
-    from tfloop.experiment.inference.results import Embeddings, EvaluationResult, Predictions
-    from tfloop.experiment.stored.stored_model import StoredModel
+    import keras
+
+    from tfloop.experiment.inference.evaluating import EvaluationResult
+    from tfloop.experiment.inference.predictions import Embeddings, Predictions
+    from tfloop.experiment.stored.load_predictor import StoredPredictor
+    from tfloop.tasks import Task
+    from tfloop.tracking.callback import Callback
+
+Settings = TypeVar("Settings", bound=ScoreSettings)
 
 
 class Run:
@@ -39,222 +56,211 @@ class Run:
         model_dir: The run's folder, as a path or a URL.
         model: For a model that Keras cannot rebuild from its config: that model, which gets the
             run's weights, or the function that `train` was given.
-        task: For a task or a loss of your own, which a run does not store.
+        task: The run's task, if it or its loss is code of your own, which a run does not store.
     """
 
     def __init__(
-        self, model_dir: str | os.PathLike[str], *, model: Any = None, task: Any = None
+        self,
+        model_dir: str | os.PathLike[str],
+        *,
+        model: "ModelFunction | keras.Model | None" = None,
+        task: "Task | None" = None,
     ) -> None:
-        self._folder, self._given = RunFolder(model_dir), user_code.Objects(model, task)
-        self._folder.require_run("model_dir")
-        self._loaded: tuple[Any, StoredModel] | None = None
+        self._run = StoredRun.at(model_dir)
+        self._given = Objects(model, task)
+        # The last predictor is kept, with all that it depends on.
+        self._predictor: StoredPredictor | None = None
+        self._predictor_key: object = None
 
     @classmethod
     def train(
         cls,
         *,
         flagfile: str | os.PathLike[str] | None = None,
-        callbacks: Sequence[Any] = (),
-        **flags: Any,
+        callbacks: "Sequence[Callback | keras.callbacks.Callback | str]" = (),
+        **flags: Unpack[TrainKeywords],
     ) -> "Run":
         """Trains or continues a run. The process's seeds and precision policy stay as they were.
-
-        With `folds`, it returns the run of the last fold that it trained.
 
         Args:
             flagfile: A file of flags, such as the data.cfg that `prepare_data` writes.
             callbacks: `tfloop.Callback` or Keras callback objects, or names as for the flag.
-            **flags: Those of `train`, which overrule the file's. `model` also takes a function
+            **flags: The flags of `train`, which overrule the file's. `model` also takes a function
                 `(input_shape, num_classes)`, and `task` a `tfloop.Task`.
+
+        Returns:
+            The run. With `folds`, it is the run of the last fold that was trained.
         """
-        objects = {}
-        for name in ("model", "task"):
-            if not isinstance(flags.get(name), str | None):
-                objects[name], flags[name] = flags[name], user_code.name_of(flags[name])
-        _check_objects(**objects)
-        callbacks = [callbacks] if isinstance(callbacks, str) else list(callbacks)
-        if names := [callback for callback in callbacks if isinstance(callback, str)]:
-            flags["callbacks"] = names
-        own = [callback for callback in callbacks if not isinstance(callback, str)]
-        flags["flagfile"] = flagfile
-        settings = parser.from_keywords(TrainSettings, flags, stored_flags.inherited)
-        return cls(preflight.run(settings, user_code.Objects(**objects, callbacks=own)), **objects)
+        keywords, objects = _separate_objects(flags, callbacks)
+        keywords["flagfile"] = flagfile
+        settings = parser.from_keywords(TrainSettings, keywords, stored_flags.inherited)
+        model_dir = preflight.train(settings, objects)
+        return cls(model_dir, model=objects.model, task=objects.task)
 
     @property
     def model_dir(self) -> Path | str:
         """The run's folder: a Path, or its URL."""
-        return self._folder.place
+        return self._run.place
 
     @property
     def history(self) -> list[dict[str, float]]:
-        """The figures of each epoch, as `Trainer.fit` returns them."""
-        rows = [row for row in history.read(self._fresh().metrics) if row.pop("event") == "epoch"]
-        return [
-            {
-                k: float("nan") if v is None else v
-                for k, v in row.items()
-                if k not in history.TIMINGS
-            }
-            for row in rows
-        ]
+        """The metrics of each epoch, as `Trainer.fit` returns them."""
+        records = self._run.refreshed().records()
+        return [_metrics_in(record) for record in records if record["event"] == "epoch"]
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Every flag as it was resolved; for a `Trainer`'s run, its options."""
-        from tfloop.experiment.stored.run_report import settings_of
-
-        return settings_of(self._fresh())
+        """Every flag as it was resolved; or for the run of a `Trainer`, its options."""
+        return self._run.refreshed().settings_by_name()
 
     @property
     def class_names(self) -> list[str]:
-        """The columns of the scores. They are numbers for data that had no names."""
-        if self._fresh().data_spec.exists():
-            return files.read_json(self._folder.data_spec)["classes"]["names"]
-        count = files.read_json(self._folder.model)["task"].get("num_classes")
-        return list(map(str, range(count))) if count else self._model("best", None).class_names
+        """The names of the scores' columns. They are numbers for data that had no names."""
+        names = self._run.refreshed().class_names()
+        return names or self._load_predictor(ScoreSettings()).class_names
 
-    def evaluate(self, data: Any, **flags: Any) -> "EvaluationResult":
-        """Exact figures with bootstrap intervals, as a dict that also has `per_class`.
+    def evaluate(self, data: Any, **flags: Unpack[EvaluateKeywords]) -> "EvaluationResult":
+        """Returns exact metrics with bootstrap intervals, as a dict that also has `per_class`.
 
         Args:
             data: TFRecord files, folders or globs, or anything that `Trainer.evaluate` takes.
-            **flags: Those of `evaluate`, such as `weights`, `resamples` or `tune_thresholds`. The
-                page is written only if `report` names a file.
+            **flags: The flags of `evaluate`, such as `weights`, `resamples` or `tune_thresholds`.
+                The page is written only if `report` names a file.
         """
         from tfloop.experiment.inference import evaluating
 
-        settings, data = self._settings(EvaluateSettings, data, flags)
-        for flag in ("per_class", "report"):
-            if (path := getattr(settings, flag)) and storage.names_folder(path):
-                raise InputError(f"--{flag}={path} is a folder. Name a file.")
-        stored = self._model(settings.weights, settings.cpu_replicas)
-        result = evaluating.evaluate(stored, data, settings)
-        if settings.report:
-            self.report(result, settings.report)
-        return result
+        settings = self._parse(EvaluateSettings, data, flags)
+        return evaluating.evaluate(self._load_predictor(settings), settings, _unless_paths(data))
 
-    def predict(self, data: Any, **flags: Any) -> "Predictions":
-        """An object with `ids` and `scores`: a row of probabilities a clip, in input order.
+    def predict(self, data: Any, **flags: Unpack[PredictKeywords]) -> "Predictions":
+        """Returns an object with `ids` and `scores`: a row of probabilities a clip, in input order.
 
         Args:
             data: Audio or TFRecord files, folders or globs, or what `Trainer.predict` takes.
-            **flags: Those of `predict`, such as `per_window`. A CSV file is written only if
+            **flags: The flags of `predict`, such as `per_window`. A CSV file is written only if
                 `output` names one.
         """
         from tfloop.experiment.inference import predicting
 
-        settings, data = self._settings(PredictSettings, data, flags)
+        settings = self._parse(PredictSettings, data, flags)
         if settings.embeddings:
             raise InputError("From Python, Run.embed gives the embeddings.")
-        return predicting.predict(
-            self._model(settings.weights, settings.cpu_replicas), data, settings
-        )
+        return predicting.predict(self._load_predictor(settings), settings, _unless_paths(data))
 
-    def embed(self, data: Any, **flags: Any) -> "Embeddings":
-        """An object with `ids` and `embeddings`: what the classifier takes, a row a clip.
+    def embed(self, data: Any, **flags: Unpack[PredictKeywords]) -> "Embeddings":
+        """Returns an object with `ids` and `embeddings`: the classifying layer's input for a clip.
 
         Args:
-            data: As for `predict`.
-            **flags: Those of `predict`. An .npz file is written only if `output` names one.
+            data: Anything that `predict` takes.
+            **flags: The flags of `predict`. An .npz file is written only if `output` names one.
         """
         from tfloop.experiment.inference import predicting
 
-        settings, data = self._settings(PredictSettings, data, flags)
-        return predicting.embed(
-            self._model(settings.weights, settings.cpu_replicas), data, settings
-        )
+        settings = self._parse(PredictSettings, data, flags)
+        return predicting.embed(self._load_predictor(settings), settings, _unless_paths(data))
 
-    def export(self, output: str | os.PathLike[str], **flags: Any) -> Path | str:
+    def export(self, output: str | os.PathLike[str], **flags: Unpack[ExportKeywords]) -> Path | str:
         """Writes the model for use without tfloop, and returns its path or URL.
 
         Args:
             output: A folder for a SavedModel, or a .tflite or .keras file.
-            **flags: Those of `export`: `format` and `weights`.
+            **flags: The flags of `export`: `format` and `weights`.
         """
-        import tensorflow as tf
-
         from tfloop.experiment.inference import exporting
-        from tfloop.experiment.stored.stored_model import StoredModel
 
-        flags |= {"model_dir": self.model_dir, "output": output}
-        settings = parser.from_keywords(ExportSettings, flags)
-        path, kind = exporting.destination(settings)
-        with tf.device("CPU:0"):
-            stored = StoredModel(
-                self._fresh(), settings.weights, tf.distribute.get_strategy(), self._given
-            )
-            exporting.export(stored, path, kind)
-        return path
+        keywords = {**flags, "model_dir": self.model_dir, "output": output}
+        settings = parser.from_keywords(ExportSettings, keywords)
+        return exporting.export(self._run.refreshed(), settings, self._given)
 
     def report(
-        self, data: Any = None, output: str | os.PathLike[str] | None = None, **flags: Any
+        self,
+        data: Any = None,
+        output: str | os.PathLike[str] | None = None,
+        **flags: Unpack[EvaluateKeywords],
     ) -> Path | str:
         """Writes the HTML page, and returns its path or URL.
 
         Args:
             data: What `evaluate` takes or returns. Without it the page has only the training.
-            output: By default report.html in the run's folder.
-            **flags: Those of `evaluate`.
+            output: Where the page goes; by default report.html in the run's folder.
+            **flags: The flags of `evaluate`.
         """
-        from tfloop.experiment.inference import results
+        from tfloop.experiment.inference import evaluating
         from tfloop.experiment.stored import run_report
 
         if output and storage.is_url(output) and storage.names_folder(output):
             raise InputError(f"{output} is a folder. Name a file.")
-        folder = self._fresh()
+        run = self._run.refreshed()
         if data is None:
-            page = run_report.page_of(folder, None, "", folder.weights("best").header)
-        else:
-            done = (
-                data if isinstance(data, results.EvaluationResult) else self.evaluate(data, **flags)
-            )
-            page = run_report.page_of(folder, done.assessment, done.scored_on, done.best)
-        if output:
-            target = os.path.expanduser(output)
-            with storage.output(target) as path:
-                files.write_text(path, page)
-        else:
-            target = storage.shown(folder.report)
-            with folder.publishing(folder.report):
-                files.write_text(folder.report, page)
-        return target if storage.is_url(target) else Path(target)
+            html = run_report.render(run, run.folder.weights("best").header)
+            return run_report.write(run, html, output)
+        if not isinstance(data, evaluating.EvaluationResult):
+            data = self.evaluate(data, **flags)
+        return evaluating.write_report(run, data, output)
 
     def __repr__(self) -> str:
         return f"Run({str(self.model_dir)!r})"
 
     def _repr_html_(self) -> str:
+        """Returns the learning curves, which a notebook shows for a run."""
         from tfloop.report import page
 
-        return page.fragment(str(self.model_dir), history.read(self._fresh().metrics))
+        return page.fragment(str(self.model_dir), self._run.refreshed().records())
 
-    def _fresh(self) -> RunFolder:
-        self._folder.refresh()
-        return self._folder
+    def _parse(self, kind: type[Settings], data: Any, flags: Mapping[str, object]) -> Settings:
+        """Returns the settings of a command that takes this run and `--files`."""
+        # That flag is required, so data from Python gets a name that is never opened.
+        files = data if _are_paths(data) else "data"
+        return parser.from_keywords(kind, {**flags, "model_dir": self.model_dir, "files": files})
 
-    def _settings(self, kind: Any, data: Any, flags: dict[str, Any]) -> tuple[Any, Any]:
-        """A command's settings, and the data unless it is the files that these name."""
-        parts = data if isinstance(data, list | tuple) and data else [data]
-        named = all(isinstance(part, str | os.PathLike) for part in parts)
-        flags = {**flags, "model_dir": self.model_dir, "files": data if named else "data"}
-        return parser.from_keywords(kind, flags), None if named else data
-
-    def _model(self, weights: str, cpu_replicas: int | None) -> "StoredModel":
+    def _load_predictor(self, settings: ScoreSettings) -> "StoredPredictor":
+        """Returns the run's predictor. The last one serves again if nothing has changed."""
         from tfloop.cluster.strategy import local_strategy
-        from tfloop.experiment.stored.stored_model import StoredModel
+        from tfloop.experiment.stored.load_predictor import StoredPredictor
 
-        folder = self._fresh()
-        stored = [path for path in (folder.best, *folder.checkpoints.paths()[:1]) if path.exists()]
-        key = weights, cpu_replicas, storage.file_versions(map(str, stored))
+        run = self._run.refreshed()
+        archives = [run.folder.best, *run.folder.checkpoints.paths()[:1]]
+        versions = storage.file_versions([str(path) for path in archives if path.exists()])
+        key = (settings.weights, settings.cpu_replicas, versions)
         # A model of the user's may have been given other weights in between.
-        if not self._loaded or self._loaded[0] != key or hasattr(self._given.model, "weights"):
-            self._loaded = (
-                key,
-                StoredModel(folder, weights, local_strategy(cpu_replicas), self._given),
-            )
-        return self._loaded[1]
+        is_users_model = hasattr(self._given.model, "weights")
+        if self._predictor is None or key != self._predictor_key or is_users_model:
+            strategy = local_strategy(settings.cpu_replicas)
+            self._predictor = StoredPredictor(run, settings.weights, strategy, self._given)
+            self._predictor_key = key
+        return self._predictor
 
 
-def _check_objects(model: Any = None, task: Any = None) -> None:
+def _separate_objects(
+    flags: Mapping[str, Any], callbacks: Sequence[Any]
+) -> tuple[dict[str, Any], Objects]:
+    """Splits the arguments of `Run.train` into flags and Python objects.
+
+    A model or a task that is an object gets a name among the flags, which flags.cfg then holds.
+    """
+    keywords = dict(flags)
+    objects = {}
+    for flag in ("model", "task"):
+        if not isinstance(flags.get(flag), str | None):
+            objects[flag] = flags[flag]
+            keywords[flag] = user_code.name_of(flags[flag])
+    _check_objects(**objects)
+    if isinstance(callbacks, str):
+        callbacks = [callbacks]
+    names = []
+    callback_objects = []
+    for callback in callbacks:
+        if isinstance(callback, str):
+            names.append(callback)
+        else:
+            callback_objects.append(callback)
+    if names:
+        keywords["callbacks"] = names
+    return keywords, Objects(**objects, callbacks=callback_objects)
+
+
+def _check_objects(model: object = None, task: object = None) -> None:
+    """Refuses a model or a task that `Run.train` cannot use, without importing TensorFlow."""
     if model is not None and (hasattr(model, "weights") or not callable(model)):
         raise InputError(
             "model= takes a name or a function (input_shape, num_classes), which builds the model "
@@ -264,3 +270,24 @@ def _check_objects(model: Any = None, task: Any = None) -> None:
         raise InputError(
             f"task= takes a name or a Task object, such as MultiLabel(50), not {task!r}."
         )
+
+
+def _metrics_in(record: Mapping[str, Any]) -> dict[str, float]:
+    """Returns a row of metrics.jsonl without its timings, and with NaN where JSON has null."""
+    metrics = {}
+    for name, value in record.items():
+        if name != "event" and name not in TIMINGS:
+            metrics[name] = math.nan if value is None else value
+    return metrics
+
+
+def _are_paths(data: Any) -> bool:
+    """Tells whether `data` is one path or several, and not arrays or a Dataset."""
+    if isinstance(data, list | tuple) and data:
+        return all(isinstance(part, str | os.PathLike) for part in data)
+    return isinstance(data, str | os.PathLike)
+
+
+def _unless_paths(data: Any) -> Any:
+    """Returns data from Python as it is, and None for paths, which the settings hold."""
+    return None if _are_paths(data) else data

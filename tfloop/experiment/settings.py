@@ -1,4 +1,7 @@
-"""The flags of every command but `prepare`."""
+"""The flags of every command but `prepare`, as the user gives them.
+
+Each field is a flag, and a keyword of `Run`. None leaves a value for tfloop to decide.
+"""
 
 import dataclasses
 import os
@@ -10,16 +13,30 @@ from tfloop.settings.options import option
 
 BUILT_IN_MODELS = ("small", "scene", "large", "attention", "linear")
 _OPTIMIZERS = (
-    *("adamw", "adam", "sgd", "adadelta", "adafactor", "adagrad", "adamax", "ftrl", "lamb", "lion"),
-    *("muon", "nadam", "rmsprop", "schedule_free_adamw"),
+    "adamw",
+    "adam",
+    "sgd",
+    "adadelta",
+    "adafactor",
+    "adagrad",
+    "adamax",
+    "ftrl",
+    "lamb",
+    "lion",
+    "muon",
+    "nadam",
+    "rmsprop",
+    "schedule_free_adamw",
 )
 _FILES = "TFRecord files, folders or globs, as paths or URLs."
-_WEIGHTS = "Those that were best in validation, or those of the newest checkpoint."
+_WEIGHTS = "Which weights to use: those that were best in validation, or the newest checkpoint's."
 _CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings(TrainerConfig, DataSettings):
+    """The flags of `train`. Those that are left to the data are decided in `training/defaults`."""
+
     train_files: tuple[str, ...] = option((), _FILES, required=True, path=True, free=True)
     model_dir: str = option(
         "",
@@ -28,14 +45,16 @@ class TrainSettings(TrainerConfig, DataSettings):
         path=True,
         free=True,
     )
-    valid_files: tuple[str, ...] = option((), "The same, for validation.", path=True, free=True)
+    valid_files: tuple[str, ...] = option(
+        (), "The files to validate on, named like train_files.", path=True, free=True
+    )
     valid_fraction: float | None = option(
         None, "Hold out this share of train_files for validation, repeatably.", above=0, below=1
     )
     folds: int | None = option(
         None, "Cross-validate over this many folds, each a run in model_dir/fold-N.", least=2
     )
-    fold: int | None = option(None, "Train just this one of them, counted from 1.", least=1)
+    fold: int | None = option(None, "Train only this one of the folds, counted from 1.", least=1)
     group_key: str | None = option(
         None, "The feature whose groups stay whole in folds, if it is not 'group'; or 'none'."
     )
@@ -55,7 +74,7 @@ class TrainSettings(TrainerConfig, DataSettings):
         path=True,
     )
     backbone_revision: str | None = option(
-        None, "Its branch, tag or commit on Hugging Face. By default the newest."
+        None, "The backbone's branch, tag or commit on Hugging Face. By default the newest."
     )
     backbone_output: str | None = option(
         None, "Which output of a SavedModel or .keras file is the embedding. Inferred by name."
@@ -96,34 +115,52 @@ class TrainSettings(TrainerConfig, DataSettings):
     )
     epochs: int | None = option(
         None,
-        "The run's total. By default at least 20, and more for small sets.",
+        "How many epochs the run has in all. By default at least 20, and more for small sets.",
         least=1,
         free=True,
     )
-    steps_per_epoch: int | None = option(None, "By default one pass over the data.", least=1)
+    steps_per_epoch: int | None = option(
+        None, "The steps in an epoch. By default one pass over the data.", least=1
+    )
     batch_size: int | None = option(
-        None, "Over all replicas. By default from 32 to 128, with the size of the data.", least=1
+        None,
+        "The examples in a batch, over all replicas. By default 32 to 128, by the data's size.",
+        least=1,
     )
-    optimizer: str = option("adamw", "Any of Keras's.", choices=_OPTIMIZERS)
+    optimizer: str = option("adamw", "Which of Keras's optimizers to use.", choices=_OPTIMIZERS)
     learning_rate: float | None = option(
-        None, "The peak rate. By default it follows from the optimizer and the model.", above=0
+        None,
+        "The peak learning rate. By default it follows from the optimizer and the model.",
+        above=0,
     )
-    momentum: float = option(0.9, "For sgd.", least=0, below=1)
-    weight_decay: float | None = option(None, "Decoupled. 0.05 for adamw, else 0.", least=0)
+    momentum: float = option(0.9, "The momentum of sgd.", least=0, below=1)
+    weight_decay: float | None = option(
+        None, "Decoupled weight decay. By default 0.05 for adamw, and else 0.", least=0
+    )
     schedule: str = option(
         "cosine",
         "How the learning rate changes.",
         choices=("cosine", "constant", "step", "one_cycle", "plateau", "cyclic"),
     )
     min_learning_rate: float | None = option(
-        None, "No schedule goes below it. For cyclic, by default a tenth of the peak.", least=0
+        None,
+        "The lowest rate of any schedule. For cyclic, by default a tenth of the peak.",
+        least=0,
     )
-    cycle_epochs: int = option(4, "For cyclic: the epochs from one low to the next.", least=1)
-    warmup_steps: int | None = option(None, "For cosine. By default 5% of the run.", least=0)
+    cycle_epochs: int = option(
+        4, "The epochs from one low of the cyclic schedule to the next.", least=1
+    )
+    warmup_steps: int | None = option(
+        None,
+        "The steps in which the cosine schedule rises to its peak. By default 5% of the run.",
+        least=0,
+    )
     decay_epochs: int = option(
         10, "For step: epochs between cuts. For plateau: validations without a new best.", least=1
     )
-    decay_factor: float = option(0.1, "For step and plateau.", above=0, below=1)
+    decay_factor: float = option(
+        0.1, "What each cut of the step or plateau schedule leaves of the rate.", above=0, below=1
+    )
     label_smoothing: float = option(0.0, "Smooth the labels by this much.", least=0, below=1)
     class_weights: tuple[str, ...] = option(
         (),
@@ -166,31 +203,41 @@ class TrainSettings(TrainerConfig, DataSettings):
     mlflow_uri: str | None = option(
         None, "Log to this MLflow server. By default MLFLOW_TRACKING_URI, if set.", free=True
     )
-    mlflow_experiment: str | None = option(None, "By default MLFLOW_EXPERIMENT_NAME.", free=True)
+    mlflow_experiment: str | None = option(
+        None, "The MLflow experiment to log to. By default MLFLOW_EXPERIMENT_NAME.", free=True
+    )
     profile_steps: tuple[int, ...] = option(
         (), "FIRST,LAST: capture a profiler trace of these steps.", least=1, free=True
     )
+    verbose: bool = option(True, "If false, only warnings and errors are printed.", free=True)
 
     @property
     def wants_mlflow(self) -> bool:
+        """Whether the flags or the environment name an MLflow server."""
         return bool(self.mlflow_uri or os.environ.get("MLFLOW_TRACKING_URI"))
 
 
 @dataclasses.dataclass(frozen=True)
 class FindLrSettings(TrainSettings):
+    """The flags of `find_lr`."""
+
     model_dir: str = option("", "Not used: nothing is written there.", path=True)
     rate_range: tuple[float, ...] = option((1e-6, 10.0), "LOW,HIGH: the rates to try.", above=0)
-    range_steps: int = option(200, "The steps from the one to the other.", least=30)
-    report: str = option("find_lr.html", "Where the plot goes.", path=True)
+    range_steps: int = option(200, "The steps from the lowest rate to the highest.", least=30)
+    report: str = option("find_lr.html", "The HTML file to write the plot to.", path=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class DescribeSettings(SchemaSettings):
+    """The flags of `describe`."""
+
     files: tuple[str, ...] = option((), _FILES, required=True, path=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Scoring(ReadSettings):
+    """The flags of every command that runs stored models over data."""
+
     weights: str = option("best", _WEIGHTS, choices=("best", "last"))
     batch_size: int = option(
         128, "Windows at a time, over all replicas. A backbone may take fewer.", least=1
@@ -200,25 +247,33 @@ class _Scoring(ReadSettings):
 
 @dataclasses.dataclass(frozen=True)
 class ScoreSettings(_Scoring):
+    """The flags that `evaluate` and `predict` share."""
+
     model_dir: str = option("", "The run's folder, as a path or a URL.", required=True, path=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class CompareSettings(_Scoring):
+    """The flags of `compare`."""
+
     model_dirs: tuple[str, ...] = option(
         (), "A,B: each a run, or a glob of runs that differ in seed.", required=True, path=True
     )
     files: tuple[str, ...] = option((), _FILES, required=True, path=True)
     json: bool = option(False, "Print one JSON object of differences, and nothing else, to stdout.")
     resamples: int = option(1000, "Bootstrap resamples for the intervals.", least=20)
-    report: str = option("comparison.html", "Where the page goes.", path=True)
+    report: str = option("comparison.html", "The HTML file to write the comparison to.", path=True)
 
 
 @dataclasses.dataclass(frozen=True)
 class EvaluateSettings(ScoreSettings):
+    """The flags of `evaluate`."""
+
     files: tuple[str, ...] = option((), _FILES, required=True, path=True)
     label_key: str | None = option(None, "The feature with the labels, if it is not the run's.")
-    mask_key: str | None = option(None, "The same for the mask of known labels; or 'none'.")
+    mask_key: str | None = option(
+        None, "The feature with the mask of known labels, if it is not the run's; or 'none'."
+    )
     json: bool = option(False, "Print one JSON object of metrics, and nothing else, to stdout.")
     resamples: int = option(200, "Bootstrap resamples for the intervals; 0 for none.", least=0)
     tune_thresholds: bool = option(
@@ -228,12 +283,14 @@ class EvaluateSettings(ScoreSettings):
         None, "Write the table of all classes to this CSV file.", path=True
     )
     report: str | None = option(
-        None, "Where the page goes; by default model_dir/report.html.", path=True
+        None, "The HTML file to write the report to. By default model_dir/report.html.", path=True
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class PredictSettings(ScoreSettings):
+    """The flags of `predict`."""
+
     files: tuple[str, ...] = option(
         (), "TFRecords or audio: files, folders or globs.", required=True, path=True
     )
@@ -257,6 +314,8 @@ class PredictSettings(ScoreSettings):
 
 @dataclasses.dataclass(frozen=True)
 class ExportSettings:
+    """The flags of `export`."""
+
     model_dir: str = option("", "The run's folder, as a path or a URL.", required=True, path=True)
     output: str = option(
         "", "A folder for saved_model, else a .tflite or .keras file.", required=True, path=True

@@ -1,4 +1,7 @@
-"""The user's own model, task and callbacks: named by flags, or handed over from Python."""
+"""The user's own model, task and callbacks: named by flags, or handed over from Python.
+
+A name has the form `file.py:function` or `package.module:function`.
+"""
 
 import contextlib
 import dataclasses
@@ -9,99 +12,136 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from tfloop import storage
 from tfloop.errors import InputError, in_users_code, nearest
 
-# Stands in flags.cfg for the source of what no later process can import.
+if TYPE_CHECKING:
+    import keras
+
+    from tfloop.tasks import Task
+    from tfloop.tracking.callback import Callback
+
+# In flags.cfg, this stands for the module of something that no later process can import.
 FROM_PYTHON = "<python>"
+
+# It is called as `function(input_shape, num_classes)`.
+ModelFunction = Callable[[tuple[int, ...], int], "keras.Model"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Objects:
-    """What `Run` was given in place of names."""
+    """The Python objects that `Run` was given in place of names."""
 
-    model: Any = None
-    task: Any = None
-    callbacks: Sequence[Any] = ()
-
-
-def is_code(name: str | None) -> bool:
-    return ":" in (name or "")
+    model: "ModelFunction | keras.Model | None" = None
+    task: "Task | None" = None
+    callbacks: "Sequence[Callback | keras.callbacks.Callback]" = ()
 
 
-def name_of(thing: Any) -> str:
-    """A function's name for flags.cfg. Importing a script again would run it again."""
-    module, name = (
-        getattr(thing, "__module__", ""),
-        getattr(thing, "__name__", type(thing).__name__),
-    )
-    importable = getattr(sys.modules.get(module), name, None) is thing and module != "__main__"
-    return f"{module if importable else FROM_PYTHON}:{name}"
+def is_code(name: str | None) -> TypeGuard[str]:
+    """Tells whether a flag's value names code of the user's, and not something built in."""
+    return name is not None and ":" in name
 
 
-def anchored(name: str) -> str:
-    """With an absolute path, if it names a file."""
+def came_from_python(name: str) -> bool:
+    """Tells whether a name stands for an object that only the user's program can give."""
+    return name.startswith(FROM_PYTHON)
+
+
+def name_of(thing: object) -> str:
+    """Returns the name under which a function or an object is noted in flags.cfg."""
+    module = getattr(thing, "__module__", "")
+    name = getattr(thing, "__name__", type(thing).__name__)
+    is_in_module = getattr(sys.modules.get(module), name, None) is thing
+    # Importing the user's script again would run it again.
+    if not is_in_module or module == "__main__":
+        module = FROM_PYTHON
+    return f"{module}:{name}"
+
+
+def with_absolute_path(name: str) -> str:
+    """Returns the name with an absolute path, if it names a file."""
     if storage.is_url(name):
         raise InputError("Code is not run from a URL. Copy the file, and give its local path.")
     file, _, function = name.rpartition(":")
-    return (
-        f"{os.path.abspath(os.path.expanduser(file))}:{function}" if file.endswith(".py") else name
-    )
+    if not file.endswith(".py"):
+        return name
+    return f"{os.path.abspath(os.path.expanduser(file))}:{function}"
 
 
-def digest(name: str | None) -> str | None:
-    """Of the file that holds the code."""
-    source = (name or "").rpartition(":")[0]
-    path = source if source.endswith(".py") else getattr(sys.modules.get(source), "__file__", "")
-    return (
-        hashlib.sha256(Path(path).read_bytes()).hexdigest()
-        if path and os.path.isfile(path)
-        else None
-    )
+def source_hash(name: str | None) -> str | None:
+    """Returns a hash of the file that holds the named code, or None if there is no such file."""
+    if not is_code(name):
+        return None
+    path = name.rpartition(":")[0]
+    if not path.endswith(".py"):
+        path = getattr(sys.modules.get(path), "__file__", "")
+    if not path or not os.path.isfile(path):
+        return None
+    return hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
-def call(flag: str, name: str, *arguments: Any) -> Any:
-    with blamed(flag, name, arguments):
+def call(flag: str, name: str, *arguments: object) -> Any:
+    """Calls the function that `--flag=name` names, and returns its result."""
+    with errors_explained(flag, name, arguments):
         return find(flag, name)(*arguments)
 
 
+def make_task(name: str, num_classes: int) -> "Task":
+    """Returns the task that `--task=name` builds."""
+    from tfloop.tasks import Task  # It imports TensorFlow.
+
+    task = call("task", name, num_classes)
+    if not isinstance(task, Task):
+        raise InputError(f"--task: {name} must return a tfloop.Task, not {task!r}.")
+    return task
+
+
 @contextlib.contextmanager
-def blamed(flag: str, name: str, arguments: tuple[Any, ...]) -> Iterator[None]:
+def errors_explained(flag: str, name: str, arguments: Sequence[object]) -> Iterator[None]:
     """Turns an error in the user's code into a message that says where it is."""
     try:
         yield
     except InputError:
         raise
     except Exception as error:
-        given = ", ".join(map(str, arguments))
+        shown = ", ".join(map(str, arguments))
         raise InputError(
-            f"--{flag}: {name}, called with ({given}), failed{in_users_code(error)}"
+            f"--{flag}: {name}, called with ({shown}), failed{in_users_code(error)}"
         ) from error
 
 
 def find(flag: str, name: str) -> Callable[..., Any]:
-    source, mark, name = name.rpartition(":")
-    if not mark:
+    """Imports the function that `--flag=name` names."""
+    source, colon, function_name = name.rpartition(":")
+    if not colon:
         raise InputError(f"--{flag} takes file.py:name or package.module:name, not {name!r}.")
     if source == FROM_PYTHON:
         raise InputError(
-            f"The run got its {flag}, {name}, from Python. Give it there again, as {flag}=."
+            f"The run got its {flag}, {function_name}, from Python. Give it there again, as "
+            f"{flag}=."
         )
-    if source.endswith(".py"):
-        if not os.path.isfile(source):
-            raise InputError(f"--{flag}: there is no file {source}.")
-        # As for a script, so that it can import its neighbours.
-        sys.path.append(os.path.dirname(source))
-        found = importlib.util.spec_from_file_location("tfloop_user_model", source)
-        assert found and found.loader
-        module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-        found.loader.exec_module(module)
-    else:
-        module = importlib.import_module(source)
-    if not callable(function := getattr(module, name, None)):
-        raise InputError(
-            f"--{flag}: {source} has no function {name!r}.{nearest(name, dir(module))}"
-        )
+    module = _import(flag, source)
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        hint = nearest(function_name, dir(module))
+        raise InputError(f"--{flag}: {source} has no function {function_name!r}.{hint}")
     return function
+
+
+def _import(flag: str, source: str) -> ModuleType:
+    """Imports a module by its name, or runs a .py file as one."""
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    if not os.path.isfile(source):
+        raise InputError(f"--{flag}: there is no file {source}.")
+    # As for a script, so that the file can import its neighbours.
+    sys.path.append(os.path.dirname(source))
+    spec = importlib.util.spec_from_file_location("tfloop_user_model", source)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
+    spec.loader.exec_module(module)
+    return module

@@ -1,19 +1,33 @@
-"""Settings declared once: a dataclass field carries its flag's help, choices and bounds."""
+"""Settings that are declared once: a dataclass field carries its flag's help and its rules."""
 
 import dataclasses
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from tfloop.errors import InputError, nearest
 
-Class = TypeVar("Class")
+Class = TypeVar("Class", bound=type)
+Settings = TypeVar("Settings")
 
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """What `option` records about a field."""
+    """The help and the rules of one setting.
+
+    Attributes:
+        help: What `--help` says of it.
+        choices: The values that it may have, if they are few.
+        least: It must be at least this.
+        above: It must be greater than this.
+        below: It must be less than this.
+        required: Whether it must be given.
+        path: Whether it names files. `~` is then expanded, and workers may differ in it.
+        code: Whether it also takes `file.py:name` or `package.module:name`, besides its choices.
+        free: Whether it may change when a run is resumed.
+    """
 
     help: str
     choices: Sequence[str] = ()
@@ -21,18 +35,22 @@ class Option:
     above: float | None = None
     below: float | None = None
     required: bool = False
-    path: bool = False  # `~` and `$VAR` are expanded, and flags.cfg holds it as absolute.
-    code: bool = False  # Besides its choices, it takes `file.py:name` or `package.module:name`.
-    free: bool = False  # It may change when a run is resumed.
+    path: bool = False
+    code: bool = False
+    free: bool = False
 
     def fault(self, value: Any) -> str | None:
-        """What is wrong with a value, as the end of a sentence about the flag."""
+        """Says what is wrong with a value, as the end of a sentence that begins with its name."""
         if isinstance(value, tuple):
-            return next(filter(None, map(self.fault, value)), None)
-        if self.choices and value not in self.choices and not (self.code and ":" in value):
+            faults = (self.fault(item) for item in value)
+            return next(filter(None, faults), None)
+        names_code = self.code and ":" in value
+        if self.choices and value not in self.choices and not names_code:
             hint = nearest(str(value), self.choices)
             return f"must be one of {', '.join(self.choices)}, not {value!r}.{hint}"
-        if isinstance(value, float) and not math.isfinite(value) and not (self.free and value > 0):
+        # Infinity may lift a limit, such as a time-out, that is no part of the run itself.
+        may_be_infinite = self.free and value == math.inf
+        if isinstance(value, float) and not math.isfinite(value) and not may_be_infinite:
             return f"must be a finite number, not {value}."
         if self.least is not None and value < self.least:
             return f"must be at least {self.least}, not {value}."
@@ -43,42 +61,86 @@ class Option:
         return None
 
 
+class FlagType(NamedTuple):
+    """The type of a flag's value, and whether the flag takes a list of such values."""
+
+    item: type
+    is_list: bool
+
+
 def option(default: Any, help: str, **rules: Any) -> Any:
-    """A dataclass field that is also a flag. A tuple field takes comma-separated values."""
+    """Returns a dataclass field that is also a flag. A tuple field takes comma-separated values.
+
+    Args:
+        default: The value if none is given.
+        help: What `--help` says of it.
+        **rules: The other attributes of `Option`.
+    """
     return dataclasses.field(default=default, metadata={"option": Option(help, **rules)})
 
 
 def options_of(settings: Any) -> dict[str, Option]:
-    """The options of a settings class or object, by name."""
+    """Returns the options of a settings class or object, by name."""
     return {field.name: field.metadata["option"] for field in dataclasses.fields(settings)}
 
 
-def takes_options(kind: Any, *, before: str) -> Callable[[Class], Class]:
-    """For a class that passes `**options` on to `kind`: shows them in its signature and help."""
-
-    def spell_out(cls: Any) -> Any:
-        *own, _ = inspect.signature(cls.__init__).parameters.values()
-        names, rules = [parameter.name for parameter in own], options_of(kind)
-        at, keyword = names.index(before), inspect.Parameter.KEYWORD_ONLY
-        more = [
-            inspect.Parameter(n, keyword, default=getattr(kind, n)) for n in rules if n not in names
-        ]
-        cls.__init__.__signature__ = inspect.Signature([*own[:at], *more, *own[at:]])
-        lines = "\n        ".join(f"{name}: {rule.help}" for name, rule in rules.items())
-        cls.__doc__ = cls.__doc__ and cls.__doc__.replace("{options}", lines)
-        return cls
-
-    return spell_out
+def flag_types(settings_class: type) -> dict[str, FlagType]:
+    """Returns the type of each flag, from its annotation: `X`, `X | None` or `tuple[X, ...]`."""
+    types = {}
+    for name, annotation in typing.get_type_hints(settings_class).items():
+        arguments = typing.get_args(annotation)
+        item = arguments[0] if arguments else annotation
+        types[name] = FlagType(item, is_list=typing.get_origin(annotation) is tuple)
+    return types
 
 
-def pick(settings: Any, kind: Any) -> dict[str, Any]:
-    """The values in `settings` of the fields that the dataclass `kind` has."""
-    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(kind)}
+def pick(settings: object, part: Any) -> dict[str, Any]:
+    """Returns the values in `settings` of those fields that the dataclass `part` has."""
+    return {field.name: getattr(settings, field.name) for field in dataclasses.fields(part)}
 
 
-def check(settings: Any) -> None:
+def with_defaults(settings: Settings, defaults: Mapping[str, Any]) -> Settings:
+    """Returns a copy of the settings in which `defaults` replace the values that are None."""
+    changes = {name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    return dataclasses.replace(settings, **changes)  # type: ignore[type-var]
+
+
+def check(settings: object) -> None:
     """Refuses values that break their options' rules."""
     for name, rules in options_of(settings).items():
         value = getattr(settings, name)
-        if value is not None and (fault := rules.fault(value)):
+        if value is None:
+            continue
+        fault = rules.fault(value)
+        if fault:
             raise InputError(f"{name} {fault}")
+
+
+def takes_options(settings_class: type, *, before: str) -> Callable[[Class], Class]:
+    """Returns a decorator for a class that passes its `**options` on to `settings_class`.
+
+    It lists them in the signature that `help` shows, and in the docstring in place of `{options}`.
+
+    Args:
+        settings_class: The dataclass of the options.
+        before: The parameter in front of which they appear.
+    """
+    rules = options_of(settings_class)
+
+    def decorate(cls: Any) -> Any:
+        named = list(inspect.signature(cls.__init__).parameters.values())[:-1]  # Not `**options`.
+        names = [parameter.name for parameter in named]
+        added = []
+        for name in rules:
+            if name not in names:
+                default = getattr(settings_class, name)
+                keyword_only = inspect.Parameter.KEYWORD_ONLY
+                added.append(inspect.Parameter(name, keyword_only, default=default))
+        place = names.index(before)
+        cls.__init__.__signature__ = inspect.Signature([*named[:place], *added, *named[place:]])
+        if cls.__doc__:  # `python -OO` drops docstrings.
+            lines = [f"{name}: {rule.help}" for name, rule in rules.items()]
+            cls.__doc__ = cls.__doc__.replace("{options}", "\n        ".join(lines))
+        return cls
+
+    return decorate

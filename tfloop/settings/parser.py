@@ -1,9 +1,7 @@
-"""A command line and its flagfiles, turned into a settings dataclass."""
+"""Turns a command line with its flagfiles, or Python keywords, into a settings dataclass."""
 
-import dataclasses
 import os
 import re
-import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,14 +10,17 @@ from absl import flags
 from tfloop.errors import InputError, nearest
 from tfloop.settings import flagfile
 from tfloop.settings.flagfile import Given
-from tfloop.settings.options import Option, options_of
+from tfloop.settings.options import flag_types, options_of
 
 Settings = TypeVar("Settings")
-# From the values that were given, to those that stand where none was.
+# From the values that were given, to the values of an earlier run, which serve as defaults.
 Earlier = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
-_ARGUMENT = re.compile(rf"[{flagfile.DASHES}]{{1,2}}([A-Za-z_][\w-]*)(?:=(.*))?", re.DOTALL)
-_PARSERS: dict[type, tuple[Any, str]] = {
+_ARGUMENT = re.compile(
+    rf"[{flagfile.DASHES}]{{1,2}}(?P<name>[A-Za-z_][\w-]*)(?:=(?P<value>.*))?", re.DOTALL
+)
+# For each type but text: its parser, and what an error says that it takes.
+_PARSERS: dict[type, tuple[flags.ArgumentParser, str]] = {
     bool: (flags.BooleanParser(), "true or false"),
     int: (flags.IntegerParser(), "a whole number"),
     float: (flags.FloatParser(), "a number, with a point for decimals"),
@@ -27,60 +28,46 @@ _PARSERS: dict[type, tuple[Any, str]] = {
 
 
 def parse(kind: type[Settings], argv: Sequence[str], earlier: Earlier | None = None) -> Settings:
-    """The settings that `argv` describes. Of two values for one flag, the later counts."""
-    return _settings(kind, _values(kind, _tokens(kind, argv)), earlier)
+    """Returns the settings that a command line describes. Of two values, the later counts."""
+    values = _FlagValues(kind)
+    for given in _flags_in(argv, values.needs_value):
+        values.add(given)
+    return values.to_settings(earlier)
 
 
 def from_keywords(
     kind: type[Settings], keywords: Mapping[str, Any], earlier: Earlier | None = None
 ) -> Settings:
-    """The same from Python's values, which overrule a `flagfile` among them. None undoes a flag."""
-    keywords = dict(keywords)
-    file = keywords.pop("flagfile", None)
-    values = _values(kind, flagfile.read(os.fspath(file)) if file else ())
+    """Returns the settings that Python keywords describe.
+
+    They overrule the file that the keyword `flagfile` names. None gives a flag its default back.
+    """
+    values = _FlagValues(kind)
+    if keywords.get("flagfile"):
+        for given in flagfile.read(os.fspath(keywords["flagfile"])):
+            values.add(given)
     for name, value in keywords.items():
-        many = isinstance(value, Iterable) and not isinstance(value, str)
-        items = tuple(map(str, value)) if many else flagfile.split_list(str(value))
-        if (value is None or not (any(items) if many else str(value))) and name in options_of(kind):
-            values[name] = getattr(kind, name)
-        else:
-            values |= _values(kind, [Given(name, ",".join(items) if many else str(value), items)])
-    return _settings(kind, values, earlier)
+        if name != "flagfile":
+            values.add_keyword(name, value)
+    return values.to_settings(earlier)
 
 
-def _settings(kind: type[Settings], values: dict[str, Any], earlier: Earlier | None) -> Settings:
-    if earlier:
-        values = {**earlier(values), **values}
-    rules = options_of(kind)
-    if missing := [n for n, rule in rules.items() if rule.required and not values.get(n)]:
-        wanted = " ".join(f"--{name} is required: {rules[name].help}" for name in missing)
-        raise InputError(f"{wanted} See --help.")
-    return kind(**values)
-
-
-def flag_types(kind: Any) -> dict[str, tuple[type, bool]]:
-    """For each flag, the type of its values and whether it takes a list."""
-    types = {}
-    for name, hint in typing.get_type_hints(kind).items():
-        inner = [arg for arg in typing.get_args(hint) if arg not in (type(None), Ellipsis)]
-        types[name] = (inner[0] if inner else hint, typing.get_origin(hint) is tuple)
-    return types
-
-
-def _tokens(kind: Any, argv: Sequence[str]) -> Iterator[Given]:
-    valued = {name for name, (base, _) in flag_types(kind).items() if base is not bool}
-    rest = list(argv)
-    while rest:
-        argument = rest.pop(0)
+def _flags_in(argv: Sequence[str], needs_value: Callable[[str], bool]) -> Iterator[Given]:
+    """Yields the flags of a command line in order, with those of each flagfile in its place."""
+    remaining = list(argv)
+    while remaining:
+        argument = remaining.pop(0)
         match = _ARGUMENT.fullmatch(argument)
         if not match:
             raise InputError(
                 f"Stray argument {argument!r}. Flags are written --name=value; quote a value that "
                 "holds spaces or a *, and separate several files with commas."
             )
-        name, value = match[1].replace("-", "_"), match[2]
-        if value is None and name in {*valued, "flagfile"} and rest and rest[0][:2] != "--":
-            value = rest.pop(0)
+        name = match["name"].replace("-", "_")
+        value = match["value"]
+        value_follows = remaining and not remaining[0].startswith("--")
+        if value is None and needs_value(name) and value_follows:
+            value = remaining.pop(0)
         if name != "flagfile":
             yield Given(name, value, flagfile.split_list(value or ""))
         elif value:
@@ -89,42 +76,100 @@ def _tokens(kind: Any, argv: Sequence[str]) -> Iterator[Given]:
             raise InputError("--flagfile needs a value: --flagfile=PATH.")
 
 
-def _values(kind: Any, tokens: Iterable[Given]) -> dict[str, Any]:
-    rules, types = options_of(kind), flag_types(kind)
-    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
-    values: dict[str, Any] = {}
-    for given in tokens:
+class _FlagValues:
+    """Collects the flags of one settings class, each converted to its type and checked."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+        self._rules = options_of(kind)
+        self._types = flag_types(kind)
+        self._values: dict[str, Any] = {}
+
+    def needs_value(self, name: str) -> bool:
+        """Tells whether a flag is known, and is no switch that can stand alone."""
+        return name == "flagfile" or (name in self._types and not self._is_switch(name))
+
+    def add(self, given: Given) -> None:
+        """Adds a flag that was given as text."""
         name = given.name
-        if given.value is None and types.get(name.removeprefix("no")) == (bool, False):
-            values[name.removeprefix("no")] = name in rules
-        elif name not in rules:
-            hint = nearest(name.lower(), [*rules, "flagfile"], "--{}") or " See --help."
+        if given.value is None and self._is_switch(name):
+            self._values[name] = True
+        elif given.value is None and self._is_switch(name.removeprefix("no")):
+            self._values[name.removeprefix("no")] = False
+        elif name not in self._rules:
+            hint = nearest(name.lower(), [*self._rules, "flagfile"], "--{}") or " See --help."
             raise given.error(f"Unknown flag --{name}.{hint}")
-        elif given.value is None or (not given.value and defaults[name] not in (None, (), "")):
-            raise given.error(f"--{name} needs a value: --{name}=VALUE.")
-        elif not given.value:  # An empty value undoes an earlier one.
-            values[name] = defaults[name]
+        elif given.value:
+            self._values[name] = self._convert(given, given.value)
+        elif given.value == "" and self._default(name) in (None, (), ""):
+            self._values[name] = self._default(name)  # An empty value undoes an earlier one.
         else:
-            base, many = types[name]
-            texts = [item for item in given.items if item] if many else [given.value]
-            converted = tuple(_convert(given, text, base, rules[name]) for text in texts)
-            values[name] = converted if many else converted[0]
-    return values
+            raise given.error(f"--{name} needs a value: --{name}=VALUE.")
+
+    def add_keyword(self, name: str, value: object) -> None:
+        """Adds a flag that was given as a Python value. It is held to the same rules as text."""
+        if isinstance(value, Iterable) and not isinstance(value, str):
+            items = tuple(str(item) for item in value)
+            text = ",".join(items)
+            is_empty = not any(items)
+        else:
+            text = str(value)
+            items = flagfile.split_list(text)
+            is_empty = value is None or not text
+        if is_empty and name in self._rules:
+            self._values[name] = self._default(name)
+        else:
+            self.add(Given(name, text, items))
+
+    def to_settings(self, earlier: Earlier | None) -> Any:
+        """Returns the settings object, having checked that no required flag is missing."""
+        values = self._values
+        if earlier:
+            values = {**earlier(values), **values}
+        complaints = []
+        for name, rule in self._rules.items():
+            if rule.required and not values.get(name):
+                complaints.append(f"--{name} is required: {rule.help}")
+        if complaints:
+            raise InputError(f"{' '.join(complaints)} See --help.")
+        return self._kind(**values)
+
+    def _is_switch(self, name: str) -> bool:
+        return name in self._types and self._types[name].item is bool
+
+    def _default(self, name: str) -> Any:
+        return getattr(self._kind, name)
+
+    def _convert(self, given: Given, text: str) -> Any:
+        if self._types[given.name].is_list:
+            return tuple(self._convert_item(given, item) for item in given.items if item)
+        return self._convert_item(given, text)
+
+    def _convert_item(self, given: Given, text: str) -> Any:
+        """Converts one value of a flag to its type, and checks it against the flag's rules."""
+        rule = self._rules[given.name]
+        item_type = self._types[given.name].item
+        value: Any = text
+        if item_type in _PARSERS:
+            item_parser, expected = _PARSERS[item_type]
+            try:
+                value = item_parser.parse(text)
+            except ValueError:
+                raise given.error(f"--{given.name} must be {expected}, not {text!r}.") from None
+        elif rule.path:
+            value = os.path.expanduser(text)
+        elif rule.choices and ":" not in text:
+            value = _matching_choice(text, rule.choices)
+        fault = rule.fault(value)
+        if fault:
+            raise given.error(f"--{given.name} {fault}")
+        return value
 
 
-def _convert(given: Given, text: str, base: type, rule: Option) -> Any:
-    value: Any = text
-    if base in _PARSERS:
-        parser, wanted = _PARSERS[base]
-        try:
-            value = parser.parse(text)
-        except ValueError:
-            raise given.error(f"--{given.name} must be {wanted}, not {text!r}.") from None
-    elif rule.path:
-        value = os.path.expanduser(text)
-    elif rule.choices and ":" not in text:
-        spelled = re.sub(r"[-_ ]", "", text.lower())
-        value = next((c for c in rule.choices if c.replace("_", "") == spelled), text)
-    if fault := rule.fault(value):
-        raise given.error(f"--{given.name} {fault}")
-    return value
+def _matching_choice(text: str, choices: Sequence[str]) -> str:
+    """Returns the choice that differs from `text` only in case or separators, or else `text`."""
+    letters = re.sub(r"[-_ ]", "", text.lower())
+    for choice in choices:
+        if choice.replace("_", "") == letters:
+            return choice
+    return text

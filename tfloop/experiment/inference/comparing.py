@@ -1,100 +1,114 @@
-"""The compare command: two sides' runs, scored on the same clips."""
+"""The compare command: scores the runs of two sides on the same clips, and compares them."""
 
 import glob
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from tfloop import storage
 from tfloop.analysis import comparison
+from tfloop.analysis.comparison import Comparison
 from tfloop.analysis.scores import Scores
 from tfloop.cluster.strategy import local_strategy
 from tfloop.data import paths
 from tfloop.data.clips import opening
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, listing, log
-from tfloop.experiment import user_code
-from tfloop.experiment.inference import scoring
 from tfloop.experiment.settings import CompareSettings
-from tfloop.experiment.stored import run_report, stored_flags
-from tfloop.experiment.stored.model_loading import spec_of
-from tfloop.experiment.stored.stored_model import StoredModel
+from tfloop.experiment.stored import stored_flags
+from tfloop.experiment.stored.load_predictor import StoredPredictor
+from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.metrics.ranking import row_blocks
 from tfloop.report.comparison_page import Side
 from tfloop.report.series import History
-from tfloop.run_dir import history
-from tfloop.run_dir.folder import RunFolder
 
 
-def compare(settings: CompareSettings) -> tuple[Side, Side, comparison.Comparison]:
+def compare(settings: CompareSettings) -> tuple[Side, Side, Comparison]:
+    """Returns side A, side B, and how far they differ."""
     if len(settings.model_dirs) != 2:
         raise InputError(
             "--model_dirs takes two sides, as A,B. Each is a run, or a quoted glob of runs that "
             "differ in seed."
         )
-    folders, sources = (
-        [_runs(p) for p in settings.model_dirs],
-        paths.expand(settings.files, "--files"),
-    )
-    a, b = (
-        _side(name, runs, sources, settings) for name, runs in zip(settings.model_dirs, folders)
-    )
-    for folder, scored in zip([*folders[0], *folders[1]], [*a.scored, *b.scored]):
-        if fault := _unlike(a.scored[0], scored):
-            raise InputError(
-                f"{folder.place} cannot be compared with {folders[0][0].place}: {fault}."
-            )
-    return a, b, comparison.compare(a.scored, b.scored, settings.resamples)
+    name_a, name_b = settings.model_dirs
+    runs_a = _find_runs(name_a)
+    runs_b = _find_runs(name_b)
+    file_names = paths.expand(settings.files, "--files")
+    side_a = _score_side(name_a, runs_a, file_names, settings)
+    side_b = _score_side(name_b, runs_b, file_names, settings)
+    for run, scores in zip([*runs_a, *runs_b], [*side_a.scored, *side_b.scored]):
+        reason = _why_not_comparable(side_a.scored[0], scores)
+        if reason:
+            raise InputError(f"{run.place} cannot be compared with {runs_a[0].place}: {reason}.")
+    return side_a, side_b, comparison.compare(side_a.scored, side_b.scored, settings.resamples)
 
 
-def _runs(pattern: str) -> list[RunFolder]:
-    places = [pattern]
-    if glob.has_magic(pattern) and not os.path.isdir(pattern):
-        inside = f"{pattern.rstrip('/')}/model.json"
-        found = storage.glob(inside) if storage.is_url(inside) else glob.glob(inside)
-        if not (places := sorted(map(os.path.dirname, found))):
-            raise InputError(f"--model_dirs: {pattern} matches no run.")
-    for folder in (folders := [RunFolder(place) for place in places]):
-        folder.require_run("--model_dirs")
-    return folders
+def _find_runs(pattern: str) -> list[StoredRun]:
+    """Opens the run that a path or URL names, or all that a glob matches."""
+    if not glob.has_magic(pattern) or os.path.isdir(pattern):
+        return [StoredRun.at(pattern, "--model_dirs")]
+    descriptions = f"{pattern.rstrip('/')}/model.json"
+    if storage.is_url(descriptions):
+        matches = storage.glob(descriptions)
+    else:
+        matches = glob.glob(descriptions)
+    if not matches:
+        raise InputError(f"--model_dirs: {pattern} matches no run.")
+    places = sorted(os.path.dirname(match) for match in matches)
+    return [StoredRun.at(place, "--model_dirs") for place in places]
 
 
-def _side(
-    name: str, runs: Sequence[RunFolder], sources: list[str], settings: CompareSettings
+def _score_side(
+    name: str, runs: Sequence[StoredRun], file_names: list[str], settings: CompareSettings
 ) -> Side:
-    each = [stored_flags.as_text(run_report.settings_of(folder)) for folder in runs]
-    shown: dict[str, Any] = {}
-    for key in dict.fromkeys(key for own in each for key in own if key != "model_dir"):
-        shown[key] = listing(list(dict.fromkeys(own.get(key, "-") for own in each)), 6)
-    if mixed := [k for k in shown if k != "seed" and len({str(own.get(k)) for own in each}) > 1]:
-        log.warning(f"The runs of {name} differ in more than their seed: {listing(mixed)}.")
-    histories = [History(history.read(folder.metrics)) for folder in runs]
-    return Side(name, [_scored(folder, sources, settings) for folder in runs], histories, shown)
+    shown_settings = _settings_of_side(name, runs)
+    histories = [History(run.records()) for run in runs]
+    scores = [_score_run(run, file_names, settings) for run in runs]
+    return Side(name, scores, histories, shown_settings)
 
 
-def _scored(folder: RunFolder, sources: list[str], settings: CompareSettings) -> Scores:
-    strategy = local_strategy(settings.cpu_replicas)
-    stored = StoredModel(folder, settings.weights, strategy, user_code.Objects())
-    if not (kind := stored.task.label_kind):
-        raise InputError(f"{folder.place} has a task of its own, whose figures compare lacks.")
-    clips = opening.open_with_spec(sources, settings, spec_of(folder), opening.Part(), True)
-    feed = stored.feed("evaluate", ClipSource(clips), settings.batch_size)
-    scored = scoring.score(stored.evaluator, feed, kind, stored.class_names)[0]
-    scored.check()
-    return scored
+def _settings_of_side(name: str, runs: Sequence[StoredRun]) -> dict[str, str]:
+    """Returns each setting's values among a side's runs. Warns if more than the seed varies."""
+    settings_by_run = [stored_flags.for_display(run.settings_by_name()) for run in runs]
+    flags = dict.fromkeys(flag for settings in settings_by_run for flag in settings)
+    flags.pop("model_dir", None)
+    shown = {}
+    varying = []
+    for flag in flags:
+        values = [str(settings.get(flag, "-")) for settings in settings_by_run]
+        distinct = list(dict.fromkeys(values))
+        shown[flag] = listing(distinct, most=6)
+        if len(distinct) > 1 and flag != "seed":
+            varying.append(flag)
+    if varying:
+        log.warning(f"The runs of {name} differ in more than their seed: {listing(varying)}.")
+    return shown
 
 
-def _unlike(first: Scores, other: Scores) -> str | None:
-    if (first.task, first.classes) != (other.task, other.classes):
-        theirs, ours = (f"{each.task} over {listing(each.classes, 5)}" for each in (other, first))
-        return f"it is {theirs}, not {ours}"
+def _score_run(run: StoredRun, file_names: list[str], settings: CompareSettings) -> Scores:
+    predictor = StoredPredictor(run, settings.weights, local_strategy(settings.cpu_replicas))
+    if not predictor.kind:
+        raise InputError(f"{run.place} has a task of its own, whose figures compare lacks.")
+    spec = run.spec_for_files()
+    clips = opening.open_with_spec(file_names, settings, spec, opening.Part(), labelled=True)
+    feed = predictor.feed("evaluate", ClipSource(clips), settings.batch_size)
+    scores = predictor.score(feed).scores
+    scores.check()
+    return scores
+
+
+def _why_not_comparable(first: Scores, other: Scores) -> str | None:
+    """Says how the classes, clips or labels of `other` differ from the first's, if they do."""
+    if first.task != other.task or first.classes != other.classes:
+        return f"it is {_task_and_classes(other)}, not {_task_and_classes(first)}"
     if first.ids != other.ids:
         return "it keeps other clips of these files"
-    blocks = row_blocks(first.labels)
-    return (
-        None
-        if all(np.array_equal(first.labels[b], other.labels[b]) for b in blocks)
-        else "it reads other labels"
-    )
+    for rows in row_blocks(first.labels):
+        if not np.array_equal(first.labels[rows], other.labels[rows]):
+            return "it reads other labels"
+    return None
+
+
+def _task_and_classes(scores: Scores) -> str:
+    return f"{scores.task} over {listing(scores.classes, most=5)}"

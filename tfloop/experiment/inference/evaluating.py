@@ -1,126 +1,199 @@
-"""A stored model judged on labelled data: figures, thresholds, intervals and the page."""
+"""The evaluate command: a model's metrics on labelled data, with thresholds and intervals."""
 
 import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tfloop import storage
 from tfloop.analysis import evaluation, thresholds
+from tfloop.analysis.evaluation import Evaluation
 from tfloop.analysis.scores import Scores
 from tfloop.data import paths
 from tfloop.data.clips import opening
 from tfloop.data.feeds.feed import Feed
-from tfloop.data.spec import DataSpec
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, log
-from tfloop.experiment.inference import scoring
-from tfloop.experiment.inference.results import EvaluationResult
 from tfloop.experiment.settings import EvaluateSettings
 from tfloop.experiment.stored import run_report
-from tfloop.experiment.stored.model_loading import spec_of
-from tfloop.experiment.stored.run_report import Thresholds
-from tfloop.experiment.stored.stored_model import StoredModel
-from tfloop.loop import out_of_memory
+from tfloop.experiment.stored.load_predictor import StoredPredictor
+from tfloop.experiment.stored.stored_run import StoredRun, Thresholds
 from tfloop.report import tables
 from tfloop.storage import files
 from tfloop.tasks import Task
-from tfloop.tracking.display import Display
 from tfloop.util.content_hashes import same_data
 
 
-def evaluate(stored: StoredModel, data: Any, settings: EvaluateSettings) -> EvaluationResult:
-    """On `data`, or without it on the files that the settings name."""
-    scored_on = ", ".join(settings.files) if data is None else "data from Python"
+class EvaluationResult(dict[str, float]):
+    """The metrics by name, with the ends of their intervals as `NAME_low` and `NAME_high`.
+
+    Attributes:
+        evaluation: The details behind them. None for a task with labels of its own kind.
+        scored_on: Says in words which data they are of.
+        weights_header: The `step` of the weights; for the best, also why they are the best.
+    """
+
+    def __init__(
+        self,
+        metrics: Mapping[str, float],
+        evaluation: Evaluation | None,
+        scored_on: str,
+        weights_header: Mapping[str, Any],
+    ) -> None:
+        super().__init__(metrics)
+        self.evaluation = evaluation
+        self.scored_on = scored_on
+        self.weights_header = weights_header
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, float]]]:
+        # It is pickled as a plain dict, since the scores behind it may lie in a temporary file.
+        return dict, (dict(self),)
+
+    @property
+    def per_class(self) -> list[dict[str, Any]]:
+        """A row for each class: its `class`, `support`, metrics and any tuned `threshold`."""
+        return self.evaluation.per_class if self.evaluation else []
+
+
+def evaluate(
+    predictor: StoredPredictor, settings: EvaluateSettings, data: Any = None
+) -> EvaluationResult:
+    """Evaluates on `data` from Python, or without it on the files that the settings name.
+
+    It also writes the table and the page, if the settings name files for them.
+    """
+    _require_file_name("per_class", settings.per_class)
+    _require_file_name("report", settings.report)
     if data is None:
-        sources = paths.expand(settings.files, "--files")
-        data = ClipSource(
-            opening.open_with_spec(sources, settings, _spec(stored, settings), opening.Part(), True)
-        )
+        scored_on = ", ".join(settings.files)
+        data = _open_files(predictor.run, settings)
     elif settings.label_key or settings.mask_key:
         raise InputError("label_key and mask_key are for files. Give their paths.")
-    if type(stored.task) is Task:
-        raise InputError(f"{stored.folder.place} does not store its task. Give it to Run as task=.")
-    feed = stored.feed("evaluate", data, settings.batch_size)
-    if kind := stored.task.label_kind:
-        result = _assess(stored, feed, kind, settings, scored_on)
     else:
-        with out_of_memory.explained_for_inference():
-            figures = stored.evaluator.evaluate(feed, Display(False))
-        result = EvaluationResult(figures, None, scored_on, stored.best)
-    if not stored.knows_loss:
+        scored_on = "data from Python"
+    if type(predictor.task) is Task:
+        raise InputError(f"{predictor.run.place} does not store its task. Give it to Run as task=.")
+
+    feed = predictor.feed("evaluate", data, settings.batch_size)
+    if predictor.kind:
+        result = _evaluate_scores(predictor, feed, settings, scored_on)
+    else:
+        metrics = predictor.metrics(feed)
+        result = EvaluationResult(metrics, None, scored_on, predictor.weights_header)
+    if not predictor.has_loss:
         result.pop("loss", None)
         log.warning("The run had a loss of its own, which is not stored. `loss` is left out.")
+
     if settings.per_class:
-        if not result.assessment:
-            raise InputError("--per_class is for tasks with classes.")
-        with storage.output(settings.per_class) as path:
-            files.write_text(path, tables.per_class_csv(result.assessment))
+        _write_per_class(result, settings.per_class)
+    if settings.report:
+        write_report(predictor.run.refreshed(), result, settings.report)
     return result
 
 
-def _spec(stored: StoredModel, settings: EvaluateSettings) -> DataSpec:
-    """The run's, but for the features that the settings name."""
-    spec = spec_of(stored.folder)
-    assert spec.classes
-    mask_key = None if settings.mask_key == "none" else settings.mask_key or spec.classes.mask_key
-    return dataclasses.replace(
-        spec,
-        schema=dataclasses.replace(
-            spec.schema, label_key=settings.label_key or spec.schema.label_key
-        ),
-        classes=dataclasses.replace(spec.classes, mask_key=mask_key),
-    )
+def write_report(
+    run: StoredRun, result: EvaluationResult, output: str | os.PathLike[str] | None
+) -> Path | str:
+    """Writes the run's page with this result, by default into its folder. Returns where it is."""
+    html = run_report.render(run, result.weights_header, result.evaluation, result.scored_on)
+    return run_report.write(run, html, output)
 
 
-def _assess(
-    stored: StoredModel, feed: Feed, kind: str, settings: EvaluateSettings, scored_on: str
+def _require_file_name(flag: str, path: str | None) -> None:
+    if path and storage.names_folder(path):
+        raise InputError(f"--{flag}={path} is a folder. Name a file.")
+
+
+def _open_files(run: StoredRun, settings: EvaluateSettings) -> ClipSource:
+    """Opens the files as the run's were read, but for a label or mask feature that is named."""
+    file_names = paths.expand(settings.files, "--files")
+    spec = run.spec_for_files()
+    schema = spec.schema
+    classes = spec.classes
+    assert classes
+    if settings.label_key:
+        schema = dataclasses.replace(schema, label_key=settings.label_key)
+    if settings.mask_key == "none":
+        classes = dataclasses.replace(classes, mask_key=None)
+    elif settings.mask_key:
+        classes = dataclasses.replace(classes, mask_key=settings.mask_key)
+    spec = dataclasses.replace(spec, schema=schema, classes=classes)
+    clips = opening.open_with_spec(file_names, settings, spec, opening.Part(), labelled=True)
+    return ClipSource(clips)
+
+
+def _evaluate_scores(
+    predictor: StoredPredictor, feed: Feed, settings: EvaluateSettings, scored_on: str
 ) -> EvaluationResult:
-    scored, loss = scoring.score(stored.evaluator, feed, kind, stored.class_names)
-    tuned: Thresholds | None = None
-    if scored.regression:
+    """Scores every clip, and works out the exact metrics and their intervals from those scores."""
+    scores, loss = predictor.score(feed)
+    tuned = _choose_thresholds(predictor, feed, scores, settings)
+    details = evaluation.evaluate(
+        scores, thresholds=tuned.values if tuned else None, resamples=settings.resamples
+    )
+    if predictor.has_loss:
+        details.metrics["loss"] = loss
+    metrics = dict(details.metrics)
+    for name, (low, high) in details.intervals.items():
+        metrics[f"{name}_low"] = low
+        metrics[f"{name}_high"] = high
+    if settings.tune_thresholds or _were_tuned_on(tuned, feed):
+        scored_on += run_report.TUNED_HERE
+    return EvaluationResult(metrics, details, scored_on, predictor.weights_header)
+
+
+def _choose_thresholds(
+    predictor: StoredPredictor, feed: Feed, scores: Scores, settings: EvaluateSettings
+) -> Thresholds | None:
+    """Returns the run's thresholds, or new ones that are tuned on `scores` if that is asked for."""
+    if predictor.gives_values:
         if settings.tune_thresholds:
             raise InputError("A regression has no thresholds to tune.")
-    elif settings.tune_thresholds:
-        tuned = _tune(stored, feed, scored)
-    else:
-        tuned = stored.thresholds or _tune_on_validation(stored, kind, settings.batch_size)
-    judged = evaluation.evaluate(
-        scored, thresholds=tuned.values if tuned else None, resamples=settings.resamples
-    )
-    if stored.knows_loss:
-        judged.metrics["loss"] = loss
-    bounds = {
-        f"{name}_{end}": value
-        for name, pair in judged.intervals.items()
-        for end, value in zip(("low", "high"), pair)
-    }
-    known = tuned and tuned.tuned_on and same_data(tuned.tuned_on, _fingerprint(feed))
-    if known or settings.tune_thresholds:
-        scored_on += run_report.TUNED_HERE
-    return EvaluationResult({**judged.metrics, **bounds}, judged, scored_on, stored.best)
-
-
-def _tune_on_validation(stored: StoredModel, kind: str, batch_size: int) -> Thresholds | None:
-    """For a run that did not get to store its thresholds."""
-    run = stored.settings
-    if not run or run.folds or not (run.valid_files or run.valid_fraction):
         return None
+    if settings.tune_thresholds:
+        return _tune_and_store(predictor, feed, scores)
+    return predictor.thresholds() or _tune_on_validation_data(predictor, settings.batch_size)
+
+
+def _tune_on_validation_data(predictor: StoredPredictor, batch_size: int) -> Thresholds | None:
+    """Tunes thresholds for a run that has none stored, if its validation data can be found."""
+    flags = predictor.run.settings
+    if not flags or flags.folds or not (flags.valid_files or flags.valid_fraction):
+        return None
+    part = opening.Part(flags.valid_fraction or 0, held_out=bool(flags.valid_fraction))
     try:
-        sources = paths.expand(run.valid_files or run.train_files, "the run's validation files")
-        part = opening.Part(run.valid_fraction or 0, held_out=bool(run.valid_fraction))
-        clips = opening.open_with_spec(sources, run, spec_of(stored.folder), part, True)
+        patterns = flags.valid_files or flags.train_files
+        file_names = paths.expand(patterns, "the run's validation files")
+        spec = predictor.run.spec_for_files()
+        clips = opening.open_with_spec(file_names, flags, spec, part, labelled=True)
     except InputError as error:
         log.warning(f"No thresholds were tuned: {error}")
         return None
-    feed = stored.feed("evaluate", ClipSource(clips), batch_size)
-    return _tune(stored, feed, scoring.score(stored.evaluator, feed, kind, stored.class_names)[0])
+    feed = predictor.feed("evaluate", ClipSource(clips), batch_size)
+    return _tune_and_store(predictor, feed, predictor.score(feed).scores)
 
 
-def _tune(stored: StoredModel, feed: Feed, scored: Scores) -> Thresholds:
-    tuned = Thresholds(thresholds.tune(scored), _fingerprint(feed))
-    if stored.which == "best":
-        tuned.store(stored.folder, stored.best["step"])
+def _tune_and_store(predictor: StoredPredictor, feed: Feed, scores: Scores) -> Thresholds:
+    tuned = Thresholds(thresholds.tune(scores), tuned_on=_fingerprint(feed))
+    predictor.store_thresholds(tuned)
     return tuned
 
 
+def _were_tuned_on(tuned: Thresholds | None, feed: Feed) -> bool:
+    if not tuned or not tuned.tuned_on:
+        return False
+    return same_data(tuned.tuned_on, _fingerprint(feed))
+
+
 def _fingerprint(feed: Feed) -> str:
-    return " ".join(filter(None, (feed.fingerprint, feed.checksum)))
+    """Returns a text by which a feed's data is known again. It is empty for a user's Dataset."""
+    parts = [part for part in (feed.fingerprint, feed.checksum) if part]
+    return " ".join(parts)
+
+
+def _write_per_class(result: EvaluationResult, output: str) -> None:
+    if not result.evaluation:
+        raise InputError("--per_class is for tasks with classes.")
+    with storage.output(output) as path:
+        files.write_text(path, tables.per_class_csv(result.evaluation))

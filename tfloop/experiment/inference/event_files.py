@@ -1,47 +1,72 @@
-"""`predict --events`: where each recording's table goes."""
+"""`predict --events`: writes a table of events for each recording."""
 
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tfloop import storage
 from tfloop.analysis import events
-from tfloop.errors import InputError, listing
-from tfloop.experiment.inference.results import Predictions
+from tfloop.errors import InputError, listing, log
+from tfloop.experiment.inference.predictions import Predictions
 from tfloop.storage import files
 
+_STDOUT = "-"
 
-def targets(recordings: Sequence[str], kind: str, output: str | None) -> dict[str, str]:
-    """The table of each recording; "-" is stdout."""
-    one_file = output == "-" or (output or "").lower().endswith((".txt", ".tsv"))
-    if not output or (one_file and len(recordings) > 1):
+
+def table_paths(recordings: Sequence[str], layout: str, output: str | None) -> dict[str, str]:
+    """Returns where the table of each recording goes, having checked that none is there yet.
+
+    Args:
+        recordings: The paths of the recordings.
+        layout: "raven" or "audacity".
+        output: A folder. For a single recording it may also be a file, or "-" for stdout.
+    """
+    is_one_file = output == _STDOUT or (output or "").lower().endswith((".txt", ".tsv"))
+    if not output or (is_one_file and len(recordings) > 1):
         raise InputError("--events writes a table for each recording. Give --output a folder.")
-    names = events.file_names(recordings, kind)
-    found = [output] if one_file else [f"{output.rstrip('/')}/{name}" for name in names]
-    if there := [path for path in found if path != "-" and storage.is_file(path)]:
+    if is_one_file:
+        tables = [output]
+    else:
+        folder = output.rstrip("/")
+        tables = [f"{folder}/{name}" for name in events.file_names(recordings, layout)]
+    existing = [table for table in tables if table != _STDOUT and storage.is_file(table)]
+    if existing:
         raise InputError(
-            f"--events replaces no table, as it may hold corrections: {listing(there, 3)}. Delete "
-            "them, or give another --output."
+            f"--events replaces no table, as it may hold corrections: {listing(existing, 3)}. "
+            "Delete them, or give another --output."
         )
-    return dict(zip(recordings, found))
+    return dict(zip(recordings, tables))
 
 
 def write(
-    windows: Predictions, thresholds: np.ndarray, kind: str, rate: int, tables: dict[str, str]
+    windows: Predictions, thresholds: np.ndarray, layout: str, rate: int, tables: Mapping[str, str]
 ) -> None:
+    """Joins the windows that reach their thresholds into events, and writes the tables.
+
+    Args:
+        windows: The scores of every window, recording by recording.
+        thresholds: One for each class.
+        layout: "raven" or "audacity".
+        rate: The model's sample rate in Hz.
+        tables: What `table_paths` returned.
+    """
     assert windows.spans is not None
-    rows, total = zip(windows.ids, zip(windows.spans, windows.each_row())), 0
-    for recording, own in itertools.groupby(rows, lambda row: row[0]):
-        found = events.find((window for _, window in own), thresholds)
-        text, total = (
-            events.render(found, kind, recording, windows.class_names, rate),
-            total + len(found),
-        )
-        if tables[recording] == "-":
-            sys.stdout.write(text)
-            continue
-        with storage.output(tables[recording]) as path, files.replacing(path) as file:
-            file.write(text.encode("utf-8", "surrogateescape"))
-    print(f"Found {total:,} event(s) in {len(set(windows.ids)):,} recording(s).", file=sys.stderr)
+    rows = zip(windows.ids, windows.spans, windows.each_row())
+    event_count = 0
+    for recording, its_rows in itertools.groupby(rows, key=lambda row: row[0]):
+        spans_and_scores = ((span, scores) for _, span, scores in its_rows)
+        its_events = events.find(spans_and_scores, thresholds)
+        text = events.render(its_events, layout, recording, windows.class_names, rate)
+        _write_table(tables[recording], text)
+        event_count += len(its_events)
+    log.info(f"Found {event_count:,} event(s) in {len(set(windows.ids)):,} recording(s).")
+
+
+def _write_table(target: str, text: str) -> None:
+    if target == _STDOUT:
+        sys.stdout.write(text)
+        return
+    with storage.output(target) as path, files.replacing(path) as file:
+        file.write(text.encode("utf-8", "surrogateescape"))

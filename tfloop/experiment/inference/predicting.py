@@ -1,4 +1,4 @@
-"""A stored model's scores or embeddings for TFRecords, audio files or data from Python."""
+"""The predict command: a model's scores, events or embeddings for any data."""
 
 import contextlib
 import copy
@@ -6,7 +6,7 @@ import dataclasses
 import io
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import IO, Any
 
 import keras
@@ -15,80 +15,52 @@ import tensorflow as tf
 
 from tfloop import storage
 from tfloop.analysis.disk_matrix import DiskMatrix
-from tfloop.data import paths
-from tfloop.data.clips import opening, windows
-from tfloop.data.clips.clips import Clips, FileClips
 from tfloop.data.feeds.feed import Feed
-from tfloop.data.spec import DataSpec
-from tfloop.data.tfrecords import ClipSource
 from tfloop.decoding import formats
 from tfloop.errors import InputError, log
-from tfloop.experiment.inference import event_files, scoring
-from tfloop.experiment.inference.results import Embeddings, Predictions
+from tfloop.experiment.inference import event_files, prediction_inputs
+from tfloop.experiment.inference.prediction_inputs import Inputs
+from tfloop.experiment.inference.predictions import Embeddings, Predictions
+from tfloop.experiment.predictor import Predictor
 from tfloop.experiment.settings import PredictSettings
-from tfloop.experiment.stored.model_loading import spec_of
-from tfloop.experiment.stored.stored_model import StoredModel
+from tfloop.experiment.stored.load_predictor import StoredPredictor
+from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.loop.evaluator import joined
 from tfloop.storage import files
 from tfloop.tasks import MultiTask
-from tfloop.util.progress import progress
+from tfloop.util.progress import progress_bar
+
+_STDOUT = "-"
 
 
-@dataclasses.dataclass
-class _Rows:
-    """The rows that some data makes, and the feeds that give them."""
+def predict(predictor: StoredPredictor, settings: PredictSettings, data: Any = None) -> Predictions:
+    """Scores `data` from Python, or without it the files that the settings name.
 
-    feeds: Iterable[Feed]
-    ids: list[str] | None
-    spans: np.ndarray | None = None
-    span_names: tuple[str, ...] = ()
-    truth: Callable[[int], np.ndarray] | None = None
-
-    def named(self, count: int) -> list[str]:
-        return self.ids or list(map(str, range(count)))
-
-
-def predict(stored: StoredModel, data: Any, settings: PredictSettings) -> Predictions:
-    """For `data`, or without it for the files that the settings name."""
-    picks = settings.top_k or settings.thresholded or settings.events
-    if picks and stored.task.label_kind == "regression":
+    It also writes the CSV file or the tables of events, if the settings name an output.
+    """
+    chooses_classes = settings.top_k or settings.thresholded or settings.events
+    if chooses_classes and predictor.gives_values:
         raise InputError("--top_k, --thresholded and --events are for classes, not a regression.")
     if settings.events:
-        return _events(stored, data, settings)
-    with _output(settings.output) as file, contextlib.redirect_stdout(sys.stderr):
-        result = _scores(stored, _rows(stored, data, settings))
-        if file and not result.class_names:
+        return _find_events(predictor, settings, data)
+    # A user's model may print, and stdout may be taken by the table.
+    with _text_output(settings.output) as file, contextlib.redirect_stdout(sys.stderr):
+        predictions = _score(predictor, _open_inputs(predictor, predictor.run, settings, data))
+        if file and not predictions.class_names:
             raise InputError("The model's outputs are no rows of numbers, so they fit no CSV file.")
-        thresholds = _thresholds(stored) if settings.thresholded else None
-        if file and (unscored := result.write_csv(file, settings.top_k, thresholds)):
-            log.warning(f"{unscored:,} row(s) hold NaN.")
-    return result
+        thresholds = _thresholds(predictor) if settings.thresholded else None
+        if file:
+            rows_with_nan = predictions.write_csv(file, settings.top_k, thresholds)
+            if rows_with_nan:
+                log.warning(f"{rows_with_nan:,} row(s) hold NaN.")
+    return predictions
 
 
-def _events(stored: StoredModel, data: Any, settings: PredictSettings) -> Predictions:
-    if settings.top_k or settings.with_labels:
-        raise InputError("--top_k and --with_labels are for a CSV file, not for --events.")
-    sources = _sources(settings) if data is None else []
-    if not sources or not all(map(formats.is_recording, sources)):
-        raise InputError("--events is for audio files. For TFRecords there is --per_window.")
-    kind, rate = settings.events or "", int(spec_of(stored.folder).schema.rate or 0)
-    tables = event_files.targets(sources, kind, settings.output)
-    with contextlib.redirect_stdout(sys.stderr):
-        rows = _of_files(stored, sources, dataclasses.replace(settings, per_window=True))
-        windows = _scores(stored, rows)
-    event_files.write(windows, _thresholds(stored), kind, rate, tables)
-    return windows
+def embed(predictor: StoredPredictor, settings: PredictSettings, data: Any = None) -> Embeddings:
+    """Embeds `data` from Python, or without it the files that the settings name.
 
-
-def _thresholds(stored: StoredModel) -> np.ndarray:
-    if tuned := stored.thresholds:
-        return tuned.values
-    log.warning("These weights have no tuned thresholds, so 0.5 serves. `evaluate` tunes them.")
-    return np.full(len(stored.class_names), 0.5)
-
-
-def embed(stored: StoredModel, data: Any, settings: PredictSettings) -> Embeddings:
-    """As `predict`. A clip of several windows gets the mean of their embeddings."""
+    A clip of several windows gets the mean of their embeddings.
+    """
     if settings.top_k or settings.thresholded or settings.with_labels or settings.events:
         raise InputError(
             "--top_k, --thresholded, --events and --with_labels are for scores, not --embeddings."
@@ -96,136 +68,130 @@ def embed(stored: StoredModel, data: Any, settings: PredictSettings) -> Embeddin
     if settings.output and not settings.output.endswith(".npz"):
         raise InputError("--embeddings needs an --output that ends in .npz.")
     with _binary_output(settings.output) as file:
-        stored, matrix = stored.embedder(), None
-        rows = _rows(stored, data, settings)
-        tell = progress(len(rows.ids) if rows.ids else None, "rows embedded")
-        for feed in map(copy.copy, rows.feeds):
-            feed.spec = feed.spec and dataclasses.replace(feed.spec, pooling="mean")
-            for part in stored.evaluator.predict(feed):
-                matrix = matrix or DiskMatrix(part.outputs.shape[1], np.float32)
-                matrix.append(part.outputs)
-                tell(len(matrix))
+        embedder = predictor.embedder()
+        inputs = _open_inputs(embedder, predictor.run, settings, data)
+        matrix = None
+        with progress_bar(len(inputs.rows.ids) or None, "rows embedded") as advance:
+            for feed in inputs.feeds:
+                for outputs in embedder.outputs(_with_mean_pooling(feed)):
+                    if matrix is None:
+                        matrix = DiskMatrix(outputs.shape[1], np.float32)
+                    matrix.append(outputs)
+                    advance(len(outputs))
         if not matrix:
             raise InputError("The data set to embed holds no batch.")
-        result = Embeddings(rows.named(len(matrix)), rows.spans, matrix)
+        embeddings = Embeddings(inputs.rows_with_ids(len(matrix)), matrix)
         if file:
-            result.write_npz(file)
-    return result
+            embeddings.write_npz(file)
+    return embeddings
 
 
-def _rows(stored: StoredModel, data: Any, settings: PredictSettings) -> _Rows:
-    if data is None:
-        return _of_files(stored, _sources(settings), settings)
-    if settings.per_window or settings.with_labels:
-        raise InputError("per_window and with_labels are for files. Give their paths.")
-    feed = stored.feed("predict", data, settings.batch_size)
-    return _Rows([feed], scoring.ids_of(feed))
+def _open_inputs(
+    predictor: Predictor, run: StoredRun, settings: PredictSettings, data: Any
+) -> Inputs:
+    if data is not None:
+        return prediction_inputs.from_python(predictor, data, settings)
+    file_names = prediction_inputs.find_files(settings)
+    return prediction_inputs.from_files(predictor, file_names, run.spec_for_files(), settings)
 
 
-def _of_files(stored: StoredModel, sources: list[str], settings: PredictSettings) -> _Rows:
-    spec = spec_of(stored.folder)
-    if settings.output and storage.absolute(settings.output) in map(storage.absolute, sources):
-        raise InputError(f"--output={settings.output} is one of the input files.")
-    groups = [
-        _open(list(group), audio, spec, settings)
-        for audio, group in itertools.groupby(sources, formats.is_recording)
-    ]
-    ids, pooled = [name for clips in groups for name in clips.ids()], not settings.per_window
-    feeds = (
-        stored.feed("predict", ClipSource(c, pooled=pooled), settings.batch_size) for c in groups
-    )
-    truth = _truth(groups) if settings.with_labels else None
-    if pooled:
-        return _Rows(feeds, ids, truth=truth)
-    lengths, rate = np.concatenate([clips.lengths for clips in groups]), spec.schema.rate
-    clips, starts = windows.cover(lengths, spec, every=True)
-    spans = np.stack([np.maximum(starts, 0), np.minimum(starts + spec.window, lengths[clips])], 1)
-    names = ("start", "end") if rate else ("start_frame", "end_frame")
-    spans = np.round(spans / rate, 6) if rate else spans
-    return _Rows(
-        feeds, [ids[c] for c in clips], spans, names, truth and (lambda row: truth(clips[row]))
-    )
+def _with_mean_pooling(feed: Feed) -> Feed:
+    """Returns a copy of a feed whose windows are averaged, however the run pools its scores."""
+    feed = copy.copy(feed)
+    if feed.spec:
+        feed.spec = dataclasses.replace(feed.spec, pooling="mean")
+    return feed
 
 
-def _truth(groups: Sequence[Clips]) -> Callable[[int], np.ndarray]:
-    if len(groups) > 1 or not (labels := groups[0].labels):
-        raise InputError("--with_labels is for TFRecords. Audio files hold no labels.")
-    return lambda clip: labels.dense(np.array([clip]))[0]
-
-
-def _scores(stored: StoredModel, rows: _Rows) -> Predictions:
-    ids, places = rows.ids, (rows.spans, rows.span_names)
-    outputs = (part.outputs for feed in rows.feeds for part in stored.evaluator.predict(feed))
-    first = next(outputs, None)
+def _score(predictor: Predictor, inputs: Inputs) -> Predictions:
+    """Runs the model over the inputs. Rows of numbers go to the disk as they come."""
+    parts = (outputs for feed in inputs.feeds for outputs in predictor.outputs(feed))
+    first = next(parts, None)
+    if first is None:
+        raise InputError("The data set to predict on holds no batch.")
+    all_parts = itertools.chain([first], parts)
     if not isinstance(first, np.ndarray) or first.ndim > 2:
-        whole = joined([] if first is None else [first, *outputs])
-        if isinstance(stored.task, MultiTask):
-            whole = {
-                name: np.asarray(own)
-                for name, own in stored.task.to_scores(
-                    tf.nest.map_structure(tf.constant, whole)
-                ).items()
-            }
-        count = len(keras.tree.flatten(whole)[0])
-        return Predictions(rows.named(count), [], *places, whole)
-    width, tell = first[0].size, progress(len(ids) if ids else None, "rows scored")
+        return _structured_predictions(predictor, inputs, joined(list(all_parts)))
+
+    width = first[0].size
     scores = DiskMatrix(width, float)
-    for part in itertools.chain([first], outputs):
-        scores.append(scoring.scores_of(stored.task, part))
-        tell(len(scores))
-    names = stored.class_names if len(stored.class_names) == width else list(map(str, range(width)))
-    return Predictions(
-        rows.named(len(scores)),
-        names,
-        *places,
-        scores,
-        rows.truth,
-        stored.task.label_kind == "regression",
-    )
+    with progress_bar(len(inputs.rows.ids) or None, "rows scored") as advance:
+        for outputs in all_parts:
+            scores.append(predictor.to_scores(outputs))
+            advance(len(outputs))
+    names = predictor.class_names
+    if len(names) != width:
+        names = [str(column) for column in range(width)]
+    rows = inputs.rows_with_ids(len(scores))
+    return Predictions(rows, names, scores, are_values=predictor.gives_values)
 
 
-def _sources(settings: PredictSettings) -> list[str]:
-    def among(names: Sequence[str]) -> list[str]:
-        if not (recordings := list(filter(formats.is_recording, names))):
-            return paths.records_among(names)
-        formats.warn_of_others(sorted(set(names) - set(recordings)))
-        return recordings
+def _structured_predictions(predictor: Predictor, inputs: Inputs, outputs: Any) -> Predictions:
+    """Returns outputs that are no matrix as they are, and those of a `MultiTask` as scores."""
+    if isinstance(predictor.task, MultiTask):
+        scores = predictor.task.to_scores(tf.nest.map_structure(tf.constant, outputs))
+        outputs = {head: np.asarray(head_scores) for head, head_scores in scores.items()}
+    count = len(keras.tree.flatten(outputs)[0])
+    rows = dataclasses.replace(inputs.rows_with_ids(count), labels_of=None)
+    return Predictions(rows, class_names=[], scores=outputs)
 
-    return paths.expand(settings.files, "--files", among)
+
+def _find_events(predictor: StoredPredictor, settings: PredictSettings, data: Any) -> Predictions:
+    """Scores each window of some recordings, and writes a table of events for each recording."""
+    assert settings.events
+    if settings.top_k or settings.with_labels:
+        raise InputError("--top_k and --with_labels are for a CSV file, not for --events.")
+    recordings = prediction_inputs.find_files(settings) if data is None else []
+    if not recordings or not all(map(formats.is_recording, recordings)):
+        raise InputError("--events is for audio files. For TFRecords there is --per_window.")
+    spec = predictor.run.spec_for_files()
+    tables = event_files.table_paths(recordings, settings.events, settings.output)
+    by_window = dataclasses.replace(settings, per_window=True)
+    with contextlib.redirect_stdout(sys.stderr):
+        inputs = prediction_inputs.from_files(predictor, recordings, spec, by_window)
+        windows = _score(predictor, inputs)
+    rate = int(spec.schema.rate or 0)
+    event_files.write(windows, _thresholds(predictor), settings.events, rate, tables)
+    return windows
 
 
-def _open(sources: list[str], audio: bool, spec: DataSpec, settings: PredictSettings) -> Clips:
-    if audio:
-        return FileClips(sources, spec, skip=settings.skip_damaged)
-    return opening.open_with_spec(
-        sources, settings, spec, opening.Part(unlabelled_too=True), settings.with_labels
-    )
+def _thresholds(predictor: StoredPredictor) -> np.ndarray:
+    """Returns the tuned threshold of each class, or with a warning, one half for all."""
+    tuned = predictor.thresholds()
+    if tuned:
+        return tuned.values
+    log.warning("These weights have no tuned thresholds, so 0.5 serves. `evaluate` tunes them.")
+    return np.full(len(predictor.class_names), 0.5)
 
 
 @contextlib.contextmanager
-def _output(path: str | None) -> Iterator[IO[str] | None]:
-    if path in (None, "-"):
-        yield sys.stdout if path else None
+def _text_output(path: str | None) -> Iterator[IO[str] | None]:
+    """Opens `--output` for text. It gives None if there is none."""
+    if path == _STDOUT:
+        yield sys.stdout
         return
-    with _binary_output(path) as raw:
-        assert raw
-        text = io.TextIOWrapper(raw, encoding="utf-8", errors="surrogateescape", newline="")
+    with _binary_output(path) as file:
+        if file is None:
+            yield None
+            return
+        text = io.TextIOWrapper(file, encoding="utf-8", errors="surrogateescape", newline="")
         yield text
         text.detach()
 
 
 @contextlib.contextmanager
-def _binary_output(path: str | None) -> Iterator[Any]:
+def _binary_output(path: str | None) -> Iterator[IO[bytes] | None]:
+    """Opens `--output` for bytes. A file appears only once it is whole."""
     if path is None:
         yield None
         return
     if storage.names_folder(path):
         raise InputError(f"--output={path} is a folder. Name a file.")
-    # A pipe or a device is written to as it is; a file appears only when it is whole.
-    with (
-        storage.output(path) as target,
-        open(target, "wb")
-        if target.exists() and not target.is_file()
-        else files.replacing(target.resolve()) as raw,
-    ):
-        yield raw
+    with storage.output(path) as target:
+        is_pipe_or_device = target.exists() and not target.is_file()
+        if is_pipe_or_device:
+            with open(target, "wb") as stream:
+                yield stream
+        else:
+            with files.replacing(target.resolve()) as file:
+                yield file

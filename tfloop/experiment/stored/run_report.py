@@ -1,64 +1,58 @@
-"""A run's thresholds and its report, as both `train` and `evaluate` make them."""
+"""A run's report.html, as both `train` and `evaluate` make it."""
 
-import dataclasses
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from tfloop import storage
 from tfloop.analysis.evaluation import Evaluation
-from tfloop.errors import RunError, log
 from tfloop.experiment.stored import stored_flags
+from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.report import page
-from tfloop.run_dir import history, time_use
-from tfloop.run_dir.folder import RunFolder
+from tfloop.run_dir import time_use
 from tfloop.storage import files
 
+# It follows the name of some data, where metrics at the tuned thresholds are optimistic.
 TUNED_HERE = ", on which the thresholds were tuned"
 
 
-@dataclasses.dataclass(frozen=True)
-class Thresholds:
-    values: np.ndarray
-    tuned_on: str  # The fingerprint of the clips.
-
-    @classmethod
-    def stored(cls, folder: RunFolder, step: int) -> "Thresholds | None":
-        """The run's, if they were tuned for the weights of `step`."""
-        stored = files.read_json(folder.thresholds) if folder.thresholds.exists() else {}
-        if stored.get("step") != step:
-            return None
-        return cls(np.array(stored["thresholds"]), stored["tuned_on"])
-
-    def store(self, folder: RunFolder, step: int) -> None:
-        """As those of the weights of `step`."""
-        content = {"step": step, "thresholds": self.values.tolist(), "tuned_on": self.tuned_on}
-        try:
-            with folder.publishing(folder.thresholds):
-                files.write_json(folder.thresholds, content)
-        except RunError:
-            log.warning(f"Cannot store the thresholds in {folder.place}.")
-
-
-def settings_of(folder: RunFolder) -> dict[str, Any]:
-    """The flags of a run or, if a Trainer made it, that one's options."""
-    if flags := stored_flags.read(folder):
-        return stored_flags.public(flags)
-    if options := files.read_json(folder.model).get("options"):
-        return options
-    checkpoint = folder.checkpoints.newest()
-    return checkpoint.header["fixed"] if checkpoint else {}
-
-
-def page_of(
-    folder: RunFolder, assessment: Evaluation | None, scored_on: str, best: Mapping[str, Any] | None
+def render(
+    run: StoredRun,
+    weights_header: Mapping[str, Any] | None,
+    evaluation: Evaluation | None = None,
+    scored_on: str = "",
 ) -> str:
+    """Returns the page of a run.
+
+    Args:
+        run: The run, whose history and settings are shown.
+        weights_header: The header of the weights that were evaluated.
+        evaluation: How well those did. Without it, the page has only the training.
+        scored_on: Says in words which data the evaluation is of.
+    """
+    is_best = weights_header is not None and "monitor" in weights_header
     return page.render(
-        title=folder.path.resolve().name,
-        records=history.read(folder.metrics),
-        settings=stored_flags.as_text(settings_of(folder)),
-        assessment=assessment,
+        title=run.folder.path.resolve().name,
+        records=run.records(),
+        settings=stored_flags.for_display(run.settings_by_name()),
+        assessment=evaluation,
         scored_on=scored_on,
-        time_use=time_use.read(folder.time_use),
-        best=best if best and "monitor" in best else None,
+        time_use=time_use.read(run.folder.time_use),
+        best=weights_header if is_best else None,
     )
+
+
+def write(run: StoredRun, html: str, output: str | os.PathLike[str] | None) -> Path | str:
+    """Writes a page to `output`, or without that into the run's folder. Returns its path or URL."""
+    if output:
+        target = os.path.expanduser(output)
+        with storage.output(target) as path:
+            files.write_text(path, html)
+    else:
+        target = storage.shown(run.folder.report)
+        with run.folder.publishing(run.folder.report):
+            files.write_text(run.folder.report, html)
+    if storage.is_url(target):
+        return target
+    return Path(target)

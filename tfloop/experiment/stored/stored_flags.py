@@ -1,4 +1,4 @@
-"""A run's flags.cfg: written as resolved, and read by later commands."""
+"""A run's flags.cfg, which holds its settings as they were resolved. Later commands read it."""
 
 import dataclasses
 import os
@@ -11,88 +11,94 @@ from tfloop.experiment import user_code
 from tfloop.experiment.settings import TrainSettings
 from tfloop.run_dir.folder import RunFolder
 from tfloop.settings import flagfile, parser
-from tfloop.settings.options import options_of
 from tfloop.storage import files
 from tfloop.util.model_names import is_on_hub
 
+# The flags that all folds of a cross-validation share are in a file of this name.
+FOLDS_FLAGS = "folds.cfg"
 # These belong to one job, not to the run. A host is contacted only if this command names it.
-_OF_ONE_JOB = ("cpu_replicas", "nccl", "profile_steps", "mlflow_uri")
-OF_FOLDS = "folds.cfg"
+_NOT_INHERITED = ("cpu_replicas", "nccl", "profile_steps", "mlflow_uri", "verbose")
+_HEADER = "# Every setting of this run. Give another --model_dir to repeat it.\n"
 
 
 def read(folder: RunFolder) -> TrainSettings | None:
-    """None for a run that was made from Python."""
+    """Returns a run's settings, or None for a run that a `Trainer` made from Python."""
     if not folder.flags.exists():
         return None
-    return anchored(parser.parse(TrainSettings, [f"--flagfile={folder.flags}"]))
+    return _parse(str(folder.flags))
 
 
-def of_folds(parent: str) -> TrainSettings | None:
-    """The flags that were given for all folds of a cross-validation, if that is in this folder."""
-    if not storage.is_file(path := f"{parent.rstrip('/')}/{OF_FOLDS}"):
+def read_for_folds(parent: str) -> TrainSettings | None:
+    """Returns the flags of the cross-validation in the folder `parent`, if it holds one."""
+    path = f"{parent.rstrip('/')}/{FOLDS_FLAGS}"
+    if not storage.is_file(path):
         return None
-    return anchored(parser.parse(TrainSettings, [f"--flagfile={path}"]))
+    return _parse(path)
 
 
 def inherited(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags of the run that the `given` ones would continue."""
+    """Returns the flags of the run that the `given` ones would continue. They serve as defaults."""
     if not given.get("model_dir"):
         return {}
     folder = RunFolder(given["model_dir"])
-    stored = read(folder) if folder.checkpoints.paths() else of_folds(str(folder.place))
-    values = dataclasses.asdict(stored) if stored else {}
-    return {name: value for name, value in values.items() if name not in _OF_ONE_JOB}
+    if folder.checkpoints.paths():
+        stored = read(folder)
+    else:
+        stored = read_for_folds(str(folder.place))
+    if stored is None:
+        return {}
+    values = dataclasses.asdict(stored)
+    return {name: value for name, value in values.items() if name not in _NOT_INHERITED}
 
 
 def write(folder: RunFolder, settings: TrainSettings) -> None:
-    header = "# Every setting of this run. Give another --model_dir to repeat it.\n"
-    files.write_text(folder.flags, header + flagfile.render(public(settings)))
+    """Writes a run's flags.cfg."""
+    files.write_text(folder.flags, _HEADER + flagfile.render(to_store(settings)))
 
 
-def anchored(settings: TrainSettings) -> TrainSettings:
-    """With absolute paths, which hold in any working directory."""
+def to_store(settings: TrainSettings) -> dict[str, Any]:
+    """Returns the flags by name as they are stored and shown, without any credentials."""
+    values = dataclasses.asdict(settings)
+    del values["verbose"]
+    if settings.mlflow_uri:
+        values["mlflow_uri"] = public_uri(settings.mlflow_uri)
+    return values
+
+
+def for_display(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings that are set, with lists as text, for the report and for trackers."""
+    shown = {}
+    for name, value in values.items():
+        if value in (None, ()):
+            continue
+        if isinstance(value, tuple):
+            value = ",".join(map(str, value))
+        shown[name] = value
+    return shown
+
+
+def with_absolute_paths(settings: TrainSettings) -> TrainSettings:
+    """Returns the settings with paths that hold in any working directory."""
     changes: dict[str, Any] = {
-        name: tuple(map(storage.absolute, getattr(settings, name)))
-        for name in ("train_files", "valid_files")
+        "train_files": tuple(map(storage.absolute, settings.train_files)),
+        "valid_files": tuple(map(storage.absolute, settings.valid_files)),
+        "model_dir": storage.absolute(settings.model_dir),
+        "callbacks": tuple(map(user_code.with_absolute_path, settings.callbacks)),
     }
-    changes["model_dir"] = storage.absolute(settings.model_dir)
-    changes["init_from"] = settings.init_from and storage.absolute(settings.init_from)
+    if settings.init_from:
+        changes["init_from"] = storage.absolute(settings.init_from)
     if settings.backbone and not is_on_hub(settings.backbone):
         changes["backbone"] = storage.absolute(settings.backbone)
-    if os.path.isfile(names := ",".join(settings.class_names)):
-        changes["class_names"] = (os.path.abspath(names),)
-    changes["model"] = settings.model and user_code.anchored(settings.model)
-    changes["task"] = settings.task and user_code.anchored(settings.task)
-    changes["callbacks"] = tuple(map(user_code.anchored, settings.callbacks))
+    # The flag is a list, so a path with commas in it has been cut at those.
+    class_file = ",".join(settings.class_names)
+    if os.path.isfile(class_file):
+        changes["class_names"] = (os.path.abspath(class_file),)
+    if settings.model:
+        changes["model"] = user_code.with_absolute_path(settings.model)
+    if settings.task:
+        changes["task"] = user_code.with_absolute_path(settings.task)
     return dataclasses.replace(settings, **changes)
 
 
-def as_text(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that are set, for the report and for trackers."""
-    present = {k: v for k, v in values.items() if v not in (None, ())}
-    return {k: ",".join(map(str, v)) if isinstance(v, tuple) else v for k, v in present.items()}
-
-
-def common(settings: TrainSettings) -> dict[str, Any]:
-    """The flags that all workers must agree on. What paths lead to is compared instead."""
-    rules, own = options_of(settings), ("tensorboard", "worker_timeout", "mlflow_experiment")
-    values = {
-        f"--{name}": value
-        for name, value in dataclasses.asdict(settings).items()
-        if not rules[name].path and name not in (*own, "cpu_replicas", "mlflow_uri")
-    }
-    code = {
-        "--model": [settings.model],
-        "--task": [settings.task],
-        "--callbacks": settings.callbacks,
-    }
-    return {
-        **values,
-        **{k: ",".join(os.path.basename(n or "") for n in v) for k, v in code.items()},
-    }
-
-
-def public(settings: TrainSettings) -> dict[str, Any]:
-    """The flags by name, without credentials."""
-    uri = settings.mlflow_uri and public_uri(settings.mlflow_uri)
-    return {**dataclasses.asdict(settings), "mlflow_uri": uri}
+def _parse(path: str) -> TrainSettings:
+    return with_absolute_paths(parser.parse(TrainSettings, [f"--flagfile={path}"]))

@@ -1,266 +1,239 @@
-"""From settings and files to all that a Trainer needs."""
+"""Makes all that a `Trainer` needs from a request: the data, the model, the task and the plan."""
 
 import contextlib
 import dataclasses
 import os
-import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import keras
-import numpy as np
-from keras.src.backend.common import global_state
-from tensorflow.python.eager import context
+import tensorflow as tf
+from keras.optimizers.schedules import LearningRateSchedule
 
-from tfloop.audio import models
-from tfloop.audio.backbones.backbone import Backbone
 from tfloop.cluster import gpus, signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.cluster.strategy import make_strategy
-from tfloop.data.clips import folds, opening
-from tfloop.data.clips.clips import Clips, RecordClips
-from tfloop.data.settings import DataSettings
-from tfloop.data.spec import DataSpec, ModelInput
-from tfloop.data.tfrecords import ClipSource
-from tfloop.errors import InputError, log
-from tfloop.experiment import user_code
+from tfloop.data.clips.clips import Clips
+from tfloop.experiment import data_summary, model_building, user_code
 from tfloop.experiment.settings import BUILT_IN_MODELS, TrainSettings
-from tfloop.experiment.stored import model_building, model_loading, stored_flags
-from tfloop.experiment.training import defaults, fine_tuning, summary, warm_start
-from tfloop.loop.config import TrainerConfig
-from tfloop.loop.feed_factory import Precomputed
-from tfloop.loop.saving import run_description
+from tfloop.experiment.stored import load_model
+from tfloop.experiment.stored.stored_run import StoredRun
+from tfloop.experiment.training import (
+    agreement,
+    built_in_task,
+    defaults,
+    first_outputs,
+    optimizers,
+    summary,
+    training_data,
+    warm_start,
+)
+from tfloop.experiment.training.approach import Approach, FitData, FromScratch
+from tfloop.experiment.training.backbone.on_backbone import OnBackbone
+from tfloop.experiment.training.defaults import ResolvedSettings
+from tfloop.experiment.training.request import TrainingRequest
+from tfloop.experiment.training.training_data import TrainingData
+from tfloop.keras_internals.random_state import seeded
+from tfloop.loop.state.parameter_groups import ParameterGroup
 from tfloop.loop.trainer import Trainer
-from tfloop.run_dir.folder import RunFolder
-from tfloop.settings import options
 from tfloop.tasks import Task
-
-_LEAST_VALIDATION, _VALID_FRACTION = 100, 0.1
+from tfloop.tracking.callback import Callback
+from tfloop.util.console import say
 
 
 @dataclasses.dataclass(frozen=True)
 class Parts:
-    """`settings` are resolved, and an epoch has `steps` steps. `held_out` is a fold's."""
+    """All that a job trains with.
 
-    settings: TrainSettings
-    strategy: Any
+    Attributes:
+        settings: The settings, with every decision made.
+        strategy: The strategy that the model was made in.
+        model: The model, with its first weights.
+        task: The loss and the metrics.
+        parameter_groups: The layers with a rate or a first step of their own.
+        clips: The clips, as they were read.
+        fit_data: The same clips, as `fit` takes them.
+    """
+
+    settings: ResolvedSettings
+    strategy: tf.distribute.Strategy
     model: keras.Model
     task: Task
-    backbone: Backbone | None
-    steps: int
-    source: ClipSource
-    valid: Clips | None
-    held_out: Clips | None
+    parameter_groups: list[ParameterGroup]
+    clips: TrainingData
+    fit_data: FitData
 
-    def data(self, source: ClipSource) -> Any:
-        if self.settings.cache_embeddings:
-            return Precomputed(source, self.model.get_layer("head"))
-        return source
+    def make_optimizer(
+        self, learning_rate: float | LearningRateSchedule
+    ) -> keras.optimizers.Optimizer:
+        """Makes the run's optimizer on the model's devices."""
+        with self.strategy.scope():
+            return optimizers.make_optimizer(self.settings.optimizer, learning_rate)
 
-    def trainer(self, optimizer: keras.optimizers.Optimizer, **keywords: Any) -> Trainer:
-        groups = fine_tuning.parameter_groups(self.settings, self.backbone, self.steps)
-        keywords |= options.pick(self.settings, TrainerConfig)
-        return Trainer(self.model, optimizer, self.task, parameter_groups=groups, **keywords)
+    def make_trainer(
+        self,
+        optimizer: keras.optimizers.Optimizer,
+        callbacks: Sequence[Callback | keras.callbacks.Callback],
+        *,
+        model_dir: str | None,
+        verbose: bool,
+    ) -> Trainer:
+        """Makes the trainer for these parts."""
+        with self.strategy.scope():
+            return Trainer(
+                self.model,
+                optimizer,
+                self.task,
+                model_dir=model_dir,
+                parameter_groups=self.parameter_groups,
+                callbacks=callbacks,
+                verbose=verbose,
+                **dataclasses.asdict(self.settings.loop),
+            )
+
+
+class _FirstModel(NamedTuple):
+    """A job's model, and a few words on where its weights are from."""
+
+    model: keras.Model
+    origin: str = ""
 
 
 @contextlib.contextmanager
-def assembled(
-    settings: TrainSettings,
-    stored: TrainSettings | None,
-    train_files: list[str],
-    valid_files: list[str],
-    objects: user_code.Objects,
-    for_a_run: bool = True,
-) -> Iterator[Parts]:
-    """Prints a summary. Inside, the run's seed and precision hold, and signals wait for the loop.
+def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[Parts]:
+    """Gives the parts of a job, having printed a summary of them.
 
-    `stored` are the settings of the run that is being continued, if any.
+    While it is open, the run's seed and precision hold, and a stop signal waits for the loop.
+
+    Args:
+        request: The job.
+        is_trial: Whether it is a short trial, which has no validation and no plan to show.
     """
+    approach = _choose_approach(request)
+    earlier = None
     window = None
-    if settings.init_from and not stored:
-        settings, window = warm_start.like_earlier_run(settings, train_files)
-    resumed, backbone = RunFolder(settings.model_dir) if stored else None, None
-    if settings.backbone:  # It decides how the data is read.
-        backbone = _backbone(settings, resumed)
-    elif user_code.is_code(settings.task):  # That code may start TensorFlow.
-        _strategy(settings)
-    takes = backbone and fine_tuning.input_of(backbone)
-    train, task = _training_data(settings, train_files, resumed, window, takes, objects.task)
-    among, valid, held_out, fold = None, None, None, ""
-    if settings.folds:
-        share = None if valid_files else settings.valid_fraction or _VALID_FRACTION
-        keys = settings.group_key, settings.fold_key
-        train, valid, held_out, how = folds.split(
-            among := train, settings.folds, settings.fold or 1, share, *keys
-        )
-        fold = f"{settings.fold or 1} of {settings.folds} ({how}); {len(held_out):,} clips held out"
-    if not valid and (valid_files or settings.valid_fraction):
-        part = opening.Part(settings.valid_fraction or 0, held_out=not valid_files)
-        valid = opening.open_with_spec(valid_files or train_files, settings, train.spec, part, True)
-    valid = valid if for_a_run else None
-    if valid and not stored and (broken := valid.not_finite()):
-        raise InputError(
-            f"{len(broken):,} validation clip(s) hold NaN or infinity, so no validation could "
-            f"pick the best weights. The first is {broken[0]}. --skip_damaged leaves them out."
-        )
-    if backbone:
-        settings = fine_tuning.resolved(settings, backbone, train, valid)
-    settings = defaults.resolved(
-        settings, train, backbone and backbone.rows_at_once(train.spec.window)
-    )
-    steps = defaults.steps_per_epoch(settings, len(train))
-    strategy = _strategy(settings)
+    if request.settings.init_from and not request.resumed:
+        earlier = StoredRun.at(request.settings.init_from, "--init_from")
+        request, window = _like_earlier_run(request, earlier, approach)
+    data, users_task = _open_data(request, approach, window, is_trial)
+    settings = defaults.resolve(approach.with_defaults(request.settings, data), data.train)
+    strategy = _strategy(settings.flags)
     group = ReplicaGroup(strategy)
-    # From here on the other workers count on this one, so a signal waits for the loop.
-    with signals.deferred(), _process_settings(settings):
-        # Before any variable is made, for which workers with other models would wait in vain.
+
+    # From here on the other workers count on this one, so it must not stop by itself.
+    with signals.deferred(), _seed_and_precision(settings.flags):
         facts = {
-            **stored_flags.common(settings),
-            "the data": train.spec.to_json(),
-            "the file of --model": user_code.digest(settings.model),
+            "the data": data.train.spec.to_json(),
+            "the file of --model": user_code.source_hash(settings.model),
         }
-        run_description.require_agreement(group, facts)
+        agreement.require_same(group, settings.flags, facts)
         with strategy.scope():
-            model, origin = _model(settings, train, resumed, objects.model, backbone)
-        rows = {
-            "Devices": f"{summary.devices(group)}, {summary.precision(settings, group)}",
-            "Train": summary.size(train, len(train_files)),
-            "Valid": summary.size(valid, len(valid_files or train_files)) if valid else "none",
-            "Fold": fold,
-            "Audio": summary.audio(train.spec),
-            "Lengths": summary.lengths(train),
-            "Window": summary.window(train.spec),
-            "Labels": summary.labels(train.spec),
-            "Unknown": summary.unknown(train),
-            "Model": summary.model(settings.model or "", model) + origin,
-            "Backbone": summary.backbone(settings, backbone),
-            "Plan": summary.plan(settings, steps) * for_a_run,
-            "Note": summary.schedule_note(settings, stored),
+            model, origin = _first_model(request, approach, settings, data.train, earlier)
+        lines = {
+            "Devices": summary.devices(group, settings.flags),
+            **summary.data_lines(request, data),
+            "Model": f"{settings.model}, {model.count_params():,} parameters{origin}",
+            **approach.summary(settings),
+            "Plan": "" if is_trial else summary.plan(settings),
+            "Note": summary.changed_length(request, settings),
         }
-        if group.is_chief:
-            print(summary.table(rows), flush=True)
-        if valid and not stored:
-            _warn_of_small_validation(valid)
-        taught: Clips = train
-        held: Clips | None = valid
-        if backbone:
-            fresh = not (resumed or settings.init_from)
-            taught, held = fine_tuning.embedded(group, model, settings, train, valid, among, fresh)
-        source = ClipSource(taught, DataSettings(**options.pick(settings, DataSettings)))
-        task = task or defaults.make_task(settings, train)
-        yield Parts(settings, strategy, model, task, backbone, steps, source, held, held_out)
+        say(data_summary.with_headings(lines))
+        if data.valid and not request.resumed:
+            training_data.warn_if_few(data.valid)
+        fit_data = approach.fit_data(group, model, settings, data)
+        task = users_task or built_in_task.make_task(settings.flags, data.train)
+        groups = approach.parameter_groups(settings)
+        yield Parts(settings, strategy, model, task, groups, data, fit_data)
 
 
-def _strategy(settings: TrainSettings) -> Any:
-    timeout, nccl = settings.worker_timeout, settings.nccl
-    return make_strategy(cpu_replicas=settings.cpu_replicas, worker_timeout=timeout, nccl=nccl)
-
-
-def _backbone(settings: TrainSettings, resumed: RunFolder | None) -> Backbone:
+def _choose_approach(request: TrainingRequest) -> Approach:
+    """Returns how the job trains. A backbone is loaded now, since it decides how data is read."""
+    settings = request.settings
+    if not settings.backbone:
+        return FromScratch()
     strategy = _strategy(settings)
-    facts = {
-        **stored_flags.common(settings),
-        "--backbone": os.path.basename(settings.backbone or ""),
-    }
-    run_description.require_agreement(ReplicaGroup(strategy), facts)
-    with strategy.scope(), _process_settings(settings):
-        return fine_tuning.backbone_for(settings, resumed)
+    name = os.path.basename(settings.backbone)
+    agreement.require_same(ReplicaGroup(strategy), settings, {"--backbone": name})
+    with strategy.scope(), _seed_and_precision(settings):
+        return OnBackbone(request)
 
 
-def _warn_of_small_validation(valid: Clips) -> None:
-    if len(valid) < _LEAST_VALIDATION:
-        log.warning(
-            f"The validation set has only {len(valid)} clips, too few to pick the best weights by: "
-            f"each clip is {1 / len(valid):.1%} of a figure. Hold out at least "
-            f"{_LEAST_VALIDATION}, or evaluate --weights=last as well."
-        )
+def _like_earlier_run(
+    request: TrainingRequest, earlier: StoredRun, approach: Approach
+) -> tuple[TrainingRequest, int]:
+    """Returns the request with the model and rate of the `--init_from` run, and its window."""
+    settings = warm_start.with_model_and_rate(request.settings, earlier)
+    if approach.model_input:  # The audio is brought to the model's rate, so the window stays.
+        window = earlier.spec_for_files().window
+    else:
+        window = warm_start.window_at_new_rate(settings, earlier, request.train_files)
+    return dataclasses.replace(request, settings=settings), window
 
 
-def _training_data(
-    settings: TrainSettings,
-    files: list[str],
-    resumed: RunFolder | None,
-    window: int | None,
-    takes: ModelInput | None,
-    task: Task | None,
-) -> tuple[RecordClips, Task | None]:
-    """The clips, and the user's own task if there is one, for which they are then read."""
-    part = opening.Part(0 if settings.folds else settings.valid_fraction or 0)
-    own = user_code.is_code(settings.task)
+def _open_data(
+    request: TrainingRequest, approach: Approach, window: int | None, is_trial: bool
+) -> tuple[TrainingData, Task | None]:
+    """Returns the job's clips, and the user's own task if there is one."""
+    if user_code.is_code(request.settings.task):
+        _strategy(request.settings)  # That code may run an op, after which none can be made.
+    clips, users_task = training_data.open_training_clips(request, window, approach.model_input)
+    data = training_data.with_validation(request, clips)
+    if is_trial:
+        data = dataclasses.replace(data, valid=None)
+    if data.valid and not request.resumed:
+        training_data.require_finite(data.valid)
+    return data, users_task
 
-    def read(kind: str | None) -> RecordClips:
-        if resumed and (spec := DataSpec.of_run(resumed)):
-            return opening.open_with_spec(files, settings, spec, part, True)
-        return opening.open_and_infer(
-            files, dataclasses.replace(settings, task=kind), part, True, window=window, takes=takes
-        )
 
-    def width(clips: Clips) -> int:
-        return len(clips.spec.classes.names) if clips.spec.classes else 0
+def _first_model(
+    request: TrainingRequest,
+    approach: Approach,
+    settings: ResolvedSettings,
+    train: Clips,
+    earlier: StoredRun | None,
+) -> _FirstModel:
+    """Builds the model. The loop gives it the weights of a resumed run later."""
+    spec = train.spec
+    assert spec.classes and train.labels
+    is_built_in = settings.model in BUILT_IN_MODELS
+    if request.resumed and is_built_in:
+        # tfloop's model of that name may have changed since; the run's config has not.
+        return _FirstModel(approach.whole_model(approach.stored_classifier(request.resumed), spec))
 
-    if task or not own:
-        return read(task.label_kind if task else settings.task), task
-    # A task needs the number of classes, which may in turn depend on the labels that it takes.
-    clips = read(None)
-    if kind := defaults.named_task(settings.task or "", width(clips)).label_kind:
-        clips = read(kind)
-    task = defaults.named_task(settings.task or "", width(clips))
-    return clips, task
+    classifier = approach.new_classifier(settings, spec, request.objects.model)
+    if is_built_in:
+        classifier = first_outputs.near_labels(classifier, spec.classes.kind, train.labels)
+    model = approach.whole_model(classifier, spec)
+    model_building.warn_of_other_rate(model, spec)
+    if request.resumed:
+        load_model.warn_if_edited(request.resumed, settings.model, model)
+    if not earlier:
+        return _FirstModel(model)
+    origin = f", from {settings.flags.init_from}"
+    has_last_layer = warm_start.copy_weights(model, earlier, spec.classes.names)
+    if not has_last_layer:
+        origin += ", with a new last layer"
+    return _FirstModel(model, origin)
+
+
+def _strategy(settings: TrainSettings) -> tf.distribute.Strategy:
+    """Returns the job's strategy. It may be called several times."""
+    return make_strategy(
+        cpu_replicas=settings.cpu_replicas,
+        worker_timeout=settings.worker_timeout,
+        nccl=settings.nccl,
+    )
 
 
 @contextlib.contextmanager
-def _process_settings(settings: TrainSettings) -> Iterator[None]:
-    """The run's seed and precision, and afterwards the process's own again."""
-    half, eager = settings.precision.removeprefix("mixed_"), context.context()
-    python, numpy, tensorflow = (
-        random.getstate(),
-        np.random.get_state(),
-        (eager._seed, getattr(eager, "_rng", None)),
-    )
-    names = ("global_seed_generator", "global_random_seed")
-    in_keras = {name: global_state.get_global_attribute(name) for name in names}
-    try:
-        global_state.set_global_attribute(names[0], None)  # Keras 3.9 would draw on from it.
-        keras.utils.set_random_seed(settings.seed)
-        policy = half if half == "float32" else f"mixed_{half}"
-        with model_loading.precision(policy), gpus.tf32_allowed(settings.tf32):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        eager._seed, eager._rng = tensorflow
-        for name, value in in_keras.items():
-            global_state.set_global_attribute(name, value)
-
-
-def _model(
-    settings: TrainSettings,
-    train: Clips,
-    resumed: RunFolder | None,
-    function: Any,
-    backbone: Backbone | None,
-) -> tuple[keras.Model, str]:
-    """The model, and a few words on where its weights are from."""
-    built_in, classes = settings.model in BUILT_IN_MODELS, train.spec.classes
-    assert classes and train.labels
-    if resumed and built_in:  # The function may have changed since; the run's config has not.
-        if not backbone:
-            return model_loading.rebuild(resumed), ""
-        head = model_loading.rebuild_part(resumed, "head")
-        return models.joined(train.spec.window, backbone, head), ""
-    model = model_building.build(settings, train.spec, function, backbone)
-    model_building.check_rate(model, train.spec)
-    if resumed:
-        model_building.warn_if_edited(settings, resumed, model)
-        return model, ""
-    if built_in and classes.regression and backbone:
-        head = model_building.at_scale_of(model.get_layer("head"), train.labels)
-        model = models.joined(train.spec.window, backbone, head)
-    elif built_in and classes.regression:
-        model = model_building.at_scale_of(model, train.labels)
-    elif built_in and not classes.exclusive:
-        model_building.start_at_priors(model, train.labels)
-    if not settings.init_from:
-        return model, ""
-    whole = warm_start.take_over(model, RunFolder(settings.init_from), classes.names)
-    return model, f", from {settings.init_from}" + ", with a new last layer" * (not whole)
+def _seed_and_precision(settings: TrainSettings) -> Iterator[None]:
+    """Sets the run's seed and precision, and afterwards puts back those of the process."""
+    policy = settings.precision
+    if policy in ("float16", "bfloat16"):
+        policy = f"mixed_{policy}"
+    with (
+        seeded(settings.seed),
+        model_building.precision_policy(policy),
+        gpus.tf32_allowed(settings.tf32),
+    ):
+        yield

@@ -1,10 +1,10 @@
-"""`--folds`: a run for each fold, and what they add up to."""
+"""`--folds`: a run for each fold, and the results that they add up to."""
 
 import dataclasses
 import json
 import os
 import statistics
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from tfloop import storage
@@ -15,75 +15,104 @@ from tfloop.experiment.stored import stored_flags
 from tfloop.run_dir import resuming
 from tfloop.settings import flagfile
 from tfloop.storage import files
+from tfloop.util.console import say
 from tfloop.util.formats import number
 from tfloop.util.tables import aligned
 
-# In a fold's folder: its figures on the held-out clips, and their scores.
-FIGURES, SCORES = "held_out.json", "held_out.csv"
+# A fold's folder has these files, with its metrics on the held-out clips and their scores.
+METRICS_FILE = "held_out.json"
+SCORES_FILE = "held_out.csv"
 
 
-def run(given: TrainSettings, train: Callable[[TrainSettings], None], chief: bool) -> str:
-    """Trains the fold that is named, or all. Returns the folder of the last."""
-    count, parent = given.folds or 0, given.model_dir.rstrip("/")
+def each_fold(given: TrainSettings, is_chief: bool) -> Iterator[TrainSettings]:
+    """Yields the settings of the fold that `--fold` names, or of all, for the caller to train.
+
+    After the last, the chief adds up the folds, if all of them are done by then.
+    """
+    count = given.folds
+    assert count
     if given.fold and given.fold > count:
         raise InputError(f"--fold counts from 1 to --folds={count}, so it cannot be {given.fold}.")
-    if os.path.basename(parent) == f"fold-{given.fold}":  # As from that fold's own flags.cfg.
+    parent = given.model_dir.rstrip("/")
+    if os.path.basename(parent) == f"fold-{given.fold}":  # As in that fold's own flags.cfg.
         parent = os.path.dirname(parent) or "."
     elif storage.is_file(f"{parent}/flags.cfg"):
         raise InputError(f"{parent} holds a run without folds. Use another --model_dir.")
     else:
-        given = _agreed(given, parent, chief)
-    for fold in [given.fold] if given.fold else range(1, count + 1):
-        if chief:
-            print(f"Fold {fold} of {count}")
-        train(dataclasses.replace(given, fold=fold, model_dir=(place := f"{parent}/fold-{fold}")))
-    if chief:
-        print(_summary(parent, count))
-    return place
+        given = _shared_settings(given, parent, is_chief)
+
+    folds = [given.fold] if given.fold else range(1, count + 1)
+    for fold in folds:
+        say(f"Fold {fold} of {count}")
+        yield dataclasses.replace(given, fold=fold, model_dir=f"{parent}/fold-{fold}")
+    if is_chief:
+        _add_up(parent, count)
 
 
-def pooled(
-    settings: TrainSettings, train: list[str], valid: list[str]
+def with_prepared_validation(
+    train_files: list[str], valid_files: list[str]
 ) -> tuple[list[str], list[str]]:
-    """The validation clips that `prepare` set aside are of the same set, so they join the folds."""
-    homes = {os.path.dirname(storage.absolute(path)) for path in train + valid}
-    if settings.folds and len(homes) == 1 and paths.prepared_config(homes):
-        return train + [path for path in valid if path not in train], []
-    return train, valid
+    """Moves the validation files among the training files, if `prepare` wrote both together.
+
+    Those clips were only set aside from the same set, so they belong in the folds.
+    """
+    folders = {os.path.dirname(storage.absolute(path)) for path in train_files + valid_files}
+    if len(folders) > 1 or not paths.prepared_config(folders):
+        return train_files, valid_files
+    further_files = [path for path in valid_files if path not in train_files]
+    return train_files + further_files, []
 
 
-def _agreed(given: TrainSettings, parent: str, chief: bool) -> TrainSettings:
-    """Holds all folds to one set of flags, whichever job trains them."""
-    settings = dataclasses.replace(stored_flags.anchored(given), fold=None)
-    if stored := stored_flags.of_folds(parent):
+def _shared_settings(given: TrainSettings, parent: str, is_chief: bool) -> TrainSettings:
+    """Holds all folds to one set of flags, in folds.cfg, whichever job trains them."""
+    settings = dataclasses.replace(stored_flags.with_absolute_paths(given), fold=None)
+    stored = stored_flags.read_for_folds(parent)
+    if stored:
         settings = resuming.continued_flags(settings, stored)
-    if chief:
-        _write(f"{parent}/{stored_flags.OF_FOLDS}", flagfile.render(stored_flags.public(settings)))
+    if is_chief:
+        text = flagfile.render(stored_flags.to_store(settings))
+        _write(f"{parent}/{stored_flags.FOLDS_FLAGS}", text)
     return dataclasses.replace(settings, fold=given.fold)
 
 
-def _summary(parent: str, count: int) -> str:
-    """Whichever job finishes last finds all folds done, and writes the results."""
-    places = [f"{parent}/fold-{fold}" for fold in range(1, count + 1)]
-    if lacking := [n for n, p in enumerate(places, 1) if not storage.is_file(f"{p}/{FIGURES}")]:
-        return f"folds.json waits for fold {listing(lacking)}."
-    each = [json.loads(storage.read(f"{place}/{FIGURES}"))["figures"] for place in places]
-    results: dict[str, Any] = {}
-    for name in dict.fromkeys(name for figures in each for name in figures):
-        values = [figures.get(name) for figures in each]
-        defined = [value for value in values if value is not None]
-        spread = statistics.stdev(defined) if len(defined) > 1 else None
-        results[name] = {"mean": statistics.fmean(defined), "std": spread, "values": values}
-    scores = [storage.read(f"{place}/{SCORES}").decode().partition("\n") for place in places]
-    _write(f"{parent}/out_of_fold.csv", "".join([*scores[0][:2], *(part[2] for part in scores)]))
+def _add_up(parent: str, count: int) -> None:
+    """Writes and prints the results of all folds. Of several jobs, the last to end does that."""
+    places = {fold: f"{parent}/fold-{fold}" for fold in range(1, count + 1)}
+    unfinished = [fold for fold in places if not storage.is_file(f"{places[fold]}/{METRICS_FILE}")]
+    if unfinished:
+        say(f"folds.json waits for fold {listing(unfinished)}.")
+        return
+    results = _statistics_over_folds(list(places.values()))
+    _write(f"{parent}/out_of_fold.csv", _joined_scores(list(places.values())))
     _write(f"{parent}/folds.json", json.dumps(results, indent=1) + "\n")
-    rows = [
-        [name, *(number(value, 4) for value in (own["mean"], own["std"], *own["values"]))]
-        for name, own in results.items()
-    ]
-    head = ["", "mean", "std", *(f"fold {fold}" for fold in range(1, count + 1))]
-    closing = f"These are in {parent}/folds.json, and each clip's scores in out_of_fold.csv."
-    return "\n".join(["On the held-out folds:", *aligned([head, *rows]), closing])
+
+    rows = [["", "mean", "std", *(f"fold {fold}" for fold in places)]]
+    for name, result in results.items():
+        values = [result["mean"], result["std"], *result["values"]]
+        rows.append([name, *(number(value, decimals=4) for value in values)])
+    say("On the held-out folds:")
+    say("\n".join(aligned(rows)))
+    say(f"These are in {parent}/folds.json, and each clip's scores in out_of_fold.csv.")
+
+
+def _statistics_over_folds(places: list[str]) -> dict[str, dict[str, Any]]:
+    """Returns each metric's `values` in the folds, and their `mean` and `std` where defined."""
+    by_fold = [json.loads(storage.read(f"{place}/{METRICS_FILE}"))["figures"] for place in places]
+    names = dict.fromkeys(name for metrics in by_fold for name in metrics)
+    results = {}
+    for name in names:
+        values = [metrics.get(name) for metrics in by_fold]
+        defined = [value for value in values if value is not None]
+        deviation = statistics.stdev(defined) if len(defined) > 1 else None
+        results[name] = {"mean": statistics.fmean(defined), "std": deviation, "values": values}
+    return results
+
+
+def _joined_scores(places: list[str]) -> str:
+    """Returns the folds' tables of scores as one, under the first one's header."""
+    tables = [storage.read(f"{place}/{SCORES_FILE}").decode() for place in places]
+    further_rows = [table.partition("\n")[2] for table in tables[1:]]
+    return "".join([tables[0], *further_rows])
 
 
 def _write(target: str, text: str) -> None:

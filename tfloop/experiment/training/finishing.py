@@ -1,125 +1,167 @@
-"""What `Run.train` adds to the folder that a Trainer writes."""
+"""Writes the files that the train command adds to those of a `Trainer`."""
 
 import io
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from tfloop import storage
 from tfloop.analysis import evaluation, thresholds
+from tfloop.analysis.evaluation import Evaluation
 from tfloop.analysis.scores import Scores
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.data.clips.clips import Clips
-from tfloop.data.clips.embedded import EmbeddedClips
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, RunError, log
 from tfloop.experiment import user_code
-from tfloop.experiment.inference import scoring
-from tfloop.experiment.inference.results import predictions_of
-from tfloop.experiment.settings import TrainSettings
-from tfloop.experiment.stored import run_report, stored_flags
-from tfloop.experiment.training import completion, cross_validation
-from tfloop.loop.evaluator import Evaluator
-from tfloop.loop.feed_factory import FeedFactory, Precomputed
-from tfloop.loop.trainer import Trainer
+from tfloop.experiment.inference import predictions
+from tfloop.experiment.predictor import Predictor, ScoresAndLoss
+from tfloop.experiment.stored import completion, run_report, stored_flags
+from tfloop.experiment.stored.stored_run import StoredRun, Thresholds
+from tfloop.experiment.training import cross_validation
+from tfloop.experiment.training.assembly import Parts
+from tfloop.loop.feed_factory import Precomputed
 from tfloop.run_dir.folder import RunFolder
+from tfloop.run_dir.position import Progress
 from tfloop.storage import files
-from tfloop.tracking.callback import Callback
+from tfloop.tracking.callback import Callback, TrainerView
+from tfloop.util.console import say
 
 
 class RunFiles(Callback):
-    """Writes flags.cfg once the folder is claimed, and the thresholds and the report at the end.
+    """Writes flags.cfg at the start, and a fold's results, thresholds and the report at the end.
 
     It is a callback so that it works under the folder's lock, and before the trackers upload.
+
+    Args:
+        parts: What the job trains with.
+        data_version: Identifies the job's files, so that a later command knows them again.
     """
 
-    def __init__(
-        self, settings: TrainSettings, valid: Clips | None, held_out: Clips | None, data_stamp: str
-    ) -> None:
-        """`held_out` are the clips of a fold."""
-        self._held_out = held_out
-        self._settings, self._valid, self._data_stamp = settings, valid, data_stamp
-        self._folder = RunFolder(settings.model_dir)
+    def __init__(self, parts: Parts, data_version: str) -> None:
+        self._parts = parts
+        self._settings = parts.settings
+        self._data_version = data_version
+        self._folder = RunFolder(parts.settings.flags.model_dir)
 
-    def on_start(self, trainer: Any) -> None:
-        if trainer.is_chief:
-            stored_flags.write(self._folder, self._settings)
-            self._folder.remove(self._folder.path / cross_validation.FIGURES)
-            completion.begin(self._folder, user_code.digest(self._settings.model))
-
-    def on_end(self, trainer: Any) -> None:
-        if trainer.status != "finished" or not trainer.step:
-            return
-        epochs, folder = trainer.progress.history, self._folder
-        if epochs and epochs[-1]["skipped_steps"] >= trainer.step:
-            trainer.status = "failed"
-            raise RunError("Training diverged: no step had a finite loss and gradient.")
-        if trainer.progress.validated_step and not trainer.best:
-            trainer.status = "failed"
-            raise RunError(
-                f"The run has no best weights: {self._settings.monitor} was never finite. Look for "
-                "NaN in the validation data, or for classes that it lacks. Checkpoints are kept, "
-                "and --weights=last uses them."
-            )
-        best, settings, stale = trainer.best, self._settings, trainer.progress.stale
-        # What a callback has stopped, the same command continues.
-        complete = len(epochs) >= (settings.epochs or 0) or stale >= (settings.patience or math.inf)
-        held_out = self._score(trainer, self._held_out) if complete else None
-        if trainer.is_chief:  # Before the report, which may take minutes and can be made again.
-            folder.remove(folder.report)
-            if held_out:
-                self._write_fold(*held_out)
-            if complete:
-                completion.finish(folder, settings, self._data_stamp, len(epochs))
-            folder.upload()
-            print("Training has ended. Writing the report.")
-        scored, _ = self._score(trainer, self._valid) or (None, 0)
+    def on_start(self, trainer: TrainerView) -> None:
         if not trainer.is_chief:
             return
-        with signals.immediate("while writing the report. The run itself is finished."):
-            scored_on = "the validation data" + run_report.TUNED_HERE * (
-                not (scored and scored.regression)
-            )
-            page = run_report.page_of(folder, self._judge(scored, best), scored_on, best)
-            files.write_text(folder.report, page)
-            folder.upload()
-            folder.uploaded()
-        found = best and f"Best {best['monitor']} {best['value']:.4f}, in epoch {best['epoch']}. "
-        print(f"Done. {found or ''}Report: {storage.shown(folder.report)}")
+        stored_flags.write(self._folder, self._settings.flags)
+        self._folder.remove(self._folder.path / cross_validation.METRICS_FILE)
+        completion.note_start(self._folder, user_code.source_hash(self._settings.model))
 
-    def _write_fold(self, scored: Scores, loss: float) -> None:
-        figures = {**evaluation.evaluate(scored, resamples=0).metrics, "loss": loss}
-        with files.replacing(self._folder.path / cross_validation.SCORES) as raw:
-            text = io.TextIOWrapper(raw, encoding="utf-8", errors="backslashreplace", newline="")
-            predictions_of(scored, {"fold": [self._settings.fold] * len(scored.ids)}).write_csv(
-                text
+    def on_end(self, trainer: TrainerView) -> None:
+        progress = trainer.progress
+        if trainer.status != "finished" or not progress.step:
+            return
+        failure = self._failure(progress)
+        if failure:
+            trainer.status = "failed"
+            raise RunError(failure)
+
+        # All workers score together, and the chief alone writes.
+        fold = self._parts.clips.fold
+        held_out = None
+        if fold and self._is_complete(progress):
+            held_out = self._score_best(ClipSource(fold.held_out), progress)
+        if trainer.is_chief:  # Before the report, which may take minutes and can be made again.
+            self._note_end(progress, held_out)
+            say("Training has ended. Writing the report.")
+        valid = self._score_best(self._parts.fit_data.valid, progress)
+        if trainer.is_chief:
+            with signals.immediate("while writing the report. The run itself is finished."):
+                self._write_report(valid, progress.best)
+            say(_last_line(progress.best, storage.shown(self._folder.report)))
+
+    def _failure(self, progress: Progress) -> str | None:
+        """Says why a run that reached its end is of no use, if it is not."""
+        if progress.history and progress.history[-1]["skipped_steps"] >= progress.step:
+            return "Training diverged: no step had a finite loss and gradient."
+        if progress.validated_step and not progress.best:
+            return (
+                f"The run has no best weights: {self._settings.loop.monitor} was never finite. "
+                "Look for NaN in the validation data, or for classes that it lacks. Checkpoints "
+                "are kept, and --weights=last uses them."
             )
+        return None
+
+    def _is_complete(self, progress: Progress) -> bool:
+        """Tells whether the run is out of epochs or patience, and not stopped by a callback."""
+        if len(progress.history) >= self._settings.epochs:
+            return True
+        patience = self._settings.loop.patience
+        return patience is not None and progress.stale >= patience
+
+    def _score_best(
+        self, data: ClipSource | Precomputed | None, progress: Progress
+    ) -> ScoresAndLoss | None:
+        """Scores data with the best weights. None if there is no data, no best or no such score."""
+        parts = self._parts
+        if data is None or not progress.best or not parts.task.label_kind:
+            return None
+        group = ReplicaGroup(parts.strategy)
+        predictor = Predictor(parts.model, parts.task, group, spec=parts.clips.train.spec)
+        feed = predictor.feed("evaluate", data, self._settings.batch_size)
+        with predictor.with_weights(self._folder.weights("best").values):
+            return predictor.score(feed)
+
+    def _note_end(self, progress: Progress, held_out: ScoresAndLoss | None) -> None:
+        """Drops the outdated report, and writes all that shows the run to be done."""
+        self._folder.remove(self._folder.report)
+        if held_out:
+            self._write_fold_results(held_out)
+        if self._is_complete(progress):
+            completion.note_finish(
+                self._folder,
+                data=self._data_version,
+                epochs=self._settings.epochs,
+                patience=self._settings.loop.patience,
+                trained_epochs=len(progress.history),
+            )
+        self._folder.upload()
+
+    def _write_fold_results(self, held_out: ScoresAndLoss) -> None:
+        """Writes the held-out clips' scores, and last their metrics, which mark the fold done."""
+        scores = held_out.scores
+        metrics = {**evaluation.evaluate(scores, resamples=0).metrics, "loss": held_out.loss}
+        fold_column = [self._settings.flags.fold] * len(scores.ids)
+        table = predictions.from_scores(scores, more_columns={"fold": fold_column})
+        with files.replacing(self._folder.path / cross_validation.SCORES_FILE) as file:
+            text = io.TextIOWrapper(file, encoding="utf-8", errors="backslashreplace", newline="")
+            table.write_csv(text)
             text.detach()
-        defined = {name: value for name, value in figures.items() if math.isfinite(value)}
-        files.write_json(self._folder.path / cross_validation.FIGURES, {"figures": defined})
+        defined = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        files.write_json(self._folder.path / cross_validation.METRICS_FILE, {"figures": defined})
 
-    def _score(self, trainer: Trainer, clips: Clips | None) -> tuple[Scores, float] | None:
-        classes, task = clips.spec.classes if clips else None, trainer.task
-        if not (clips and classes and task.label_kind and trainer.best):
-            return None
-        evaluator = Evaluator(ReplicaGroup(trainer.strategy), trainer.model, task)
-        sources = FeedFactory(evaluator.group, trainer.model, task, None, None)
-        data: Any = ClipSource(clips)
-        if isinstance(clips, EmbeddedClips):
-            data = Precomputed(data, trainer.model.get_layer("head"))
-        feed = sources.feed("evaluate", data, self._settings.batch_size)
-        with evaluator.variables.with_weights(self._folder.weights("best").values):
-            return scoring.score(evaluator, feed, task.label_kind, classes.names)
+    def _write_report(self, valid: ScoresAndLoss | None, best: Mapping[str, Any] | None) -> None:
+        run = StoredRun(self._folder)
+        details = None
+        if valid and best:
+            try:
+                details = self._tune_and_evaluate(run, valid.scores, best["step"])
+            except InputError as error:
+                log.warning(f"The report leaves out the validation data: {error}")
+        scored_on = "the validation data"
+        if details and details.thresholds is not None:
+            scored_on += run_report.TUNED_HERE
+        files.write_text(self._folder.report, run_report.render(run, best, details, scored_on))
+        self._folder.upload()
+        self._folder.uploaded()
 
-    def _judge(self, scored: Scores | None, best: Any) -> evaluation.Evaluation | None:
-        if not scored or not self._valid:
-            return None
-        try:
-            if scored.regression:
-                return evaluation.evaluate(scored)
-            tuned = run_report.Thresholds(thresholds.tune(scored), self._valid.fingerprint())
-            tuned.store(self._folder, best["step"])
-            return evaluation.evaluate(scored, thresholds=tuned.values)
-        except InputError as error:
-            log.warning(f"The report leaves out the validation data: {error}")
-            return None
+    def _tune_and_evaluate(self, run: StoredRun, scores: Scores, best_step: int) -> Evaluation:
+        """Evaluates the validation scores, having tuned and stored thresholds for any classes."""
+        valid = self._parts.clips.valid
+        assert valid and valid.spec.classes
+        if not valid.spec.classes.kind.has_classes:
+            return evaluation.evaluate(scores)
+        tuned = Thresholds(thresholds.tune(scores), tuned_on=valid.fingerprint())
+        run.store_thresholds(tuned, best_step)
+        return evaluation.evaluate(scores, thresholds=tuned.values)
+
+
+def _last_line(best: Mapping[str, Any] | None, report: str) -> str:
+    if not best:
+        return f"Done. Report: {report}"
+    result = f"Best {best['monitor']} {best['value']:.4f}, in epoch {best['epoch']}."
+    return f"Done. {result} Report: {report}"

@@ -1,61 +1,62 @@
-"""A run of the train command, from its settings and files."""
+"""One job of the train command: assembles a `Trainer` with its callbacks, and fits it."""
 
 import os
 
 from tfloop import callbacks
-from tfloop.data.tfrecords import ClipSource
 from tfloop.experiment import user_code
 from tfloop.experiment.settings import TrainSettings
 from tfloop.experiment.stored import stored_flags
-from tfloop.experiment.training import assembly, defaults
+from tfloop.experiment.training import assembly, optimizers
 from tfloop.experiment.training.finishing import RunFiles
+from tfloop.experiment.training.request import TrainingRequest
 from tfloop.tracking.callback import Callback
 
 
-def run(
-    settings: TrainSettings,
-    stored: TrainSettings | None,
-    train_files: list[str],
-    valid_files: list[str],
-    data_stamp: str,
-    objects: user_code.Objects,
-) -> None:
-    """`stored` are the settings of the run that is being continued, if any."""
-    with assembly.assembled(settings, stored, train_files, valid_files, objects) as parts:
+def run(request: TrainingRequest, data_version: str) -> None:
+    """Trains until the run is done or stopped. `data_version` identifies the request's files."""
+    with assembly.assembled(request) as parts:
         settings = parts.settings
-        own = RunFiles(settings, parts.valid, parts.held_out, data_stamp)
-        extensions = [own, *_callbacks(settings), *objects.callbacks]
-        with parts.strategy.scope():
-            optimizer = defaults.make_optimizer(settings, parts.steps)
-            trainer = parts.trainer(optimizer, callbacks=extensions, model_dir=settings.model_dir)
+        flags = settings.flags
+        all_callbacks = [
+            RunFiles(parts, data_version),
+            *_callbacks_from_flags(flags),
+            *request.objects.callbacks,
+        ]
+        optimizer = parts.make_optimizer(optimizers.make_learning_rate(settings.schedule))
+        trainer = parts.make_trainer(
+            optimizer, all_callbacks, model_dir=flags.model_dir, verbose=flags.verbose
+        )
         trainer.fit(
-            parts.data(parts.source),
-            parts.valid and parts.data(ClipSource(parts.valid)),
+            parts.fit_data.train,
+            parts.fit_data.valid,
             epochs=settings.epochs,
-            steps_per_epoch=settings.steps_per_epoch,
+            steps_per_epoch=flags.steps_per_epoch,
             batch_size=settings.batch_size,
         )
 
 
-def _callbacks(settings: TrainSettings) -> list[Callback]:
-    chosen: list[Callback] = [callbacks.TensorBoard()] if settings.tensorboard else []
-    if settings.schedule == "plateau":
-        chosen.append(
-            callbacks.ReduceOnPlateau(
-                factor=settings.decay_factor,
-                patience=settings.decay_epochs,
-                min_rate=settings.min_learning_rate or 0,
-            )
+def _callbacks_from_flags(flags: TrainSettings) -> list[Callback]:
+    """Makes the built-in callbacks that the flags ask for, and then the user's named ones."""
+    chosen: list[Callback] = []
+    if flags.tensorboard:
+        chosen.append(callbacks.TensorBoard())
+    if flags.schedule == "plateau":
+        plateau = callbacks.ReduceOnPlateau(
+            factor=flags.decay_factor,
+            patience=flags.decay_epochs,
+            min_rate=flags.min_learning_rate or 0,
         )
-    if settings.profile_steps:
-        chosen.append(callbacks.Profiler(settings.profile_steps[0], settings.profile_steps[-1]))
-    if settings.wants_mlflow:
+        chosen.append(plateau)
+    if flags.profile_steps:
+        chosen.append(callbacks.Profiler(flags.profile_steps[0], flags.profile_steps[-1]))
+    if flags.wants_mlflow:
         # The tracker retries by itself, and MLflow's own retries would hide an outage for minutes.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        params = stored_flags.as_text(stored_flags.public(settings))
-        chosen.append(
-            callbacks.MLflow(
-                settings.mlflow_uri, experiment=settings.mlflow_experiment, params=params
-            )
+        params = stored_flags.for_display(stored_flags.to_store(flags))
+        mlflow = callbacks.MLflow(
+            flags.mlflow_uri, experiment=flags.mlflow_experiment, params=params
         )
-    return chosen + [user_code.call("callbacks", name) for name in settings.callbacks]
+        chosen.append(mlflow)
+    for name in flags.callbacks:
+        chosen.append(user_code.call("callbacks", name))
+    return chosen

@@ -1,4 +1,4 @@
-"""The range test (Smith, 2017): a short run whose rate grows at every step, and leaves nothing."""
+"""The find_lr command: a short trial whose learning rate grows at every step (Smith, 2017)."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,89 +9,136 @@ import numpy as np
 
 from tfloop import storage
 from tfloop.errors import RunError
-from tfloop.experiment import user_code
-from tfloop.experiment.settings import FindLrSettings
-from tfloop.experiment.training import assembly, defaults
+from tfloop.experiment.training import assembly
+from tfloop.experiment.training.request import TrainingRequest
 from tfloop.metrics.counts import LossByStep
 from tfloop.metrics.variables import summed_on_read
 from tfloop.report import markup, page
 from tfloop.storage import files
-from tfloop.tracking.callback import Callback
+from tfloop.tracking.callback import Callback, TrainerView
+from tfloop.util.console import say
 
-_BLOCK_STEPS, _SMOOTHING = 10, 5
+# The losses are read after so many steps.
+_LOG_INTERVAL = 10
+# A smoothed loss is the mean over so many steps before and after its own.
+_SMOOTHING = 5
+# The suggested rate is the first at which the loss has done this share of its whole fall.
+_SHARE_OF_FALL = 0.8
+# A skipped step keeps its rate, so the next is skipped too. But float16 skips a few to find its
+# loss scale.
+_MOST_SKIPPED_STEPS = 15
 
 
-def run(settings: FindLrSettings, train: list[str], valid: list[str]) -> None:
-    (low, high), steps = settings.rate_range, settings.range_steps
+def run(
+    request: TrainingRequest, rate_range: tuple[float, ...], steps: int, report: str
+) -> float | None:
+    """Tries the rates, writes the plot, and returns the suggested rate. Only the chief gets one.
+
+    Args:
+        request: The model and data to try.
+        rate_range: The first and the last rate.
+        steps: The steps from the one to the other.
+        report: Where the plot goes.
+    """
+    low, high = rate_range
     growth = (high / low) ** (1 / (steps - 1))
-    unwatched = dataclasses.replace(
-        settings, log_interval=_BLOCK_STEPS, patience=None, valid_interval=None, ema_decay=None
-    )
-    with assembly.assembled(unwatched, None, train, valid, user_code.Objects(), False) as parts:
-        schedule = keras.optimizers.schedules.ExponentialDecay(low, 1, growth)
-        with parts.strategy.scope():
-            optimizer = defaults.optimizer_at(parts.settings, schedule)
-            counted = int(settings.accum_steps == 1)  # Metrics then come after the update.
-            with summed_on_read():
-                watch = _Watch(LossByStep(steps, lambda: optimizer.iterations.value - counted))
-            parts.task.make_metrics = lambda training: [watch.losses]  # type: ignore[method-assign]
-            trainer = parts.trainer(optimizer, callbacks=[watch], verbose=0)
-        trainer.fit(
-            parts.data(parts.source), steps_per_epoch=steps, batch_size=parts.settings.batch_size
-        )
-    if not trainer.is_chief:
-        return
-    rates = low * growth ** np.arange(len(watch.seen))
-    best = suggestion(rates, watch.seen)
-    with storage.output(settings.report) as path:
-        files.write_text(path, _page(rates, watch.seen, best))
-    print(f"Tried {len(rates)} rates, from {low:g} to {rates[-1]:.2g}. Plot: {settings.report}")
-    if best is None:
+    losses = _losses_at_growing_rate(request, low, growth, steps)
+    if losses is None:
+        return None
+    rates = low * growth ** np.arange(len(losses))
+    suggested = suggestion(rates, losses)
+    with storage.output(report) as path:
+        files.write_text(path, _page(rates, losses, suggested))
+    say(f"Tried {len(rates)} rates, from {low:g} to {rates[-1]:.2g}. Plot: {report}")
+    if suggested is None:
         raise RunError(
             "The loss did not fall at any rate, so there is none to suggest. Try more "
             "--range_steps, a larger --batch_size or another --rate_range."
         )
-    print(f"--learning_rate={best:.2g}")
+    return suggested
 
 
 def suggestion(rates: np.ndarray, losses: np.ndarray) -> float | None:
-    """Where the loss has done most of its falling. Its lowest point is too near divergence."""
-    smooth = _smoothed(losses)
-    start = np.median(losses[: 2 * _SMOOTHING + 1]) if len(losses) else np.nan
-    if not len(losses) or not (fall := start - smooth.min()) > 0:
+    """Returns the rate at which the loss has done most of its falling, or None if it never fell.
+
+    The rate of the lowest loss would be too near divergence.
+    """
+    if not len(losses):
         return None
-    return float(rates[np.argmax(smooth <= start - 0.8 * fall)])
+    smoothed = _smoothed(losses)
+    first_loss = np.median(losses[: 2 * _SMOOTHING + 1])
+    fall = first_loss - smoothed.min()
+    if not fall > 0:
+        return None
+    is_low_enough = smoothed <= first_loss - _SHARE_OF_FALL * fall
+    return float(rates[np.argmax(is_low_enough)])
+
+
+def _losses_at_growing_rate(
+    request: TrainingRequest, first_rate: float, growth: float, steps: int
+) -> np.ndarray | None:
+    """Trains without leaving a run, and returns each step's loss. Only the chief gets them."""
+    settings = dataclasses.replace(
+        request.settings,
+        log_interval=_LOG_INTERVAL,
+        patience=None,
+        valid_interval=None,
+        ema_decay=None,
+    )
+    with assembly.assembled(
+        dataclasses.replace(request, settings=settings), is_trial=True
+    ) as parts:
+        schedule = keras.optimizers.schedules.ExponentialDecay(first_rate, 1, growth)
+        optimizer = parts.make_optimizer(schedule)
+        # Without accumulation the metrics are updated after the optimizer has counted the step.
+        counted_ahead = 1 if settings.accum_steps == 1 else 0
+        with parts.strategy.scope(), summed_on_read():
+            metric = LossByStep(steps, lambda: optimizer.iterations.value - counted_ahead)
+        parts.task.make_metrics = lambda training: [metric]  # type: ignore[method-assign]
+        watcher = _LossWatcher(metric)
+        trainer = parts.make_trainer(optimizer, [watcher], model_dir=None, verbose=False)
+        batch_size = parts.settings.batch_size
+        trainer.fit(parts.fit_data.train, steps_per_epoch=steps, batch_size=batch_size)
+    return watcher.losses if trainer.is_chief else None
+
+
+class _LossWatcher(Callback):
+    """Reads each step's loss at the log intervals, and ends the trial once the loss runs away."""
+
+    def __init__(self, metric: LossByStep) -> None:
+        self._metric = metric
+        self.losses = np.zeros(0)
+
+    def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
+        self.losses = self._metric.means()
+        if self._has_doubled() or record["skipped_steps"] >= _MOST_SKIPPED_STEPS:
+            trainer.stop()
+
+    def _has_doubled(self) -> bool:
+        if len(self.losses) <= 2 * _LOG_INTERVAL:
+            return False
+        first = np.median(self.losses[:_LOG_INTERVAL])
+        latest = np.median(self.losses[-_LOG_INTERVAL:])
+        return bool(latest > 2 * abs(first))
 
 
 def _smoothed(losses: np.ndarray) -> np.ndarray:
-    spans = (losses[max(i - _SMOOTHING, 0) : i + _SMOOTHING + 1] for i in range(len(losses)))
-    return np.array([span.mean() for span in spans])
+    means = []
+    for step in range(len(losses)):
+        neighbours = losses[max(step - _SMOOTHING, 0) : step + _SMOOTHING + 1]
+        means.append(neighbours.mean())
+    return np.array(means)
 
 
-class _Watch(Callback):
-    """Reads the losses between blocks, and ends the test once they have run away."""
-
-    def __init__(self, losses: LossByStep) -> None:
-        self.losses, self.seen = losses, np.zeros(0)
-
-    def on_record(self, trainer: Any, record: Mapping[str, Any]) -> None:
-        self.seen = self.losses.means()
-        ran_away = len(self.seen) > 2 * _BLOCK_STEPS and (
-            np.median(self.seen[-_BLOCK_STEPS:]) > 2 * abs(np.median(self.seen[:_BLOCK_STEPS]))
-        )
-        # A skipped step keeps its rate, so the next is skipped too, unless float16 is rescaling.
-        if ran_away or record["skipped_steps"] >= 2 * _BLOCK_STEPS - _SMOOTHING:
-            trainer.stop()
-
-
-def _page(rates: np.ndarray, losses: np.ndarray, best: float | None) -> str:
-    plots, parts = page.plotting()
+def _page(rates: np.ndarray, losses: np.ndarray, suggested: float | None) -> str:
+    """Returns the HTML page with the suggestion and the plot."""
+    advice = "The loss did not fall."
+    if suggested:
+        advice = f"Suggested: --learning_rate={suggested:.2g}"
+    plots, remarks = page.plotting()
+    body = [markup.tag("h1", "Range test"), markup.tag("p", advice), *remarks]
     if plots and len(losses):
-        image = plots.range_test(rates, losses, _smoothed(losses), best)
-        parts.append(
-            markup.tag("div", markup.plot("Loss by learning rate", image), style="max-width:640px")
-        )
-    advice = f"Suggested: --learning_rate={best:.2g}" if best else "The loss did not fall."
-    return markup.document(
-        "Range test", [markup.tag("h1", "Range test"), markup.tag("p", advice), *parts]
-    )
+        image = plots.range_test(rates, losses, _smoothed(losses), suggested)
+        card = markup.plot("Loss by learning rate", image)
+        body.append(markup.tag("div", card, style="max-width:640px"))
+    return markup.document("Range test", body)

@@ -1,59 +1,81 @@
-"""`--init_from`: what a new run takes from an earlier one."""
+"""`--init_from`: the model, rate, window and weights that a new run takes from an earlier one."""
 
 import dataclasses
 
 import keras
 
 from tfloop.data.clips import opening
+from tfloop.data.records.schema import Schema
 from tfloop.errors import InputError
 from tfloop.experiment.settings import TrainSettings
-from tfloop.experiment.stored import stored_flags
-from tfloop.experiment.stored.model_loading import spec_of
+from tfloop.experiment.stored.stored_run import StoredRun
+from tfloop.keras_internals.layers import layers_of, own_trainable_weights
 from tfloop.loop.state import layer_state
-from tfloop.run_dir.folder import RunFolder
 
 
-def like_earlier_run(settings: TrainSettings, files: list[str]) -> tuple[TrainSettings, int]:
-    """With the earlier run's model and rate where none is given; and its window at that rate."""
-    earlier = RunFolder(settings.init_from or "")
-    spec, flags = spec_of(earlier), stored_flags.read(earlier)
-    settings = dataclasses.replace(
+def with_model_and_rate(settings: TrainSettings, earlier: StoredRun) -> TrainSettings:
+    """Returns the settings with the earlier run's model and sample rate, where they have none."""
+    schema = earlier.spec_for_files().schema
+    earlier_model = earlier.settings.model if earlier.settings else None
+    return dataclasses.replace(
         settings,
-        model=settings.model or (flags.model if flags else None),
-        sample_rate=settings.sample_rate or spec.schema.stored_rate or spec.schema.sample_rate,
+        model=settings.model or earlier_model,
+        sample_rate=settings.sample_rate or schema.stored_rate or schema.sample_rate,
     )
-    if settings.backbone:  # It sets the rate.
-        return settings, spec.window
-    ours, theirs = opening.infer_schema(files, settings, True), spec.schema
-    if ours.bins != theirs.bins:
-        was, now = (f"frames of {s.bins} values" if s.bins else "waveforms" for s in (theirs, ours))
-        raise InputError(
-            f"--init_from: {earlier.place} takes {was}, but the data is read as {now}."
-        )
-    stretch = ours.rate / theirs.rate if ours.rate and theirs.rate else 1
-    return settings, max(1, round(spec.window * stretch))
 
 
-def take_over(model: keras.Model, earlier: RunFolder, class_names: list[str]) -> bool:
-    """Copies an earlier run's best weights; returns whether the last layer's too."""
-    _, stored, own = earlier.weights("best")
-    classes = spec_of(earlier).classes
-    whole = classes is not None and classes.names == class_names
-    owners = [layer for layer in model._flatten_layers() if layer._trainable_variables]
-    order = {id(weight): i for i, weight in enumerate(model.weights)}
-    head = max(owners, key=lambda layer: order[id(layer._trainable_variables[0])])
-    fresh = set() if whole else {id(weight) for weight in head.weights}
-    pairs = [(ours, theirs) for ours, theirs in zip(model.weights, stored) if id(ours) not in fresh]
-    misfits = [f"{w.path} is {w.shape}, not {s.shape}" for w, s in pairs if w.shape != s.shape]
-    if len(stored) != len(model.weights):
-        misfits = [f"it has {len(model.weights)} weights, not {len(stored)}"]
-    if misfits:
+def window_at_new_rate(settings: TrainSettings, earlier: StoredRun, files: list[str]) -> int:
+    """Returns the earlier run's window, in the samples or frames of the new training files."""
+    spec = earlier.spec_for_files()
+    old = spec.schema
+    new = opening.infer_schema(files, settings, labelled=True)
+    if new.bins != old.bins:
         raise InputError(
-            f"--init_from: this --model, on such data, is not that of {earlier.place}: "
-            f"{misfits[0]}."
+            f"--init_from: {earlier.place} takes {_kind_of_input(old)}, but the data is read as "
+            f"{_kind_of_input(new)}."
         )
-    layer_state.restore(model, own, but=None if whole else head)
-    for weight, value in pairs:
+    if not new.rate or not old.rate:
+        return spec.window
+    return max(1, round(spec.window * (new.rate / old.rate)))
+
+
+def copy_weights(model: keras.Model, earlier: StoredRun, class_names: list[str]) -> bool:
+    """Gives a model the earlier run's best weights, and tells whether its last layer got them too.
+
+    That layer keeps its fresh weights unless the classes are the same.
+    """
+    weights = earlier.folder.weights("best")
+    earlier_classes = earlier.spec_for_files().classes
+    same_classes = earlier_classes is not None and earlier_classes.names == class_names
+    fresh_layer = None if same_classes else _last_trainable_layer(model)
+    fresh_ids = {id(weight) for weight in fresh_layer.weights} if fresh_layer else set()
+
+    misfit = f"--init_from: this --model, on such data, is not that of {earlier.place}"
+    if len(weights.values) != len(model.weights):
+        raise InputError(
+            f"{misfit}: it has {len(model.weights)} weights, not {len(weights.values)}."
+        )
+    to_copy = []
+    for weight, value in zip(model.weights, weights.values):
+        if id(weight) in fresh_ids:
+            continue
+        if weight.shape != value.shape:
+            raise InputError(f"{misfit}: {weight.path} is {weight.shape}, not {value.shape}.")
+        to_copy.append((weight, value))
+
+    layer_state.restore(model, weights.layer_state, but=fresh_layer)
+    for weight, value in to_copy:
         weight.assign(value)
     layer_state.refresh(model)
-    return whole
+    return same_classes
+
+
+def _last_trainable_layer(model: keras.Model) -> keras.Layer:
+    """Returns the layer whose trainable weights come last among the model's."""
+    positions = {id(weight): position for position, weight in enumerate(model.weights)}
+    layers = [layer for layer in layers_of(model) if own_trainable_weights(layer)]
+    return max(layers, key=lambda layer: positions[id(own_trainable_weights(layer)[0])])
+
+
+def _kind_of_input(schema: Schema) -> str:
+    return f"frames of {schema.bins} values" if schema.bins else "waveforms"

@@ -1,0 +1,119 @@
+"""Opens what `predict` is given: TFRecords, audio files, or data from Python."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfloop import storage
+from tfloop.data import paths
+from tfloop.data.clips import opening, windows
+from tfloop.data.clips.clips import Clips, FileClips
+from tfloop.data.feeds.feed import Feed
+from tfloop.data.spec import DataSpec
+from tfloop.data.tfrecords import ClipSource
+from tfloop.decoding import formats
+from tfloop.errors import InputError
+from tfloop.experiment.inference.predictions import RowInfo
+from tfloop.experiment.predictor import Predictor, ids_of
+from tfloop.experiment.settings import PredictSettings
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """Data that is ready to be scored.
+
+    Attributes:
+        feeds: Together they give all rows, in order.
+        rows: What is known of each row. It has no ids if the examples have no names.
+    """
+
+    feeds: Iterable[Feed]
+    rows: RowInfo
+
+    def rows_with_ids(self, count: int) -> RowInfo:
+        """Returns `rows`, with the numbers up to `count` as ids if it has none."""
+        if self.rows.ids:
+            return self.rows
+        return dataclasses.replace(self.rows, ids=[str(row) for row in range(count)])
+
+
+def from_python(predictor: Predictor, data: Any, settings: PredictSettings) -> Inputs:
+    """Opens anything that `Trainer.predict` takes."""
+    if settings.per_window or settings.with_labels:
+        raise InputError("per_window and with_labels are for files. Give their paths.")
+    feed = predictor.feed("predict", data, settings.batch_size)
+    return Inputs([feed], RowInfo(ids_of(feed) or []))
+
+
+def from_files(
+    predictor: Predictor, file_names: list[str], spec: DataSpec, settings: PredictSettings
+) -> Inputs:
+    """Opens recordings and TFRecords, which may be mixed, as `spec` says."""
+    if settings.output and storage.absolute(settings.output) in map(storage.absolute, file_names):
+        raise InputError(f"--output={settings.output} is one of the input files.")
+    clip_sets: list[Clips] = []
+    for are_recordings, neighbours in itertools.groupby(file_names, formats.is_recording):
+        if are_recordings:
+            clip_sets.append(FileClips(list(neighbours), spec, skip=settings.skip_damaged))
+        else:
+            clip_sets.append(_open_records(list(neighbours), spec, settings))
+
+    ids = [name for clips in clip_sets for name in clips.ids()]
+    rows = RowInfo(ids, labels_of=_label_reader(clip_sets) if settings.with_labels else None)
+    if settings.per_window:
+        lengths = np.concatenate([clips.lengths for clips in clip_sets])
+        rows = _rows_of_windows(rows, lengths, spec)
+    sources = [ClipSource(clips, pooled=not settings.per_window) for clips in clip_sets]
+    # Each feed is made only when its turn comes, since it holds threads and buffers.
+    feeds = (predictor.feed("predict", source, settings.batch_size) for source in sources)
+    return Inputs(feeds, rows)
+
+
+def find_files(settings: PredictSettings) -> list[str]:
+    """Returns the files that `--files` names."""
+    return paths.expand(settings.files, "--files", _choose_in_folder)
+
+
+def _choose_in_folder(names: Sequence[str]) -> list[str]:
+    """Returns the recordings among a folder's files, or if there are none, its TFRecords."""
+    recordings = [name for name in names if formats.is_recording(name)]
+    if not recordings:
+        return paths.records_among(names)
+    formats.warn_of_others(sorted(set(names) - set(recordings)))
+    return recordings
+
+
+def _open_records(file_names: list[str], spec: DataSpec, settings: PredictSettings) -> Clips:
+    every_record = opening.Part(unlabelled_too=True)
+    return opening.open_with_spec(
+        file_names, settings, spec, every_record, labelled=settings.with_labels
+    )
+
+
+def _label_reader(clip_sets: Sequence[Clips]) -> Callable[[int], np.ndarray]:
+    """Returns a function from a clip's number to its true labels."""
+    labels = clip_sets[0].labels
+    # There are several sets only if some of the files are recordings.
+    if len(clip_sets) > 1 or not labels:
+        raise InputError("--with_labels is for TFRecords. Audio files hold no labels.")
+    return lambda clip: labels.dense(np.array([clip]))[0]
+
+
+def _rows_of_windows(clip_rows: RowInfo, lengths: np.ndarray, spec: DataSpec) -> RowInfo:
+    """Turns a row for each clip into a row for each of its windows, with that window's span."""
+    clips, starts = windows.cover(lengths, spec, every=True)
+    # A window that is longer than its clip is padded, and the padding is no part of the span.
+    ends = np.minimum(starts + spec.window, lengths[clips])
+    spans = np.stack([np.maximum(starts, 0), ends], axis=1)
+    span_names = ("start_frame", "end_frame")
+    if spec.schema.rate:
+        spans = np.round(spans / spec.schema.rate, 6)
+        span_names = ("start", "end")
+    rows = RowInfo([clip_rows.ids[clip] for clip in clips], spans, span_names)
+    labels_of_clip = clip_rows.labels_of
+    if labels_of_clip is None:
+        return rows
+    return dataclasses.replace(rows, labels_of=lambda row: labels_of_clip(clips[row]))

@@ -1,0 +1,112 @@
+"""Builds the model that `--model` names, with fresh weights."""
+
+import contextlib
+from collections.abc import Iterator
+
+import keras
+import tensorflow as tf
+
+from tfloop.audio import models
+from tfloop.audio.backbones.backbone import backbone_of
+from tfloop.audio.frontend import LogMel
+from tfloop.data.spec import DataSpec, unknown_rate
+from tfloop.errors import InputError, log
+from tfloop.experiment import user_code
+from tfloop.experiment.user_code import ModelFunction
+from tfloop.keras_internals.exact_inputs import keep_inputs_exact
+from tfloop.keras_internals.layers import layers_of
+
+_CNNS = {"small": models.small_cnn, "scene": models.scene_cnn, "large": models.large_cnn}
+
+
+def whole_model(
+    name: str, spec: DataSpec, *, spec_augment: bool, function: ModelFunction | None = None
+) -> keras.Model:
+    """Builds a model from windows to logits. `function` is the one of that name, if at hand."""
+    shape = spec.input_shape
+    num_classes = _num_classes(spec)
+    if user_code.is_code(name):
+        return _users_model(name, function, shape, num_classes)
+    sample_rate = spec.schema.sample_rate
+    if len(shape) == 1 and not sample_rate:
+        raise unknown_rate(spec.schema)
+    if name == "attention":
+        return models.attention_model(shape, num_classes)
+    return _CNNS[name](shape, num_classes, sample_rate=sample_rate, spec_augment=spec_augment)
+
+
+def head(
+    name: str, spec: DataSpec, *, width: int, function: ModelFunction | None = None
+) -> keras.Model:
+    """Builds a model from embeddings of `width` values to logits. The rest is as above."""
+    if user_code.is_code(name):
+        classifier = _users_model(name, function, (width,), _num_classes(spec))
+    else:
+        classifier = models.linear_head((width,), _num_classes(spec))
+    return models.head_of(width, classifier)
+
+
+def warn_of_other_rate(model: keras.Model, spec: DataSpec) -> None:
+    """Warns if the model's front end is for another sample rate than the audio has.
+
+    That happens easily, since a `--model` function is not told the rate.
+    """
+    backbone = backbone_of(model)
+    if backbone:
+        part = "backbone"
+        rates = [backbone.sample_rate] if backbone.sample_rate else []
+    else:
+        part = "LogMel"
+        rates = [layer.sample_rate for layer in layers_of(model) if isinstance(layer, LogMel)]
+    audio_rate = spec.schema.sample_rate
+    if rates and audio_rate is not None and audio_rate not in rates:
+        log.warning(
+            f"The model's {part} is for {min(rates)} Hz, but the audio is at {audio_rate} Hz. "
+            f"Change the layer, or give --sample_rate={min(rates)}."
+        )
+
+
+@contextlib.contextmanager
+def precision_policy(policy: str) -> Iterator[None]:
+    """Sets Keras's global precision policy for a while. Layers take it when they are made."""
+    before = keras.mixed_precision.global_policy()
+    keras.mixed_precision.set_global_policy(policy)
+    try:
+        yield
+    finally:
+        keras.mixed_precision.set_global_policy(before)
+
+
+def _num_classes(spec: DataSpec) -> int:
+    assert spec.classes
+    return len(spec.classes.names)
+
+
+def _users_model(
+    name: str, function: ModelFunction | None, shape: tuple[int, ...], num_classes: int
+) -> keras.Model:
+    """Calls the user's function, checks the model that it returns, and builds its weights."""
+    with user_code.errors_explained("model", name, (shape, num_classes)):
+        function = function or user_code.find("model", name)
+        model = function(shape, num_classes)
+        if not isinstance(model, keras.Model):
+            raise InputError(f"--model: {name} must return a Keras model, not {model!r}.")
+        _require_input_shape(name, model, shape)
+        keep_inputs_exact(model)
+        if not model.built:
+            model(tf.zeros([1, *shape]))
+    return model
+
+
+def _require_input_shape(name: str, model: keras.Model, shape: tuple[int, ...]) -> None:
+    """Refuses a model for other inputs. Keras lets a Sequential model take any shape that works."""
+    batch_shape = getattr(model, "input_shape", None)
+    if not isinstance(batch_shape, tuple):
+        return
+    expected = tf.TensorShape(batch_shape[1:])
+    with_channel = (*shape, 1)
+    if not expected.is_compatible_with(shape) and not expected.is_compatible_with(with_channel):
+        raise InputError(
+            f"--model: {name} takes inputs of shape {batch_shape[1:]}, but a window is {shape}. "
+            "Build on the input_shape that it is given, or set --window_seconds."
+        )

@@ -1,0 +1,201 @@
+"""`Predictor`: a trained model on its devices, with all that is needed to score data with it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfloop import label_kinds
+from tfloop.analysis.disk_matrix import DiskMatrix
+from tfloop.analysis.scores import Scores
+from tfloop.audio.backbones.backbone import backbone_of
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.feeds.feed import Feed, LoaderFeed
+from tfloop.data.spec import DataSpec
+from tfloop.errors import InputError
+from tfloop.experiment.classifier_inputs import ClassifierInputs
+from tfloop.label_kinds import LabelKind
+from tfloop.loop import out_of_memory
+from tfloop.loop.evaluator import Evaluator
+from tfloop.loop.feed_factory import FeedFactory, Precomputed
+from tfloop.loop.steps.inference_step import Rows
+from tfloop.metrics.shapes import positives
+from tfloop.run_dir.folder import RunFolder
+from tfloop.tasks import Task, unknown
+from tfloop.tracking.display import Display
+from tfloop.util.progress import progress_bar
+
+
+class ScoresAndLoss(NamedTuple):
+    """A model's scores for labelled clips, and its mean loss on them."""
+
+    scores: Scores
+    loss: float
+
+
+class Predictor:
+    """Runs a model over data without training it.
+
+    Evaluation, prediction, comparison, export and the end of training all go through this class.
+    Each first makes a `feed` of its data, and then asks for what it wants of one pass over that.
+
+    Args:
+        model: The model, with its weights.
+        task: Turns the model's outputs into scores, and judges them.
+        group: The replicas that hold the model.
+        spec: How the training clips were read, if tfloop read them itself.
+        folder: The model's run, by whose spec `TFRecords` are read.
+        tf32: False makes GPUs compute without TF32, whatever the process allows.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        task: Task,
+        group: ReplicaGroup,
+        *,
+        spec: DataSpec | None = None,
+        folder: RunFolder | None = None,
+        tf32: bool = True,
+    ) -> None:
+        self.model = model
+        self.task = task
+        self.spec = spec
+        self._group = group
+        self._folder = folder
+        self._tf32 = tf32
+        self._evaluator = Evaluator(group, model, task, tf32=tf32)
+        self._feeds = FeedFactory(group, model, task, seed=None, folder=folder)
+
+    @property
+    def kind(self) -> LabelKind | None:
+        """What the task's labels mean, or None for a task with labels of its own kind."""
+        return label_kinds.BY_NAME.get(self.task.label_kind or "")
+
+    @property
+    def gives_values(self) -> bool:
+        """Whether the scores are measured values, as of a regression, and not of classes."""
+        return self.kind is not None and not self.kind.has_classes
+
+    @property
+    def class_names(self) -> list[str]:
+        """The names of the scores' columns. They are numbers for data that had no names."""
+        if self.spec and self.spec.classes:
+            return self.spec.classes.names
+        return [str(number) for number in range(getattr(self.task, "num_classes", 0))]
+
+    def feed(self, use: str, data: Any, batch_size: int) -> Feed:
+        """Makes a feed of any data that a `Trainer` takes. `use` is "evaluate" or "predict"."""
+        backbone = backbone_of(self.model)
+        if self.spec and backbone and not isinstance(data, Precomputed):
+            most_windows = backbone.rows_at_once(self.spec.window) * self._group.replicas
+            batch_size = min(batch_size, most_windows)
+        return self._feeds.feed(use, data, batch_size)
+
+    def outputs(
+        self, feed: Feed, between_blocks: Callable[[], None] = lambda: None
+    ) -> Iterator[Any]:
+        """Yields the model's outputs as arrays, for some examples at a time, in input order."""
+        for rows in self._evaluator.predict(feed, between_blocks):
+            yield rows.outputs
+
+    def to_scores(self, outputs: np.ndarray) -> np.ndarray:
+        """Turns outputs into float64 scores, with a row for each example."""
+        if outputs.ndim == 1:
+            outputs = outputs[:, None]
+        return np.asarray(self.task.to_scores(tf.constant(outputs, tf.float64)))
+
+    def metrics(self, feed: Feed) -> dict[str, float]:
+        """Returns the task's own metrics over a labelled feed."""
+        with out_of_memory.explained_for_inference():
+            return self._evaluator.evaluate(feed, Display(enabled=False))
+
+    def score(self, feed: Feed) -> ScoresAndLoss:
+        """Scores a labelled feed, leaving out the clips of which no label is known.
+
+        The task must have a `kind`.
+        """
+        assert self.kind
+        ids = ids_of(feed)
+        table = _ScoreTable(self.kind, self.class_names, self._evaluator.task_for(feed))
+        with progress_bar(len(ids) if ids else None, "clips scored") as advance:
+            for rows in self._evaluator.predict(feed):
+                table.add(rows, self.to_scores(rows.outputs))
+                advance(len(rows.outputs))
+        return table.result(ids)
+
+    def embedder(self) -> "Predictor":
+        """Returns a predictor whose outputs are what this model's classifying layer takes."""
+        task = ClassifierInputs(self.task)
+        return Predictor(
+            self.model, task, self._group, spec=self.spec, folder=self._folder, tf32=self._tf32
+        )
+
+    def weights(self) -> list[np.ndarray]:
+        """Returns the values of the model's weights."""
+        return self._evaluator.variables.first(self.model.weights)
+
+    def with_weights(
+        self, weights: Sequence[np.ndarray]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Gives the model other weights for a while."""
+        return self._evaluator.variables.with_weights(weights)
+
+
+def ids_of(feed: Feed) -> list[str] | None:
+    """Returns the names of a feed's examples, if they have any."""
+    if isinstance(feed, LoaderFeed):
+        return feed.loader.ids()
+    return None
+
+
+class _ScoreTable:
+    """Collects the labels, scores and losses of one pass, in bounded memory."""
+
+    def __init__(self, kind: LabelKind, class_names: Sequence[str], task: Task) -> None:
+        self._kind = kind
+        self._class_names = class_names
+        self._task = task
+        self._width = len(class_names)
+        self._labels = DiskMatrix(self._width, bool if kind.has_classes else float)
+        self._scores = DiskMatrix(self._width, float)
+        self._known: DiskMatrix | None = None
+        if task.ignore_label is not None:
+            self._known = DiskMatrix(self._width, bool)
+        self._kept: list[np.ndarray] = []  # For each clip, whether any of its labels is known.
+        self._loss_total = 0.0
+        self._loss_units = 0.0
+
+    def add(self, rows: Rows, scores: np.ndarray) -> None:
+        """Adds the next clips."""
+        labels = tf.constant(rows.y)
+        known = self._task.known_labels(labels)
+        labels = unknown.zeroed(labels, known)
+        if self._kind.has_classes:
+            labels = positives(labels, self._width, self._kind.exclusive)
+        kept = np.ones(len(scores), bool)
+        if known is not None:
+            kept = np.any(known, axis=1)
+        self._kept.append(kept)
+        self._labels.append(labels.numpy().reshape(-1, self._width)[kept])
+        self._scores.append(scores[kept])
+        if self._known is not None and known is not None:
+            self._known.append(np.broadcast_to(known, (len(scores), self._width))[kept])
+        self._loss_total += rows.losses.sum(dtype=float)
+        self._loss_units += rows.units.sum(dtype=float)
+
+    def result(self, ids: Sequence[str] | None) -> ScoresAndLoss:
+        """Returns all that was added. Without `ids`, the clips are named by their numbers."""
+        if not self._kept:
+            raise InputError("The data to evaluate on holds no batch.")
+        if not len(self._scores):
+            raise InputError("The data to evaluate on holds no known label.")
+        numbers = np.flatnonzero(np.concatenate(self._kept)).tolist()
+        kept_ids = [ids[number] if ids else str(number) for number in numbers]
+        scores = Scores(
+            self._kind.name, self._class_names, kept_ids, self._labels, self._scores, self._known
+        )
+        return ScoresAndLoss(scores, self._loss_total / self._loss_units)

@@ -1,0 +1,124 @@
+"""A run's command.json: which model file the train command ran, and whether it finished.
+
+With it, a command that has nothing left to do can say so before TensorFlow is loaded.
+"""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from tfloop import storage
+from tfloop.experiment.settings import TrainSettings
+from tfloop.run_dir.folder import RunFolder
+from tfloop.storage import files
+
+
+@dataclasses.dataclass(frozen=True)
+class _Finished:
+    """What was so when the last command finished. The field names are stored.
+
+    Attributes:
+        data: The `data_version` of its files.
+        checkpoint: The name of the newest checkpoint.
+        epochs: How many epochs were asked for.
+        patience: The patience that was asked for.
+        trained_epochs: How many epochs were trained, which is fewer after an early stop.
+        has_best: Whether the run had best weights. Old runs do not say.
+        has_frozen: Whether it had a file of frozen weights.
+    """
+
+    data: str
+    checkpoint: str | None
+    epochs: int
+    patience: int | None
+    trained_epochs: int
+    has_best: bool | None = None
+    has_frozen: bool = False
+
+
+def data_version(train_files: Sequence[str], valid_files: Sequence[str]) -> str:
+    """Returns a text that changes whenever one of the files does."""
+    versions = []
+    for paths in (train_files, valid_files):
+        versions.append([tuple(version) for version in storage.file_versions(paths)])
+    return hashlib.sha256(ascii(versions).encode()).hexdigest()
+
+
+def note_start(folder: RunFolder, model_source_hash: str | None) -> None:
+    """Notes that a command has begun, with a hash of the file that holds the user's model."""
+    files.write_json(folder.command, {"model_source": model_source_hash, "finished": None})
+
+
+def note_finish(
+    folder: RunFolder, *, data: str, epochs: int, patience: int | None, trained_epochs: int
+) -> None:
+    """Notes that the command has done all that it was asked. `data` is the `data_version`."""
+    finished = _Finished(
+        data=data,
+        checkpoint=_newest_checkpoint(folder),
+        epochs=epochs,
+        patience=patience,
+        trained_epochs=trained_epochs,
+        has_best=folder.best.exists(),
+        has_frozen=folder.frozen.path.exists(),
+    )
+    content = _read(folder)
+    content["finished"] = dataclasses.asdict(finished)
+    files.write_json(folder.command, content)
+
+
+def model_source_hash(folder: RunFolder) -> str | None:
+    """Returns the hash that the file of the user's model had when the run was last trained."""
+    return _read(folder).get("model_source")
+
+
+def message_if_done(folder: RunFolder, settings: TrainSettings, data: str) -> str | None:
+    """Returns what to tell the user, if the last command finished all that `settings` ask for.
+
+    None leaves it to the loop to find out what remains. `data` is the files' `data_version`.
+    """
+    stored = _read(folder).get("finished")
+    if not stored:
+        return None
+    finished = _Finished(**stored)
+    if finished.data != data or finished.checkpoint != _newest_checkpoint(folder):
+        return None
+    if (settings.epochs or 0) > finished.epochs or settings.patience != finished.patience:
+        return None
+    if not _has_whole_weights(folder, settings, finished):
+        return None
+    if finished.trained_epochs < finished.epochs:
+        message = f"{folder.place} is done: it stopped early. A greater --patience continues it."
+    else:
+        message = (
+            f"{folder.place} is done, with {finished.trained_epochs} epoch(s). A greater --epochs "
+            "continues it."
+        )
+    if not folder.report.exists():
+        message += " Its report was cut short; tfloop.evaluate writes one."
+    return message
+
+
+def _has_whole_weights(folder: RunFolder, settings: TrainSettings, finished: _Finished) -> bool:
+    """Tells whether every archive that the run finished with is there and undamaged."""
+    has_best = finished.has_best
+    if has_best is None:
+        has_best = bool(settings.valid_files or settings.valid_fraction)
+    archives = list(folder.checkpoints.fetch_newest())
+    if has_best:
+        archives.append(folder.best)
+    if finished.has_frozen:
+        archives.append(folder.frozen.path)
+    return all(files.is_whole(archive) for archive in archives)
+
+
+def _read(folder: RunFolder) -> dict[str, Any]:
+    if not folder.command.exists():
+        return {}
+    return files.read_json(folder.command)
+
+
+def _newest_checkpoint(folder: RunFolder) -> str | None:
+    checkpoints = folder.checkpoints.paths()
+    return checkpoints[0].name if checkpoints else None

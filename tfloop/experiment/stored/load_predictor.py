@@ -1,0 +1,144 @@
+"""Turns a stored run into a `Predictor`: its model, weights and task, put together again."""
+
+import keras
+import tensorflow as tf
+
+from tfloop import storage
+from tfloop.audio import models
+from tfloop.audio.serving import serving_module
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.spec import DataSpec
+from tfloop.errors import InputError, log
+from tfloop.experiment import model_building, user_code
+from tfloop.experiment.predictor import Predictor
+from tfloop.experiment.settings import TrainSettings
+from tfloop.experiment.stored import load_model
+from tfloop.experiment.stored.load_task import LoadedTask, load_task
+from tfloop.experiment.stored.stored_run import StoredRun, Thresholds
+from tfloop.experiment.user_code import ModelFunction, Objects
+
+
+class StoredPredictor(Predictor):
+    """The predictor of a stored run. It computes in float32, whatever the run was trained in.
+
+    Args:
+        run: The run.
+        which: The weights to take: "best" or "last".
+        strategy: Where the model is to run. A model that the user has built stays where it is.
+        given: The user's model or task, for what the run could not store.
+
+    Attributes:
+        run: The run.
+        weights_header: The `step` of the weights; for the best, also why they are the best.
+        has_loss: False if the run's loss was code of the user's that is not at hand.
+    """
+
+    def __init__(
+        self,
+        run: StoredRun,
+        which: str,
+        strategy: tf.distribute.Strategy,
+        given: Objects | None = None,
+    ) -> None:
+        given = given or Objects()
+        weights = run.folder.weights(which)
+        if isinstance(given.model, keras.Layer):
+            strategy = _strategy_of(given.model)
+        with strategy.scope(), model_building.precision_policy("float32"):
+            model = _build_model(run, given.model)
+            load_model.restore_weights(model, run, weights)
+        if given.task:
+            loaded = LoadedTask(given.task, has_loss=True)
+        else:
+            loaded = load_task(run, model)
+        super().__init__(
+            model,
+            loaded.task,
+            ReplicaGroup(strategy),
+            spec=run.data_spec,
+            folder=run.folder,
+            tf32=run.settings.tf32 if run.settings else True,
+        )
+        self.run = run
+        self.weights_header = weights.header
+        self.has_loss = loaded.has_loss
+        self._is_best = which == "best"
+
+    def thresholds(self) -> Thresholds | None:
+        """Returns the thresholds that were tuned for these weights. Only the best have any."""
+        if not self._is_best:
+            return None
+        return self.run.thresholds(self.weights_header["step"])
+
+    def store_thresholds(self, thresholds: Thresholds) -> None:
+        """Stores thresholds with the run, if these are its best weights."""
+        if self._is_best:
+            self.run.store_thresholds(thresholds, self.weights_header["step"])
+
+    def serving_module(self) -> tf.Module:
+        """Returns a module whose `serve` gives the scores of whole clips, in one graph.
+
+        For a run on the user's own data, `serve` takes the model's inputs.
+        """
+        inputs = self.spec or load_model.input_specs(self.run)
+        return serving_module(self.model, self.task, inputs)
+
+
+def _strategy_of(model: keras.Layer) -> tf.distribute.Strategy:
+    """Returns the strategy that a model's weights were made in."""
+    made_in = None
+    if model.weights:
+        made_in = getattr(model.weights[0].value, "distribute_strategy", None)
+    return made_in or tf.distribute.get_strategy()
+
+
+def _build_model(run: StoredRun, given: ModelFunction | keras.Model | None) -> keras.Model:
+    """Builds a run's model: as the user gives it, by the code that the run names, or by Keras."""
+    settings = run.settings
+    spec = run.data_spec
+    if isinstance(given, keras.Layer):
+        return given
+    if given is not None:
+        if not (spec and spec.classes):
+            raise InputError("For a run on data of your own, model= must be a Keras model.")
+        if settings and settings.backbone:
+            return _call_users_code(run, settings, spec, given)
+        return given(spec.input_shape, len(spec.classes.names))
+    if not (settings and spec and user_code.is_code(settings.model)):
+        return load_model.rebuild(run, float32=True)
+    try:
+        model = _call_users_code(run, settings, spec, function=None)
+    except InputError as error:
+        return _rebuild_without_code(run, settings.model, error)
+    load_model.warn_if_edited(run, settings.model, model)
+    return model
+
+
+def _call_users_code(
+    run: StoredRun, settings: TrainSettings, spec: DataSpec, function: ModelFunction | None
+) -> keras.Model:
+    """Builds the model from the run's `--model`, on the run's backbone if it has one."""
+    name = settings.model
+    assert name
+    if not settings.backbone:
+        return model_building.whole_model(
+            name, spec, spec_augment=settings.spec_augment, function=function
+        )
+    backbone = load_model.rebuild_layer(run, "backbone")
+    head = model_building.head(name, spec, width=backbone.width, function=function)
+    return models.joined(spec.window, backbone, head)
+
+
+def _rebuild_without_code(run: StoredRun, name: str, failure: InputError) -> keras.Model:
+    """Falls back on the stored config, after the code of `--model=name` has failed."""
+    was_importable = not user_code.came_from_python(name)
+    try:
+        model = load_model.rebuild(run, float32=True)
+    except InputError:
+        message = str(failure)
+        if was_importable:
+            message += f" If it has moved, mend {storage.shown(run.folder.flags)}."
+        raise InputError(message) from None
+    if was_importable:
+        log.warning(f"{failure} Using the model's stored config instead.")
+    return model

@@ -1,0 +1,134 @@
+"""`StoredRun`: all that a run's folder says about the run. Opening one needs no TensorFlow."""
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfloop.errors import InputError, RunError, log
+from tfloop.experiment.settings import TrainSettings
+from tfloop.experiment.stored import stored_flags
+from tfloop.run_dir import history
+from tfloop.run_dir.description import ModelDescription
+from tfloop.run_dir.folder import RunFolder
+from tfloop.storage import files
+
+if TYPE_CHECKING:
+    from tfloop.data.spec import DataSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Thresholds:
+    """A decision threshold for each class.
+
+    Attributes:
+        values: A class is predicted where its score is at least its value here.
+        tuned_on: The fingerprint of the clips that they were tuned on.
+    """
+
+    values: np.ndarray
+    tuned_on: str
+
+
+class StoredRun:
+    """The typed description of a run. Its settings, model and data spec are each read once.
+
+    Attributes:
+        folder: The run's files, its weights among them.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+
+    @classmethod
+    def at(cls, place: str | os.PathLike[str], flag: str = "model_dir") -> "StoredRun":
+        """Opens the run at a path or URL. If there is none, the error names `flag`."""
+        folder = RunFolder(place)
+        folder.require_run(flag)
+        return cls(folder)
+
+    def refreshed(self) -> "StoredRun":
+        """Returns the run as it is by now, since training may have gone on."""
+        self.folder.refresh()
+        return StoredRun(self.folder)
+
+    @property
+    def place(self) -> Path | str:
+        """The run's folder as the user knows it: a path, or a URL."""
+        return self.folder.place
+
+    @functools.cached_property
+    def settings(self) -> TrainSettings | None:
+        """The flags of the train command, or None if a `Trainer` made the run from Python."""
+        return stored_flags.read(self.folder)
+
+    @functools.cached_property
+    def description(self) -> ModelDescription:
+        """The model, task and optimizer that the run began with."""
+        return ModelDescription.read(self.folder.model)
+
+    @functools.cached_property
+    def data_spec(self) -> "DataSpec | None":
+        """How the training clips were read, or None unless tfloop read them from TFRecords."""
+        from tfloop.data.spec import DataSpec  # It imports TensorFlow.
+
+        return DataSpec.of_run(self.folder)
+
+    def spec_for_files(self) -> "DataSpec":
+        """Returns how new files are to be read for this run's model."""
+        if not self.data_spec:
+            raise InputError(
+                f"{self.place} was not trained on TFRecords that tfloop read itself, so it cannot "
+                "read files. From Python, give tfloop.Run data like its training data."
+            )
+        # A run of format 1 keeps its clips with NaN, but that need not hold for new files.
+        return dataclasses.replace(self.data_spec, skips_nan=True)
+
+    def class_names(self) -> list[str] | None:
+        """Returns the names of the classes, or their numbers; None if only the model can tell."""
+        if self.folder.data_spec.exists():
+            return files.read_json(self.folder.data_spec)["classes"]["names"]
+        num_classes = self.description.task.get("num_classes")
+        if not num_classes:
+            return None
+        return [str(number) for number in range(num_classes)]
+
+    def settings_by_name(self) -> dict[str, Any]:
+        """Returns the run's flags or, if a `Trainer` made it, the options of that."""
+        if self.settings:
+            return stored_flags.to_store(self.settings)
+        if self.description.options:
+            return dict(self.description.options)
+        checkpoint = self.folder.checkpoints.newest()  # Format 1 has the options only there.
+        if checkpoint:
+            return checkpoint.header["fixed"]
+        return {}
+
+    def records(self) -> list[dict[str, Any]]:
+        """Returns the rows of metrics.jsonl."""
+        return history.read(self.folder.metrics)
+
+    def thresholds(self, step: int) -> Thresholds | None:
+        """Returns the stored thresholds, if they were tuned for the weights of `step`."""
+        if not self.folder.thresholds.exists():
+            return None
+        stored = files.read_json(self.folder.thresholds)
+        if stored.get("step") != step:
+            return None
+        return Thresholds(np.array(stored["thresholds"]), stored["tuned_on"])
+
+    def store_thresholds(self, thresholds: Thresholds, step: int) -> None:
+        """Stores thresholds for the weights of `step`. A read-only folder gives just a warning."""
+        content = {
+            "step": step,
+            "thresholds": thresholds.values.tolist(),
+            "tuned_on": thresholds.tuned_on,
+        }
+        try:
+            with self.folder.publishing(self.folder.thresholds):
+                files.write_json(self.folder.thresholds, content)
+        except RunError:
+            log.warning(f"Cannot store the thresholds in {self.place}.")

@@ -1,0 +1,1 @@
+"""`--backbone`: training a new head on a pretrained encoder, which is frozen or thawed."""

@@ -1,0 +1,167 @@
+"""Computes a frozen backbone's embedding of every window once, and keeps it in the cache.
+
+A row in the cache is a window's embedding, followed by the magnitude of its loudest sample. By that
+peak, training passes over silent windows, as it does for audio.
+"""
+
+import dataclasses
+import itertools
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tfloop.audio.backbones.backbone import Backbone
+from tfloop.cluster import signals
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data import cache
+from tfloop.data.clips import windows
+from tfloop.data.clips.clips import RecordClips
+from tfloop.data.clips.embedded import EmbeddedClips
+from tfloop.data.tfrecords import ClipSource
+from tfloop.errors import InputError
+from tfloop.experiment.predictor import Predictor
+from tfloop.loop.saving.run_description import config_of
+from tfloop.loop.state import layer_state
+from tfloop.storage import files
+from tfloop.tasks import Task
+from tfloop.util.content_hashes import content_hash
+from tfloop.util.progress import progress_bar
+
+# A set is stored in parts, so that a job that is stopped loses one at most. A part has at least so
+# many windows, and since each part stays open, there are at most so many parts.
+_LEAST_WINDOWS = 4096
+_MOST_PARTS = 128
+
+
+def size_in_bytes(backbone: Backbone, clips: RecordClips) -> int:
+    """Returns how much room the embeddings of all windows of some clips take."""
+    window_count = len(_clip_of_each_window(clips, every_window=True))
+    return window_count * (backbone.width + 1) * np.dtype(np.float32).itemsize
+
+
+class _EmbeddingAndPeak(Task):
+    """Makes a backbone give the rows of the cache."""
+
+    def forward(self, model: keras.Model, x: tf.Tensor, training: bool) -> tf.Tensor:
+        peaks = tf.reduce_max(tf.abs(x), axis=1, keepdims=True)
+        return tf.concat([model(x, training=False), peaks], axis=1)
+
+
+class EmbeddingCache:
+    """Embeds sets of clips, unless the cache has them.
+
+    Every worker makes the same calls. They share the work, and each keeps all of the result.
+    """
+
+    def __init__(self, group: ReplicaGroup, backbone: Backbone) -> None:
+        self._group = group
+        self._backbone = backbone
+        self._predictor = Predictor(backbone, _EmbeddingAndPeak(), group)
+        # Keras's ids of shared objects differ from process to process.
+        config = re.sub(r', "shared_object_id": \d+', "", json.dumps(config_of(backbone)))
+        state = [*self._predictor.weights(), *layer_state.capture(backbone).values()]
+        self._backbone_key = [config, content_hash(state)]
+
+    def embed(
+        self, clips: RecordClips, purpose: str, superset: RecordClips | None = None
+    ) -> EmbeddedClips:
+        """Returns the clips with embeddings in place of their windows.
+
+        Args:
+            clips: The clips.
+            purpose: For "training", every window of a clip is embedded. Otherwise those are that
+                validation would take.
+            superset: The clips of all folds. If `clips` are among them, all are embedded, so that
+                every fold finds its own in the cache.
+        """
+        embedded = clips
+        if superset and superset.index is clips.index:
+            embedded = superset
+        every_window = purpose == "training" or embedded.spec.pooling != "center"
+        clip_of_window = _clip_of_each_window(embedded, every_window)
+        part_size = max(_LEAST_WINDOWS, math.ceil(len(clip_of_window) / _MOST_PARTS))
+        first_clips = np.unique(clip_of_window[::part_size]).tolist()
+        parts = []
+        with progress_bar(len(clip_of_window), f"{purpose} windows embedded") as advance:
+            for start, stop in itertools.pairwise([*first_clips, len(embedded)]):
+                records = embedded.records[start:stop]
+                part = RecordClips(embedded.index, embedded.spec, records, labels=None)
+                parts.append(self._rows_of_part(part, every_window, advance))
+        cache.trim()
+        places = np.searchsorted(embedded.records, clips.records)
+        return EmbeddedClips(clips, places, clip_of_window, parts)
+
+    def _rows_of_part(
+        self, clips: RecordClips, every_window: bool, advance: Callable[[int], None]
+    ) -> np.ndarray:
+        """Returns the rows of some clips as a memory map, having computed them if need be."""
+        schema = dataclasses.asdict(clips.spec.schema)
+        key = [self._backbone_key, clips.fingerprint(), schema, clips.spec.window, every_window]
+        path = cache.entry([], key, ".npy")
+        shape = (len(_clip_of_each_window(clips, every_window)), self._backbone.width + 1)
+        if self._group.exchange.all_true(_is_whole(path, shape)):
+            advance(shape[0])
+        else:
+            self._compute(clips, every_window, path, shape, advance)
+        return np.load(path, mmap_mode="r")
+
+    def _compute(
+        self,
+        clips: RecordClips,
+        every_window: bool,
+        path: Path,
+        shape: tuple[int, int],
+        advance: Callable[[int], None],
+    ) -> None:
+        """Runs the backbone over the clips, and writes their rows to `path` as they come."""
+        done = 0
+        with files.replacing(path) as file:
+            files.begin_array(file, shape, np.float32)
+            for rows in self._run_backbone(clips, every_window):
+                # NaN in the audio itself shows in the peak, and is not the backbone's fault.
+                failed = np.isfinite(rows[:, -1]) & ~np.isfinite(rows).all(axis=1)
+                if failed.any():
+                    clip = _clip_of_each_window(clips, every_window)[done + failed.argmax()]
+                    raise InputError(
+                        f"The backbone gives NaN or infinity for {clips.ids()[clip]!r}. It may not "
+                        "take the silence that pads a clip, so short a window (--window_seconds), "
+                        "or half precision."
+                    )
+                file.write(rows.tobytes())
+                done += len(rows)
+                advance(len(rows))
+
+    def _run_backbone(self, clips: RecordClips, every_window: bool) -> Iterator[np.ndarray]:
+        batch_size = self._backbone.rows_at_once(clips.spec.window) * self._group.replicas
+        source = ClipSource(clips, pooled=not every_window)
+        feed = self._predictor.feed("predict", source, batch_size)
+        try:
+            yield from self._predictor.outputs(feed, between_blocks=self._stop_if_signalled)
+        except tf.errors.InvalidArgumentError as error:
+            cause = error.message.split("[[")[0].strip().splitlines()[-1]
+            raise InputError(f"The backbone fails on a batch of windows: {cause}") from error
+
+    def _stop_if_signalled(self) -> None:
+        """Raises on all workers if any of them has had a stop signal."""
+        signal = int(self._group.exchange.largest([signals.received()])[0])
+        if signal:
+            raise signals.interruption(signal, "while embedding. The same command goes on.")
+
+
+def _clip_of_each_window(clips: RecordClips, every_window: bool) -> np.ndarray:
+    clip_numbers, _ = windows.cover(clips.lengths, clips.spec, every_window)
+    return clip_numbers
+
+
+def _is_whole(path: Path, shape: tuple[int, int]) -> bool:
+    """Tells whether the cache holds an array of this shape at `path`."""
+    try:
+        return np.load(path, mmap_mode="r").shape == shape
+    except (OSError, ValueError, EOFError):
+        return False

@@ -1,0 +1,251 @@
+"""The approach that trains a new head on a pretrained encoder."""
+
+import dataclasses
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from tfloop.audio import models
+from tfloop.audio.backbones.backbone import Backbone
+from tfloop.audio.backbones.loading import pretrained
+from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data import cache
+from tfloop.data.clips.clips import RecordClips
+from tfloop.data.spec import DataSpec, ModelInput
+from tfloop.data.tfrecords import ClipSource
+from tfloop.errors import InputError, log
+from tfloop.experiment import model_building
+from tfloop.experiment.settings import TrainSettings
+from tfloop.experiment.stored import load_model
+from tfloop.experiment.stored.stored_run import StoredRun
+from tfloop.experiment.training import defaults
+from tfloop.experiment.training.approach import Approach, FitData
+from tfloop.experiment.training.backbone import embedding_cache
+from tfloop.experiment.training.backbone.embedding_cache import EmbeddingCache
+from tfloop.experiment.training.defaults import ResolvedSettings
+from tfloop.experiment.training.request import TrainingRequest
+from tfloop.experiment.training.training_data import TrainingData
+from tfloop.experiment.user_code import ModelFunction
+from tfloop.loop.feed_factory import Precomputed
+from tfloop.loop.state.parameter_groups import ParameterGroup
+from tfloop.run_dir.frozen import LostFrozen
+from tfloop.settings import options
+
+_LONGEST_WINDOW_SECONDS = 10
+_LEAST_BATCH_SIZE = 8
+# By default a thawed backbone trains for at least so many epochs and so many steps.
+_THAWED_EPOCHS = 5
+_THAWED_STEPS = 300
+# So many clips give the embeddings' mean and variance, with the cache and without it.
+_SAMPLE_WITH_CACHE = 8192
+_SAMPLE_WITHOUT_CACHE = 512
+# If the median clip fills less than this share of a window, silence is taken for padding.
+_WELL_FILLED = 0.9
+
+
+class OnBackbone(Approach):
+    """Trains a head on the embeddings of a backbone, which is frozen or thawed after a while.
+
+    Making one loads the backbone, so it must be made in the strategy's scope.
+    """
+
+    def __init__(self, request: TrainingRequest) -> None:
+        settings = request.settings
+        self._backbone = _load_backbone(request)
+        self._has_new_head = not request.resumed and not settings.init_from
+        if settings.backbone_sample_rate:
+            self._set_sample_rate(settings.backbone_sample_rate)
+        if settings.freeze_epochs is None:
+            self._backbone.trainable = False
+        elif not self._backbone.trainable_weights:
+            raise InputError(
+                f"--freeze_epochs: {settings.backbone} has no weights that can be trained. Those "
+                "of a SavedModel are fixed; a .keras file's must be saved as trainable."
+            )
+
+    @property
+    def model_input(self) -> ModelInput:
+        backbone = self._backbone
+        return ModelInput(
+            backbone.sample_rate, _LONGEST_WINDOW_SECONDS, backbone.shortest, backbone.longest
+        )
+
+    def with_defaults(self, given: TrainSettings, data: TrainingData) -> TrainSettings:
+        self._fit_backbone_to(data.train, given)
+        uses_cache = self._uses_cache(given, data)
+        batch_size = given.batch_size or self._batch_size(data.train, uses_cache)
+        decided: dict[str, Any] = {
+            "model": "linear",
+            "batch_size": batch_size,
+            "cache_embeddings": uses_cache,
+            "backbone_revision": self._backbone.revision,
+            "mixup": 0.0,
+        }
+        if given.freeze_epochs is None:
+            decided["gain_db"] = 0.0  # It would change the embeddings, and so rule out the cache.
+        else:
+            steps = defaults.epoch_steps(given, len(data.train), batch_size)
+            thawed_epochs = max(_THAWED_EPOCHS, math.ceil(_THAWED_STEPS / steps))
+            decided["epochs"] = given.freeze_epochs + thawed_epochs
+        return options.with_defaults(given, decided)
+
+    def new_classifier(
+        self, settings: ResolvedSettings, spec: DataSpec, function: ModelFunction | None
+    ) -> keras.Model:
+        width = self._backbone.width
+        return model_building.head(settings.model, spec, width=width, function=function)
+
+    def stored_classifier(self, run: StoredRun) -> keras.Model:
+        return load_model.rebuild_layer(run, "head")
+
+    def whole_model(self, classifier: keras.Model, spec: DataSpec) -> keras.Model:
+        return models.joined(spec.window, self._backbone, classifier)
+
+    def fit_data(
+        self,
+        group: ReplicaGroup,
+        model: keras.Model,
+        settings: ResolvedSettings,
+        data: TrainingData,
+    ) -> FitData:
+        """Sets a new head to the embeddings' scale, and embeds all clips if the cache is used."""
+        head = model.get_layer("head")
+        if not settings.flags.cache_embeddings:
+            if self._has_new_head:
+                _standardize(head, self._embed_a_sample(group, data.train))
+            return super().fit_data(group, model, settings, data)
+
+        embeddings = EmbeddingCache(group, self._backbone)
+        all_folds = data.fold.all_clips if data.fold else None
+        train = embeddings.embed(data.train, "training", all_folds)
+        if self._has_new_head:
+            _standardize(head, train.sample(_SAMPLE_WITH_CACHE))
+        valid = None
+        if data.valid:
+            valid_clips = embeddings.embed(data.valid, "validation", all_folds)
+            valid = Precomputed(ClipSource(valid_clips), head)
+        return FitData(Precomputed(ClipSource(train, settings.data), head), valid)
+
+    def parameter_groups(self, settings: ResolvedSettings) -> list[ParameterGroup]:
+        freeze_epochs = settings.flags.freeze_epochs
+        if freeze_epochs is None:
+            return []
+        thawing = ParameterGroup(
+            self._backbone,
+            learning_rate_scale=settings.flags.backbone_learning_rate_scale,
+            start_step=freeze_epochs * settings.epoch_steps,
+        )
+        return [thawing]
+
+    def summary(self, settings: ResolvedSettings) -> dict[str, str]:
+        backbone = self._backbone
+        flags = settings.flags
+        source = f"{flags.backbone}"
+        if backbone.revision:
+            source += f" at {backbone.revision[:10]}"
+        embedding = f"{backbone.width:,} values"
+        if hasattr(backbone, "output_name"):
+            embedding += f" from {backbone.output_name!r}"
+        if flags.freeze_epochs is not None:
+            scale = flags.backbone_learning_rate_scale
+            use = f"trained from epoch {flags.freeze_epochs + 1}, at {scale:g} times the rate"
+        elif flags.cache_embeddings:
+            use = "frozen, with cached embeddings"
+        else:
+            use = "frozen"
+        return {"Backbone": f"{source}, {embedding}; {use}"}
+
+    def _set_sample_rate(self, sample_rate: int) -> None:
+        stated = self._backbone.sample_rate
+        if stated not in (None, sample_rate):
+            raise InputError(f"--backbone_sample_rate: the backbone states {stated} Hz.")
+        self._backbone.sample_rate = sample_rate
+
+    def _fit_backbone_to(self, train: RecordClips, given: TrainSettings) -> None:
+        """Gives the backbone the clips' rate if it has none, and tells it of padded windows."""
+        backbone = self._backbone
+        if not backbone.sample_rate:
+            backbone.sample_rate = train.spec.schema.sample_rate
+            log.warning(
+                f"{given.backbone} does not state its rate, so it gets audio at "
+                f"{backbone.sample_rate} Hz. --backbone_sample_rate sets another."
+            )
+        if not given.init_from:  # The head of an earlier run is used to the earlier choice.
+            median_length = np.median(train.lengths)
+            backbone.ignores_silence = bool(median_length < _WELL_FILLED * train.spec.window)
+
+    def _uses_cache(self, given: TrainSettings, data: TrainingData) -> bool:
+        """Tells whether each window is embedded just once, which needs embeddings that stay."""
+        if given.cache_embeddings is not None:
+            return given.cache_embeddings
+        if given.freeze_epochs is not None or given.gain_db:
+            return False
+        size = embedding_cache.size_in_bytes(self._backbone, data.train)
+        if data.valid:
+            size += embedding_cache.size_in_bytes(self._backbone, data.valid)
+        if size <= cache.limit():
+            return True
+        log.warning(
+            f"The embeddings would take {size / 1e9:.3g} GB, more than TFLOOP_CACHE_GB "
+            f"({cache.limit() / 1e9:g}), so the backbone runs at every step."
+        )
+        return False
+
+    def _batch_size(self, train: RecordClips, uses_cache: bool) -> int:
+        """Returns the usual batch size, or less if the backbone has to run on every batch."""
+        usual = defaults.usual_batch_size(len(train))
+        if uses_cache:
+            return usual
+        fitting = self._backbone.rows_at_once(train.spec.window)
+        return min(usual, max(fitting, _LEAST_BATCH_SIZE))
+
+    def _embed_a_sample(self, group: ReplicaGroup, train: RecordClips) -> np.ndarray:
+        """Returns the embeddings of the middle windows of some clips, spread over the set."""
+        stride = math.ceil(len(train) / _SAMPLE_WITHOUT_CACHE)
+        sample = train.subset(np.arange(0, len(train), stride))
+        sample.spec = dataclasses.replace(sample.spec, pooling="center")
+        embedded = EmbeddingCache(group, self._backbone).embed(sample, "sample")
+        return embedded.sample(_SAMPLE_WITHOUT_CACHE)
+
+
+def _load_backbone(request: TrainingRequest) -> Backbone:
+    """Loads the backbone. A run's own copy comes before the source, which may be out of reach."""
+    settings = request.settings
+    earlier = request.resumed
+    if not earlier and settings.init_from:
+        earlier = StoredRun.at(settings.init_from, "--init_from")
+    if earlier:
+        try:
+            return _backbone_of_run(earlier, "last" if request.resumed else "best")
+        except LostFrozen:
+            log.warning(f"The frozen weights of {earlier.place} are lost. Loading them anew.")
+    assert settings.backbone
+    return pretrained(
+        settings.backbone, revision=settings.backbone_revision, output=settings.backbone_output
+    )
+
+
+def _backbone_of_run(run: StoredRun, which: str) -> Backbone:
+    """Rebuilds a run's backbone, with the "best" or the "last" weights."""
+    weights = run.folder.weights(which)
+    backbone = load_model.rebuild_layer(run, "backbone")
+    if not backbone.trainable:  # That run kept it frozen, which this one need not.
+        backbone.thaw()
+    # The backbone comes first in the model, and so do its weights.
+    its_values = weights.values[: len(backbone.weights)]
+    load_model.assign_weights(backbone, weights._replace(values=its_values))
+    return backbone
+
+
+def _standardize(head: keras.Model, embeddings: np.ndarray) -> None:
+    """Sets the head's first layer, so that it gives such embeddings zero mean and unit variance."""
+    finite = embeddings[np.isfinite(embeddings).all(axis=1)]
+    if not len(finite):
+        raise InputError("The training clips hold NaN or infinity.")
+    mean = finite.mean(axis=0, dtype=float)
+    variance = finite.var(axis=0, dtype=float)
+    # A value that hardly varies in these clips must not be blown up in others.
+    floor = 0.01 * np.median(variance[variance > 0]) if variance.any() else 1
+    head.get_layer("standardized").set_weights([mean, variance + floor])

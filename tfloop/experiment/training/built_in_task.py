@@ -1,0 +1,63 @@
+"""Makes the built-in task that fits a run's labels and flags."""
+
+import math
+
+import numpy as np
+
+from tfloop import label_kinds, tasks
+from tfloop.data.clips.clips import Clips
+from tfloop.data.labels.labels import Labels
+from tfloop.errors import InputError
+from tfloop.experiment.settings import TrainSettings
+from tfloop.label_kinds import LabelKind
+
+
+def make_task(settings: TrainSettings, train: Clips) -> tasks.Task:
+    """Returns the task for the labels of the training clips."""
+    classes = train.spec.classes
+    assert classes and train.labels
+    # However the records mark unknown labels, batches have NaN there.
+    ignore_label = math.nan if classes.ignore_label or classes.mask_key else None
+    if not classes.kind.has_classes:
+        if settings.class_weights or settings.label_smoothing or not settings.from_logits:
+            raise InputError(
+                "--class_weights, --label_smoothing and --from_logits are not for a regression."
+            )
+        return tasks.for_labels(classes.task, len(classes.names), ignore_label=ignore_label)
+    return tasks.for_labels(
+        classes.task,
+        len(classes.names),
+        from_logits=settings.from_logits,
+        label_smoothing=settings.label_smoothing,
+        class_weights=_class_weights(settings.class_weights, classes.kind, train.labels),
+        auc_capacity=settings.auc_capacity,
+        ignore_label=ignore_label,
+    )
+
+
+def _class_weights(flag: tuple[str, ...], kind: LabelKind, labels: Labels) -> list[float] | None:
+    """Returns the weights that `--class_weights` describes, in the form that the task takes."""
+    if not flag:
+        return None
+    if flag == ("balanced",):
+        weights = _balancing_weights(kind, labels).tolist()
+    else:
+        try:
+            weights = [float(text) for text in flag]
+        except ValueError:
+            raise InputError(f"--class_weights takes numbers or 'balanced', not {flag}.") from None
+    if len(weights) > 1:
+        return weights
+    if kind is label_kinds.BINARY:  # That task takes the weights of negatives and positives.
+        return [1.0, weights[0]]
+    return weights * labels.shape[1]
+
+
+def _balancing_weights(kind: LabelKind, labels: Labels) -> np.ndarray:
+    """Returns weights under which all classes count alike, or each as much as its negatives."""
+    clip_count, class_count = labels.shape
+    positives = np.maximum(labels.per_class(), 1)
+    if kind.exclusive:
+        return clip_count / class_count / positives
+    negatives = np.maximum(labels.known_per_class() - positives, 0)
+    return negatives / positives

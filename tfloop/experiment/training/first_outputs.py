@@ -1,0 +1,36 @@
+"""Starts a new built-in model near the labels' average, which it would be slow to reach."""
+
+import keras
+import numpy as np
+
+from tfloop.data.labels.labels import Labels
+from tfloop.label_kinds import LabelKind
+
+
+def near_labels(model: keras.Model, kind: LabelKind, labels: Labels) -> keras.Model:
+    """Returns the model, changed or extended so that its first outputs fit the training labels."""
+    if not kind.has_classes:
+        return _with_output_scale(model, labels)
+    if not kind.exclusive:
+        _set_bias_to_log_odds(model, labels)
+    return model
+
+
+def _set_bias_to_log_odds(model: keras.Model, labels: Labels) -> None:
+    """Makes each class start at its share of the clips, and not at one half."""
+    positives = labels.per_class()
+    negatives = labels.known_per_class() - positives
+    last_bias = model.trainable_weights[-1]
+    last_bias.assign(np.log((positives + 1) / (negatives + 1)))
+
+
+def _with_output_scale(model: keras.Model, labels: Labels) -> keras.Model:
+    """Adds a fixed layer that gives standardized outputs the labels' mean and deviation."""
+    values = labels.dense(np.arange(labels.shape[0])).astype(float)
+    never_known = np.isnan(values).all(axis=0)
+    values[:, never_known] = 0
+    mean = np.nanmean(values, axis=0)
+    deviation = np.nanstd(values, axis=0)
+    deviation[deviation == 0] = 1
+    rescale = keras.layers.Rescaling(deviation.tolist(), mean.tolist(), dtype="float32")
+    return keras.Model(model.inputs[0], rescale(model.outputs[0]), name=model.name)

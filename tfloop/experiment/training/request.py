@@ -1,0 +1,26 @@
+"""What one training job is asked to do, as far as that is known before TensorFlow is loaded."""
+
+import dataclasses
+
+from tfloop.experiment.settings import TrainSettings
+from tfloop.experiment.stored.stored_run import StoredRun
+from tfloop.experiment.user_code import Objects
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingRequest:
+    """The checked settings of a job, and the files and runs that they name.
+
+    Attributes:
+        settings: The flags, with absolute paths. What is None is still to be decided.
+        train_files: The training files.
+        valid_files: The validation files. There are none if a part of the others is held out.
+        resumed: The run that is being continued, if any.
+        objects: What the user gave as Python objects.
+    """
+
+    settings: TrainSettings
+    train_files: list[str]
+    valid_files: list[str]
+    resumed: StoredRun | None = None
+    objects: Objects = dataclasses.field(default_factory=Objects)

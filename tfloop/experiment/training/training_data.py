@@ -1,0 +1,129 @@
+"""Opens the clips that a job trains on, validates on and, for a fold, is scored on."""
+
+import dataclasses
+
+from tfloop.data.clips import folds, opening
+from tfloop.data.clips.clips import RecordClips
+from tfloop.data.spec import ModelInput
+from tfloop.errors import InputError, log
+from tfloop.experiment import user_code
+from tfloop.experiment.training.request import TrainingRequest
+from tfloop.tasks import Task
+
+# A fold validates on this share of its training clips, unless the user says otherwise.
+_VALID_FRACTION_OF_FOLDS = 0.1
+_LEAST_VALIDATION_CLIPS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Fold:
+    """One fold of a cross-validation.
+
+    Attributes:
+        held_out: The clips that it is scored on, and never sees in training.
+        all_clips: The clips of all folds together.
+        summary: Says in words which fold it is, and how the folds were made.
+    """
+
+    held_out: RecordClips
+    all_clips: RecordClips
+    summary: str
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingData:
+    """The clips of a job."""
+
+    train: RecordClips
+    valid: RecordClips | None
+    fold: Fold | None = None
+
+
+def open_training_clips(
+    request: TrainingRequest, window: int | None, model_input: ModelInput | None
+) -> tuple[RecordClips, Task | None]:
+    """Opens the training files, and returns the clips with the user's own task, if there is one.
+
+    The two come together, since a task says how labels are read, and needs the number of classes.
+
+    Args:
+        request: The job.
+        window: The length of the model's input, if that is settled already.
+        model_input: What a pretrained model asks of the audio.
+    """
+    settings = request.settings
+    part = opening.Part()
+    if settings.valid_fraction and not settings.folds:
+        part = opening.Part(settings.valid_fraction)
+    stored_spec = request.resumed.data_spec if request.resumed else None
+
+    def open_for(label_kind: str | None) -> RecordClips:
+        files = request.train_files
+        if stored_spec:
+            return opening.open_with_spec(files, settings, stored_spec, part, labelled=True)
+        with_kind = dataclasses.replace(settings, task=label_kind)
+        return opening.open_and_infer(
+            files, with_kind, part, labelled=True, window=window, takes=model_input
+        )
+
+    task = request.objects.task
+    if task:
+        return open_for(task.label_kind), task
+    if not user_code.is_code(settings.task):
+        return open_for(settings.task), None
+    # The task is made once to ask for its kind of labels, which may change the number of classes.
+    clips = open_for(None)
+    label_kind = user_code.make_task(settings.task, _class_count(clips)).label_kind
+    if label_kind:
+        clips = open_for(label_kind)
+    return clips, user_code.make_task(settings.task, _class_count(clips))
+
+
+def with_validation(request: TrainingRequest, clips: RecordClips) -> TrainingData:
+    """Adds the validation clips to the training `clips`, and takes a fold's own out of those."""
+    settings = request.settings
+    data = _split_for_fold(request, clips) if settings.folds else TrainingData(clips, valid=None)
+    if data.valid or not (request.valid_files or settings.valid_fraction):
+        return data
+    part = opening.Part(settings.valid_fraction or 0, held_out=not request.valid_files)
+    files = request.valid_files or request.train_files
+    valid = opening.open_with_spec(files, settings, clips.spec, part, labelled=True)
+    return dataclasses.replace(data, valid=valid)
+
+
+def require_finite(valid: RecordClips) -> None:
+    """Refuses validation clips that hold NaN or infinity."""
+    places = valid.not_finite()
+    if places:
+        raise InputError(
+            f"{len(places):,} validation clip(s) hold NaN or infinity, so no validation could "
+            f"pick the best weights. The first is {places[0]}. --skip_damaged leaves them out."
+        )
+
+
+def warn_if_few(valid: RecordClips) -> None:
+    """Warns of a validation set that is too small to choose weights by."""
+    if len(valid) < _LEAST_VALIDATION_CLIPS:
+        log.warning(
+            f"The validation set has only {len(valid)} clips, too few to pick the best weights by: "
+            f"each clip is {1 / len(valid):.1%} of a figure. Hold out at least "
+            f"{_LEAST_VALIDATION_CLIPS}, or evaluate --weights=last as well."
+        )
+
+
+def _split_for_fold(request: TrainingRequest, clips: RecordClips) -> TrainingData:
+    settings = request.settings
+    assert settings.folds
+    number = settings.fold or 1
+    valid_fraction = None
+    if not request.valid_files:
+        valid_fraction = settings.valid_fraction or _VALID_FRACTION_OF_FOLDS
+    train, valid, held_out, method = folds.split(
+        clips, settings.folds, number, valid_fraction, settings.group_key, settings.fold_key
+    )
+    summary = f"{number} of {settings.folds} ({method}); {len(held_out):,} clips held out"
+    return TrainingData(train, valid, Fold(held_out, clips, summary))
+
+
+def _class_count(clips: RecordClips) -> int:
+    return len(clips.spec.classes.names) if clips.spec.classes else 0
