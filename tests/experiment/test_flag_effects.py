@@ -155,3 +155,13 @@ def test_the_flags_of_a_manifest(tmp_path, monkeypatch):
             for f in features
         }
         assert found == {f"{i}.wav@0-1": b"a+b", f"{i}.wav@1-3": b"quiet"}
+
+
+def test_verbose_0_prints_nothing_and_is_not_stored(tmp_path, capsys):
+    records = support.tone_records(tmp_path / "a.tfrecord", 12)
+    flags = {"train_files": records, "model": f"{support.TINY}:build", "epochs": 1}
+    run = tfloop.Run.train(model_dir=tmp_path / "quiet", verbose=0, **flags)
+    assert capsys.readouterr().out == "" and len(run.history) == 1
+    tfloop.Run.train(model_dir=tmp_path / "quiet", epochs=1)
+    assert "is done" in capsys.readouterr().out
+    assert support.job("train", f"--model_dir={tmp_path}/quiet", "--noverbose") == ""

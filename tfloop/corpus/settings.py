@@ -120,4 +120,4 @@ class PrepareSettings(NegativeSettings, ManifestSettings):
     workers: int | None = option(
         None, "How many recordings are read at once. By default one per core, up to 16.", least=1
     )
-    verbose: int = option(1, "0 prints nothing but warnings.", least=0)
+    verbose: bool = option(True, "If false, only warnings and errors are printed.")

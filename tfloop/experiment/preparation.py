@@ -2,17 +2,19 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import Unpack
 
 from tfloop import storage
 from tfloop.corpus import pipeline
 from tfloop.corpus.settings import ManifestSettings, PrepareSettings
 from tfloop.errors import InputError
 from tfloop.settings import options, parser
+from tfloop.settings.keywords import PrepareKeywords
 from tfloop.util import console
 
 
-def prepare_data(**flags: Any) -> Path | str:
+def prepare_data(**flags: Unpack[PrepareKeywords]) -> Path | str:
     """Turns recordings and their labels into TFRecords, as the prepare command does.
 
     Args:

@@ -171,7 +171,7 @@ class PrepareKeywords(TypedDict, total=False):
     skip_damaged: bool | None
     overwrite: bool | None
     workers: int | None
-    verbose: int | None
+    verbose: bool | None
     flagfile: StrPath | None
 
 

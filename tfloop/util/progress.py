@@ -66,8 +66,3 @@ class _LogLines:
     def write(self, drawing: str) -> None:
         if drawing.strip():
             log.info(drawing.strip("\r").rstrip())
-
-
-def progress(total: int | None, what: str) -> Callable[[int], None]:
-    """OBSOLETE: use `progress_bar`. This goes once its last caller has."""
-    return lambda done: None
