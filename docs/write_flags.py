@@ -43,11 +43,12 @@ KEYWORDS = {
     "TrainerKeywords": ("Trainer", TrainerConfig, ["seed"]),
 }
 TAKE_A_FLAGFILE = ("EvaluateKeywords", "PredictKeywords", "ExportKeywords", "PrepareKeywords")
+TAKE_NO_NONE = ("DataKeywords", "TrainerKeywords")
 SPECIAL_TYPES = {
-    ("TrainKeywords", "model"): "str | Callable[..., object] | None",
+    ("TrainKeywords", "model"): "str | Callable[..., object]",
     ("TrainKeywords", "task"): "object",
-    ("TrainKeywords", "ignore_label"): "str | float | None",
-    ("DataKeywords", "ignore_label"): "str | float | None",
+    ("TrainKeywords", "ignore_label"): "str | float",
+    ("DataKeywords", "ignore_label"): "str | float",
 }
 
 
@@ -87,6 +88,9 @@ def keywords_module() -> str:
             if name not in named:
                 annotation = SPECIAL_TYPES.get((class_name, name))
                 annotation = annotation or _annotation(rules[name], flag_type)
+                # The functions that parse their keywords take None for any default.
+                if class_name not in TAKE_NO_NONE or getattr(settings_class, name) is None:
+                    annotation += " | None"
                 lines.append(f"    {name}: {annotation}")
         if class_name in TAKE_A_FLAGFILE:
             lines.append("    flagfile: StrPath | None")
@@ -97,10 +101,10 @@ def keywords_module() -> str:
 def _annotation(rule: Option, flag_type: FlagType) -> str:
     item = "StrPath" if rule.path else flag_type.item.__name__
     if not flag_type.is_list:
-        return f"{item} | None"
+        return item
     if item == "str":  # Such a list may hold numbers, as of classes or their weights.
         item = "str | float"
-    return f"Iterable[{item}] | {item} | None"
+    return f"Iterable[{item}] | {item}"
 
 
 if __name__ == "__main__":

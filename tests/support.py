@@ -29,7 +29,7 @@ from tfloop.experiment import settings
 from tfloop.experiment.stored import stored_flags
 from tfloop.run_dir.history import TIMINGS
 from tfloop.settings import parser
-from tfloop.storage import files
+from tfloop.storage import stored_files
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny_model.py"
@@ -252,7 +252,7 @@ def steady(rows):
 
 def last_arrays(folder):
     """Returns the arrays in a run's last checkpoint, by name."""
-    return files.read_archive(max((Path(folder) / "checkpoints").glob("step-*")))[1]
+    return stored_files.read_archive(max((Path(folder) / "checkpoints").glob("step-*")))[1]
 
 
 def assert_same_run(ours, theirs):

@@ -176,6 +176,26 @@ def test_no_module_uses_anothers_private_names():
         assert not [name for name in overridden if re.fullmatch(r"_(?!abc)[a-z]\w*", name)], cls
 
 
+def test_no_statement_assigns_several_values():
+    packed = [
+        f"{module}:{node.lineno}"
+        for module, tree in MODULES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Assign)
+        and isinstance(node.targets[0], ast.Tuple)
+        and isinstance(node.value, ast.Tuple | ast.GeneratorExp)
+    ]
+    assert not packed
+
+
+def test_the_modules_that_the_architecture_names_exist():
+    paths = [f"/{path.relative_to(ROOT)}" for path in (ROOT / "tfloop").rglob("*")]
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "architecture.md").read_text())
+    assert len(named) > 50
+    missing = [name for name in named if not any(p.endswith(f"/{name.rstrip('/')}") for p in paths)]
+    assert not missing
+
+
 def test_the_flag_reference_is_current():
     assert (ROOT / "docs" / "flags.md").read_text() == FLAGS["page"](), "run `make docs`"
 
@@ -205,6 +225,8 @@ def test_a_pages_code_runs_and_its_links_and_commands_exist(page, tmp_path, monk
         if page.name == "porting.md" and metadata.version("keras").startswith("3.9."):
             pytest.skip("the hand-written loop fails in that Keras's own optimizer on two replicas")
         subprocess.run([sys.executable, "-c", two_devices + code], check=True)
+    elif page.name == "architecture.md":  # Its examples add to tfloop's own tables.
+        subprocess.run([sys.executable, "-c", code], check=True)
     else:
         exec(code, {})
     for link in re.findall(r"\]\(([^)#:=]+)[)#]", text):

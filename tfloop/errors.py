@@ -23,7 +23,7 @@ class Interrupted(Exception):
     """A signal stopped the run after it was saved. Commands exit 75."""
 
 
-def nearest(word: str, choices: Iterable[str], template: str = "{!r}") -> str:
+def did_you_mean(word: str, choices: Iterable[str], template: str = "{!r}") -> str:
     """Returns " Did you mean ...?" with the choice closest to `word`, or "" if none is close.
 
     `template` formats that choice.

@@ -317,7 +317,7 @@ def test_a_garbled_record_is_noted_as_protobuf_reads_it_or_left_to_protobuf(at, 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1))
 def test_varints(numbers):
     packed = b"".join(tf.train.Int64List(value=[n]).SerializeToString()[2:] for n in numbers)
-    assert wire.integers(np.frombuffer(packed, np.uint8)).tolist() == numbers
+    assert wire.decode_varints(np.frombuffer(packed, np.uint8)).tolist() == numbers
 
 
 @pytest.mark.parametrize("small", [0, 1000])

@@ -64,7 +64,7 @@ def test_names_stay_text_everywhere():
 
     records = [{"event": "epoch", "step": 1, "epoch": 1, f"val_{ODD_NAMES[1]}犬": 0.5}]
     settings = {"<b>": "<a href=x>\udcff"}
-    text = render(title=ODD_NAMES[0], records=records, settings=settings, assessment=assessment)
+    text = render(title=ODD_NAMES[0], records=records, settings=settings, evaluation=assessment)
     page = Page(text.encode().decode())
     assert not {"script", "a", "link"} & set(page.tags)
     assert {*ODD_NAMES[:4], "<b>", f"{ODD_NAMES[1]}犬"} <= set(page.texts)
@@ -83,7 +83,7 @@ def test_names_stay_text_everywhere():
 def test_the_page_suits_the_task(task, classes, heading):
     scored = draw(task, classes=classes, decimals=9)
     assessment = evaluate(scored, thresholds=tune(scored), resamples=8)
-    page = Page(render(title="run", records=[], settings={}, assessment=assessment))
+    page = Page(render(title="run", records=[], settings={}, evaluation=assessment))
     worst = np.where(scored.decisions() & ~scored.labels, scored.probabilities, 0).max(1).argmax()
     figure = f"{assessment.metrics['auc_roc']:.3f}"
     assert {heading, "ROC curve", figure, f"clip{worst}", *scored.classes} <= set(page.texts)
@@ -97,7 +97,7 @@ def test_too_few_clips_give_undefined_figures(task, clips):
     assert np.isnan(assessment.metrics["auc_pr"])
     assert summary_text(assessment).split()[:2] == ["auc_roc", "-"]
     assert "nan" not in per_class_csv(assessment)
-    assert "nan" not in render(title="run", records=[], settings={}, assessment=assessment)
+    assert "nan" not in render(title="run", records=[], settings={}, evaluation=assessment)
 
 
 def test_a_long_run_with_gaps_gives_a_small_page():
@@ -132,7 +132,7 @@ from tfloop.analysis import evaluation, scores
 from tfloop.report import page
 pair = scores.Scores("multiclass", ["cat", "dog"], ["a", "b"], np.eye(2, dtype=bool), np.eye(2))
 records = [{"event": "epoch", "step": 1, "epoch": 1, "loss": 0.4321}]
-text = page.render(title="run", records=records, settings={}, assessment=evaluation.evaluate(pair))
+text = page.render(title="run", records=records, settings={}, evaluation=evaluation.evaluate(pair))
 sys.stdout.buffer.write(text.encode())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
@@ -162,5 +162,5 @@ def test_scores_on_disk_are_assessed_in_blocks_as_if_whole(task, monkeypatch):
         whole.labels.ravel(), whole.probabilities.ravel()
     )
     assert {name: found.metrics[name] for name in independent} == pytest.approx(independent)
-    pages = [render(title="", records=[], settings={}, assessment=a) for a in (found, expected)]
+    pages = [render(title="", records=[], settings={}, evaluation=a) for a in (found, expected)]
     assert Page(pages[0]).texts == Page(pages[1]).texts and found.intervals == expected.intervals

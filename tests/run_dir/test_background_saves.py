@@ -14,7 +14,7 @@ from support import assert_same_weights, dense, rows_of, tagged
 
 import tfloop
 from tfloop.run_dir.folder import RunFolder
-from tfloop.storage import files
+from tfloop.storage import stored_files
 
 DATA = tagged(12)
 
@@ -78,7 +78,7 @@ def test_steps_go_on_during_a_save_and_do_not_change_it(replicas, before_flush, 
     fit(trainer)
     # The second save waited for the first, so that only one copy of the state was pending.
     assert steps_at_flush[:2] == [6, 6]
-    stored = files.read_archive(tmp_path / "run" / "checkpoints" / "step-000000003.npz")[1]
+    stored = stored_files.read_archive(tmp_path / "run" / "checkpoints" / "step-000000003.npz")[1]
     expected = support.last_arrays(tmp_path / "one_epoch")
     assert stored.keys() == expected.keys()
     assert_same_weights(stored.values(), expected.values())
@@ -108,7 +108,10 @@ def test_fit_returns_only_once_all_is_on_the_disk(slow_disk, tmp_path):
     fit(trainer)
     assert saved_steps(tmp_path) == [3, 6, 9]
     assert not list(tmp_path.rglob("*.partial"))
-    assert files.read_archive(tmp_path / "best" / "weights.npz")[0]["step"] == trainer.best["step"]
+    assert (
+        stored_files.read_archive(tmp_path / "best" / "weights.npz")[0]["step"]
+        == trainer.best["step"]
+    )
 
 
 def test_a_stop_signal_waits_for_the_disk(slow_disk, tmp_path):
@@ -167,7 +170,7 @@ class ReadsFiles(tfloop.Callback):
         self.look()
 
     def look(self):
-        best = files.read_archive(self.folder / "best" / "weights.npz")[0]
+        best = stored_files.read_archive(self.folder / "best" / "weights.npz")[0]
         self.seen.append((rows_of(self.folder)[-1]["step"], best["step"], saved_steps(self.folder)))
 
 
@@ -233,13 +236,13 @@ def test_weights_that_a_callback_changes_after_a_validation_are_in_the_checkpoin
 
 def test_the_best_weights_and_the_checkpoint_share_one_copy(monkeypatch, tmp_path):
     written = []
-    write_archive = files.write_archive
+    write_archive = stored_files.write_archive
 
     def spy(path, header, arrays):
         written.append(arrays)
         write_archive(path, header, arrays)
 
-    monkeypatch.setattr(files, "write_archive", spy)
+    monkeypatch.setattr(stored_files, "write_archive", spy)
     fit(make_trainer(tmp_path), epochs=1)
     best, checkpoint = written
     kernel = next(iter(best))

@@ -22,7 +22,7 @@ from tfloop.corpus import output
 from tfloop.run_dir.folder import RunFolder, Weights
 from tfloop.run_dir.remote import lease
 from tfloop.run_dir.remote.mirror import Mirror
-from tfloop.storage import files
+from tfloop.storage import atomic, stored_files
 
 X, Y = support.tagged(22)
 
@@ -93,7 +93,7 @@ def test_a_job_that_was_cut_off_is_taken_over_and_writes_no_more(
     old, new = RunFolder(bucket), Mirror(bucket)
     with pytest.raises(RunError, match="Another job has taken over"), old.claimed():
         outage = proxy.fail("drop", method="PUT", path="000000001|metrics")
-        files.write_text(old.metrics, "stale")
+        atomic.write_text(old.metrics, "stale")
         old.upload()
         support.wait_for(lambda: ("PUT", "metrics.jsonl") in writes(proxy))
         with new.claimed():
@@ -103,7 +103,7 @@ def test_a_job_that_was_cut_off_is_taken_over_and_writes_no_more(
 
 
 def save(folder, step, epoch=None):
-    files.write_text(folder.metrics, '{"event": "epoch"}\n' * step)
+    atomic.write_text(folder.metrics, '{"event": "epoch"}\n' * step)
     folder.checkpoints.save(step, {"progress": {"step": step}}, {}, 1, epoch)
     folder.upload()
 
@@ -114,7 +114,7 @@ def test_lagging_uploads_skip_ahead_in_an_order_that_a_kill_may_cut(bucket, prox
         held = proxy.fail("hold", method="PUT", path="metrics")
         for step in (1, 2, 3):
             save(folder, step, epoch=step if step == 2 else None)
-        files.write_json(folder.command, {})
+        stored_files.write_json(folder.command, {})
         folder.save_best(Weights({}, [], {}))
         save(folder, 4)
         held.end()
@@ -151,7 +151,7 @@ def test_checkpoints_are_fetched_when_needed(bucket, proxy, caplog):
 def test_files_that_vanish_from_the_copy_stay_in_the_bucket(bucket):
     with (folder := RunFolder(bucket)).claimed():
         save(folder, 1, epoch=1)
-        folder.uploaded()
+        folder.wait_for_uploads()
         for path in folder.checkpoints.paths():
             path.unlink()
     assert len(names_in(bucket)) == 3

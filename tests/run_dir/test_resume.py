@@ -18,7 +18,7 @@ import tensorflow as tf
 from support import Records, dense, tagged
 
 import tfloop
-from tfloop.storage import files
+from tfloop.storage import stored_files
 
 X, Y = tagged(22)
 
@@ -211,14 +211,14 @@ def test_a_run_whose_checkpoints_were_deleted_is_not_overwritten(tmp_path):
 
 def test_a_pickle_is_never_loaded_and_a_newer_format_is_named(tmp_path):
     path = tmp_path / "a.npz"
-    files.write_archive(path, {}, {})
+    stored_files.write_archive(path, {}, {})
     with zipfile.ZipFile(path, "a") as archive, archive.open("x.npy", "w") as member:
         np.save(member, np.array([print], object))
-    with pytest.raises(files.Damaged, match="allow_pickle"):
-        files.read_archive(path)
-    files.write_archive(path, {"format": 99}, {})
+    with pytest.raises(stored_files.Damaged, match="allow_pickle"):
+        stored_files.read_archive(path)
+    stored_files.write_archive(path, {"format": 99}, {})
     with pytest.raises(tfloop.InputError, match="newer tfloop"):
-        files.read_archive(path)
+        stored_files.read_archive(path)
 
 
 def allocated():

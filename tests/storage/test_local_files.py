@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tfloop import InputError, RunError
-from tfloop.storage import atomic, formats
+from tfloop.storage import atomic, stored_files
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
@@ -24,27 +24,27 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
 def test_numpy_reads_an_archive_and_one_changed_bit_is_noticed(tmp_path):
     path = tmp_path / "a.npz"
     values = np.arange(100, dtype="<i4")
-    formats.write_archive(path, {"step": 7}, {"weights/00000": values})
+    stored_files.write_archive(path, {"step": 7}, {"weights/00000": values})
     with np.load(path) as by_numpy:
         np.testing.assert_array_equal(by_numpy["weights/00000"], values)
-    archive = formats.read_archive(path)
+    archive = stored_files.read_archive(path)
     assert archive.header == {"step": 7}
     np.testing.assert_array_equal(archive.arrays["weights/00000"], values)
-    assert formats.is_whole(path)
+    assert stored_files.is_whole(path)
 
     content = bytearray(path.read_bytes())
     content[content.index(values.tobytes()) + 50] ^= 1
     path.write_bytes(content)
-    assert not formats.is_whole(path)
-    with pytest.raises(formats.Damaged):
-        formats.read_archive(path)
+    assert not stored_files.is_whole(path)
+    with pytest.raises(stored_files.Damaged):
+        stored_files.read_archive(path)
 
 
 def test_json_is_strict_and_carries_its_format(tmp_path):
     path = tmp_path / "a.json"
-    formats.write_json(path, {"loss": float("nan"), "step": 7})
-    assert json.loads(path.read_text()) == {"format": formats.FORMAT, "loss": None, "step": 7}
-    assert formats.read_json(path) == {"loss": None, "step": 7}
-    path.write_text(json.dumps({"format": formats.FORMAT + 1}))
+    stored_files.write_json(path, {"loss": float("nan"), "step": 7})
+    assert json.loads(path.read_text()) == {"format": stored_files.FORMAT, "loss": None, "step": 7}
+    assert stored_files.read_json(path) == {"loss": None, "step": 7}
+    path.write_text(json.dumps({"format": stored_files.FORMAT + 1}))
     with pytest.raises(InputError, match="from a newer tfloop"):
-        formats.read_json(path)
+        stored_files.read_json(path)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tfloop.data import cache
-from tfloop.storage import files
+from tfloop.storage import atomic
 
 _IN_MEMORY_BYTES = 32 << 20
 _TILE_VALUES = 1 << 21
@@ -63,7 +63,7 @@ class DiskMatrix:
         return result
 
     def _write_open_tile(self) -> None:
-        with files.writing(self._folder):
+        with atomic.writing(self._folder):
             self._file.seek(0, os.SEEK_END)
             self._file.write(self._open_tile.tobytes(order="F"))
 

@@ -14,14 +14,14 @@ class Evaluation:
     """The results of `evaluate`. A metric that is undefined is NaN.
 
     Attributes:
-        scored: The scores and labels that were evaluated.
+        scores: The scores and labels that were evaluated.
         thresholds: The classes' thresholds behind the `_tuned` metrics, if there are any.
         metrics: The metrics over all classes, by name.
         intervals: The low and high ends of the 95% intervals, for the metrics that have one.
         per_class: A row for each class, or for each output of a regression.
     """
 
-    scored: Scores
+    scores: Scores
     thresholds: np.ndarray | None
     metrics: dict[str, float]
     intervals: dict[str, tuple[float, float]]
@@ -29,28 +29,28 @@ class Evaluation:
 
     def weakest(self, count: int) -> list[ClassRow]:
         """Returns the rows of up to `count` classes on which the model does worst, worst first."""
-        measurer = measurers.for_kind(self.scored.kind)
+        measurer = measurers.for_kind(self.scores.kind)
         return measurer.weakest_first(self.per_class)[:count]
 
 
 def evaluate(
-    scored: Scores, *, thresholds: np.ndarray | None = None, resamples: int = 200, seed: int = 0
+    scores: Scores, *, thresholds: np.ndarray | None = None, resamples: int = 200, seed: int = 0
 ) -> Evaluation:
     """Computes the exact metrics that suit the kind of labels, with 95% intervals.
 
     Args:
-        scored: A model's scores and the true labels.
+        scores: A model's scores and the true labels.
         thresholds: A threshold for each class, at which the `_tuned` metrics are taken.
         resamples: How many bootstrap resamples of the clips the intervals rest on. With 0 there
             are no intervals. `bootstrap.intervals` explains how they are centred.
         seed: The seed of the resamples.
     """
-    scored.check()
-    measurement = measurers.for_kind(scored.kind).measure(scored, thresholds)
+    scores.check()
+    measurement = measurers.for_kind(scores.kind).measure(scores, thresholds)
     return Evaluation(
-        scored=scored,
+        scores=scores,
         thresholds=measurement.thresholds,
         metrics=measurement.metrics,
-        intervals=bootstrap.intervals(scored, measurement.metrics, resamples, seed),
+        intervals=bootstrap.intervals(scores, measurement.metrics, resamples, seed),
         per_class=measurement.per_class,
     )

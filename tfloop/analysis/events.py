@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfloop import storage
-from tfloop.storage.text import csv_text
+from tfloop.storage.text import escape_formula
 
 _SUFFIXES = {"raven": ".Table.1.selections.txt", "audacity": ".txt"}
 _RAVEN_HEADER = (
@@ -148,4 +148,4 @@ def _seconds(time: float) -> str:
 
 def _cell(text: str) -> str:
     """Makes text safe as a cell. Neither program knows quotes, so tabs and line breaks must go."""
-    return csv_text(text.translate(_SEPARATORS_TO_SPACES))
+    return escape_formula(text.translate(_SEPARATORS_TO_SPACES))

@@ -59,11 +59,6 @@ class Scores:
         """What the labels mean."""
         return label_kinds.BY_NAME[self.task]
 
-    @property
-    def regression(self) -> bool:
-        """Whether the labels are measured values. Prefer to ask `kind`."""
-        return not self.kind.has_classes
-
     def check(self) -> None:
         """Refuses NaN probabilities, which would otherwise pass for negative decisions."""
         has_nan = self.per_clip(lambda _, probabilities: np.isnan(probabilities).any(axis=1))

@@ -148,7 +148,7 @@ def linear_head(input_shape: Sequence[int], num_classes: int) -> keras.Model:
     return keras.Sequential([keras.Input(input_shape), dropout, logits], name="linear")
 
 
-def head_of(width: int, classifier: keras.Model) -> keras.Model:
+def build_head(width: int, classifier: keras.Model) -> keras.Model:
     """Builds a backbone's head: a layer that standardizes embeddings, and then the classifier.
 
     That layer is named "standardized". It is not trained, so the caller must set its statistics.
@@ -166,7 +166,7 @@ def head_of(width: int, classifier: keras.Model) -> keras.Model:
     return keras.Model(embeddings, logits, name="head")
 
 
-def joined(window: int, backbone: keras.Layer, head: keras.Model) -> keras.Model:
+def join_backbone_and_head(window: int, backbone: keras.Layer, head: keras.Model) -> keras.Model:
     """Builds the model that runs a backbone and then its head on waveforms of `window` samples."""
     waveforms = keras.Input([window])
     logits = head(backbone(waveforms))

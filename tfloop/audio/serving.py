@@ -3,12 +3,13 @@
 import keras
 import tensorflow as tf
 
-from tfloop.data.batch import Batch, Nested
+from tfloop.data.batch import Batch
 from tfloop.data.clips import pooling, windows
 from tfloop.data.spec import DataSpec
 from tfloop.keras_internals.layers import layers_of
 from tfloop.loop.steps.blocks import forward
 from tfloop.tasks import Task
+from tfloop.util.nested import Nested
 
 
 def serving_module(model: keras.Model, task: Task, spec: DataSpec | Nested) -> tf.Module:

@@ -25,7 +25,7 @@ from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.experiment.training import preflight
 from tfloop.experiment.user_code import Objects
 from tfloop.settings import options
-from tfloop.storage import files
+from tfloop.storage import atomic, stored_files
 
 if TYPE_CHECKING:
     from tfloop.experiment.inference.predictions import Embeddings, Predictions
@@ -68,11 +68,11 @@ def evaluate(settings: EvaluateSettings) -> None:
         predictor = _load_predictor(settings)
         result = evaluating.evaluate(predictor, settings)
     if settings.json:
-        print(files.strict_json(result))
+        print(stored_files.strict_json(result))
     elif result.evaluation:
         print(tables.summary_text(result.evaluation))
     else:
-        print(tables.plain(result))
+        print(tables.metrics_text(result))
 
     remarks = _stream_for_remarks(settings.json)
     if result.scored_on.endswith(TUNED_HERE):
@@ -95,12 +95,12 @@ def compare(settings: CompareSettings) -> None:
     if settings.json:
         differences = {}
         for name, difference in comparison.metrics.items():
-            differences[name] = json.loads(files.strict_json(difference._asdict()))
+            differences[name] = json.loads(stored_files.strict_json(difference._asdict()))
         print(json.dumps(differences))
     else:
         print(comparison_page.text(side_a, side_b, comparison))
     with storage.output(settings.report) as path:
-        files.write_text(path, comparison_page.render(side_a, side_b, comparison))
+        atomic.write_text(path, comparison_page.render(side_a, side_b, comparison))
     print(f"Page: {settings.report}", file=_stream_for_remarks(settings.json))
 
 

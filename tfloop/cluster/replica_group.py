@@ -135,7 +135,7 @@ class ReplicaGroup:
             variable = variable.value
         return self.strategy.experimental_local_results(variable)
 
-    def own(
+    def copies_on(
         self, variables: Sequence["keras.Variable | tf.Variable"], replica: int
     ) -> list[tf.Variable]:
         """Returns one local replica's copy of each of several variables."""

@@ -50,7 +50,7 @@ def read(folder: str) -> tuple[list[Clip], list[str]]:
     The class folders are either right in `folder`, or in its folders for the splits.
     """
     recordings, others = contents(folder)
-    formats.warn_of_others(others)
+    formats.warn_of_skipped_files(others)
     if not recordings:
         raise InputError(f"--audio_dir={folder} holds no audio or video file in a known format.")
     split_of_folder = _split_folders(folder, recordings)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from tfloop.util.nested import Nested
+
 # How many uniform random numbers an example has, for augmentation that runs inside the model.
 DRAWS = 16
 
 # A NumPy array on the host, a tensor in a graph, or the spec of either. None where there is none.
 Values: TypeAlias = Any
-# `Values`, or tuples, lists and dicts of them, as `tf.nest` takes them.
-Nested: TypeAlias = Any
 
 
 class Batch(NamedTuple):

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfloop.errors import InputError
-from tfloop.storage import FileVersion, files
+from tfloop.storage import FileVersion, atomic
 from tfloop.util.lock import locked
 
 # Raise this when what is cached changes.
@@ -30,7 +30,7 @@ _KEY_LENGTH = 32
 # The names of the cache's files. Others in its folder are left alone.
 _FILE_NAME = re.compile(
     rf"\.?(?P<key>[0-9a-f]{{{_KEY_LENGTH}}})\.(np[yz]|tfrecord|json|lock)"
-    rf"(?P<partial>\.\w+{re.escape(files.PARTIAL)})?"
+    rf"(?P<partial>\.\w+{re.escape(atomic.PARTIAL)})?"
 )
 _in_use: set[str] = set()  # The keys of the entries that this process has asked for.
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tfloop import storage
 from tfloop.data import split_names
 from tfloop.errors import InputError
-from tfloop.storage.text import rejoined
+from tfloop.storage.text import rejoin_names
 from tfloop.util import folder_walk
 from tfloop.util.pools import Pool
 
@@ -98,7 +98,7 @@ def _separate(patterns: Patterns, matches_of: Callable[[str], list[_Match]]) -> 
 
     if all(matches_of(part) for part in parts):
         return parts
-    return rejoined(parts, ",", matches_of)
+    return rejoin_names(parts, ",", matches_of)
 
 
 def _why_no_files(pattern: str, matches: list[_Match]) -> str:

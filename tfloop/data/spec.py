@@ -10,7 +10,7 @@ from tfloop.data.records.schema import Schema
 from tfloop.data.sampler import BlockShuffle
 from tfloop.errors import InputError
 from tfloop.run_dir.folder import RunFolder
-from tfloop.storage import files
+from tfloop.storage import stored_files
 
 # By default a window holds this percentage of the clips whole, within the limits that follow.
 _FITTING_PERCENT = 98
@@ -80,7 +80,7 @@ class DataSpec:
         """Returns a run's spec, or None unless it trained on TFRecords that tfloop read itself."""
         if not folder.data_spec.exists():
             return None
-        stored = files.read_json(folder.data_spec)
+        stored = stored_files.read_json(folder.data_spec)
         classes = None
         if stored["classes"]:
             classes = Classes(**stored["classes"])
@@ -113,14 +113,14 @@ class ModelInput:
     shortest: int
     longest: int | None
 
-    def resampling(self, schema: Schema) -> Schema:
+    def resampled_schema(self, schema: Schema) -> Schema:
         """Returns the schema that reads the same records at the model's rate."""
         if schema.kind != "waveform":
             raise InputError(
                 f"A backbone takes waveforms, but {schema.audio_key!r} holds {schema.kind}."
             )
         if not schema.sample_rate:
-            raise unknown_rate(schema)
+            raise unknown_rate_error(schema)
         if self.sample_rate in (None, schema.sample_rate):
             return schema
         return dataclasses.replace(
@@ -144,7 +144,7 @@ def choose_window(
     """
     rate_is_missing = schema.kind == "waveform" and not schema.rate
     if rate_is_missing and (seconds or lengths.min() < lengths.max()):
-        raise unknown_rate(schema)
+        raise unknown_rate_error(schema)
     if seconds:
         return _stated_window(seconds, schema.rate, lengths)
     fitting = int(np.percentile(lengths, _FITTING_PERCENT, method="higher"))
@@ -172,7 +172,7 @@ def _stated_window(seconds: float, rate: float | None, lengths: np.ndarray) -> i
     return max(1, round(seconds * rate))
 
 
-def unknown_rate(schema: Schema) -> InputError:
+def unknown_rate_error(schema: Schema) -> InputError:
     """Returns the error for numbers that could be a waveform, but have no sample rate."""
     return InputError(
         f"Is {schema.audio_key!r} a waveform? Then give its --sample_rate. If it holds features, "

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from typing_extensions import Unpack
 
 from tfloop.data import paths
 from tfloop.data.clips import opening
@@ -19,8 +20,9 @@ from tfloop.data.settings import DataSettings, ReadSettings, SchemaSettings
 from tfloop.data.spec import DataSpec
 from tfloop.data.transforms.base import Transform
 from tfloop.data.transforms.choice import training_transforms
-from tfloop.errors import InputError, log, nearest
+from tfloop.errors import InputError, did_you_mean, log
 from tfloop.settings import options
+from tfloop.settings.keywords import DataKeywords
 from tfloop.storage import file_versions
 
 
@@ -76,7 +78,7 @@ class TFRecords:
         files: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
         *,
         parse: Callable[[Any], Any] | None = None,
-        **settings: Any,
+        **settings: Unpack[DataKeywords],
     ) -> None:
         self._keywords = _checked_keywords(settings, with_parse=bool(parse))
         self._paths = paths.expand(files)
@@ -167,7 +169,7 @@ class TFRecords:
         except InputError:
             return opening.open_and_infer(self._paths, self._settings, self._part, labelled=False)
 
-    def _loader(self, request: Request, training: "OwnSource | None") -> Loader:
+    def _loader(self, request: Request, training: "ManagedSource | None") -> Loader:
         """Returns the loader for a request. See `loader_of`."""
         if self._parse:
             index = Index(self._paths, self._settings)
@@ -220,10 +222,12 @@ class TFRecords:
         return opening.open_with_spec(self._paths, self._settings, spec, self._part, labelled)
 
 
-OwnSource = TFRecords | ClipSource  # Data that tfloop shuffles, shards, batches and resumes itself.
+ManagedSource = (
+    TFRecords | ClipSource
+)  # Data that tfloop shuffles, shards, batches and resumes itself.
 
 
-def loader_of(source: OwnSource, request: Request, training: OwnSource | None) -> Loader:
+def loader_of(source: ManagedSource, request: Request, training: ManagedSource | None) -> Loader:
     """Returns the loader that gives a source's batches as the trainer asks for them.
 
     Args:
@@ -244,14 +248,14 @@ def file_versions_of(source: object) -> object:
     return None
 
 
-def _checked_keywords(keywords: dict[str, Any], *, with_parse: bool) -> dict[str, Any]:
+def _checked_keywords(keywords: DataKeywords, *, with_parse: bool) -> dict[str, Any]:
     """Returns the keywords of `TFRecords` in the types of their flags, and refuses unknown ones."""
     allowed = options.options_of(ReadSettings if with_parse else DataSettings)
     checked = {}
     for name, value in keywords.items():
         if name not in allowed:
             reason = " together with parse" if with_parse else ""
-            raise TypeError(f"TFRecords takes no {name!r}{reason}.{nearest(name, allowed)}")
+            raise TypeError(f"TFRecords takes no {name!r}{reason}.{did_you_mean(name, allowed)}")
         checked[name] = _as_flag_value(name, value)
     return checked
 

@@ -57,7 +57,7 @@ def is_recording(path: str) -> bool:
         return False
 
 
-def warn_of_others(names: Sequence[str]) -> None:
+def warn_of_skipped_files(names: Sequence[str]) -> None:
     """Warns of files that were not taken as recordings, unless they are plainly documents."""
     doubtful = [name for name in names if _suffix(name) not in _DOCUMENT_SUFFIXES]
     if doubtful:

@@ -60,7 +60,7 @@ def probe(source: AudioFile) -> tuple[int, int]:
     return facts.frames, facts.rate
 
 
-def checked(data: bytes) -> tuple[int, int]:
+def probe_and_check(data: bytes) -> tuple[int, int]:
     """Returns what `probe` does, but refuses a file whose samples are NaN or infinite."""
     wav = plain_wav(data)
     if wav:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfloop.audio import models
 from tfloop.audio.backbones.backbone import backbone_of
 from tfloop.audio.frontend import LogMel
-from tfloop.data.spec import DataSpec, unknown_rate
+from tfloop.data.spec import DataSpec, unknown_rate_error
 from tfloop.errors import InputError, log
 from tfloop.experiment import user_code
 from tfloop.experiment.user_code import ModelFunction
@@ -29,7 +29,7 @@ def whole_model(
         return _users_model(name, function, shape, num_classes)
     sample_rate = spec.schema.sample_rate
     if len(shape) == 1 and not sample_rate:
-        raise unknown_rate(spec.schema)
+        raise unknown_rate_error(spec.schema)
     if name == "attention":
         return models.attention_model(shape, num_classes)
     return _CNNS[name](shape, num_classes, sample_rate=sample_rate, spec_augment=spec_augment)
@@ -43,7 +43,7 @@ def head(
         classifier = _users_model(name, function, (width,), _num_classes(spec))
     else:
         classifier = models.linear_head((width,), _num_classes(spec))
-    return models.head_of(width, classifier)
+    return models.build_head(width, classifier)
 
 
 def warn_of_other_rate(model: keras.Model, spec: DataSpec) -> None:

@@ -91,7 +91,7 @@ class Predictor:
         """Makes a feed of any data that a `Trainer` takes. `use` is "evaluate" or "predict"."""
         backbone = backbone_of(self.model)
         if self.spec and backbone and not isinstance(data, Precomputed):
-            most_windows = backbone.rows_at_once(self.spec.window) * self._group.replicas
+            most_windows = backbone.windows_at_once(self.spec.window) * self._group.replicas
             batch_size = min(batch_size, most_windows)
         return self._feeds.feed(use, data, batch_size)
 
@@ -136,7 +136,7 @@ class Predictor:
 
     def weights(self) -> list[np.ndarray]:
         """Returns the values of the model's weights."""
-        return self._evaluator.variables.first(self.model.weights)
+        return self._evaluator.variables.first_replica_values(self.model.weights)
 
     def with_weights(
         self, weights: Sequence[np.ndarray]
@@ -173,7 +173,7 @@ class _ScoreTable:
         """Adds the next clips."""
         labels = tf.constant(rows.y)
         known = self._task.known_labels(labels)
-        labels = unknown.zeroed(labels, known)
+        labels = unknown.zero_unknown(labels, known)
         if self._kind.has_classes:
             labels = positives(labels, self._width, self._kind.exclusive)
         kept = np.ones(len(scores), bool)

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from tfloop import storage
-from tfloop.errors import InputError, in_users_code, nearest
+from tfloop.errors import InputError, did_you_mean, in_users_code
 
 if TYPE_CHECKING:
     import keras
@@ -126,7 +126,7 @@ def find(flag: str, name: str) -> Callable[..., Any]:
     module = _import(flag, source)
     function = getattr(module, function_name, None)
     if not callable(function):
-        hint = nearest(function_name, dir(module))
+        hint = did_you_mean(function_name, dir(module))
         raise InputError(f"--{flag}: {source} has no function {function_name!r}.{hint}")
     return function
 

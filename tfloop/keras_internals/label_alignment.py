@@ -15,12 +15,11 @@ The built-in tasks know the shapes that they need, and do not come here.
 
 import math
 import weakref
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol
 
 import tensorflow as tf
 
-# A tensor, or dicts, tuples and lists of tensors. Its *leaves* are what `tf.nest.flatten` gives.
-Nested: TypeAlias = Any
+from tfloop.util.nested import Nested
 
 
 class HasLoss(Protocol):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster import gpus
@@ -24,7 +23,6 @@ from tfloop.loop.steps.dry_run import DryRun
 from tfloop.loop.steps.inference_step import InferenceBlock, ReplicaPrediction, Rows
 from tfloop.loop.steps.window_pooling import WindowPooling
 from tfloop.tasks import Task
-from tfloop.tasks.base import Nested
 from tfloop.tracking.display import Display
 
 
@@ -221,23 +219,3 @@ class Evaluator:
             wanted_length = prediction.next_block_length(predictions, limit, seconds)
             limit = int(self.group.exchange.smallest(wanted_length))
             yield prediction.from_all_workers(self.group, predictions)
-
-
-def joined(parts: list[Nested]) -> Nested:
-    """Joins the outputs of several batches into one. Shorter sequences are padded with zeros."""
-    if not parts:
-        raise InputError("The data set to predict on holds no batch.")
-    return tf.nest.map_structure(_concatenate_padded, *parts)
-
-
-def _concatenate_padded(*arrays: np.ndarray) -> np.ndarray:
-    """Joins arrays along their first axis, after padding the others to the largest size."""
-    if arrays[0].ndim == 1:
-        return np.concatenate(arrays)
-    largest_row = np.max([array.shape[1:] for array in arrays], axis=0)
-    padded = []
-    for array in arrays:
-        missing = largest_row - array.shape[1:]
-        widths = [(0, 0)] + [(0, size) for size in missing]
-        padded.append(np.pad(array, widths))
-    return np.concatenate(padded)

@@ -18,13 +18,13 @@ from tfloop.data.loaders.loader import ArrayLoader, Loader, Request
 from tfloop.data.per_worker import PerWorker
 from tfloop.data.sampler import Placement
 from tfloop.data.spec import DataSpec
-from tfloop.data.tfrecords import ClipSource, OwnSource, file_versions_of, loader_of
+from tfloop.data.tfrecords import ClipSource, ManagedSource, file_versions_of, loader_of
 from tfloop.errors import InputError, listing, log
 from tfloop.keras_internals.layers import input_count
 from tfloop.loop.config import require_count
 from tfloop.run_dir.folder import RunFolder
 from tfloop.tasks import Task
-from tfloop.tasks.base import Nested
+from tfloop.util.nested import Nested
 
 # Which keys of a dict are likely to be its label and its input, for the advice in a message.
 _LABEL_KEY = re.compile("label|target|tag|class|^y$")
@@ -50,7 +50,7 @@ class _Conditions(NamedTuple):
     batch_size: int | None
     running: bool
     file_versions: object
-    training_source: OwnSource | None
+    training_source: ManagedSource | None
 
 
 class _KeptFeed(NamedTuple):
@@ -88,7 +88,7 @@ class FeedFactory:
         self._placement = Placement(group.replicas, group.first_replica, group.local_replicas)
         self._newest: dict[str, _KeptFeed] = {}  # By use.
         # The records that were last trained on, and their classes. Others are read like them.
-        self._training_source: OwnSource | None = None
+        self._training_source: ManagedSource | None = None
         self._class_names: list[str] | None = None
         self._met_unknown_labels = False
 
@@ -145,21 +145,21 @@ class FeedFactory:
 
         # tfloop batches these itself.
         is_arrays = isinstance(data, tuple | list | Mapping) or hasattr(data, "shape")
-        if not is_arrays and not isinstance(data, OwnSource):
+        if not is_arrays and not isinstance(data, ManagedSource):
             raise InputError(
                 "Data must be a tf.data.Dataset, a keras.utils.PyDataset, a tuple of arrays, "
                 f"tfloop.data.TFRecords or tfloop.data.PerWorker, not {type(data).__name__}."
             )
         if batch_size is None:
             raise InputError("Arrays and TFRecords need a batch_size.")
-        if isinstance(data, OwnSource):
+        if isinstance(data, ManagedSource):
             loader = self._open_records(use, data, batch_size, seed)
         else:
             loader = ArrayLoader(unpack(data), batch_size, seed, self._placement)
         return LoaderFeed(self._group, loader, running)
 
     def _open_records(
-        self, use: str, source: OwnSource, batch_size: int, seed: int | None
+        self, use: str, source: ManagedSource, batch_size: int, seed: int | None
     ) -> Loader:
         """Returns a loader that reads records as the model, the task and the run need them."""
         ignore_label = self._task.ignore_label
@@ -184,7 +184,7 @@ class FeedFactory:
         self._met_unknown_labels |= loader.has_unknown_labels
         return loader
 
-    def _note_training_records(self, source: OwnSource, spec: DataSpec | None) -> None:
+    def _note_training_records(self, source: ManagedSource, spec: DataSpec | None) -> None:
         """Remembers what the model now trains on, and warns if its classes have changed."""
         old_names = self._class_names
         names = spec.classes.names if spec and spec.classes else None
@@ -211,7 +211,7 @@ class FeedFactory:
 
 def _stays_the_same(data: object) -> bool:
     """Tells whether an object is sure to give the same data later. A list of arrays may not."""
-    kinds = OwnSource | Precomputed | PerWorker | tf.data.Dataset | keras.utils.PyDataset
+    kinds = ManagedSource | Precomputed | PerWorker | tf.data.Dataset | keras.utils.PyDataset
     return isinstance(data, kinds) or callable(data)
 
 

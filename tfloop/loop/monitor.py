@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Collection
 
-from tfloop.errors import InputError, nearest
+from tfloop.errors import InputError, did_you_mean
 
 VALIDATION_PREFIX = "val_"
 
@@ -53,7 +53,7 @@ class Monitor:
         if self.name not in names:
             raise InputError(
                 f"monitor is {self.name}, but validation gives {', '.join(names)}."
-                + nearest(self.name, names)
+                + did_you_mean(self.name, names)
             )
 
     def improves(self, value: float, best: float | None, by: float = 0) -> bool:

@@ -8,7 +8,9 @@ import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import map_present
+from tfloop.errors import InputError
 from tfloop.loop.steps.inference_step import NO_CLIP, ReplicaPrediction, Rows
+from tfloop.util.nested import Nested
 
 # Predictions stay on the devices until they have this size, or have taken this long.
 _BLOCK_BYTES = 32 << 20
@@ -73,3 +75,23 @@ class ClipSorter:
             is_present = values[0] is not None
             fields.append(np.stack(values) if is_present else None)
         return Rows(*fields)
+
+
+def join_outputs(parts: list[Nested]) -> Nested:
+    """Joins the outputs of several batches into one. Shorter sequences are padded with zeros."""
+    if not parts:
+        raise InputError("The data set to predict on holds no batch.")
+    return tf.nest.map_structure(_concatenate_padded, *parts)
+
+
+def _concatenate_padded(*arrays: np.ndarray) -> np.ndarray:
+    """Joins arrays along their first axis, after padding the others to the largest size."""
+    if arrays[0].ndim == 1:
+        return np.concatenate(arrays)
+    largest_row = np.max([array.shape[1:] for array in arrays], axis=0)
+    padded = []
+    for array in arrays:
+        missing = largest_row - array.shape[1:]
+        widths = [(0, 0)] + [(0, size) for size in missing]
+        padded.append(np.pad(array, widths))
+    return np.concatenate(padded)

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from typing_extensions import Unpack
 
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
@@ -22,10 +23,11 @@ from tfloop.keras_internals.exact_inputs import keep_inputs_exact
 from tfloop.loop import out_of_memory
 from tfloop.loop.config import TrainerConfig, require_count
 from tfloop.loop.controller import Controller
-from tfloop.loop.evaluator import Evaluator, joined
+from tfloop.loop.evaluator import Evaluator
 from tfloop.loop.feed_factory import FeedFactory
 from tfloop.loop.job import Job
 from tfloop.loop.monitor import VALIDATION_PREFIX, Monitor
+from tfloop.loop.prediction import join_outputs
 from tfloop.loop.saving import run_description
 from tfloop.loop.saving.checkpointer import Checkpointer
 from tfloop.loop.saving.run_writer import Unwritten
@@ -37,6 +39,7 @@ from tfloop.loop.steps.train_step import TrainBlock
 from tfloop.run_dir import background
 from tfloop.run_dir.folder import LostBest, RunFolder
 from tfloop.run_dir.position import Progress
+from tfloop.settings.keywords import TrainerKeywords
 from tfloop.settings.options import takes_options
 from tfloop.tasks import Task
 from tfloop.tracking.callback import Callback
@@ -92,7 +95,7 @@ class Trainer:
         callbacks: Sequence[Callback | keras.callbacks.Callback] = (),
         seed: int | None = None,
         verbose: int = 1,
-        **options: Any,
+        **options: Unpack[TrainerKeywords],
     ) -> None:
         if not isinstance(model, keras.Layer):
             raise InputError(f"The model must be a Keras 3 model, not {model!r}.")
@@ -224,7 +227,7 @@ class Trainer:
             batch_size: For arrays and `TFRecords`, over all replicas.
         """
         feed = self._feed_to_score("predict", data, batch_size)
-        return joined([rows.outputs for rows in self._evaluator.predict(feed)])
+        return join_outputs([rows.outputs for rows in self._evaluator.predict(feed)])
 
     # The parts of `fit`, in their order.
 
@@ -408,7 +411,7 @@ class Trainer:
 
     def _holds_weights_of(self, folder: RunFolder) -> bool:
         """Tells whether the model's weights are a stored run's last or its best."""
-        values = self._evaluator.variables.first(self.model.weights)
+        values = self._evaluator.variables.first_replica_values(self.model.weights)
         candidates = [folder.weights("last")]
         with contextlib.suppress(LostBest):
             candidates.append(folder.weights("best"))

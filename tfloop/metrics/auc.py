@@ -292,7 +292,7 @@ class AUC(keras.metrics.Metric):
         """
 
         def count(replica: int) -> tf.Tensor:
-            counts, used = self._group.own([self._counts, self._used], replica)
+            counts, used = self._group.copies_on([self._counts, self._used], replica)
             by_class = tf.reduce_sum(histogram.table(counts, self.num_classes), axis=1)
             examples_and_nans = tf.stack([tf.cast(used, tf.float64), histogram.nan_count(counts)])
             return tf.concat([examples_and_nans, tf.reshape(by_class, [-1])], axis=0)
@@ -356,7 +356,7 @@ def histogram_of(metric: AUC) -> keras.Variable:
     return metric._counts
 
 
-def figure_names(metric: AUC) -> list[str]:
+def metric_names(metric: AUC) -> list[str]:
     """Returns the names of the AUCs in a metric's result, without computing them."""
     return metric._result_names
 

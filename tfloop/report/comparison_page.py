@@ -24,13 +24,13 @@ class Side:
 
     Attributes:
         name: The folder or glob that the user gave.
-        scored: Each run's scores on the compared clips.
+        scores: Each run's scores on the compared clips.
         histories: Each run's logged metrics.
         settings: The runs' settings by name, as they should be shown.
     """
 
     name: str
-    scored: Sequence[Scores]
+    scores: Sequence[Scores]
     histories: Sequence[History]
     settings: Mapping[str, object]
 
@@ -57,7 +57,7 @@ def render(a: Side, b: Side, comparison: Comparison) -> str:
     parts += [tag("p", line) for line in _introduction(a, b)]
     parts += remarks
 
-    cards = [markup.card("Figures", markup.table(_DIFFERENCE_HEADINGS, _metric_rows(comparison)))]
+    cards = [markup.card("Metrics", markup.table(_DIFFERENCE_HEADINGS, _metric_rows(comparison)))]
     settings = _differing_settings(a, b)
     if settings:
         table = markup.table(_SETTING_HEADINGS, settings, text_columns=3)
@@ -66,8 +66,8 @@ def render(a: Side, b: Side, comparison: Comparison) -> str:
 
     if plots is not None:
         parts.append(_training_section(a, b, plots))
-        presenter = presenters.for_kind(a.scored[0].kind)
-        parts += presenter.comparison_sections(a.scored, b.scored, plots)
+        presenter = presenters.for_kind(a.scores[0].kind)
+        parts += presenter.comparison_sections(a.scores, b.scores, plots)
     if len(comparison.classes) > 1:
         table = markup.table(_DIFFERENCE_HEADINGS, _class_rows(comparison))
         card = markup.card("Changed most", table, _note_on_classes(comparison))
@@ -77,7 +77,7 @@ def render(a: Side, b: Side, comparison: Comparison) -> str:
 
 def _introduction(a: Side, b: Side) -> list[str]:
     """Returns lines that name the sides, and say which luck the intervals account for."""
-    run_counts = [len(a.scored), len(b.scored)]
+    run_counts = [len(a.scores), len(b.scores)]
     luck = "the luck of the clips and of training."
     if max(run_counts) == 1:
         luck = "the luck of the clips alone. For that of training, give several seeds a side."
@@ -86,13 +86,13 @@ def _introduction(a: Side, b: Side) -> list[str]:
     return [
         f"A: {_name_and_runs(a)}",
         f"B: {_name_and_runs(b)}",
-        f"On the same {len(a.scored[0].ids):,} clips. The intervals cover {luck}",
+        f"On the same {len(a.scores[0].ids):,} clips. The intervals cover {luck}",
     ]
 
 
 def _name_and_runs(side: Side) -> str:
-    noun = "runs" if len(side.scored) > 1 else "run"
-    return f"{side.name}, {len(side.scored)} {noun}"
+    noun = "runs" if len(side.scores) > 1 else "run"
+    return f"{side.name}, {len(side.scores)} {noun}"
 
 
 def _note_on_classes(comparison: Comparison) -> str:

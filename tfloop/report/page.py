@@ -67,7 +67,7 @@ def render(
     title: str,
     records: Sequence[Record],
     settings: Mapping[str, object],
-    assessment: Evaluation | None = None,
+    evaluation: Evaluation | None = None,
     scored_on: str = "",
     best: Mapping[str, Any] | None = None,
     time_use: TimeUse | None = None,
@@ -80,7 +80,7 @@ def render(
         title: The run's name.
         records: The rows of metrics.jsonl.
         settings: The run's settings by name.
-        assessment: The evaluation of the model. Without one, the page shows the logged metrics.
+        evaluation: The evaluation of the model. Without one, the page shows the logged metrics.
         scored_on: Words that say which data was evaluated.
         best: The `monitor`, `value`, `step` and `epoch` of the best weights.
         time_use: What the run spent its time on.
@@ -89,13 +89,13 @@ def render(
     best = best or {}
     plots, remarks = plotting()
     parts = [tag("h1", title), tag("p", _progress_sentences(history, best)), *remarks]
-    if assessment is None:
+    if evaluation is None:
         parts.append(_logged_headline(history, best.get("step")))
     else:
-        parts.append(_evaluated_headline(assessment, scored_on))
+        parts.append(_evaluated_headline(evaluation, scored_on))
     parts.append(_training_section(history, best.get("step"), plots))
-    if assessment is not None:
-        parts += presenters.for_kind(assessment.scored.kind).sections(assessment, plots)
+    if evaluation is not None:
+        parts += presenters.for_kind(evaluation.scores.kind).sections(evaluation, plots)
     parts.append(_speed_section(history))
     parts.append(_time_section(time_use))
     parts.append(_settings_section(settings))
@@ -154,7 +154,7 @@ def _evaluated_headline(evaluation: Evaluation, scored_on: str) -> Html:
             names.append(name)
     tiles = [_metric_tile(evaluation, name) for name in names]
 
-    scores = evaluation.scored
+    scores = evaluation.scores
     sentences = []
     if scored_on:
         sentences.append(f"Scored on {scored_on.rstrip('.')}.")
@@ -173,7 +173,7 @@ def _metric_tile(evaluation: Evaluation, name: str) -> Html:
     if not math.isnan(low):
         notes.append(f"{low:.3f} – {high:.3f}")
     micro = evaluation.metrics.get(f"{name}_micro")
-    if micro is not None and len(evaluation.scored.classes) > 1:
+    if micro is not None and len(evaluation.scores.classes) > 1:
         notes.append(f"micro {number(micro)}")
     return markup.tile(_metric_title(name), number(evaluation.metrics[name]), *notes)
 
@@ -196,8 +196,8 @@ def _logged_headline(history: History, best_step: int | None) -> Html:
         if value is not None:
             tiles.append(markup.tile(_metric_title(name), number(value)))
     if not tiles:
-        return tag("p", "No figures have been logged.")
-    note = tag("p", f"{source} figures at {_position(row)}.")
+        return tag("p", "No metrics have been logged.")
+    note = tag("p", f"{source} metrics at {_position(row)}.")
     return tag("section", note, markup.grid("tiles", tiles))
 
 
@@ -241,7 +241,7 @@ def _epoch_table(history: History, *, unfolded: bool) -> Html:
     rows = []
     for epoch in reversed(history.epochs[::-stride]):
         rows.append([number(epoch.get(key), 4) for key in keys])
-    summary = "Figures by epoch"
+    summary = "Metrics by epoch"
     if stride > 1:
         summary += f" (one in {stride:,})"
     table = markup.table(keys, rows, text_columns=0)

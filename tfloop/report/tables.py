@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tfloop.analysis import measurers
 from tfloop.analysis.evaluation import Evaluation
-from tfloop.storage.text import csv_text
+from tfloop.storage.text import escape_formula
 from tfloop.util.formats import number, printable
 from tfloop.util.tables import aligned
 
@@ -36,7 +36,7 @@ def summary_text(evaluation: Evaluation, most_classes: int = 30) -> str:
     return "\n".join(lines)
 
 
-def plain(metrics: Mapping[str, float]) -> str:
+def metrics_text(metrics: Mapping[str, float]) -> str:
     """Returns a line for each metric. It serves the tasks that have no `Evaluation`."""
     rows = [[printable(name), number(value, 4)] for name, value in metrics.items()]
     return "\n".join(aligned(rows))
@@ -50,7 +50,7 @@ def per_class_csv(evaluation: Evaluation) -> str:
     writer.writerow(["class", *keys])
     for row in evaluation.per_class:
         cells = ["" if math.isnan(row[key]) else row[key] for key in keys]
-        writer.writerow([csv_text(row["class"]), *cells])
+        writer.writerow([escape_formula(row["class"]), *cells])
     return text.getvalue()
 
 
@@ -68,7 +68,7 @@ def _overall_lines(evaluation: Evaluation) -> list[str]:
 
 def _class_lines(evaluation: Evaluation, most_classes: int) -> list[str]:
     """Returns the table of all classes or, under a line that says so, of the weakest ones."""
-    kind = evaluation.scored.kind
+    kind = evaluation.scores.kind
     rows = evaluation.per_class
     lines = []
     if len(rows) > most_classes:

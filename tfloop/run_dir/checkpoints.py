@@ -11,7 +11,7 @@ import numpy as np
 from tfloop import storage
 from tfloop.errors import InputError, log
 from tfloop.run_dir.remote.mirror import Mirror
-from tfloop.storage import files
+from tfloop.storage import stored_files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        """Reads a checkpoint's file, or raises `files.Damaged`."""
-        header, arrays = files.read_archive(path)
+        """Reads a checkpoint's file, or raises `stored_files.Damaged`."""
+        header, arrays = stored_files.read_archive(path)
         return cls(path, header, arrays)
 
 
@@ -72,8 +72,10 @@ class Checkpoints:
             lasting_epoch: If given, the checkpoint is also written as that epoch's file.
         """
         if lasting_epoch is not None:
-            files.write_archive(self.directory / f"epoch-{lasting_epoch:05}.npz", header, arrays)
-        files.write_archive(self.directory / f"step-{step:09}.npz", header, arrays)
+            stored_files.write_archive(
+                self.directory / f"epoch-{lasting_epoch:05}.npz", header, arrays
+            )
+        stored_files.write_archive(self.directory / f"step-{step:09}.npz", header, arrays)
         self._prune(step, keep)
 
     def _prune(self, step: int, keep: int) -> None:
@@ -103,12 +105,12 @@ class Checkpoints:
                 return self.newest(warn=warn)
             try:
                 return Checkpoint.read(path)
-            except files.Damaged as damage:
+            except stored_files.Damaged as damage:
                 if warn:
                     log.warning(f"The checkpoint {damage}. Falling back to the one before.")
         raise InputError(
-            f"Every checkpoint in {storage.shown(self.directory)} is damaged. Restore one from "
-            "a backup, or start again in another model_dir."
+            f"Every checkpoint in {storage.display_name(self.directory)} is damaged. Restore one "
+            "from a backup, or start again in another model_dir."
         )
 
     def at(self, step: int) -> Checkpoint | None:
@@ -121,7 +123,7 @@ class Checkpoints:
                 continue
             try:
                 checkpoint = Checkpoint.read(path)
-            except files.Damaged:
+            except stored_files.Damaged:
                 continue
             if checkpoint.header["progress"]["step"] == step:
                 return checkpoint

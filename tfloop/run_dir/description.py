@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tfloop.storage import files
+from tfloop.storage import stored_files
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,13 +42,13 @@ class ModelDescription:
     @classmethod
     def read(cls, path: Path) -> "ModelDescription":
         """Reads the file, in any format."""
-        stored = files.read_json(path)
+        stored = stored_files.read_json(path)
         known = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in stored.items() if name in known})
 
     def write(self, path: Path) -> None:
         """Writes the file, in the newest format."""
-        files.write_json(path, vars(self))
+        stored_files.write_json(path, vars(self))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

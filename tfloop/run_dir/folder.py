@@ -14,7 +14,7 @@ from tfloop.run_dir import background, history
 from tfloop.run_dir.checkpoints import Checkpoint, Checkpoints
 from tfloop.run_dir.frozen import FrozenArrays
 from tfloop.run_dir.remote.mirror import mirror_of
-from tfloop.storage import files
+from tfloop.storage import atomic, stored_files
 from tfloop.util.lock import locked
 
 T = TypeVar("T")
@@ -122,7 +122,7 @@ class RunFolder:
         if self._mirror:
             self._mirror.push()
 
-    def uploaded(self, seconds: float | None = None) -> bool:
+    def wait_for_uploads(self, seconds: float | None = None) -> bool:
         """Waits up to `seconds` for the uploads, and tells whether all have arrived.
 
         None waits without a limit. If an upload has failed for good, this raises its error.
@@ -173,7 +173,7 @@ class RunFolder:
 
     def _remove_partial_files(self) -> None:
         for directory in (self.path, self.best.parent, self.checkpoints.directory):
-            for leftover in directory.glob(f".*{files.PARTIAL}"):
+            for leftover in directory.glob(f".*{atomic.PARTIAL}"):
                 leftover.unlink(missing_ok=True)
 
     def clear_for_new_run(self) -> None:
@@ -204,11 +204,11 @@ class RunFolder:
         """Writes or replaces the best weights. `frozen` is as for `without_frozen`."""
         arrays = {**numbered("weights", weights.values), **weights.layer_state}
         archive = self.without_frozen(weights.header, arrays, frozen)
-        files.write_archive(self.best, archive.header, archive.arrays)
+        stored_files.write_archive(self.best, archive.header, archive.arrays)
 
     def without_frozen(
         self, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray], frozen: Iterable[str]
-    ) -> files.Archive:
+    ) -> stored_files.Archive:
         """Returns an archive's header and arrays, less the arrays that frozen.npz holds too.
 
         `frozen` names the variables that have not been trained. The layers' state is compared as
@@ -238,10 +238,12 @@ class RunFolder:
     def _best_weights(self) -> Weights:
         """Returns the best weights from their file, or from a checkpoint if that is unreadable."""
         if not self.best.exists():
-            return self._best_from_checkpoints(fault=f"{storage.shown(self.best)} is missing")
+            return self._best_from_checkpoints(
+                fault=f"{storage.display_name(self.best)} is missing"
+            )
         try:
-            header, arrays = files.read_archive(self.best)
-        except files.Damaged as damage:
+            header, arrays = stored_files.read_archive(self.best)
+        except stored_files.Damaged as damage:
             return self._best_from_checkpoints(fault=str(damage))
         self.frozen.fill(header, arrays, spare={})
         return _weights_in(arrays, header)
@@ -268,7 +270,9 @@ class RunFolder:
                 f"{fault}, and no checkpoint holds those best weights. --weights=last, or "
                 "load_model(which='last'), gives the newest."
             )
-        log.warning(f"{fault}. Taking the same best weights from {storage.shown(checkpoint.path)}.")
+        log.warning(
+            f"{fault}. Taking the same best weights from {storage.display_name(checkpoint.path)}."
+        )
         self.frozen.fill(checkpoint.header, checkpoint.arrays, spare={})
         return _weights_as_validated(checkpoint, header=best)
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfloop import storage
 from tfloop.errors import InputError
-from tfloop.storage import files
+from tfloop.storage import stored_files
 from tfloop.util.content_hashes import content_hash
 
 Arrays = Mapping[str, np.ndarray]
@@ -42,17 +42,17 @@ class FrozenArrays:
         """
         self._stored_hashes = {}
         try:
-            self._stored_hashes = files.read_archive(self.path).header["checksums"]
-        except files.Damaged:
+            self._stored_hashes = stored_files.read_archive(self.path).header["checksums"]
+        except stored_files.Damaged:
             total_bytes = sum(array.nbytes for array in arrays.values())
             if total_bytes >= _LEAST_BYTES:
                 hashes = {name: content_hash([array]) for name, array in arrays.items()}
-                files.write_archive(self.path, {"checksums": hashes}, arrays)
+                stored_files.write_archive(self.path, {"checksums": hashes}, arrays)
                 self._stored_hashes = hashes
 
     def without(
         self, header: Mapping[str, Any], arrays: Arrays, frozen: Iterable[str]
-    ) -> files.Archive:
+    ) -> stored_files.Archive:
         """Returns an archive's header and arrays, less the arrays that frozen.npz holds too.
 
         `frozen` names the arrays that are expected to be unchanged. Only those are compared.
@@ -67,7 +67,7 @@ class FrozenArrays:
         if left_out:
             new_header["frozen"] = left_out
         remaining = {name: array for name, array in arrays.items() if name not in left_out}
-        return files.Archive(new_header, remaining)
+        return stored_files.Archive(new_header, remaining)
 
     def fill(self, header: dict[str, Any], arrays: dict[str, np.ndarray], spare: Arrays) -> None:
         """Undoes `without` in place: adds the arrays that an archive has left out.
@@ -92,8 +92,8 @@ class FrozenArrays:
     def _read(self, hashes: Mapping[str, str]) -> dict[str, np.ndarray]:
         """Returns the stored arrays that have these names and content hashes, or raises."""
         try:
-            stored = files.read_archive(self.path)
-        except files.Damaged:
+            stored = stored_files.read_archive(self.path)
+        except stored_files.Damaged:
             fault = "is damaged" if self.path.exists() else "is missing"
             raise self._lost(fault) from None
         stored_hashes = stored.header["checksums"]
@@ -103,6 +103,6 @@ class FrozenArrays:
 
     def _lost(self, fault: str) -> LostFrozen:
         return LostFrozen(
-            f"{storage.shown(self.path)} {fault}, and the run's frozen weights were in it. "
+            f"{storage.display_name(self.path)} {fault}, and the run's frozen weights were in it. "
             "Continuing the run from the same pretrained weights writes it again."
         )

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tfloop.storage import files
+from tfloop.storage import atomic, stored_files
 
 # The keys of a row that measure time, and so differ between two runs that are otherwise the same.
 TIMINGS = (
@@ -44,19 +44,21 @@ class Writer:
         """
         self._path = path
         first_rows = read(path)[:rows]
-        kept_lines = [files.strict_json(row) + "\n" for row in first_rows if row["step"] <= step]
-        files.write_text(path, "".join(kept_lines))
+        kept_lines = [
+            stored_files.strict_json(row) + "\n" for row in first_rows if row["step"] <= step
+        ]
+        atomic.write_text(path, "".join(kept_lines))
         self._file = open(path, "ab")  # noqa: SIM115
 
     def write(self, record: Mapping[str, Any]) -> None:
         """Appends a row, which other processes can read at once."""
-        with files.writing(self._path):
-            self._file.write(files.strict_json(record).encode() + b"\n")
+        with atomic.writing(self._path):
+            self._file.write(stored_files.strict_json(record).encode() + b"\n")
             self._file.flush()
 
     def sync(self) -> None:
         """Returns once all rows are on the disk, where they outlast a crash of the machine."""
-        with files.writing(self._path):
+        with atomic.writing(self._path):
             os.fsync(self._file.fileno())
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from tfloop.run_dir.description import ModelDescription, RunDescription
 from tfloop.run_dir.folder import RunFolder, members
 from tfloop.settings import flagfile
 from tfloop.settings.options import options_of
-from tfloop.storage import files
+from tfloop.storage import stored_files
 from tfloop.util.content_hashes import same_data
 
 # A dataclass of options, one of which is `model_dir`.
@@ -125,8 +125,7 @@ def _as_flag_value(value: object) -> str:
     """Returns a value as it stands after the equals sign in a flagfile."""
     if _is_unset(value):
         return "not set"
-    line = flagfile.render({"name": value})
-    return line.removeprefix("--name=").removesuffix("\n")
+    return flagfile.render_value(value)
 
 
 # The run that `fit` asks for.
@@ -181,7 +180,7 @@ def _changes(
     if folder.model.exists():
         yield from _changed_model(ModelDescription.read(folder.model), now.model)
     if now.data and folder.data_spec.exists():
-        for change in differences(files.read_json(folder.data_spec), now.data):
+        for change in differences(stored_files.read_json(folder.data_spec), now.data):
             yield f"the data's {change}"
 
     stored_shapes = [array.shape for array in members("weights", checkpoint.arrays)]

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 
 from tfloop.errors import InputError
-from tfloop.storage import files
+from tfloop.storage import stored_files
 
 # The name of each activity in the file, and in words.
 ACTIVITIES = {
@@ -44,7 +44,7 @@ class TimeUse:
 def read(path: Path) -> TimeUse | None:
     """Returns what the file holds, or None if it is absent or damaged, which harms no run."""
     try:
-        stored = files.read_json(path)
+        stored = stored_files.read_json(path)
         return TimeUse(stored["seconds"], stored["straggler"])
     except (InputError, KeyError):
         return None
@@ -54,4 +54,4 @@ def add(path: Path, job: TimeUse) -> None:
     """Adds a job's seconds to those in the file, and replaces the straggler with this job's."""
     earlier = read(path) or TimeUse(seconds={})
     seconds = {name: job.seconds[name] + earlier.seconds.get(name, 0) for name in ACTIVITIES}
-    files.write_json(path, {"seconds": seconds, "straggler": job.straggler})
+    stored_files.write_json(path, {"seconds": seconds, "straggler": job.straggler})

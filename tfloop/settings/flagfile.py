@@ -34,7 +34,7 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w./:+*?@%=-]*")
 
 
 @dataclasses.dataclass(frozen=True)
-class Given:
+class GivenFlag:
     """One flag as it was given, before its value is converted or checked.
 
     Attributes:
@@ -68,7 +68,7 @@ class _Part(NamedTuple):
     quote: str
 
 
-def read(path: str | Path, parents: tuple[str, ...] = ()) -> Iterator[Given]:
+def read(path: str | Path, parents: tuple[str, ...] = ()) -> Iterator[GivenFlag]:
     """Yields the flags of a file in order. A line `--flagfile=...` yields those of that file.
 
     Args:
@@ -86,7 +86,7 @@ def read(path: str | Path, parents: tuple[str, ...] = ()) -> Iterator[Given]:
         line = raw_line.strip()
         if not line or line.startswith(("#", "//")):
             continue
-        where = f"{storage.shown(path)}, line {number}"
+        where = f"{storage.display_name(path)}, line {number}"
         try:
             flag = _parse_line(line, variables)
             if flag.name == "flagfile":
@@ -97,7 +97,7 @@ def read(path: str | Path, parents: tuple[str, ...] = ()) -> Iterator[Given]:
             raise InputError(f"{where}: {error}") from None
 
 
-def _parse_line(line: str, variables: Mapping[str, str]) -> Given:
+def _parse_line(line: str, variables: Mapping[str, str]) -> GivenFlag:
     """Returns the flag on a line that is neither blank nor a comment."""
     # Lines pasted from a shell command end in a backslash.
     match = _FLAG.fullmatch(_TRAILING_BACKSLASH.sub("", line))
@@ -111,11 +111,11 @@ def _parse_line(line: str, variables: Mapping[str, str]) -> Given:
     if rest and not is_comment:
         return _flag_with_value(name, _split_into_parts(rest), variables)
     if "=" in separator:
-        return Given(name, value="")
-    return Given(name, value=None)
+        return GivenFlag(name, value="")
+    return GivenFlag(name, value=None)
 
 
-def _flag_with_value(name: str, parts: list[_Part], variables: Mapping[str, str]) -> Given:
+def _flag_with_value(name: str, parts: list[_Part], variables: Mapping[str, str]) -> GivenFlag:
     """Returns the flag whose value has these parts, with the variables in them replaced."""
     if len(parts) == 1:  # Quotes around a whole list do not make it one item.
         whole = parts[0]
@@ -137,7 +137,7 @@ def _flag_with_value(name: str, parts: list[_Part], variables: Mapping[str, str]
     value = ",".join(texts)
     if not parts[-1].quote:
         value = value.strip()
-    return Given(name, value, tuple(items))
+    return GivenFlag(name, value, tuple(items))
 
 
 def _split_into_parts(text: str) -> list[_Part]:

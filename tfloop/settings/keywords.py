@@ -27,7 +27,7 @@ class TrainKeywords(TypedDict, total=False):
     ignore_label: str | float | None
     mask_key: str | None
     id_key: str | None
-    task: object
+    task: object | None
     num_classes: int | None
     class_names: Iterable[StrPath] | StrPath | None
     keep_labels: Iterable[str | float] | str | float | None
@@ -178,13 +178,13 @@ class PrepareKeywords(TypedDict, total=False):
 class DataKeywords(TypedDict, total=False):
     """The keywords of `TFRecords`."""
 
-    skip_damaged: bool | None
-    max_record_mb: int | None
+    skip_damaged: bool
+    max_record_mb: int
     audio_key: str | None
     audio_format: str | None
-    pcm_bits: int | None
+    pcm_bits: int
     sample_rate: int | None
-    feature_shape: Iterable[int] | int | None
+    feature_shape: Iterable[int] | int
     feature_axes: str | None
     frame_rate: float | None
     label_key: str | None
@@ -194,32 +194,32 @@ class DataKeywords(TypedDict, total=False):
     id_key: str | None
     task: str | None
     num_classes: int | None
-    class_names: Iterable[StrPath] | StrPath | None
-    keep_labels: Iterable[str | float] | str | float | None
+    class_names: Iterable[StrPath] | StrPath
+    keep_labels: Iterable[str | float] | str | float
     top_labels: int | None
-    merge_labels: Iterable[str | float] | str | float | None
-    drop_unlabeled: bool | None
+    merge_labels: Iterable[str | float] | str | float
+    drop_unlabeled: bool
     window_seconds: float | None
-    pooling: str | None
+    pooling: str
     mixup: float | None
     gain_db: float | None
-    balance: bool | None
+    balance: bool
 
 
 class TrainerKeywords(TypedDict, total=False):
     """The keywords of `Trainer`."""
 
-    log_interval: int | None
+    log_interval: int
     clip_norm: float | None
-    accum_steps: int | None
+    accum_steps: int
     ema_decay: float | None
     jit_compile: bool | None
     valid_interval: int | None
     checkpoint_interval: int | None
-    checkpoint_minutes: float | None
-    keep_checkpoints: int | None
+    checkpoint_minutes: float
+    keep_checkpoints: int
     keep_every_epochs: int | None
     monitor: str | None
     patience: int | None
-    min_delta: float | None
-    replica_invariant: bool | None
+    min_delta: float
+    replica_invariant: bool

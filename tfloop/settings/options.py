@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from tfloop.errors import InputError, nearest
+from tfloop.errors import InputError, did_you_mean
 
 Class = TypeVar("Class", bound=type)
 Settings = TypeVar("Settings")
@@ -46,7 +46,7 @@ class Option:
             return next(filter(None, faults), None)
         names_code = self.code and ":" in value
         if self.choices and value not in self.choices and not names_code:
-            hint = nearest(str(value), self.choices)
+            hint = did_you_mean(str(value), self.choices)
             return f"must be one of {', '.join(self.choices)}, not {value!r}.{hint}"
         # Infinity may lift a limit, such as a time-out, that is no part of the run itself.
         may_be_infinite = self.free and value == math.inf

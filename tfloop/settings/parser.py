@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from absl import flags
 
-from tfloop.errors import InputError, nearest
+from tfloop.errors import InputError, did_you_mean
 from tfloop.settings import flagfile
-from tfloop.settings.flagfile import Given
+from tfloop.settings.flagfile import GivenFlag
 from tfloop.settings.options import flag_types, options_of
 
 Settings = TypeVar("Settings")
@@ -52,7 +52,7 @@ def from_keywords(
     return values.to_settings(earlier)
 
 
-def _flags_in(argv: Sequence[str], needs_value: Callable[[str], bool]) -> Iterator[Given]:
+def _flags_in(argv: Sequence[str], needs_value: Callable[[str], bool]) -> Iterator[GivenFlag]:
     """Yields the flags of a command line in order, with those of each flagfile in its place."""
     remaining = list(argv)
     while remaining:
@@ -69,7 +69,7 @@ def _flags_in(argv: Sequence[str], needs_value: Callable[[str], bool]) -> Iterat
         if value is None and needs_value(name) and value_follows:
             value = remaining.pop(0)
         if name != "flagfile":
-            yield Given(name, value, flagfile.split_list(value or ""))
+            yield GivenFlag(name, value, flagfile.split_list(value or ""))
         elif value:
             yield from flagfile.read(value)
         else:
@@ -89,7 +89,7 @@ class _FlagValues:
         """Tells whether a flag is known, and is no switch that can stand alone."""
         return name == "flagfile" or (name in self._types and not self._is_switch(name))
 
-    def add(self, given: Given) -> None:
+    def add(self, given: GivenFlag) -> None:
         """Adds a flag that was given as text."""
         name = given.name
         if given.value is None and self._is_switch(name):
@@ -97,7 +97,7 @@ class _FlagValues:
         elif given.value is None and self._is_switch(name.removeprefix("no")):
             self._values[name.removeprefix("no")] = False
         elif name not in self._rules:
-            hint = nearest(name.lower(), [*self._rules, "flagfile"], "--{}") or " See --help."
+            hint = did_you_mean(name.lower(), [*self._rules, "flagfile"], "--{}") or " See --help."
             raise given.error(f"Unknown flag --{name}.{hint}")
         elif given.value:
             self._values[name] = self._convert(given, given.value)
@@ -119,7 +119,7 @@ class _FlagValues:
         if is_empty and name in self._rules:
             self._values[name] = self._default(name)
         else:
-            self.add(Given(name, text, items))
+            self.add(GivenFlag(name, text, items))
 
     def to_settings(self, earlier: Earlier | None) -> Any:
         """Returns the settings object, having checked that no required flag is missing."""
@@ -140,12 +140,12 @@ class _FlagValues:
     def _default(self, name: str) -> Any:
         return getattr(self._kind, name)
 
-    def _convert(self, given: Given, text: str) -> Any:
+    def _convert(self, given: GivenFlag, text: str) -> Any:
         if self._types[given.name].is_list:
             return tuple(self._convert_item(given, item) for item in given.items if item)
         return self._convert_item(given, text)
 
-    def _convert_item(self, given: Given, text: str) -> Any:
+    def _convert_item(self, given: GivenFlag, text: str) -> Any:
         """Converts one value of a flag to its type, and checks it against the flag's rules."""
         rule = self._rules[given.name]
         item_type = self._types[given.name].item

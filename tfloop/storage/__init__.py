@@ -8,7 +8,7 @@ from tfloop.storage.failures import Missing, Refused, guarded
 from tfloop.storage.globs import glob
 from tfloop.storage.listings import entries, entry, find
 from tfloop.storage.objects import create, delete, download, is_file, read, upload, write
-from tfloop.storage.scratch import output, shown, staging, stand_in
+from tfloop.storage.scratch import display_name, output, staging, stand_in
 from tfloop.storage.stores import Entry
 from tfloop.storage.urls import absolute, checked, is_url, names_folder
 from tfloop.storage.versions import FileVersion, file_versions
@@ -22,6 +22,7 @@ __all__ = [
     "checked",
     "create",
     "delete",
+    "display_name",
     "download",
     "entries",
     "entry",
@@ -34,7 +35,6 @@ __all__ = [
     "names_folder",
     "output",
     "read",
-    "shown",
     "staging",
     "stand_in",
     "upload",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from tfloop.errors import RunError
-from tfloop.storage.scratch import shown
+from tfloop.storage.scratch import display_name
 
 # The suffix of a file that is still being written, or that a killed process has left.
 PARTIAL = ".partial"
@@ -23,7 +23,7 @@ def writing(path: Path) -> Iterator[None]:
     except BrokenPipeError:  # The output's reader has gone, which is no fault of the disk.
         raise
     except OSError as error:
-        name = shown(path)
+        name = display_name(path)
         is_stand_in = name != str(path)
         if is_stand_in:
             name = f"the copy of {name} in {tempfile.gettempdir()} (TMPDIR)"

@@ -33,7 +33,7 @@ def stand_in(url: str) -> Path:
     return path
 
 
-def shown(path: StrPath) -> str:
+def display_name(path: StrPath) -> str:
     """Returns a path as the user knows it: as a URL, if it is a stand-in or lies inside one."""
     for ancestor in (Path(path), *Path(path).parents):
         if ancestor in _url_by_stand_in:

@@ -74,7 +74,7 @@ def _decode(content: bytes) -> str | None:
         return None
 
 
-def csv_text(value: str) -> str:
+def escape_formula(value: str) -> str:
     """Returns a CSV cell's text, behind an apostrophe if a spreadsheet would run it as code."""
     is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
     if is_formula and not _SIGNED_WORD.fullmatch(value):
@@ -82,7 +82,7 @@ def csv_text(value: str) -> str:
     return value
 
 
-def rejoined(parts: Sequence[str], mark: str, known: Callable[[str], object]) -> list[str]:
+def rejoin_names(parts: Sequence[str], mark: str, known: Callable[[str], object]) -> list[str]:
     """Returns the items of a split list, having joined again the names that hold the separator.
 
     If "Chirp, tweet" is known, ["Dog", "Chirp", "tweet"] becomes ["Dog", "Chirp, tweet"].

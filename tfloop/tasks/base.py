@@ -1,6 +1,6 @@
 """The base classes of tasks, which say what the loop asks of any task."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import tensorflow as tf
@@ -8,9 +8,7 @@ import tensorflow as tf
 from tfloop.errors import InputError
 from tfloop.keras_internals import label_alignment
 from tfloop.tasks import unknown
-
-# A tensor, or dicts, tuples and lists of tensors, as a batch's inputs, labels and outputs may be.
-Nested: TypeAlias = Any
+from tfloop.util.nested import Nested
 
 
 class Task:
@@ -88,7 +86,7 @@ class Task:
             weight: The weights in the data, or None.
         """
         known = self.known_labels(y)
-        losses = self.loss(unknown.zeroed(y, known), outputs)
+        losses = self.loss(unknown.zero_unknown(y, known), outputs)
         losses = tf.cast(losses, tf.float32)
         if not losses.shape.rank:
             raise InputError("The loss must give one value per example, not their mean or sum.")
@@ -203,7 +201,7 @@ class Labelwise(Task):
         labels_count_alike = known is None and not has_label_weights
         if y.shape[1] == 1 or labels_count_alike:
             return super().weighted_losses(y, outputs, weight)
-        label_losses = self.label_losses(unknown.zeroed(y, known), outputs)
+        label_losses = self.label_losses(unknown.zero_unknown(y, known), outputs)
         label_losses = apply_weights(tf.cast(label_losses, tf.float32), weight)
         if known is None:
             losses = tf.reduce_mean(label_losses, axis=1)

@@ -13,8 +13,9 @@ from tfloop.errors import InputError
 from tfloop.metrics import counts, shapes
 from tfloop.metrics.auc import AUC, RunningMetrics
 from tfloop.tasks import unknown
-from tfloop.tasks.base import Labelwise, Nested, Task
+from tfloop.tasks.base import Labelwise, Task
 from tfloop.tasks.overrides import LossLike, MetricLike, Overrides
+from tfloop.util.nested import Nested
 
 # A weight for each class, or a mapping from some class indices to their weights.
 ClassWeights: TypeAlias = Sequence[float] | Mapping[int, float]
@@ -90,7 +91,7 @@ class _Classification(Task):
 
     def invalid_labels(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
         """Returns a mask of the known labels that are no class index, or not from 0 to 1."""
-        values = tf.cast(unknown.zeroed(y, self.known_labels(y)), tf.float32)
+        values = tf.cast(unknown.zero_unknown(y, self.known_labels(y)), tf.float32)
         if shapes.is_index(y, self.num_classes):
             out_of_range = (values < 0) | (values >= self.num_classes)
             is_fraction = values > tf.floor(values)

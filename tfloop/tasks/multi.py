@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfloop.errors import InputError, listing, nearest
-from tfloop.tasks.base import Nested, Task, built_in_base
+from tfloop.errors import InputError, did_you_mean, listing
+from tfloop.tasks.base import Task, built_in_base
+from tfloop.util.nested import Nested
 
 
 class MultiTask(Task):
@@ -110,7 +111,7 @@ def _check_loss_weights(loss_weights: Mapping[str, float], tasks: Mapping[str, T
             f"{name!r}: {weight}."
         )
         if name not in tasks:
-            message += nearest(name, tasks)
+            message += did_you_mean(name, tasks)
         raise InputError(message)
 
 
@@ -134,7 +135,7 @@ def heads(multi: MultiTask, weight: Nested | None) -> list[Head]:
     return [Head(name, task, weight) for name, task in multi.tasks.items()]
 
 
-def balanced(
+def balanced_weights(
     multi: MultiTask, y: Nested, weight: Nested | None, total: Callable[[tf.Tensor], tf.Tensor]
 ) -> Nested | None:
     """Rescales a batch's weights, so that each head's loss is a mean over its own units.

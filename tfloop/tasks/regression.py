@@ -10,8 +10,9 @@ from tfloop import label_kinds
 from tfloop.errors import InputError
 from tfloop.metrics.residuals import Residuals
 from tfloop.tasks import unknown
-from tfloop.tasks.base import Labelwise, Nested
+from tfloop.tasks.base import Labelwise
 from tfloop.tasks.overrides import LossLike, MetricLike, Overrides
+from tfloop.util.nested import Nested
 
 
 class Regression(Labelwise):

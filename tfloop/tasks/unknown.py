@@ -51,7 +51,7 @@ def known_mask(y: tf.Tensor, ignore_label: float) -> tf.Tensor:
     return values != ignore_label
 
 
-def zeroed(y: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+def zero_unknown(y: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
     """Returns the labels with zeros for the unknown ones, so that no NaN reaches a gradient.
 
     Args:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from tfloop.errors import InputError, without_passwords
 from tfloop.run_dir.folder import RunFolder
-from tfloop.storage import files
+from tfloop.storage import stored_files
 from tfloop.tracking.callback import Callback, TrainerView
 from tfloop.tracking.delivery import Delivery, Record, scalars
 from tfloop.util import lazy
@@ -77,8 +77,8 @@ class MLflow(Callback):
             # It has a file of its own, since a run may be killed before its first checkpoint.
             path = RunFolder(trainer.model_dir).identity
             if not path.exists():
-                files.write_json(path, {"id": self._identity})
-            self._identity = files.read_json(path)["id"]
+                stored_files.write_json(path, {"id": self._identity})
+            self._identity = stored_files.read_json(path)["id"]
         tracker = _MLflowRun(self._settings, self._identity, trainer)
         self._delivery = Delivery("MLflow", trainer, tracker, self._settings.uri)
 

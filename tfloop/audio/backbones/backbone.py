@@ -59,7 +59,7 @@ class Backbone(ExactInputLayer):
         """Returns how many tokens a window of `samples` becomes, as a measure of its memory."""
         return samples // _USUAL_SAMPLES_PER_TOKEN
 
-    def rows_at_once(self, samples: int) -> int:
+    def windows_at_once(self, samples: int) -> int:
         """Returns how many windows of `samples` one device should embed in a batch."""
         windows = _TOKENS_AT_ONCE // max(self.tokens(samples), 1)
         return min(max(windows, 1), _MOST_WINDOWS_AT_ONCE)

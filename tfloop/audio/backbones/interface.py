@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import keras
 import tensorflow as tf
 
-from tfloop.errors import InputError, listing, nearest
+from tfloop.errors import InputError, did_you_mean, listing
 
 # A model's input or output, of which only the shape and the type are needed.
 TensorLike: TypeAlias = tf.Tensor | tf.TensorSpec | keras.KerasTensor
@@ -107,7 +107,7 @@ def infer_interface(
         descriptions = [f"{name} {output.shape}" for name, output in outputs.items()]
         raise InputError(
             f"Which output of {path} is the embedding? It has {listing(descriptions)}. Name one "
-            f"with --backbone_output.{nearest(output_name, outputs)}"
+            f"with --backbone_output.{did_you_mean(output_name, outputs)}"
         )
     width = widths[output_name]
     if not width:

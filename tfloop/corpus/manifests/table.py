@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tfloop.corpus.clip import Line
-from tfloop.errors import InputError, listing, nearest
+from tfloop.errors import InputError, did_you_mean, listing
 
 # The column that is added to a table whose file does not itself list the recordings' paths.
 RECORDING_COLUMN = "Recording"
@@ -108,7 +108,7 @@ class Table:
         if index is None:
             raise InputError(
                 f"{self.path} has no column {name!r}. Give --{flag} one of: "
-                f"{listing(self.header, 20)}.{nearest(name, self.header)}"
+                f"{listing(self.header, 20)}.{did_you_mean(name, self.header)}"
             )
         return index
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfloop.data.clips import windows
 from tfloop.data.clips.buffers import Buffers
-from tfloop.data.readers.local import Reader
+from tfloop.data.readers.base import Reader
 from tfloop.data.spec import DataSpec
 
 

@@ -9,7 +9,8 @@ from tfloop.data.clips.buffers import Buffers
 from tfloop.data.clips.cutter import Crops, WindowCutter
 from tfloop.data.clips.stored_clips import ClipOpener
 from tfloop.data.index.index import Index
-from tfloop.data.readers.local import KeepingReader, Reader
+from tfloop.data.readers.base import Reader
+from tfloop.data.readers.local import KeepingReader
 from tfloop.data.rounding import divide_up
 from tfloop.data.spec import DataSpec
 from tfloop.decoding.sound import LEVEL_STEP

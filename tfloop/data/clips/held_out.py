@@ -8,7 +8,7 @@ import numpy as np
 
 from tfloop.data.index import record_columns
 from tfloop.data.index.index import Index
-from tfloop.data.index.record_columns import StoredLabels
+from tfloop.data.index.label_columns import StoredLabels
 
 
 def held_out_records(index: Index, fraction: float) -> np.ndarray:

@@ -9,7 +9,7 @@ from tfloop.data.clips.clips import RecordClips
 from tfloop.data.clips.held_out import held_out_records
 from tfloop.data.index import scan
 from tfloop.data.index.index import Index
-from tfloop.data.index.record_columns import StoredLabels
+from tfloop.data.index.label_columns import StoredLabels
 from tfloop.data.labels import classes
 from tfloop.data.readers import bucket
 from tfloop.data.records import schema_inference
@@ -60,7 +60,7 @@ def open_and_infer(
     quiet: bool = False,
     window: int | None = None,
     stored: DataSpec | None = None,
-    takes: ModelInput | None = None,
+    model_input: ModelInput | None = None,
 ) -> RecordClips:
     """Returns the clips in some files, with the spec that they and the settings suggest.
 
@@ -74,11 +74,11 @@ def open_and_infer(
         quiet: Whether to leave out the warnings about damaged and doubtful records.
         window: The length of the model's input, if that is fixed.
         stored: The spec of the run that is being continued, whose batches must stay the same.
-        takes: The waveforms that a pretrained model takes, if there is one.
+        model_input: The waveforms that a pretrained model takes, if there is one.
     """
     schema = infer_schema(paths, settings, labelled)
-    if takes:
-        schema = takes.resampling(schema)
+    if model_input:
+        schema = model_input.resampled_schema(schema)
     index = _open_index(paths, settings, schema, quiet=quiet)
     training_records = dataclasses.replace(part, held_out=False).records(index)
     chosen_classes = None
@@ -87,7 +87,7 @@ def open_and_infer(
     # Numbers with neither a rate nor bins may be no waveform, which `choose_window` looks into.
     if settings.window_seconds or not window or not (schema.rate or schema.bins):
         lengths = index.columns["length"][training_records]
-        window = choose_window(schema, lengths, settings.window_seconds, takes)
+        window = choose_window(schema, lengths, settings.window_seconds, model_input)
     shuffle = None
     if not settings.balance:
         shuffle = bucket.shuffle_for(index, training_records)

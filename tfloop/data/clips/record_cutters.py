@@ -9,8 +9,9 @@ from tfloop.data.clips.direct_cutters import WORTH_THREADS, BandCutter, DirectCu
 from tfloop.data.clips.stored_clips import ClipOpener
 from tfloop.data.index.index import Index
 from tfloop.data.readers import bucket
+from tfloop.data.readers.base import Reader
 from tfloop.data.readers.bucket import AccessPlan
-from tfloop.data.readers.local import KeepingReader, Reader
+from tfloop.data.readers.local import KeepingReader
 from tfloop.data.records.schema import Schema
 from tfloop.data.spec import DataSpec
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from tfloop.data.clips.windows import SizedClip
 from tfloop.data.index.index import Index
-from tfloop.data.readers.local import Reader
+from tfloop.data.readers.base import Reader
 from tfloop.data.records import schema, wire
 from tfloop.data.spec import DataSpec
 from tfloop.decoding import sound
@@ -59,7 +59,7 @@ class ClipOpener:
             return stored_as.clip(schema.parse(bytes(data)))
         if stored_as.audio_format == "encoded":
             return sound.decode(bytes(data[start : start + span]), stored_as.sample_rate)[0]
-        numbers = wire.integers(np.frombuffer(data, np.uint8, span, start))
+        numbers = wire.decode_varints(np.frombuffer(data, np.uint8, span, start))
         return stored_as.resampled(stored_as.shaped(numbers), rate)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 from tensorflow.python.data.ops import multi_device_iterator_ops as multi_device
 
-from tfloop.data.batch import Nested
 from tfloop.data.feeds.python_batches import untuned_options
+from tfloop.util.nested import Nested
 
 # So many batches wait on each device, so that an upload overlaps the steps before it.
 BATCHES_AHEAD = 2

@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.data.batch import Batch, Nested
+from tfloop.data.batch import Batch
 from tfloop.data.feeds.dealer import Dealer, Delivery
 from tfloop.data.feeds.device_prefetch import BATCHES_AHEAD, DevicePrefetcher
 from tfloop.data.transforms.chain import TransformChain
 from tfloop.util.graphs import can_read_clock, plain_variable
+from tfloop.util.nested import Nested
 
 # A `tf.data.Iterator` of whole elements or, where batches are prefetched to the devices,
 # TensorFlow's iterator whose `get_next` gives a list with a `_Upload` for each device.

@@ -152,7 +152,7 @@ class Feed(abc.ABC):
     def catch_up(self, position: Position) -> None:  # noqa: B027
         """Prepares for a run that is resumed at `position`."""
 
-    def raise_own_error(self) -> None:  # noqa: B027
+    def raise_python_error(self) -> None:  # noqa: B027
         """Raises the exception that Python code under the iterator has met, if there is one."""
 
 
@@ -200,7 +200,7 @@ class LoaderFeed(Feed):
     def dataset_from(self, position: Position) -> tf.data.Dataset:
         return self._batches_from(self.key(position), endless=True)
 
-    def raise_own_error(self) -> None:
+    def raise_python_error(self) -> None:
         self._bundles.raise_error()
 
     def _batches_from(self, number: int, *, endless: bool) -> tf.data.Dataset:

@@ -6,13 +6,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
-from tfloop.data.batch import Batch, Nested, map_present
+from tfloop.data.batch import Batch, map_present
 from tfloop.data.feeds.dealer import Delivery, take_rows
 from tfloop.data.feeds.distributor import Unpack
 from tfloop.data.feeds.feed import DatasetFeed, Feed, require_batches, require_dataset
 from tfloop.data.per_worker import PerWorker
 from tfloop.errors import InputError
 from tfloop.run_dir.position import Position
+from tfloop.util.nested import Nested
 
 
 def per_worker_feed(group: ReplicaGroup, data: PerWorker, unpack: Unpack, running: bool) -> Feed:

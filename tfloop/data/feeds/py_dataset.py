@@ -60,7 +60,7 @@ class PyDatasetFeed(Feed):
         pass_start = pass_number * self._passes.length
         return self._between(pass_start + taken, pass_start + self._passes.length)
 
-    def raise_own_error(self) -> None:
+    def raise_python_error(self) -> None:
         self._python_batches.raise_error()
 
     def _between(self, start: int, stop: int) -> tf.data.Dataset:

@@ -173,7 +173,7 @@ def _of_audio_files(examples: Examples, files: Spans) -> AudioColumns:
             stride = _WAV_SAMPLE.itemsize * channels
             rows.append((frame_count, rate, start + header_size, stride * frame_count, stride))
         else:
-            frame_count, rate = sound.checked(examples.data[start:stop])
+            frame_count, rate = sound.probe_and_check(examples.data[start:stop])
             rows.append((frame_count, rate, start, stop - start, 0))
     frames, rates, starts, spans, strides = np.array(rows).T
     require(frames > 0)

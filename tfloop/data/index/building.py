@@ -25,7 +25,7 @@ from tfloop.data.index.scan import ScanResult, Skipped, scan_files
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
 from tfloop.errors import RunError
-from tfloop.storage import FileVersion, files
+from tfloop.storage import FileVersion, stored_files
 from tfloop.util.cores import available_cores
 from tfloop.util.pools import Pool
 from tfloop.util.progress import progress_bar
@@ -167,8 +167,8 @@ class _GroupScanner:
 def _read_cached(entry: Path) -> ScanResult | None:
     """Reads a scan's result from the cache. Returns None if it is not there, or is damaged."""
     try:
-        header, columns = files.read_archive(entry)
-    except files.Damaged:
+        header, columns = stored_files.read_archive(entry)
+    except stored_files.Damaged:
         return None
     damage = [Skipped(*fields) for fields in header["damage"]]
     return ScanResult(columns, damage, header["compressed"])
@@ -177,7 +177,7 @@ def _read_cached(entry: Path) -> ScanResult | None:
 def _write_cached(entry: Path, result: ScanResult) -> None:
     header = {"damage": result.damage, "compressed": result.compressed}
     with contextlib.suppress(RunError):  # A full disk only costs another scan.
-        files.write_archive(entry, header, result.columns)
+        stored_files.write_archive(entry, header, result.columns)
 
 
 def _scan_in_parallel(scanner: _GroupScanner, groups: Sequence[slice]) -> dict[int, ScanResult]:

@@ -16,7 +16,7 @@ from tfloop.data.records import keys, ragged
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
 from tfloop.errors import InputError
-from tfloop.storage import FileVersion, files
+from tfloop.storage import FileVersion, stored_files
 from tfloop.util.memory_file import memory_file
 
 NAME = "tfloop.index"
@@ -33,7 +33,7 @@ def is_shard(path: str) -> bool:
 def write(folder: Path, versions: Sequence[FileVersion], columns: Columns) -> None:
     """Writes the index of a folder's shards. `columns` are from a scan of them with `SCHEMA`."""
     shards = [_name_and_size(version) for version in versions]
-    files.write_archive(folder / NAME, {"version": cache.VERSION, "shards": shards}, columns)
+    stored_files.write_archive(folder / NAME, {"version": cache.VERSION, "shards": shards}, columns)
 
 
 def read(
@@ -50,8 +50,8 @@ def read(
     path = f"{os.path.dirname(versions[0].path)}/{NAME}"
     try:
         with memory_file(storage.read(path)) as file:
-            header, columns = files.read_archive(Path(f"/dev/fd/{file.fileno()}"))
-    except (InputError, files.Damaged):
+            header, columns = stored_files.read_archive(Path(f"/dev/fd/{file.fileno()}"))
+    except (InputError, stored_files.Damaged):
         return None
     if header.get("version") != cache.VERSION:
         return None

@@ -15,7 +15,6 @@ from tfloop.data.index import audio_columns, label_columns
 from tfloop.data.index.audio_columns import AudioColumns
 from tfloop.data.index.columns import Columns
 from tfloop.data.index.label_columns import LabelLists
-from tfloop.data.index.label_columns import StoredLabels as StoredLabels
 from tfloop.data.records import wire
 from tfloop.data.records.schema import Schema, first_value, parse
 from tfloop.errors import InputError

@@ -47,21 +47,6 @@ class Classes:
         """What the labels mean."""
         return label_kinds.BY_NAME[self.task]
 
-    @property
-    def exclusive(self) -> bool:
-        """Whether each clip has exactly one class."""
-        return self.kind.exclusive
-
-    @property
-    def binary(self) -> bool:
-        """Whether there is a single class, which each clip has or has not."""
-        return self.kind == label_kinds.BINARY
-
-    @property
-    def regression(self) -> bool:
-        """Whether the labels are measured values. Prefer to ask `kind`."""
-        return not self.kind.has_classes
-
     def apply(
         self, labels: StoredLabels, mask: StoredLabels | None, where: Where
     ) -> tuple[Labels, np.ndarray]:
@@ -78,7 +63,7 @@ class Classes:
         in_rows = self.format in label_formats.ROW_FORMATS
         unmarked, marks = unknown.take_out_marks(labels, self.ignore_label, in_rows=in_rows)
         # A binary task drops its negative class, but has not thereby chosen among the classes.
-        has_chosen = DROPPED in self.targets and not self.binary
+        has_chosen = DROPPED in self.targets and self.kind != label_kinds.BINARY
         decoded = decoding.decode(
             unmarked,
             self.format,
@@ -90,7 +75,7 @@ class Classes:
         )
         mapped = decoded.mapped(self.targets, len(self.names))
         kept = self._kept_clips(mapped)
-        if self.exclusive:
+        if self.kind.exclusive:
             _require_one_label_each(mapped, kept, where)
             mapped = mapped.with_unknown(None)  # One class that is present rules out all others.
         if not kept.any():
@@ -101,7 +86,7 @@ class Classes:
         """Returns a mask of the clips that are not dropped, and whose labels teach something."""
         totals = labels.per_clip()
         unknown_counts = labels.unknown_per_clip()
-        if self.exclusive:
+        if self.kind.exclusive:
             teaches_nothing = (unknown_counts > 0) & (totals == 0)
         else:
             teaches_nothing = unknown_counts == len(self.names)

@@ -7,8 +7,8 @@ import numpy as np
 
 from tfloop.data.labels.labels import Labels
 from tfloop.data.settings import DataSettings
-from tfloop.errors import InputError, nearest
-from tfloop.storage.text import rejoined
+from tfloop.errors import InputError, did_you_mean
+from tfloop.storage.text import rejoin_names
 
 DROPPED = -1  # The target of a stored class that the run does not use.
 
@@ -39,7 +39,7 @@ def select(stored_names: list[str], training: Labels, settings: DataSettings) ->
     merged_names = _merged_names(stored_names, settings.merge_labels)
     kept = []
     # A name may hold the commas at which the flag's value was cut.
-    for word in rejoined(settings.keep_labels, ",", lambda name: name in merged_names):
+    for word in rejoin_names(settings.keep_labels, ",", lambda name: name in merged_names):
         kept.append(merged_names[_find_class(word, merged_names, "keep_labels")])
     names = list(dict.fromkeys(kept or merged_names))
     if settings.top_labels:
@@ -53,7 +53,7 @@ def _merged_names(stored_names: list[str], merge_labels: Sequence[str]) -> list[
     """Returns the name that each stored class has after merging groups such as dog=bark+howl."""
     names = list(stored_names)
     # A name may hold the commas at which the flag's value was cut.
-    for group in rejoined(merge_labels, ",", lambda text: _is_group(text, stored_names)):
+    for group in rejoin_names(merge_labels, ",", lambda text: _is_group(text, stored_names)):
         new_name, _, members = group.partition("=")
         if not new_name.strip() or not members:
             raise InputError(f"--merge_labels takes groups such as dog=bark+howl, not {group!r}.")
@@ -73,7 +73,7 @@ def _is_group(text: str, stored_names: list[str]) -> bool:
 
 def _split_members(members: str, stored_names: list[str]) -> list[str]:
     """Splits "bark+howl" at each plus sign that is no part of a stored class's name."""
-    parts = rejoined(members.split("+"), "+", lambda name: name in stored_names)
+    parts = rejoin_names(members.split("+"), "+", lambda name: name in stored_names)
     return [part.strip() for part in parts]
 
 
@@ -83,7 +83,7 @@ def _find_class(word: str, names: list[str], flag: str) -> int:
         return names.index(word)
     if word.isdigit() and int(word) < len(names):
         return int(word)
-    raise InputError(f"--{flag}: there is no class {word!r}.{nearest(word, names)}")
+    raise InputError(f"--{flag}: there is no class {word!r}.{did_you_mean(word, names)}")
 
 
 def _targets(merged_names: list[str], chosen_names: list[str]) -> list[int]:

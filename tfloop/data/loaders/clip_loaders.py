@@ -58,7 +58,7 @@ class _ClipLoader(BundleLoader):
         )
 
         all_zero_or_one = bool(labels and not labels.unknown and np.all(labels.values == 1))
-        exclusive = bool(clips.spec.classes and clips.spec.classes.exclusive)
+        exclusive = bool(clips.spec.classes and clips.spec.classes.kind.exclusive)
         self._sends_indices = all_zero_or_one and exclusive and not self.transforms.changes_labels
         # With many classes the labels outweigh a small window, so they too travel as bytes.
         self._label_type: np.dtype = np.dtype(np.float32)

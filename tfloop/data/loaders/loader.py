@@ -7,14 +7,15 @@ import zlib
 import numpy as np
 import tensorflow as tf
 
-from tfloop.data.batch import Batch, Nested, map_present
-from tfloop.data.readers.local import Reader
+from tfloop.data.batch import Batch, map_present
+from tfloop.data.readers.base import Reader
 from tfloop.data.rounding import divide_up
 from tfloop.data.sampler import Placement, Sampler
 from tfloop.data.spec import DataSpec
 from tfloop.data.transforms.chain import TransformChain
 from tfloop.errors import InputError
 from tfloop.util.content_hashes import content_hash
+from tfloop.util.nested import Nested
 
 # The first part of the arrays' checksum covers so many rows of each, and so many values of a row.
 _SAMPLED_ROWS = 16

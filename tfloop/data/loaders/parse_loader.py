@@ -6,15 +6,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tfloop.data.batch import Batch, Nested, map_present
+from tfloop.data.batch import Batch, map_present
 from tfloop.data.index.index import Index
 from tfloop.data.loaders.loader import Loader, Request
 from tfloop.data.readers import bucket
-from tfloop.data.readers.local import Reader
+from tfloop.data.readers.base import Reader
 from tfloop.data.sampler import Placement, Sampler
 from tfloop.errors import InputError
 from tfloop.util.content_hashes import content_hash
 from tfloop.util.cores import available_cores
+from tfloop.util.nested import Nested
 
 
 class ParseLoader(Loader):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tfloop.data.batch import Batch
 from tfloop.data.loaders.loader import BundleLoader, Loader
-from tfloop.data.readers.local import WAITING_BATCHES
+from tfloop.data.readers.base import WAITING_BATCHES
 from tfloop.data.rounding import divide_up
 from tfloop.util.cores import available_cores
 from tfloop.util.pools import Pool

@@ -12,7 +12,6 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tfloop.data.index.index import Index
-from tfloop.data.readers.base import WAITING_BATCHES as WAITING_BATCHES
 from tfloop.data.readers.base import Item, Reader, checked_content, matches_index
 from tfloop.data.records.framing import FOOTER, HEADER
 from tfloop.errors import RunError

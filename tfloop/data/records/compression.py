@@ -11,7 +11,7 @@ from tfloop.data import cache
 from tfloop.data.records import framing
 from tfloop.data.records.framing import FOOTER, HEADER
 from tfloop.errors import RunError
-from tfloop.storage import FileVersion, files
+from tfloop.storage import FileVersion, atomic, stored_files
 
 _GZIP_START = b"\x1f\x8b"
 # A zlib stream begins with this byte, and its first two bytes are a multiple of this number.
@@ -63,14 +63,14 @@ def unpack(
         if not (path.exists() and problem_path.exists()):
             try:
                 # Another node may be reading its own copy by now.
-                with files.replacing(path, keep_existing=True) as target:
+                with atomic.replacing(path, keep_existing=True) as target:
                     problem = _copy_records(pieces, compression, target, max_record_bytes)
-                files.write_json(problem_path, {"problem": problem})
+                stored_files.write_json(problem_path, {"problem": problem})
             except RunError as error:
                 if not isinstance(error.__cause__, OSError):
                     raise
                 raise RunError(f"{error} TFLOOP_CACHE_DIR moves this cache.") from error
-        problem = files.read_json(problem_path)["problem"]
+        problem = stored_files.read_json(problem_path)["problem"]
         return Unpacked(str(path), path.stat().st_size, problem)
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from tfloop.decoding import sound
-from tfloop.errors import InputError, nearest
+from tfloop.errors import InputError, did_you_mean
 
 _LIST_FORMATS = ("float_list", "int64_list")
 # The types of the formats whose names are not those of NumPy types.
@@ -135,7 +135,7 @@ class Schema:
         self._check_list_type(example)
         if self.audio_format == "encoded":
             data = self.stored_bytes(example)
-            frames, rate = sound.checked(data)
+            frames, rate = sound.probe_and_check(data)
             summary = AudioSummary(frames, rate, zlib.crc32(data), peak=0.0)
         else:
             summary = self._summarize_numbers(example)
@@ -275,7 +275,7 @@ def missing_feature(example: tf.train.SequenceExample, key: str, flag: str) -> I
     """Returns the error for a record that lacks the feature which `--flag` names."""
     keys = sorted([*example.context.feature, *example.feature_lists.feature_list])
     present = ", ".join(keys) or "none"
-    suggestion = nearest(key, keys)
+    suggestion = did_you_mean(key, keys)
     return InputError(f"there is no feature {key!r} (--{flag}), only {present}.{suggestion}")
 
 

@@ -173,7 +173,7 @@ class Examples:
             per_list = values.sizes // 4
         else:
             require(self._bytes[values.stop - 1] < _MORE_BIT)  # No list ends inside a varint.
-            numbers = integers(packed)
+            numbers = decode_varints(packed)
             last_bytes = np.flatnonzero(packed < _MORE_BIT)
             up_to_list_end = np.searchsorted(last_bytes, values.sizes.cumsum())
             per_list = np.diff(up_to_list_end, prepend=0)
@@ -262,7 +262,7 @@ def _merged(parts: list[Spans]) -> Spans:
     return joined.select(np.argsort(joined.start, kind="stable"))
 
 
-def integers(packed: np.ndarray) -> np.ndarray:
+def decode_varints(packed: np.ndarray) -> np.ndarray:
     """Decodes an array of bytes that holds varints end to end."""
     last_bytes = np.flatnonzero(packed < _MORE_BIT)
     if len(last_bytes) == len(packed):

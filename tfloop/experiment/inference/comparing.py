@@ -37,11 +37,11 @@ def compare(settings: CompareSettings) -> tuple[Side, Side, Comparison]:
     file_names = paths.expand(settings.files, "--files")
     side_a = _score_side(name_a, runs_a, file_names, settings)
     side_b = _score_side(name_b, runs_b, file_names, settings)
-    for run, scores in zip([*runs_a, *runs_b], [*side_a.scored, *side_b.scored]):
-        reason = _why_not_comparable(side_a.scored[0], scores)
+    for run, scores in zip([*runs_a, *runs_b], [*side_a.scores, *side_b.scores]):
+        reason = _why_not_comparable(side_a.scores[0], scores)
         if reason:
             raise InputError(f"{run.place} cannot be compared with {runs_a[0].place}: {reason}.")
-    return side_a, side_b, comparison.compare(side_a.scored, side_b.scored, settings.resamples)
+    return side_a, side_b, comparison.compare(side_a.scores, side_b.scores, settings.resamples)
 
 
 def _find_runs(pattern: str) -> list[StoredRun]:
@@ -89,7 +89,7 @@ def _settings_of_side(name: str, runs: Sequence[StoredRun]) -> dict[str, str]:
 def _score_run(run: StoredRun, file_names: list[str], settings: CompareSettings) -> Scores:
     predictor = StoredPredictor(run, settings.weights, local_strategy(settings.cpu_replicas))
     if not predictor.kind:
-        raise InputError(f"{run.place} has a task of its own, whose figures compare lacks.")
+        raise InputError(f"{run.place} has a task of its own, whose metrics compare lacks.")
     spec = run.spec_for_files()
     clips = opening.open_with_spec(file_names, settings, spec, opening.Part(), labelled=True)
     feed = predictor.feed("evaluate", ClipSource(clips), settings.batch_size)

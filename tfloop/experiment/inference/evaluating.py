@@ -20,7 +20,7 @@ from tfloop.experiment.stored import run_report
 from tfloop.experiment.stored.load_predictor import StoredPredictor
 from tfloop.experiment.stored.stored_run import StoredRun, Thresholds
 from tfloop.report import tables
-from tfloop.storage import files
+from tfloop.storage import atomic
 from tfloop.tasks import Task
 from tfloop.util.content_hashes import same_data
 
@@ -196,4 +196,4 @@ def _write_per_class(result: EvaluationResult, output: str) -> None:
     if not result.evaluation:
         raise InputError("--per_class is for tasks with classes.")
     with storage.output(output) as path:
-        files.write_text(path, tables.per_class_csv(result.evaluation))
+        atomic.write_text(path, tables.per_class_csv(result.evaluation))

@@ -10,7 +10,7 @@ from tfloop import storage
 from tfloop.analysis import events
 from tfloop.errors import InputError, listing, log
 from tfloop.experiment.inference.predictions import Predictions
-from tfloop.storage import files
+from tfloop.storage import atomic
 
 _STDOUT = "-"
 
@@ -68,5 +68,5 @@ def _write_table(target: str, text: str) -> None:
     if target == _STDOUT:
         sys.stdout.write(text)
         return
-    with storage.output(target) as path, files.replacing(path) as file:
+    with storage.output(target) as path, atomic.replacing(path) as file:
         file.write(text.encode("utf-8", "surrogateescape"))

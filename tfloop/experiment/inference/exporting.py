@@ -20,7 +20,7 @@ from tfloop.experiment.stored.load_predictor import StoredPredictor
 from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.experiment.user_code import Objects
 from tfloop.keras_internals.layers import layers_of, with_attributes
-from tfloop.storage import files
+from tfloop.storage import atomic, stored_files
 
 # The format of an export's metadata, which does not follow that of runs.
 _METADATA_FORMAT = 1
@@ -43,7 +43,7 @@ def export(run: StoredRun, settings: ExportSettings, given: Objects | None = Non
 def _export_to_disk(predictor: StoredPredictor, export_format: str, output: Path) -> None:
     """Writes the model beside `output`, moves it there once it is whole, and adds its metadata."""
     suffix = export_destination.SUFFIXES.get(export_format, "")
-    with files.writing(output):
+    with atomic.writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as scratch:
             staged = Path(scratch) / f"model{suffix}"
@@ -51,7 +51,7 @@ def _export_to_disk(predictor: StoredPredictor, export_format: str, output: Path
             if output.is_dir():
                 shutil.rmtree(output)
             staged.replace(output)
-    files.write_json(Path(metadata_path(output)), _metadata(predictor, export_format))
+    stored_files.write_json(Path(metadata_path(output)), _metadata(predictor, export_format))
 
 
 def _upload(local: Path, url: str) -> None:

@@ -25,8 +25,8 @@ from tfloop.experiment.predictor import Predictor
 from tfloop.experiment.settings import PredictSettings
 from tfloop.experiment.stored.load_predictor import StoredPredictor
 from tfloop.experiment.stored.stored_run import StoredRun
-from tfloop.loop.evaluator import joined
-from tfloop.storage import files
+from tfloop.loop.prediction import join_outputs
+from tfloop.storage import atomic
 from tfloop.tasks import MultiTask
 from tfloop.util.progress import progress_bar
 
@@ -111,7 +111,7 @@ def _score(predictor: Predictor, inputs: Inputs) -> Predictions:
         raise InputError("The data set to predict on holds no batch.")
     all_parts = itertools.chain([first], parts)
     if not isinstance(first, np.ndarray) or first.ndim > 2:
-        return _structured_predictions(predictor, inputs, joined(list(all_parts)))
+        return _structured_predictions(predictor, inputs, join_outputs(list(all_parts)))
 
     width = first[0].size
     scores = DiskMatrix(width, float)
@@ -193,5 +193,5 @@ def _binary_output(path: str | None) -> Iterator[IO[bytes] | None]:
             with open(target, "wb") as stream:
                 yield stream
         else:
-            with files.replacing(target.resolve()) as file:
+            with atomic.replacing(target.resolve()) as file:
                 yield file

@@ -82,7 +82,7 @@ def _choose_in_folder(names: Sequence[str]) -> list[str]:
     recordings = [name for name in names if formats.is_recording(name)]
     if not recordings:
         return paths.records_among(names)
-    formats.warn_of_others(sorted(set(names) - set(recordings)))
+    formats.warn_of_skipped_files(sorted(set(names) - set(recordings)))
     return recordings
 
 

@@ -9,12 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from tfloop import label_kinds
 from tfloop.analysis.disk_matrix import DiskMatrix
 from tfloop.analysis.scores import Scores
 from tfloop.metrics.ranking import row_blocks
-from tfloop.storage import files
-from tfloop.storage.text import csv_text
+from tfloop.storage import stored_files
+from tfloop.storage.text import escape_formula
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +88,7 @@ class Predictions:
             top_k: Writes only this many of the most probable classes, on a line each.
             thresholds: Writes only the classes that reach their thresholds, on a line each.
         """
-        names = [csv_text(name) for name in self.class_names]
+        names = [escape_formula(name) for name in self.class_names]
         is_ranked = bool(top_k) or thresholds is not None
         score_headings = ["rank", "label", "probability"] if is_ranked else names
         writer = csv.writer(file, lineterminator="\n")
@@ -117,7 +116,7 @@ class Predictions:
 
     def _first_cells(self, row: int) -> list[object]:
         """Returns a row's cells before the scores."""
-        cells: list[object] = [csv_text(self.ids[row])]
+        cells: list[object] = [escape_formula(self.ids[row])]
         if self.spans is not None:
             cells += self.spans[row].tolist()
         cells += [column[row] for column in self._rows.more_columns.values()]
@@ -133,7 +132,7 @@ class Predictions:
         for column in np.flatnonzero(np.isnan(labels) | (labels >= 0.5)):
             mark = "?" if np.isnan(labels[column]) else ""
             listed.append(self.class_names[column] + mark)
-        return [csv_text(";".join(listed))]
+        return [escape_formula(";".join(listed))]
 
 
 def _ranked_cells(
@@ -161,7 +160,7 @@ def from_scores(scores: Scores, more_columns: Mapping[str, Sequence[object]]) ->
         return np.where(known[row], labels[row], np.nan)
 
     rows = RowInfo(list(scores.ids), labels_of=labels_of, more_columns=more_columns)
-    are_values = not label_kinds.BY_NAME[scores.task].has_classes
+    are_values = not scores.kind.has_classes
     return Predictions(rows, list(scores.classes), scores.probabilities, are_values=are_values)
 
 
@@ -196,6 +195,6 @@ class Embeddings:
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
             with archive.open("embeddings.npy", "w", force_zip64=True) as member:
-                files.begin_array(member, self._matrix.shape, np.float32)
+                stored_files.begin_array(member, self._matrix.shape, np.float32)
                 for block in row_blocks(self._matrix):
                     member.write(self._matrix[block].tobytes("C"))

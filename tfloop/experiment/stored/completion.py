@@ -11,7 +11,7 @@ from typing import Any
 from tfloop import storage
 from tfloop.experiment.settings import TrainSettings
 from tfloop.run_dir.folder import RunFolder
-from tfloop.storage import files
+from tfloop.storage import stored_files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +47,7 @@ def data_version(train_files: Sequence[str], valid_files: Sequence[str]) -> str:
 
 def note_start(folder: RunFolder, model_source_hash: str | None) -> None:
     """Notes that a command has begun, with a hash of the file that holds the user's model."""
-    files.write_json(folder.command, {"model_source": model_source_hash, "finished": None})
+    stored_files.write_json(folder.command, {"model_source": model_source_hash, "finished": None})
 
 
 def note_finish(
@@ -65,7 +65,7 @@ def note_finish(
     )
     content = _read(folder)
     content["finished"] = dataclasses.asdict(finished)
-    files.write_json(folder.command, content)
+    stored_files.write_json(folder.command, content)
 
 
 def model_source_hash(folder: RunFolder) -> str | None:
@@ -110,13 +110,13 @@ def _has_whole_weights(folder: RunFolder, settings: TrainSettings, finished: _Fi
         archives.append(folder.best)
     if finished.has_frozen:
         archives.append(folder.frozen.path)
-    return all(files.is_whole(archive) for archive in archives)
+    return all(stored_files.is_whole(archive) for archive in archives)
 
 
 def _read(folder: RunFolder) -> dict[str, Any]:
     if not folder.command.exists():
         return {}
-    return files.read_json(folder.command)
+    return stored_files.read_json(folder.command)
 
 
 def _newest_checkpoint(folder: RunFolder) -> str | None:

@@ -126,7 +126,7 @@ def _call_users_code(
         )
     backbone = load_model.rebuild_layer(run, "backbone")
     head = model_building.head(name, spec, width=backbone.width, function=function)
-    return models.joined(spec.window, backbone, head)
+    return models.join_backbone_and_head(spec.window, backbone, head)
 
 
 def _rebuild_without_code(run: StoredRun, name: str, failure: InputError) -> keras.Model:
@@ -137,7 +137,7 @@ def _rebuild_without_code(run: StoredRun, name: str, failure: InputError) -> ker
     except InputError:
         message = str(failure)
         if was_importable:
-            message += f" If it has moved, mend {storage.shown(run.folder.flags)}."
+            message += f" If it has moved, mend {storage.display_name(run.folder.flags)}."
         raise InputError(message) from None
     if was_importable:
         log.warning(f"{failure} Using the model's stored config instead.")

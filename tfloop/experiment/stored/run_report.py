@@ -11,7 +11,7 @@ from tfloop.experiment.stored import stored_flags
 from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.report import page
 from tfloop.run_dir import time_use
-from tfloop.storage import files
+from tfloop.storage import atomic
 
 # It follows the name of some data, where metrics at the tuned thresholds are optimistic.
 TUNED_HERE = ", on which the thresholds were tuned"
@@ -36,7 +36,7 @@ def render(
         title=run.folder.path.resolve().name,
         records=run.records(),
         settings=stored_flags.for_display(run.settings_by_name()),
-        assessment=evaluation,
+        evaluation=evaluation,
         scored_on=scored_on,
         time_use=time_use.read(run.folder.time_use),
         best=weights_header if is_best else None,
@@ -48,11 +48,11 @@ def write(run: StoredRun, html: str, output: str | os.PathLike[str] | None) -> P
     if output:
         target = os.path.expanduser(output)
         with storage.output(target) as path:
-            files.write_text(path, html)
+            atomic.write_text(path, html)
     else:
-        target = storage.shown(run.folder.report)
+        target = storage.display_name(run.folder.report)
         with run.folder.publishing(run.folder.report):
-            files.write_text(run.folder.report, html)
+            atomic.write_text(run.folder.report, html)
     if storage.is_url(target):
         return target
     return Path(target)

@@ -11,7 +11,7 @@ from tfloop.experiment import user_code
 from tfloop.experiment.settings import TrainSettings
 from tfloop.run_dir.folder import RunFolder
 from tfloop.settings import flagfile, parser
-from tfloop.storage import files
+from tfloop.storage import atomic
 from tfloop.util.model_names import is_on_hub
 
 # The flags that all folds of a cross-validation share are in a file of this name.
@@ -53,7 +53,7 @@ def inherited(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def write(folder: RunFolder, settings: TrainSettings) -> None:
     """Writes a run's flags.cfg."""
-    files.write_text(folder.flags, _HEADER + flagfile.render(to_store(settings)))
+    atomic.write_text(folder.flags, _HEADER + flagfile.render(to_store(settings)))
 
 
 def to_store(settings: TrainSettings) -> dict[str, Any]:

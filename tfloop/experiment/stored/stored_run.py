@@ -14,7 +14,7 @@ from tfloop.experiment.stored import stored_flags
 from tfloop.run_dir import history
 from tfloop.run_dir.description import ModelDescription
 from tfloop.run_dir.folder import RunFolder
-from tfloop.storage import files
+from tfloop.storage import stored_files
 
 if TYPE_CHECKING:
     from tfloop.data.spec import DataSpec
@@ -90,7 +90,7 @@ class StoredRun:
     def class_names(self) -> list[str] | None:
         """Returns the names of the classes, or their numbers; None if only the model can tell."""
         if self.folder.data_spec.exists():
-            return files.read_json(self.folder.data_spec)["classes"]["names"]
+            return stored_files.read_json(self.folder.data_spec)["classes"]["names"]
         num_classes = self.description.task.get("num_classes")
         if not num_classes:
             return None
@@ -115,7 +115,7 @@ class StoredRun:
         """Returns the stored thresholds, if they were tuned for the weights of `step`."""
         if not self.folder.thresholds.exists():
             return None
-        stored = files.read_json(self.folder.thresholds)
+        stored = stored_files.read_json(self.folder.thresholds)
         if stored.get("step") != step:
             return None
         return Thresholds(np.array(stored["thresholds"]), stored["tuned_on"])
@@ -129,6 +129,6 @@ class StoredRun:
         }
         try:
             with self.folder.publishing(self.folder.thresholds):
-                files.write_json(self.folder.thresholds, content)
+                stored_files.write_json(self.folder.thresholds, content)
         except RunError:
             log.warning(f"Cannot store the thresholds in {self.place}.")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tfloop import storage
 from tfloop.data import paths
-from tfloop.errors import InputError, listing, nearest
+from tfloop.errors import InputError, did_you_mean, listing
 from tfloop.experiment import user_code
 from tfloop.experiment.settings import BUILT_IN_MODELS, TrainSettings
 from tfloop.experiment.training.backbone import flag_checks
@@ -41,7 +41,7 @@ def check(settings: TrainSettings) -> None:
     if model and model not in BUILT_IN_MODELS and not user_code.is_code(model):
         raise InputError(
             f"--model must be one of {', '.join(BUILT_IN_MODELS)}, or package.module:function or "
-            f"file.py:function, not {model!r}.{nearest(model, BUILT_IN_MODELS)}"
+            f"file.py:function, not {model!r}.{did_you_mean(model, BUILT_IN_MODELS)}"
         )
 
 

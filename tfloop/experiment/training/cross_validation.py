@@ -14,7 +14,7 @@ from tfloop.experiment.settings import TrainSettings
 from tfloop.experiment.stored import stored_flags
 from tfloop.run_dir import resuming
 from tfloop.settings import flagfile
-from tfloop.storage import files
+from tfloop.storage import atomic
 from tfloop.util.console import say
 from tfloop.util.formats import number
 from tfloop.util.tables import aligned
@@ -117,4 +117,4 @@ def _joined_scores(places: list[str]) -> str:
 
 def _write(target: str, text: str) -> None:
     with storage.output(target) as path:
-        files.write_text(path, text)
+        atomic.write_text(path, text)

@@ -23,7 +23,7 @@ from tfloop.experiment.training.assembly import Parts
 from tfloop.loop.feed_factory import Precomputed
 from tfloop.run_dir.folder import RunFolder
 from tfloop.run_dir.position import Progress
-from tfloop.storage import files
+from tfloop.storage import atomic, stored_files
 from tfloop.tracking.callback import Callback, TrainerView
 from tfloop.util.console import say
 
@@ -72,7 +72,7 @@ class RunFiles(Callback):
         if trainer.is_chief:
             with signals.immediate("while writing the report. The run itself is finished."):
                 self._write_report(valid, progress.best)
-            say(_last_line(progress.best, storage.shown(self._folder.report)))
+            say(_last_line(progress.best, storage.display_name(self._folder.report)))
 
     def _failure(self, progress: Progress) -> str | None:
         """Says why a run that reached its end is of no use, if it is not."""
@@ -127,12 +127,14 @@ class RunFiles(Callback):
         metrics = {**evaluation.evaluate(scores, resamples=0).metrics, "loss": held_out.loss}
         fold_column = [self._settings.flags.fold] * len(scores.ids)
         table = predictions.from_scores(scores, more_columns={"fold": fold_column})
-        with files.replacing(self._folder.path / cross_validation.SCORES_FILE) as file:
+        with atomic.replacing(self._folder.path / cross_validation.SCORES_FILE) as file:
             text = io.TextIOWrapper(file, encoding="utf-8", errors="backslashreplace", newline="")
             table.write_csv(text)
             text.detach()
         defined = {name: value for name, value in metrics.items() if math.isfinite(value)}
-        files.write_json(self._folder.path / cross_validation.METRICS_FILE, {"figures": defined})
+        stored_files.write_json(
+            self._folder.path / cross_validation.METRICS_FILE, {"figures": defined}
+        )
 
     def _write_report(self, valid: ScoresAndLoss | None, best: Mapping[str, Any] | None) -> None:
         run = StoredRun(self._folder)
@@ -145,9 +147,9 @@ class RunFiles(Callback):
         scored_on = "the validation data"
         if details and details.thresholds is not None:
             scored_on += run_report.TUNED_HERE
-        files.write_text(self._folder.report, run_report.render(run, best, details, scored_on))
+        atomic.write_text(self._folder.report, run_report.render(run, best, details, scored_on))
         self._folder.upload()
-        self._folder.uploaded()
+        self._folder.wait_for_uploads()
 
     def _tune_and_evaluate(self, run: StoredRun, scores: Scores, best_step: int) -> Evaluation:
         """Evaluates the validation scores, having tuned and stored thresholds for any classes."""

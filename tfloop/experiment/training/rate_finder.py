@@ -14,7 +14,7 @@ from tfloop.experiment.training.request import TrainingRequest
 from tfloop.metrics.counts import LossByStep
 from tfloop.metrics.variables import summed_on_read
 from tfloop.report import markup, page
-from tfloop.storage import files
+from tfloop.storage import atomic
 from tfloop.tracking.callback import Callback, TrainerView
 from tfloop.util.console import say
 
@@ -48,7 +48,7 @@ def run(
     rates = low * growth ** np.arange(len(losses))
     suggested = suggestion(rates, losses)
     with storage.output(report) as path:
-        files.write_text(path, _page(rates, losses, suggested))
+        atomic.write_text(path, _page(rates, losses, suggested))
     say(f"Tried {len(rates)} rates, from {low:g} to {rates[-1]:.2g}. Plot: {report}")
     if suggested is None:
         raise RunError(

@@ -63,7 +63,7 @@ def open_training_clips(
             return opening.open_with_spec(files, settings, stored_spec, part, labelled=True)
         with_kind = dataclasses.replace(settings, task=label_kind)
         return opening.open_and_infer(
-            files, with_kind, part, labelled=True, window=window, takes=model_input
+            files, with_kind, part, labelled=True, window=window, model_input=model_input
         )
 
     task = request.objects.task
@@ -106,7 +106,7 @@ def warn_if_few(valid: RecordClips) -> None:
     if len(valid) < _LEAST_VALIDATION_CLIPS:
         log.warning(
             f"The validation set has only {len(valid)} clips, too few to pick the best weights by: "
-            f"each clip is {1 / len(valid):.1%} of a figure. Hold out at least "
+            f"each clip is {1 / len(valid):.1%} of a metric. Hold out at least "
             f"{_LEAST_VALIDATION_CLIPS}, or evaluate --weights=last as well."
         )
 

@@ -63,7 +63,7 @@ def copy_weights(model: keras.Model, earlier: StoredRun, class_names: list[str])
             raise InputError(f"{misfit}: {weight.path} is {weight.shape}, not {value.shape}.")
         to_copy.append((weight, value))
 
-    layer_state.restore(model, weights.layer_state, but=fresh_layer)
+    layer_state.restore(model, weights.layer_state, skip=fresh_layer)
     for weight, value in to_copy:
         weight.assign(value)
     layer_state.refresh(model)

@@ -18,7 +18,7 @@ from tfloop.run_dir.description import RunDescription
 from tfloop.run_dir.folder import LostBest, RunFolder, Weights
 from tfloop.run_dir.frozen import LostFrozen
 from tfloop.run_dir.time_use import TimeUse
-from tfloop.storage import files
+from tfloop.storage import stored_files
 from tfloop.tracking.callback import Callback
 
 
@@ -138,7 +138,7 @@ class Checkpointer:
         layer_arrays = layer_state.capture(variables.model)
         if not self._writer:
             return
-        values = variables.first(weights)
+        values = variables.first_replica_values(weights)
         self._writer.add_best(Weights(dict(best), values, layer_arrays))
         if stay_unchanged:
             # In validation, a weight that has a moving average holds that.
@@ -158,7 +158,7 @@ class Checkpointer:
             folder = self._writer.folder
             try:
                 weights = folder.weights("best")
-                if not files.is_whole(folder.best):
+                if not stored_files.is_whole(folder.best):
                     folder.save_best(weights, self._state.frozen())
             except (LostBest, LostFrozen):
                 folder.remove(folder.best)
@@ -171,7 +171,9 @@ class Checkpointer:
         """Raises if a write or an upload has failed, or another job has taken the run."""
         if self._writer:
             self._writer.queue.check()
-            self._writer.folder.uploaded(0)  # It waits for no time, but raises an upload's error.
+            self._writer.folder.wait_for_uploads(
+                0
+            )  # It waits for no time, but raises an upload's error.
 
     def wait_for_disk(self) -> None:
         """Returns, on all workers, once all that was saved is in the chief's folder."""
@@ -184,7 +186,7 @@ class Checkpointer:
             return
 
         def is_uploaded(seconds: float) -> bool:
-            return self._writer is None or self._writer.folder.uploaded(seconds)
+            return self._writer is None or self._writer.folder.wait_for_uploads(seconds)
 
         self.wait_for_disk()
         self._exchange.wait_for_all(is_uploaded)
@@ -217,7 +219,7 @@ class Checkpointer:
         if not restored or not folder.model.exists():
             self._description.model.write(folder.model)
             if self._description.data:
-                files.write_json(folder.data_spec, self._description.data)
+                stored_files.write_json(folder.data_spec, self._description.data)
         folder.frozen.keep(self._state.frozen_arrays())
 
     def _restore(self, folder: RunFolder) -> bool:

@@ -31,14 +31,14 @@ def capture(model: keras.Model) -> dict[str, np.ndarray]:
 
 
 def restore(
-    model: keras.Model, arrays: Mapping[str, np.ndarray], but: keras.Layer | None = None
+    model: keras.Model, arrays: Mapping[str, np.ndarray], skip: keras.Layer | None = None
 ) -> None:
-    """Gives the layers back what `capture` took from them, except for the layer `but`.
+    """Gives the layers back what `capture` took from them, except for the layer `skip`.
 
     Call it before the weights are put in, and `refresh` after.
     """
     for number, layer in enumerate(_layers_with_state(model)):
-        if layer is but:
+        if layer is skip:
             continue
         variables = _under(_prefix(number, "variables"), arrays)
         if variables:

@@ -13,12 +13,12 @@ from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.errors import InputError, log
 from tfloop.loop.state import single_metric
 from tfloop.loop.steps import blocks
-from tfloop.metrics.auc import AUC, figure_names, histogram_of, name_classes
+from tfloop.metrics.auc import AUC, histogram_of, metric_names, name_classes
 from tfloop.metrics.counts import LossByStep, MeanLoss, Sums, ZeroWeights
 from tfloop.metrics.variables import summed_on_read
 from tfloop.tasks import Task, unknown
-from tfloop.tasks.base import Nested
 from tfloop.util.graphs import traced
+from tfloop.util.nested import Nested
 
 # Results that are reported as whole numbers, after all others.
 _COUNTS = ("examples", "tokens")
@@ -142,7 +142,7 @@ class MetricSet:
         if counted is None:
             self._count(replica, task, results, row_mask, counted=None)
             return
-        variables = self._group.own(self._small_variables, replica)
+        variables = self._group.copies_on(self._small_variables, replica)
         old_values = blocks.read_values(variables)
         self._count(replica, task, results, row_mask, counted)
         blocks.restore_unless(counted, variables, old_values)
@@ -155,7 +155,7 @@ class MetricSet:
     def names(self) -> list[str]:
         """Returns the names that `read` would give, without reading any value."""
         self._traced_results.get_concrete_function()
-        exact_names = [name for auc in self._exact_aucs for name in figure_names(auc)]
+        exact_names = [name for auc in self._exact_aucs for name in metric_names(auc)]
         return [name for name in (*self._result_names, *exact_names) if name not in _INTERNAL]
 
     def read(self) -> dict[str, float]:
@@ -207,7 +207,7 @@ class MetricSet:
         known = task.known_labels(results.y)
         if results.weight is not None and task.label_kind and task.ignore_label is None:
             self._zero_weights.update_state(results.weight)
-        y, outputs = task.metric_inputs(unknown.zeroed(results.y, known), results.outputs)
+        y, outputs = task.metric_inputs(unknown.zero_unknown(results.y, known), results.outputs)
 
         mask = row_mask
         if known is not None:

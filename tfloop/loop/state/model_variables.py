@@ -92,7 +92,7 @@ class ModelVariables:
                 self._common_seed_ids.update(map(id, layer.variables))
         self._substituted = False
 
-    def first(self, variables: Sequence[Variable]) -> list[np.ndarray]:
+    def first_replica_values(self, variables: Sequence[Variable]) -> list[np.ndarray]:
         """Returns the first local replica's values, as arrays that later steps do not change."""
         return [self.values.first(variable) for variable in variables]
 
@@ -101,7 +101,7 @@ class ModelVariables:
 
         They follow from `seed`. Without one, the first replica keeps the model's own seeds.
         """
-        local_states = numbered("seeds", self.first(self.seeds))
+        local_states = numbered("seeds", self.first_replica_values(self.seeds))
         chiefs_states = members("seeds", self.group.exchange.arrays_from_chief(local_states))
         for number, (variable, state) in enumerate(zip(self.seeds, chiefs_states)):
             if seed is not None:

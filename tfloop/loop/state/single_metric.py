@@ -11,8 +11,8 @@ from tfloop.data.batch import map_present
 from tfloop.errors import InputError
 from tfloop.loop.steps import xla_ops
 from tfloop.tasks import Task
-from tfloop.tasks.base import Nested
 from tfloop.util.graphs import has_fixed_shapes, ops_of, traced
+from tfloop.util.nested import Nested
 
 
 def update(

@@ -17,7 +17,7 @@ from tfloop.data.batch import Batch, as_current_batch, map_present
 from tfloop.data.feeds.feed import Feed
 from tfloop.errors import InputError
 from tfloop.tasks import Task
-from tfloop.tasks.base import Nested
+from tfloop.util.nested import Nested
 
 # Takes an iterator and the most batches to take from it. Returns the numbers of a `BlockReport`.
 CompiledBlock = Callable[[tf.data.Iterator, np.int32], tf.Tensor]
@@ -72,7 +72,7 @@ def call(group: ReplicaGroup, feed: Feed, function: Callable[[], Nested]) -> Nes
         try:
             return map_present(lambda tensor: tensor.numpy(), function())
         except tf.errors.OpError as error:
-            feed.raise_own_error()
+            feed.raise_python_error()
             bad_data = isinstance(error, tf.errors.InvalidArgumentError | tf.errors.DataLossError)
             if not bad_data or "IteratorGetNext" not in error.message:
                 raise

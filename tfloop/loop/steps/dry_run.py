@@ -16,8 +16,8 @@ from tfloop.loop.steps import xla_ops
 from tfloop.loop.steps.blocks import forward, only_batch_size_varies
 from tfloop.loop.steps.gradient_sums import bucket_count
 from tfloop.tasks import Task
-from tfloop.tasks.base import Nested
 from tfloop.util.graphs import ops_of
+from tfloop.util.nested import Nested
 
 
 @dataclasses.dataclass(frozen=True)

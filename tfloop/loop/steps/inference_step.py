@@ -15,8 +15,8 @@ from tfloop.loop.steps.blocks import forward
 from tfloop.loop.steps.window_pooling import WindowPooling
 from tfloop.loop.timing.speed import StepsPerLoop
 from tfloop.tasks import Task
-from tfloop.tasks.base import Nested
 from tfloop.util.graphs import traced
+from tfloop.util.nested import Nested
 
 # Stands for the clip of a row that ends none.
 NO_CLIP = -1

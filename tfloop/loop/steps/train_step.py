@@ -16,8 +16,8 @@ from tfloop.loop.steps.dry_run import Compilation
 from tfloop.loop.steps.gradient_sums import GradientSums
 from tfloop.loop.timing.speed import ReductionClock, StepsPerLoop
 from tfloop.tasks import MultiTask, Task, multi
-from tfloop.tasks.base import Nested
 from tfloop.util.graphs import traced
+from tfloop.util.nested import Nested
 
 # The sums are packed into vectors wherever they are to be added up, over replicas or batches.
 Sums: TypeAlias = GradientSums | list[tf.Tensor]
@@ -101,7 +101,7 @@ class TrainBlock:
         Returns:
             What the batch adds to the step, and what the metrics need of it.
         """
-        statistics = self._group.own(self._state.variables.unsynchronized, replica)
+        statistics = self._group.copies_on(self._state.variables.unsynchronized, replica)
         old_statistics = blocks.read_values(statistics)
         sources = [weight.value for weight in self._weights]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -149,7 +149,9 @@ class TrainBlock:
         if results is not None:
             counted = step_ok if real is None else step_ok & real
             self._state.metrics.update(replica, self._task, results, counted=counted)
-        blocks.restore_unless(step_ok, self._group.own(self._guarded, replica), guarded_values)
+        blocks.restore_unless(
+            step_ok, self._group.copies_on(self._guarded, replica), guarded_values
+        )
 
     def apply(self, replica: int, total: Sums) -> tf.Tensor:
         """Applies the update rule to the sums of all replicas. Returns whether it took the step."""
@@ -160,7 +162,7 @@ class TrainBlock:
 
     def _read_guarded(self, replica: int) -> list[tf.Tensor]:
         """Returns the values that `conclude` puts back if the coming step is bad."""
-        return blocks.read_values(self._group.own(self._guarded, replica))
+        return blocks.read_values(self._group.copies_on(self._guarded, replica))
 
     def _loss_weight(self, batch: Batch) -> Nested:
         """Returns the examples' weights in the loss, balanced between the heads of a `MultiTask`.
@@ -175,7 +177,7 @@ class TrainBlock:
                 return counts
             return self._group.all_sum(tf.where(batch.real, counts, 0.0))
 
-        return multi.balanced(self._task, batch.y, batch.weight, sum_over_replicas)
+        return multi.balanced_weights(self._task, batch.y, batch.weight, sum_over_replicas)
 
     def _penalty(self) -> tf.Tensor | int:
         """Returns the sum of the losses that layers add, such as those of regularizers."""
@@ -194,7 +196,7 @@ class TrainBlock:
 
     def _faults(self, replica: int, loss: tf.Tensor) -> tf.Tensor:
         """Returns 1.0 if the loss or one of the layers' statistics is not finite, and else 0.0."""
-        values = [loss, *self._group.own(self._state.variables.statistics, replica)]
+        values = [loss, *self._group.copies_on(self._state.variables.statistics, replica)]
         vectors = [tf.reshape(tf.cast(value, tf.float32), [-1]) for value in values]
         all_finite = tf.reduce_all(tf.math.is_finite(tf.concat(vectors, axis=0)))
         return tf.cast(~all_finite, tf.float32)

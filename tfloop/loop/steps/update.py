@@ -54,7 +54,7 @@ def apply(
         tf.cast(gradient * factor, weight.dtype)
         for gradient, weight in zip(total.gradients, weights)
     ]
-    copies_of = functools.partial(state.group.own, replica=replica)
+    copies_of = functools.partial(state.group.copies_on, replica=replica)
     parts = state.stages.parts(weights)
     rate = local_optimizer.step(state.optimizer, weights, gradients, parts, copies_of, step_ok)
 

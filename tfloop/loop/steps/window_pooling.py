@@ -4,9 +4,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.clips import pooling
 from tfloop.errors import InputError
 from tfloop.tasks import Task
-from tfloop.tasks.base import Nested
+from tfloop.util.nested import Nested
 
 # A tally is a float64 row that sums up some windows of one clip. It holds their pooled scores, and
 # then these two columns: their summed loss, and how many they are.
@@ -25,7 +26,7 @@ class WindowPooling:
         group: The replicas.
         task: Turns outputs into the scores that are pooled, and back.
         outputs: The model's outputs as traced in a dry run, for their shape.
-        mode: "mean" or "max".
+        mode: The value of `--pooling`.
     """
 
     def __init__(self, group: ReplicaGroup, task: Task, outputs: Nested, mode: str) -> None:
@@ -36,7 +37,7 @@ class WindowPooling:
             )
         self._group = group
         self._task = task
-        self._mode = mode
+        self._takes_maximum = pooling.BY_NAME[mode].takes_maximum
         width = outputs.shape[1] if outputs.shape.rank > 1 else 1
         self._unfinished = group.local_variable(tf.zeros([width + _EXTRA_COLUMNS], tf.float64))
 
@@ -71,7 +72,7 @@ class WindowPooling:
         clip_scores = tallies[:, :_LOSS]
         loss_sums = tallies[:, _LOSS]
         windows = tallies[:, _WINDOWS:]
-        if self._mode != "max":
+        if not self._takes_maximum:
             clip_scores = clip_scores / windows
         clip_scores = self._task.finish_pooling(clip_scores)
         pooled = tf.cast(self._task.from_scores(clip_scores), outputs.dtype)
@@ -91,7 +92,7 @@ class WindowPooling:
         clip_of_row = tf.concat([np.zeros(1, np.int64), clip_of_window], axis=0)
         most_clips = tf.shape(rows)[0]
         tallies = tf.math.unsorted_segment_sum(rows, clip_of_row, most_clips)
-        if self._mode == "max":
+        if self._takes_maximum:
             # A row of no windows stands for nothing, not for zeros.
             present = tf.where(rows[:, _WINDOWS:] > 0, rows, np.float64("-inf"))
             maxima = tf.math.unsorted_segment_max(present, clip_of_row, most_clips)

@@ -71,7 +71,7 @@ def _ranking_section(evaluation: Evaluation, plots: ModuleType | None) -> Html:
     """Returns the section with the ROC curve, the precision-recall curve and a histogram."""
     if plots is None:
         return Html()
-    traced = curves.trace(evaluation.scored)
+    traced = curves.trace(evaluation.scores)
     if traced is None:
         return Html()
     cards = [
@@ -88,14 +88,14 @@ def _histogram(evaluation: Evaluation, plots: ModuleType) -> Html:
         precisions = np.array([row["auc_pr"] for row in evaluation.per_class])
         image = plots.histogram(precisions, "average precision", "classes")
         return markup.plot("Classes by average precision", image)
-    probabilities = evaluation.scored.probabilities[:, :1].ravel()
+    probabilities = evaluation.scores.probabilities[:, :1].ravel()
     image = plots.histogram(probabilities, "probability", "clips")
     return markup.plot("Clips by probability", image)
 
 
 def _errors_section(evaluation: Evaluation) -> Html:
     """Returns the section on which classes and which clips the model gets wrong."""
-    scores = evaluation.scored
+    scores = evaluation.scores
     # Each inner list holds the cards that stand side by side.
     if scores.kind == label_kinds.BINARY:
         layout = [[_confusion_matrix(scores), _misses(scores)], [_false_alarms(scores)]]
@@ -116,15 +116,15 @@ def _errors_section(evaluation: Evaluation) -> Html:
 
 def _classes_section(evaluation: Evaluation) -> Html:
     """Returns the section with every class's metrics."""
-    rule = "by arg-max" if evaluation.scored.kind.exclusive else "at probabilities above 0.5"
+    rule = "by arg-max" if evaluation.scores.kind.exclusive else "at probabilities above 0.5"
     note = (
-        f"Precision, recall and F1 are taken {rule}. A dash marks a figure that is undefined; "
+        f"Precision, recall and F1 are taken {rule}. A dash marks a metric that is undefined; "
         "the macro means leave it out."
     )
     if evaluation.thresholds is not None:
-        note += " Tuned figures are taken at each class's own threshold."
+        note += " Tuned metrics are taken at each class's own threshold."
     table = _class_table(evaluation.per_class, keys=list(evaluation.per_class[0]))
-    return markup.section("Classes", markup.card("Figures for each class", table, note))
+    return markup.section("Classes", markup.card("Metrics for each class", table, note))
 
 
 def _class_table(rows: list[ClassRow], keys: list[str]) -> Html:
@@ -164,9 +164,9 @@ def _confusion_matrix(scores: Scores) -> Html:
 
 def _confused_pairs(evaluation: Evaluation) -> Html:
     """Returns a card with the classes that are most often taken for another."""
-    names = evaluation.scored.classes
+    names = evaluation.scores.classes
     rows = []
-    for confusion in mistakes.confused_pairs(evaluation.scored, LISTED_ROWS):
+    for confusion in mistakes.confused_pairs(evaluation.scores, LISTED_ROWS):
         support = evaluation.per_class[confusion.true]["support"]
         clips = f"{confusion.clips:,} of {support:,}"
         rows.append([names[confusion.true], names[confusion.predicted], clips])

@@ -22,10 +22,10 @@ class ValuePresenter(Presenter):
     means = "Means"
 
     def sections(self, evaluation: Evaluation, plots: ModuleType | None) -> list[Html]:
-        outputs = outputs_of(evaluation.scored)
+        outputs = outputs_of(evaluation.scores)
         scatter_plots = []
         if plots is not None:
-            scatter_plots = _scatter_plots(evaluation.scored.classes, outputs, plots)
+            scatter_plots = _scatter_plots(evaluation.scores.classes, outputs, plots)
         tables = [_largest_errors(evaluation, outputs), _metrics_by_output(evaluation)]
         return [
             markup.section("Predicted against true", markup.grid("plots", scatter_plots)),
@@ -59,7 +59,7 @@ def _largest_errors(evaluation: Evaluation, outputs: Sequence[Output]) -> Html:
         sizes = np.abs(output.predicted - output.truth) / (row["rmse"] or 1)
         for place in np.argsort(-sizes)[:LISTED_ROWS]:
             cells = [
-                evaluation.scored.ids[clips[place]],
+                evaluation.scores.ids[clips[place]],
                 row["class"],
                 number(output.truth[place]),
                 number(output.predicted[place]),
@@ -78,4 +78,4 @@ def _metrics_by_output(evaluation: Evaluation) -> Html:
         metrics = [number(row[name]) for name in METRICS]
         rows.append([row["class"], number(row["support"]), *metrics])
     table = markup.table(["Output", "Clips", "MAE", "RMSE", "R²"], rows)
-    return markup.card("Figures for each output", table)
+    return markup.card("Metrics for each output", table)

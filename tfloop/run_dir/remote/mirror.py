@@ -15,7 +15,7 @@ from tfloop import storage
 from tfloop.errors import InputError, RunError, log
 from tfloop.run_dir.remote.lease import Lease
 from tfloop.run_dir.remote.uploads import CopyVersion, Synced, Uploads
-from tfloop.storage import files
+from tfloop.storage import atomic
 from tfloop.util.pools import Pool
 
 _CHECKPOINT = re.compile(r"checkpoints/(step|epoch)-\d+\.npz")
@@ -222,7 +222,7 @@ class Mirror:
         name = self._name_of_entry(entry)
         path = self.path / name
         try:
-            with files.replacing(path) as file:
+            with atomic.replacing(path) as file:
                 if even_checkpoint or not _CHECKPOINT.fullmatch(name):
                     storage.download(entry, file)
             self._synced[name] = Synced(entry, CopyVersion.of(path))

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tfloop import storage
 from tfloop.errors import InputError, RunError
 from tfloop.run_dir.remote.lease import Lease
-from tfloop.storage import files
+from tfloop.storage import atomic
 
 _STEP_PREFIX = "checkpoints/step-"
 _EPOCH_PREFIX = "checkpoints/epoch-"
@@ -100,7 +100,7 @@ class Uploads:
         `removed` names the files whose objects are to be deleted.
         """
         self.check()
-        with files.writing(self._path):
+        with atomic.writing(self._path):
             snapshot = self._take_snapshot(removed)
         with self._condition:
             # The first is never replaced. So a new run's first checkpoint arrives before a history
@@ -156,7 +156,7 @@ class Uploads:
         for folder, _, file_names in os.walk(self._path):
             for file_name in file_names:
                 path = Path(folder, file_name)
-                if path.is_file() and file_name != ".lock" and path.suffix != files.PARTIAL:
+                if path.is_file() and file_name != ".lock" and path.suffix != atomic.PARTIAL:
                     yield path.relative_to(self._path).as_posix()
 
     def _bucket_has(self, name: str, version: CopyVersion) -> bool:

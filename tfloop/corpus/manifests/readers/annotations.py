@@ -9,7 +9,7 @@ from tfloop.corpus.manifests.readers.reader import Reader
 from tfloop.corpus.manifests.table import RECORDING_COLUMN, Table, TableKind, heading
 from tfloop.corpus.settings import ManifestSettings
 from tfloop.errors import InputError, listing
-from tfloop.storage.text import csv_text
+from tfloop.storage.text import escape_formula
 
 # Where a table's name may leave its recording's: 'a.Table.1.selections' may be about 'a', but
 # 'a.2' is not.
@@ -96,7 +96,7 @@ def add_recording_column(table: Table, recordings: Sequence[str]) -> None:
 
 def _unescaped(cell: str) -> str:
     """Removes the apostrophe that `predict` puts before what looks like a formula."""
-    if cell.startswith("'") and csv_text(cell[1:]) == cell:
+    if cell.startswith("'") and escape_formula(cell[1:]) == cell:
         return cell[1:]
     return cell
 

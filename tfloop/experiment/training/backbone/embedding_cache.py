@@ -20,7 +20,7 @@ from tfloop.audio.backbones.backbone import Backbone
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import cache
-from tfloop.data.clips import windows
+from tfloop.data.clips import pooling, windows
 from tfloop.data.clips.clips import RecordClips
 from tfloop.data.clips.embedded import EmbeddedClips
 from tfloop.data.tfrecords import ClipSource
@@ -28,7 +28,7 @@ from tfloop.errors import InputError
 from tfloop.experiment.predictor import Predictor
 from tfloop.loop.saving.run_description import config_of
 from tfloop.loop.state import layer_state
-from tfloop.storage import files
+from tfloop.storage import atomic, stored_files
 from tfloop.tasks import Task
 from tfloop.util.content_hashes import content_hash
 from tfloop.util.progress import progress_bar
@@ -83,7 +83,8 @@ class EmbeddingCache:
         embedded = clips
         if superset and superset.index is clips.index:
             embedded = superset
-        every_window = purpose == "training" or embedded.spec.pooling != "center"
+        center_only = pooling.BY_NAME[embedded.spec.pooling].center_only
+        every_window = purpose == "training" or not center_only
         clip_of_window = _clip_of_each_window(embedded, every_window)
         part_size = max(_LEAST_WINDOWS, math.ceil(len(clip_of_window) / _MOST_PARTS))
         first_clips = np.unique(clip_of_window[::part_size]).tolist()
@@ -121,8 +122,8 @@ class EmbeddingCache:
     ) -> None:
         """Runs the backbone over the clips, and writes their rows to `path` as they come."""
         done = 0
-        with files.replacing(path) as file:
-            files.begin_array(file, shape, np.float32)
+        with atomic.replacing(path) as file:
+            stored_files.begin_array(file, shape, np.float32)
             for rows in self._run_backbone(clips, every_window):
                 # NaN in the audio itself shows in the peak, and is not the backbone's fault.
                 failed = np.isfinite(rows[:, -1]) & ~np.isfinite(rows).all(axis=1)
@@ -138,7 +139,7 @@ class EmbeddingCache:
                 advance(len(rows))
 
     def _run_backbone(self, clips: RecordClips, every_window: bool) -> Iterator[np.ndarray]:
-        batch_size = self._backbone.rows_at_once(clips.spec.window) * self._group.replicas
+        batch_size = self._backbone.windows_at_once(clips.spec.window) * self._group.replicas
         source = ClipSource(clips, pooled=not every_window)
         feed = self._predictor.feed("predict", source, batch_size)
         try:

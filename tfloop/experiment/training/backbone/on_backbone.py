@@ -101,7 +101,7 @@ class OnBackbone(Approach):
         return load_model.rebuild_layer(run, "head")
 
     def whole_model(self, classifier: keras.Model, spec: DataSpec) -> keras.Model:
-        return models.joined(spec.window, self._backbone, classifier)
+        return models.join_backbone_and_head(spec.window, self._backbone, classifier)
 
     def fit_data(
         self,
@@ -198,7 +198,7 @@ class OnBackbone(Approach):
         usual = defaults.usual_batch_size(len(train))
         if uses_cache:
             return usual
-        fitting = self._backbone.rows_at_once(train.spec.window)
+        fitting = self._backbone.windows_at_once(train.spec.window)
         return min(usual, max(fitting, _LEAST_BATCH_SIZE))
 
     def _embed_a_sample(self, group: ReplicaGroup, train: RecordClips) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy.typing as npt
 
 from tfloop.errors import InputError
 from tfloop.storage.atomic import replacing, write_text
-from tfloop.storage.scratch import shown
+from tfloop.storage.scratch import display_name
 
 # The number of the format that this version writes. It reads all earlier ones too.
 FORMAT = 3
@@ -47,7 +47,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {shown(path)}: {cause}.") from error
+        raise InputError(f"Cannot read {display_name(path)}: {cause}.") from error
     _pop_format(content, path)
     return content
 
@@ -86,7 +86,7 @@ def read_archive(path: Path) -> Archive:
     except InputError:
         raise
     except Exception as error:  # Damage shows as nearly any error of zipfile, json or NumPy.
-        raise Damaged(f"{shown(path)} is damaged ({error})") from error
+        raise Damaged(f"{display_name(path)} is damaged ({error})") from error
 
 
 def _read_arrays(archive: zipfile.ZipFile) -> dict[str, np.ndarray]:
@@ -126,4 +126,6 @@ def _pop_format(content: dict[str, Any], path: Path) -> None:
     """Takes the format's number out of `content`, and raises if it is too new to be read."""
     number = content.pop("format", FORMAT)
     if number > FORMAT:
-        raise InputError(f"{shown(path)} has format {number}, from a newer tfloop. Upgrade tfloop.")
+        raise InputError(
+            f"{display_name(path)} has format {number}, from a newer tfloop. Upgrade tfloop."
+        )
