@@ -61,7 +61,7 @@ def run(
         commands = importlib.import_module("tfloop.cli.commands")
         getattr(commands, command_name)(settings)
 
-    _exit(_exit_status_of(command))
+    _end_process(_exit_status_of(command))
 
 
 def _exit_status_of(command: Callable[[], None]) -> int:
@@ -89,7 +89,7 @@ def _exit_status_of(command: Callable[[], None]) -> int:
     return _DONE
 
 
-def _exit(status: int) -> NoReturn:
+def _end_process(status: int) -> NoReturn:
     """Ends the process for certain, since a job that hangs at its exit would keep its GPUs."""
 
     def set_deadlines() -> None:
