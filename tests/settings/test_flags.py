@@ -76,6 +76,7 @@ def test_variables_homes_and_nested_files(tmp_path, monkeypatch):
         ("--epochs", "needs a value"),
         ("--epochs=3 --seed=1", "two flags"),
         ('--model="small', "never closed"),
+        ('--train_files=a, "b', "never closed"),
         ("--model=$NO_SUCH_VARIABLE", r"\$NO_SUCH_VARIABLE is not set"),
         ("--bach_size=3", "Did you mean --batch_size"),
         ("--learning_rate=0,001", "a number"),

@@ -11,6 +11,8 @@ from tfloop.storage.text import read_text
 TEXTS = {
     "one letter": "a",
     "short": "café\n",
+    "stray control characters": "dog\ncat\nbi\x1brd\x01\n",
+    "separated by a control character": "dog\x1fcat\n" * 500,
     "ends on an accent": "dog\ncafé",
     "a lone accent far in": "a.wav,dog\n" * 50_000 + "b.wav,café\n",
     "a lone accent in the last byte": "a.wav,dog\n" * 50_000 + "b.wav,café",

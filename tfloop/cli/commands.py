@@ -64,13 +64,14 @@ def evaluate(settings: EvaluateSettings) -> None:
     from tfloop.experiment.stored.run_report import TUNED_HERE
     from tfloop.report import tables
 
+    evaluating.check_outputs(settings)
     with _stdout_kept_clean():
         predictor = _load_predictor(settings)
         result = evaluating.evaluate(predictor, settings)
     if settings.json:
         print(stored_files.strict_json(result))
-    elif result.evaluation:
-        print(tables.summary_text(result.evaluation))
+    elif result.assessment:
+        print(tables.summary_text(result.assessment))
     else:
         print(tables.metrics_text(result))
 

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tfloop.errors import InputError
-from tfloop.keras_internals.layers import layers_of, with_attributes
+from tfloop.keras_internals.layers import layers_of, temporary_attributes
 from tfloop.tasks import Task
 
 _CLASSIFYING_LAYERS = (
@@ -41,7 +41,7 @@ class ClassifierInputs(Task):
             for layer in layers_of(model):
                 if isinstance(layer, _CLASSIFYING_LAYERS):
                     watched_call = functools.partial(watched, layer.call)
-                    stack.enter_context(with_attributes(layer, call=watched_call))
+                    stack.enter_context(temporary_attributes(layer, call=watched_call))
             self._task.forward(model, x, training)
         if not inputs_seen:
             raise InputError(

@@ -1,6 +1,7 @@
 """`Predictor`: a trained model on its devices, with all that is needed to score data with it."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,6 @@ import tensorflow as tf
 from tfloop import label_kinds
 from tfloop.analysis.disk_matrix import DiskMatrix
 from tfloop.analysis.scores import Scores
-from tfloop.audio.backbones.backbone import backbone_of
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.feeds.feed import Feed, LoaderFeed
 from tfloop.data.spec import DataSpec
@@ -20,7 +20,7 @@ from tfloop.experiment.classifier_inputs import ClassifierInputs
 from tfloop.label_kinds import LabelKind
 from tfloop.loop import out_of_memory
 from tfloop.loop.evaluator import Evaluator
-from tfloop.loop.feed_factory import FeedFactory, Precomputed
+from tfloop.loop.feed_factory import FeedFactory
 from tfloop.loop.steps.inference_step import Rows
 from tfloop.metrics.shapes import positives
 from tfloop.run_dir.folder import RunFolder
@@ -64,8 +64,7 @@ class Predictor:
         self.model = model
         self.task = task
         self.spec = spec
-        self._group = group
-        self._folder = folder
+        self.group = group
         self._tf32 = tf32
         self._evaluator = Evaluator(group, model, task, tf32=tf32)
         self._feeds = FeedFactory(group, model, task, seed=None, folder=folder)
@@ -89,10 +88,6 @@ class Predictor:
 
     def feed(self, use: str, data: Any, batch_size: int) -> Feed:
         """Makes a feed of any data that a `Trainer` takes. `use` is "evaluate" or "predict"."""
-        backbone = backbone_of(self.model)
-        if self.spec and backbone and not isinstance(data, Precomputed):
-            most_windows = backbone.windows_at_once(self.spec.window) * self._group.replicas
-            batch_size = min(batch_size, most_windows)
         return self._feeds.feed(use, data, batch_size)
 
     def outputs(
@@ -129,10 +124,10 @@ class Predictor:
 
     def embedder(self) -> "Predictor":
         """Returns a predictor whose outputs are what this model's classifying layer takes."""
-        task = ClassifierInputs(self.task)
-        return Predictor(
-            self.model, task, self._group, spec=self.spec, folder=self._folder, tf32=self._tf32
-        )
+        embedder = copy.copy(self)
+        embedder.task = ClassifierInputs(self.task)
+        embedder._evaluator = Evaluator(self.group, self.model, embedder.task, tf32=self._tf32)
+        return embedder
 
     def weights(self) -> list[np.ndarray]:
         """Returns the values of the model's weights."""

@@ -130,6 +130,7 @@ class Run:
         from tfloop.experiment.inference import evaluating
 
         settings = self._parse(EvaluateSettings, data, flags)
+        evaluating.check_outputs(settings)
         return evaluating.evaluate(self._load_predictor(settings), settings, _unless_paths(data))
 
     def predict(self, data: Any, **flags: Unpack[PredictKeywords]) -> "Predictions":

@@ -52,7 +52,7 @@ def spatial_noise_shape(
 
 
 @contextlib.contextmanager
-def with_attributes(owner: object, **attributes: Any) -> Iterator[None]:
+def temporary_attributes(owner: object, **attributes: Any) -> Iterator[None]:
     """Sets attributes of a layer or variable for a while, unseen by Keras's tracking."""
     current = vars(owner)
     before = {name: current[name] for name in attributes if name in current}
@@ -74,7 +74,7 @@ def not_trainable(layers: Sequence[keras.Layer]) -> Iterator[None]:
     weights = [weight for layer in layers for weight in own_trainable_weights(layer)]
     with contextlib.ExitStack() as stack:
         for part in (*layers, *weights):
-            stack.enter_context(with_attributes(part, _trainable=False))
+            stack.enter_context(temporary_attributes(part, _trainable=False))
         yield
 
 
@@ -82,4 +82,4 @@ def synchronized_by(
     layer: keras.layers.BatchNormalization, moments: Moments
 ) -> contextlib.AbstractContextManager[None]:
     """Makes a layer a synchronized one for a while, whose batch statistics `moments` computes."""
-    return with_attributes(layer, _moments=moments, synchronized=True)
+    return temporary_attributes(layer, _moments=moments, synchronized=True)

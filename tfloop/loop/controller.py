@@ -178,7 +178,7 @@ class Controller:
                 "than a batch with drop_remainder, or a generator that can be read only once?"
             )
         row = self._training_log.epoch_row(self._status)
-        self._display.training(row, progress.epoch_steps, last=True)
+        self._display.show_training(row, progress.epoch_steps, last=True)
         self._training_log.advise(row, self._display)
         if self._validator:
             row.update(self._validate(self._validator))
@@ -371,7 +371,7 @@ class Controller:
         progress.rows += 1
         self._checkpointer.add_row(record)
         if event == "train":
-            self._display.training(record, progress.epoch_steps)
+            self._display.show_training(record, progress.epoch_steps)
         else:
             is_best = self._validator is not None and self._best.is_at_this_step
             self._display.summary(record, is_best=is_best)

@@ -162,8 +162,7 @@ def _take_quoted_part(text: str) -> tuple[_Part, str]:
     quote = text.lstrip()[0]
     closer = _CLOSING_QUOTES[quote]
     doubled = closer * 2  # Inside the quotes, this stands for one.
-    # The dot is the opening quote. If that is never closed, a space before it serves as the opener.
-    pattern = rf"\s*.(?P<inside>(?:[^{closer}]|{doubled})*){closer}(?P<rest>.*)"
+    pattern = rf"\s*{quote}(?P<inside>(?:[^{closer}]|{doubled})*){closer}(?P<rest>.*)"
     match = re.match(pattern, text)
     if not match:
         raise InputError(f"the quote in {text!r} is never closed.")

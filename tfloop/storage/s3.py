@@ -90,6 +90,10 @@ class S3(Store):
                 return entries
             query["ContinuationToken"] = page["NextContinuationToken"]
 
+    def delete(self, address: Address) -> None:
+        # The `rm_file` of older s3fs does not say that the requester pays.
+        self._call_api(address, "delete_object", Key=address.key)
+
     def put_in_parts(self, address: Address, path: Path, size: int) -> None:
         answer = self._call_api(address, "create_multipart_upload", Key=address.key)
         upload_id = answer["UploadId"]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Larger files travel in parts of this size, so that a failure costs only one part.
+# Larger files travel in parts of this size. A failed download or upload to S3 then costs one part.
 PART_BYTES = 16 << 20
 _SLOWEST_BYTES_PER_SECOND = 20_000
 _SHORTEST_SILENCE_SECONDS = 1.0

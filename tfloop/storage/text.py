@@ -24,6 +24,8 @@ _ENCODINGS = (
 )
 _BYTE_ORDER_MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"  # Ctrl-Z.
+_CONTROLS = bytes(code for code in range(1, 32) if chr(code) not in "\t\n\r") + b"\x7f"
+_CONTROLS_TO_TABS = bytes.maketrans(_CONTROLS, b"\t" * len(_CONTROLS))
 _REPEATED_BYTES = 64
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -58,8 +60,8 @@ def _decode(content: bytes) -> str | None:
     """Returns the bytes as text, or None if they are in none of the encodings that are read."""
     import chardet  # Commands that read no text, such as --help, need not wait for it.
 
-    # To chardet, a Ctrl-Z makes a short file binary.
-    sample = content.replace(_DOS_END_OF_FILE.encode(), b" ")
+    # To chardet, a stray control character such as Ctrl-Z makes a short file binary.
+    sample = content.translate(_CONTROLS_TO_TABS)
     # It needs ten bytes to see UTF-16, and takes an accent in the last byte for UTF-8 that was cut
     # off. So the file is followed by its own start.
     sample += bytes(itertools.islice(itertools.cycle(sample), _REPEATED_BYTES))

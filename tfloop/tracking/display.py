@@ -62,7 +62,7 @@ class Display:
         """Moves the bar to `step` steps of the epoch. Its metrics stay those of the last log."""
         self._move_bar(step, self._epoch_steps, seconds_per_step, self._last_metrics)
 
-    def training(self, record: Mapping[str, Any], step: int, *, last: bool = False) -> None:
+    def show_training(self, record: Mapping[str, Any], step: int, *, last: bool = False) -> None:
         """Shows the running metrics of training, in the bar or else as a line.
 
         Args:

@@ -16,8 +16,8 @@ class ReduceOnPlateau(Callback):
 
     Args:
         factor: What the rate is multiplied by at each cut. It lies between 0 and 1.
-        patience: How many validations in a row without a new best lead to a cut. As many more lead
-            to the next one.
+        patience: How many validations in a row without a gain of the trainer's `min_delta` lead to
+            a cut. As many more lead to the next one.
         min_rate: The lowest rate that a cut may leave.
     """
 

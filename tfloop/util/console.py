@@ -8,9 +8,9 @@ _verbose = contextvars.ContextVar("verbose", default=True)
 
 
 @contextlib.contextmanager
-def verbosity(verbose: int) -> Iterator[None]:
-    """Silences `say` and the progress bars for a while, if `verbose` is 0. Warnings still show."""
-    token = _verbose.set(bool(verbose))
+def verbosity(verbose: bool) -> Iterator[None]:
+    """Silences `say` and the progress bars for a while, if `verbose` is false. Warnings still show."""
+    token = _verbose.set(verbose)
     try:
         yield
     finally:

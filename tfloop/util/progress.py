@@ -29,7 +29,7 @@ def progress_bar(
     """
     count = "{n:,.0f} " + what
     if total:
-        count = "{n:,.0f} of {total:,.0f} " + what
+        count = "{n:,.0f} of " + f"{total * scale:,.0f} {what}"
     if sys.stderr.isatty():
         stream: object = sys.stderr
         seconds = _SECONDS_BETWEEN_BARS

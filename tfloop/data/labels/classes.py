@@ -60,7 +60,7 @@ class Classes:
         Returns:
             The labels of all records, and the numbers of the records that are worth keeping.
         """
-        in_rows = self.format in label_formats.ROW_FORMATS
+        in_rows = self.format in label_formats.PER_CLASS_FORMATS
         unmarked, marks = unknown.take_out_marks(labels, self.ignore_label, in_rows=in_rows)
         # A binary task drops its negative class, but has not thereby chosen among the classes.
         has_chosen = DROPPED in self.targets and self.kind != label_kinds.BINARY
@@ -125,7 +125,7 @@ def decide(
         training: The numbers of the training records. Only they count towards --top_labels.
     """
     label_format = label_formats.choose(labels, settings)
-    in_rows = label_format in label_formats.ROW_FORMATS
+    in_rows = label_format in label_formats.PER_CLASS_FORMATS
     unmarked, marks = unknown.take_out_marks(labels, settings.ignore_label, in_rows=in_rows)
     one_label_each = bool(np.all(labels.counts == 1))
     stored_names = class_names.of_stored_classes(

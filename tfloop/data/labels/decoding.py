@@ -34,13 +34,13 @@ def decode(
     """
     if stored.type and (label_format == label_formats.TEXT) != stored.is_text:
         raise InputError(f"{where(0)}: the labels are a {stored.type}, unlike the training data's.")
-    if label_format in label_formats.ROW_FORMATS:
+    if label_format in label_formats.PER_CLASS_FORMATS:
         _check_row_lengths(stored, len(names), where)
         if mask is not None:
             # What a mask hides may be anything, so it is taken out before the values are checked.
             unchecked = _rows_as_matrix(stored, len(names))
             hidden = unknown.unknown_cells(unchecked, marks, mask, where)
-            stored = stored.zeroed_at(unchecked.shares_cell_with(hidden))
+            stored = stored.zeroed_at(unchecked.entries_also_in(hidden))
         _check_row_values(stored, label_format, where)
         labels = _rows_as_matrix(stored, len(names))
     elif label_format == label_formats.TEXT:

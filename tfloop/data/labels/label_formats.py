@@ -13,7 +13,7 @@ INDEX = "index"  # A list of the numbers of the classes that are present.
 TEXT = "text"  # A list of their names.
 MULTI_HOT = "multi_hot"  # A row with a value from 0 to 1 for every class.
 VALUES = "values"  # A row with a measured value for every output.
-ROW_FORMATS = (MULTI_HOT, VALUES)
+PER_CLASS_FORMATS = (MULTI_HOT, VALUES)
 
 _HIGHEST_SOFT_LABEL = 1.001  # With room for rounding.
 # Floats that are all at least this are no class indices, which would begin near 0.

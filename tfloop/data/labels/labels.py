@@ -60,14 +60,14 @@ class Labels:
         """Returns a matrix of just the entries that a mask picks, with none marked as unknown."""
         return Labels(self.shape, self.rows[entries], self.columns[entries], self.values[entries])
 
-    def shares_cell_with(self, other: "Labels") -> np.ndarray:
+    def entries_also_in(self, other: "Labels") -> np.ndarray:
         """Tells for each entry whether `other` has an entry in the same cell."""
         width = self.shape[1]
         return np.isin(self.rows * width + self.columns, other.rows * width + other.columns)
 
     def without_cells_of(self, other: "Labels") -> "Labels":
         """Returns a matrix of just the entries whose cells are empty in `other`."""
-        return self.select(~self.shares_cell_with(other))
+        return self.select(~self.entries_also_in(other))
 
     def with_unknown(self, unknown: "Labels | None") -> "Labels":
         """Returns these labels with another mask of unknown ones. An empty mask becomes None."""

@@ -29,9 +29,9 @@ class EvaluationResult(dict[str, float]):
     """The metrics by name, with the ends of their intervals as `NAME_low` and `NAME_high`.
 
     Attributes:
-        evaluation: The details behind them. None for a task with labels of its own kind.
+        assessment: The details behind them. None for a task with labels of its own kind.
         scored_on: Says in words which data they are of.
-        weights_header: The `step` of the weights; for the best, also why they are the best.
+        best: The `step` of the weights; for the best, also why they are the best.
     """
 
     def __init__(
@@ -42,9 +42,9 @@ class EvaluationResult(dict[str, float]):
         weights_header: Mapping[str, Any],
     ) -> None:
         super().__init__(metrics)
-        self.evaluation = evaluation
+        self.assessment = evaluation
         self.scored_on = scored_on
-        self.weights_header = weights_header
+        self.best = weights_header
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, float]]]:
         # It is pickled as a plain dict, since the scores behind it may lie in a temporary file.
@@ -53,7 +53,14 @@ class EvaluationResult(dict[str, float]):
     @property
     def per_class(self) -> list[dict[str, Any]]:
         """A row for each class: its `class`, `support`, metrics and any tuned `threshold`."""
-        return self.evaluation.per_class if self.evaluation else []
+        return self.assessment.per_class if self.assessment else []
+
+
+def check_outputs(settings: EvaluateSettings) -> None:
+    """Refuses a folder where a file is to be written. It is called before the model is loaded."""
+    for flag, path in {"per_class": settings.per_class, "report": settings.report}.items():
+        if path and storage.names_folder(path):
+            raise InputError(f"--{flag}={path} is a folder. Name a file.")
 
 
 def evaluate(
@@ -63,8 +70,6 @@ def evaluate(
 
     It also writes the table and the page, if the settings name files for them.
     """
-    _require_file_name("per_class", settings.per_class)
-    _require_file_name("report", settings.report)
     if data is None:
         scored_on = ", ".join(settings.files)
         data = _open_files(predictor.run, settings)
@@ -96,13 +101,8 @@ def write_report(
     run: StoredRun, result: EvaluationResult, output: str | os.PathLike[str] | None
 ) -> Path | str:
     """Writes the run's page with this result, by default into its folder. Returns where it is."""
-    html = run_report.render(run, result.weights_header, result.evaluation, result.scored_on)
+    html = run_report.render(run, result.best, result.assessment, result.scored_on)
     return run_report.write(run, html, output)
-
-
-def _require_file_name(flag: str, path: str | None) -> None:
-    if path and storage.names_folder(path):
-        raise InputError(f"--{flag}={path} is a folder. Name a file.")
 
 
 def _open_files(run: StoredRun, settings: EvaluateSettings) -> ClipSource:
@@ -193,7 +193,7 @@ def _fingerprint(feed: Feed) -> str:
 
 
 def _write_per_class(result: EvaluationResult, output: str) -> None:
-    if not result.evaluation:
+    if not result.assessment:
         raise InputError("--per_class is for tasks with classes.")
     with storage.output(output) as path:
-        atomic.write_text(path, tables.per_class_csv(result.evaluation))
+        atomic.write_text(path, tables.per_class_csv(result.assessment))

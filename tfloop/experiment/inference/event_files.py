@@ -12,7 +12,8 @@ from tfloop.errors import InputError, listing, log
 from tfloop.experiment.inference.predictions import Predictions
 from tfloop.storage import atomic
 
-_STDOUT = "-"
+# As an output, this stands for stdout.
+STDOUT = "-"
 
 
 def table_paths(recordings: Sequence[str], layout: str, output: str | None) -> dict[str, str]:
@@ -23,7 +24,7 @@ def table_paths(recordings: Sequence[str], layout: str, output: str | None) -> d
         layout: "raven" or "audacity".
         output: A folder. For a single recording it may also be a file, or "-" for stdout.
     """
-    is_one_file = output == _STDOUT or (output or "").lower().endswith((".txt", ".tsv"))
+    is_one_file = output == STDOUT or (output or "").lower().endswith((".txt", ".tsv"))
     if not output or (is_one_file and len(recordings) > 1):
         raise InputError("--events writes a table for each recording. Give --output a folder.")
     if is_one_file:
@@ -31,7 +32,7 @@ def table_paths(recordings: Sequence[str], layout: str, output: str | None) -> d
     else:
         folder = output.rstrip("/")
         tables = [f"{folder}/{name}" for name in events.file_names(recordings, layout)]
-    existing = [table for table in tables if table != _STDOUT and storage.is_file(table)]
+    existing = [table for table in tables if table != STDOUT and storage.is_file(table)]
     if existing:
         raise InputError(
             f"--events replaces no table, as it may hold corrections: {listing(existing, 3)}. "
@@ -65,7 +66,7 @@ def write(
 
 
 def _write_table(target: str, text: str) -> None:
-    if target == _STDOUT:
+    if target == STDOUT:
         sys.stdout.write(text)
         return
     with storage.output(target) as path, atomic.replacing(path) as file:

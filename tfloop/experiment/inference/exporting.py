@@ -19,7 +19,7 @@ from tfloop.experiment.settings import ExportSettings
 from tfloop.experiment.stored.load_predictor import StoredPredictor
 from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.experiment.user_code import Objects
-from tfloop.keras_internals.layers import layers_of, with_attributes
+from tfloop.keras_internals.layers import layers_of, temporary_attributes
 from tfloop.storage import atomic, stored_files
 
 # The format of an export's metadata, which does not follow that of runs.
@@ -117,7 +117,7 @@ def _switched_off(model: keras.Model, attribute: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in layers_of(model):
             if hasattr(layer, attribute):
-                stack.enter_context(with_attributes(layer, **{attribute: False}))
+                stack.enter_context(temporary_attributes(layer, **{attribute: False}))
         yield
 
 

@@ -30,8 +30,6 @@ from tfloop.storage import atomic
 from tfloop.tasks import MultiTask
 from tfloop.util.progress import progress_bar
 
-_STDOUT = "-"
-
 
 def predict(predictor: StoredPredictor, settings: PredictSettings, data: Any = None) -> Predictions:
     """Scores `data` from Python, or without it the files that the settings name.
@@ -167,7 +165,7 @@ def _thresholds(predictor: StoredPredictor) -> np.ndarray:
 @contextlib.contextmanager
 def _text_output(path: str | None) -> Iterator[IO[str] | None]:
     """Opens `--output` for text. It gives None if there is none."""
-    if path == _STDOUT:
+    if path == event_files.STDOUT:
         yield sys.stdout
         return
     with _binary_output(path) as file:

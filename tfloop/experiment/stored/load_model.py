@@ -78,9 +78,9 @@ def rebuild_layer(run: StoredRun, name: str) -> keras.Layer:
     model_config = run.description.keras or {}
     for layer_config in model_config.get("config", {}).get("layers", ()):
         if layer_config["name"] == name:
-            layer_config = copy.deepcopy(layer_config)
-            layer_config["config"].pop("dtype", None)
-            return _from_config(run, layer_config)
+            arguments = dict(layer_config["config"])
+            arguments.pop("dtype", None)
+            return _from_config(run, {**layer_config, "config": arguments})
     return _from_config(run, None)
 
 
@@ -125,7 +125,7 @@ def _from_config(run: StoredRun, config: dict[str, Any] | None) -> keras.Layer:
     try:
         if config is None:
             raise ValueError("it has none")
-        # Keras takes entries out of the config that it is given.
+        # The description is read only once, and Keras may change the config that it is given.
         return keras.saving.deserialize_keras_object(copy.deepcopy(config), safe_mode=True)
     except Exception as error:
         raise InputError(

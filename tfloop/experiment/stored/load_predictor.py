@@ -1,19 +1,23 @@
 """Turns a stored run into a `Predictor`: its model, weights and task, put together again."""
 
+from typing import Any
+
 import keras
 import tensorflow as tf
 
 from tfloop import storage
 from tfloop.audio import models
+from tfloop.audio.backbones.backbone import backbone_of
 from tfloop.audio.serving import serving_module
 from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.feeds.feed import Feed
 from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError, log
 from tfloop.experiment import model_building, user_code
 from tfloop.experiment.predictor import Predictor
 from tfloop.experiment.settings import TrainSettings
 from tfloop.experiment.stored import load_model
-from tfloop.experiment.stored.load_task import LoadedTask, load_task
+from tfloop.experiment.stored.load_task import load_task
 from tfloop.experiment.stored.stored_run import StoredRun, Thresholds
 from tfloop.experiment.user_code import ModelFunction, Objects
 
@@ -47,10 +51,7 @@ class StoredPredictor(Predictor):
         with strategy.scope(), model_building.precision_policy("float32"):
             model = _build_model(run, given.model)
             load_model.restore_weights(model, run, weights)
-        if given.task:
-            loaded = LoadedTask(given.task, has_loss=True)
-        else:
-            loaded = load_task(run, model)
+        loaded = load_task(run, model, given.task)
         super().__init__(
             model,
             loaded.task,
@@ -63,6 +64,14 @@ class StoredPredictor(Predictor):
         self.weights_header = weights.header
         self.has_loss = loaded.has_loss
         self._is_best = which == "best"
+
+    def feed(self, use: str, data: Any, batch_size: int) -> Feed:
+        """Makes a feed as the base class does, with no more windows than a backbone can take."""
+        backbone = backbone_of(self.model)
+        if self.spec and backbone:
+            most_windows = backbone.windows_at_once(self.spec.window) * self.group.replicas
+            batch_size = min(batch_size, most_windows)
+        return super().feed(use, data, batch_size)
 
     def thresholds(self) -> Thresholds | None:
         """Returns the thresholds that were tuned for these weights. Only the best have any."""

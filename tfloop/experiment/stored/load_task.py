@@ -1,5 +1,7 @@
 """Makes a run's task again from what was stored of it, in any format."""
 
+import copy
+import math
 from typing import Any, NamedTuple
 
 import keras
@@ -19,8 +21,16 @@ class LoadedTask(NamedTuple):
     has_loss: bool
 
 
-def load_task(run: StoredRun, model: keras.Model) -> LoadedTask:
-    """Returns the task of a run, whose model is `model`. It warns of what it has to assume."""
+def load_task(run: StoredRun, model: keras.Model, given: tasks.Task | None) -> LoadedTask:
+    """Returns the task of a run, and warns of what it has to assume.
+
+    Args:
+        run: The run.
+        model: Its model, whose outputs may have to tell the number of classes.
+        given: The user's own task object, which comes before what is stored.
+    """
+    if given:
+        return LoadedTask(_as_trained(given, run), has_loss=True)
     classes = run.data_spec.classes if run.data_spec else None
     name = run.settings.task if run.settings else None
     if classes and user_code.is_code(name) and not user_code.came_from_python(name):
@@ -48,6 +58,14 @@ def load_task(run: StoredRun, model: keras.Model) -> LoadedTask:
     # A loss that is text only names code of the user's.
     has_loss = not isinstance(config.get("loss"), str)
     return LoadedTask(tasks.from_stored(class_name, config), has_loss)
+
+
+def _as_trained(task: tasks.Task, run: StoredRun) -> tasks.Task:
+    """Returns the task, or a copy that ignores NaN labels if the loop trained with such a copy."""
+    if task.ignore_label is None and run.description.task.get("ignore_label") == "nan":
+        task = copy.copy(task)
+        task.ignore_label = math.nan
+    return task
 
 
 def _task_for_labels(classes: Classes, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:

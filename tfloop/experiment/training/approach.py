@@ -37,8 +37,8 @@ class Approach(abc.ABC):
         """What the model asks of the audio, or None if the model is made to fit the audio."""
         return None
 
-    def with_defaults(self, given: TrainSettings, data: TrainingData) -> TrainSettings:
-        """Decides those settings for which this approach has defaults of its own."""
+    def adapt_to_data(self, given: TrainSettings, data: TrainingData) -> TrainSettings:
+        """Adapts this approach to the data, and returns the settings with its own defaults."""
         return given
 
     @abc.abstractmethod

@@ -22,7 +22,7 @@ from tfloop.experiment.training import (
     agreement,
     built_in_task,
     defaults,
-    first_outputs,
+    label_mean,
     optimizers,
     summary,
     training_data,
@@ -110,13 +110,11 @@ def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[P
         is_trial: Whether it is a short trial, which has no validation and no plan to show.
     """
     approach = _choose_approach(request)
-    earlier = None
     window = None
-    if request.settings.init_from and not request.resumed:
-        earlier = StoredRun.at(request.settings.init_from, "--init_from")
-        request, window = _like_earlier_run(request, earlier, approach)
+    if request.earlier:
+        request, window = _like_earlier_run(request, request.earlier, approach)
     data, users_task = _open_data(request, approach, window, is_trial)
-    settings = defaults.resolve(approach.with_defaults(request.settings, data), data.train)
+    settings = defaults.resolve(approach.adapt_to_data(request.settings, data), data.train)
     strategy = _strategy(settings.flags)
     group = ReplicaGroup(strategy)
 
@@ -128,7 +126,7 @@ def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[P
         }
         agreement.require_same(group, settings.flags, facts)
         with strategy.scope():
-            model, origin = _first_model(request, approach, settings, data.train, earlier)
+            model, origin = _first_model(request, approach, settings, data.train)
         lines = {
             "Devices": summary.devices(group, settings.flags),
             **summary.data_lines(request, data),
@@ -190,7 +188,6 @@ def _first_model(
     approach: Approach,
     settings: ResolvedSettings,
     train: Clips,
-    earlier: StoredRun | None,
 ) -> _FirstModel:
     """Builds the model. The loop gives it the weights of a resumed run later."""
     spec = train.spec
@@ -202,15 +199,15 @@ def _first_model(
 
     classifier = approach.new_classifier(settings, spec, request.objects.model)
     if is_built_in:
-        classifier = first_outputs.near_labels(classifier, spec.classes.kind, train.labels)
+        classifier = label_mean.start_at_label_mean(classifier, spec.classes.kind, train.labels)
     model = approach.whole_model(classifier, spec)
     model_building.warn_of_other_rate(model, spec)
     if request.resumed:
         load_model.warn_if_edited(request.resumed, settings.model, model)
-    if not earlier:
+    if not request.earlier:
         return _FirstModel(model)
     origin = f", from {settings.flags.init_from}"
-    has_last_layer = warm_start.copy_weights(model, earlier, spec.classes.names)
+    has_last_layer = warm_start.copy_weights(model, request.earlier, spec.classes.names)
     if not has_last_layer:
         origin += ", with a new last layer"
     return _FirstModel(model, origin)

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tfloop import storage
@@ -24,10 +24,10 @@ METRICS_FILE = "held_out.json"
 SCORES_FILE = "held_out.csv"
 
 
-def each_fold(given: TrainSettings, is_chief: bool) -> Iterator[TrainSettings]:
-    """Yields the settings of the fold that `--fold` names, or of all, for the caller to train.
+def run(given: TrainSettings, train: Callable[[TrainSettings], None], is_chief: bool) -> str:
+    """Calls `train` for the fold that `--fold` names, or for all. Returns the last one's folder.
 
-    After the last, the chief adds up the folds, if all of them are done by then.
+    The chief then adds up the folds, if all of them are done.
     """
     count = given.folds
     assert count
@@ -44,9 +44,10 @@ def each_fold(given: TrainSettings, is_chief: bool) -> Iterator[TrainSettings]:
     folds = [given.fold] if given.fold else range(1, count + 1)
     for fold in folds:
         say(f"Fold {fold} of {count}")
-        yield dataclasses.replace(given, fold=fold, model_dir=f"{parent}/fold-{fold}")
+        train(dataclasses.replace(given, fold=fold, model_dir=f"{parent}/fold-{fold}"))
     if is_chief:
         _add_up(parent, count)
+    return f"{parent}/fold-{folds[-1]}"
 
 
 def with_prepared_validation(

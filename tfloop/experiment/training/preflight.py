@@ -4,6 +4,7 @@ So a bad flag, a folder that another job holds, or a run that is done is reporte
 """
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Iterator
@@ -30,10 +31,10 @@ def train(given: TrainSettings, objects: Objects) -> str:
         if not given.folds:
             _train_one_run(given, objects, is_chief)
             return given.model_dir
-        checks.check(_with_earlier_backbone(given, RunFolder(given.model_dir)))
-        for fold_settings in cross_validation.each_fold(given, is_chief):
-            _train_one_run(fold_settings, objects, is_chief)
-        return fold_settings.model_dir
+        earlier = _run_to_start_from(given, RunFolder(given.model_dir))
+        checks.check(flag_checks.with_backbone_of(earlier, given))
+        train_fold = functools.partial(_train_one_run, objects=objects, is_chief=is_chief)
+        return cross_validation.run(given, train_fold, is_chief)
 
 
 def find_rate(given: FindLrSettings) -> float | None:
@@ -41,9 +42,10 @@ def find_rate(given: FindLrSettings) -> float | None:
     if len(given.rate_range) != 2 or given.rate_range[0] >= given.rate_range[1]:
         raise InputError("--rate_range takes LOW,HIGH.")
     with _as_worker(given):
-        settings = stored_flags.with_absolute_paths(_with_earlier_backbone(given, folder=None))
+        earlier = _run_to_start_from(given, folder=None)
+        settings = stored_flags.with_absolute_paths(flag_checks.with_backbone_of(earlier, given))
         checks.check(settings)
-        request = TrainingRequest(settings, *_find_files(settings))
+        request = TrainingRequest(settings, *_find_files(settings), earlier=earlier)
         startup.load_tensorflow()
         from tfloop.experiment.training import rate_finder
 
@@ -60,16 +62,19 @@ def _as_worker(settings: TrainSettings) -> Iterator[bool]:
         cluster = described_cluster()
         is_chief = cluster is None or cluster.is_chief
         stack.enter_context(console.verbosity(is_chief and settings.verbose))
+        stack.callback(log.setLevel, log.level)
         if not is_chief:
-            stack.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
+        elif not settings.verbose:
+            log.setLevel(max(log.getEffectiveLevel(), logging.WARNING))
         yield is_chief
 
 
 @startup.job()
 def _train_one_run(given: TrainSettings, objects: Objects, is_chief: bool) -> None:
     folder = RunFolder(given.model_dir)
-    given = _with_earlier_backbone(given, folder)
+    earlier = _run_to_start_from(given, folder)
+    given = flag_checks.with_backbone_of(earlier, given)
     checks.check(given)
     settings = stored_flags.with_absolute_paths(given)
     if is_chief and folder.exists():
@@ -87,7 +92,7 @@ def _train_one_run(given: TrainSettings, objects: Objects, is_chief: bool) -> No
         if message:
             console.say(message)
             return
-    request = TrainingRequest(settings, train_files, valid_files, resumed, objects)
+    request = TrainingRequest(settings, train_files, valid_files, resumed, earlier, objects)
     for warning in checks.warnings(request):
         log.warning(warning)
     startup.load_tensorflow()
@@ -96,11 +101,11 @@ def _train_one_run(given: TrainSettings, objects: Objects, is_chief: bool) -> No
     job.run(request, data_version)
 
 
-def _with_earlier_backbone(given: TrainSettings, folder: RunFolder | None) -> TrainSettings:
-    """Gives a new run the backbone of its `--init_from` run. A resumed run has its own."""
+def _run_to_start_from(given: TrainSettings, folder: RunFolder | None) -> StoredRun | None:
+    """Opens the `--init_from` run, unless `folder` holds a run that is past needing it."""
     if not given.init_from or (folder and folder.checkpoints.paths()):
-        return given
-    return flag_checks.with_backbone_of(StoredRun.at(given.init_from, "--init_from"), given)
+        return None
+    return StoredRun.at(given.init_from, "--init_from")
 
 
 def _run_to_resume(folder: RunFolder) -> StoredRun | None:

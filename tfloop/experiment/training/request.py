@@ -16,6 +16,7 @@ class TrainingRequest:
         train_files: The training files.
         valid_files: The validation files. There are none if a part of the others is held out.
         resumed: The run that is being continued, if any.
+        earlier: The `--init_from` run, whose weights a new run starts from.
         objects: What the user gave as Python objects.
     """
 
@@ -23,4 +24,5 @@ class TrainingRequest:
     train_files: list[str]
     valid_files: list[str]
     resumed: StoredRun | None = None
+    earlier: StoredRun | None = None
     objects: Objects = dataclasses.field(default_factory=Objects)

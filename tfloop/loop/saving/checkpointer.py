@@ -171,9 +171,8 @@ class Checkpointer:
         """Raises if a write or an upload has failed, or another job has taken the run."""
         if self._writer:
             self._writer.queue.check()
-            self._writer.folder.wait_for_uploads(
-                0
-            )  # It waits for no time, but raises an upload's error.
+            # This waits for no time, but raises an upload's error.
+            self._writer.folder.wait_for_uploads(0)
 
     def wait_for_disk(self) -> None:
         """Returns, on all workers, once all that was saved is in the chief's folder."""
@@ -253,9 +252,9 @@ class Checkpointer:
         """Gives each callback the next stored state with its key, so callbacks may come and go."""
         states_by_key: dict[str, list[Any]] = {}
         for key, state in checkpoint.header["callbacks"]:
-            states_by_key.setdefault(key, []).append(state)
+            states_by_key.setdefault(str(key), []).append(state)
         for callback in self._callbacks:
-            states = states_by_key.get(callback.state_key())
+            states = states_by_key.get(str(callback.state_key()))
             if not states:
                 continue
             state = states.pop(0)

@@ -88,7 +88,7 @@ def adapted(
             normalizes = isinstance(layer, keras.layers.BatchNormalization)
             if _is_plain_dropout(layer):
                 call = functools.partial(_dropout, layer)
-                stack.enter_context(keras_layers.with_attributes(layer, call=call))
+                stack.enter_context(keras_layers.temporary_attributes(layer, call=call))
             elif normalizes and is_synchronized(layer, invariant):
                 moments = functools.partial(_global_moments, group, layer)
                 stack.enter_context(keras_layers.synchronized_by(layer, moments))

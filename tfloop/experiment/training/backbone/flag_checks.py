@@ -42,8 +42,10 @@ def warnings(settings: TrainSettings) -> Iterator[str]:
         yield f"The run ends before the backbone thaws: --epochs is only {settings.epochs}."
 
 
-def with_backbone_of(earlier: StoredRun, given: TrainSettings) -> TrainSettings:
+def with_backbone_of(earlier: StoredRun | None, given: TrainSettings) -> TrainSettings:
     """Returns the settings with the backbone of the `--init_from` run. Another one is refused."""
+    if not earlier:
+        return given
     absolute = stored_flags.with_absolute_paths(given)
     inherited = {}
     for flag in _SAY_WHICH_BACKBONE:

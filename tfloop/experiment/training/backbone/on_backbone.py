@@ -72,7 +72,7 @@ class OnBackbone(Approach):
             backbone.sample_rate, _LONGEST_WINDOW_SECONDS, backbone.shortest, backbone.longest
         )
 
-    def with_defaults(self, given: TrainSettings, data: TrainingData) -> TrainSettings:
+    def adapt_to_data(self, given: TrainSettings, data: TrainingData) -> TrainSettings:
         self._fit_backbone_to(data.train, given)
         uses_cache = self._uses_cache(given, data)
         batch_size = given.batch_size or self._batch_size(data.train, uses_cache)
@@ -213,9 +213,7 @@ class OnBackbone(Approach):
 def _load_backbone(request: TrainingRequest) -> Backbone:
     """Loads the backbone. A run's own copy comes before the source, which may be out of reach."""
     settings = request.settings
-    earlier = request.resumed
-    if not earlier and settings.init_from:
-        earlier = StoredRun.at(settings.init_from, "--init_from")
+    earlier = request.resumed or request.earlier
     if earlier:
         try:
             return _backbone_of_run(earlier, "last" if request.resumed else "best")

@@ -7,8 +7,11 @@ from tfloop.data.labels.labels import Labels
 from tfloop.label_kinds import LabelKind
 
 
-def near_labels(model: keras.Model, kind: LabelKind, labels: Labels) -> keras.Model:
-    """Returns the model, changed or extended so that its first outputs fit the training labels."""
+def start_at_label_mean(model: keras.Model, kind: LabelKind, labels: Labels) -> keras.Model:
+    """Returns the untrained model, set or extended so that it predicts the labels' mean.
+
+    A model of exclusive classes is left as it is.
+    """
     if not kind.has_classes:
         return _with_output_scale(model, labels)
     if not kind.exclusive:
