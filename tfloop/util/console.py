@@ -9,7 +9,7 @@ _verbose = contextvars.ContextVar("verbose", default=True)
 
 @contextlib.contextmanager
 def verbosity(verbose: bool) -> Iterator[None]:
-    """Silences `say` and the progress bars for a while, if `verbose` is false. Warnings still show."""
+    """Silences `say` and the progress bars in a `with` block, unless `verbose`. Warnings show."""
     token = _verbose.set(verbose)
     try:
         yield
