@@ -11,7 +11,7 @@ from tfloop.storage import stored_files
 class ModelDescription:
     """The content of model.json: what a run's model, task and optimizer were when it began.
 
-    A field with a default is missing in format 1.
+    A field with a default may be missing in format 1.
 
     Attributes:
         keras: Keras's config of the model, or None if Keras cannot describe it.
@@ -35,8 +35,8 @@ class ModelDescription:
     own_forward: bool = False
     weights: list[str] = dataclasses.field(default_factory=list)
     options: dict[str, Any] | None = None
-    first_rate: float | None
-    checksum: str | None
+    first_rate: float | None = None
+    checksum: str | None = None
     update: dict[str, Any] | None = None
 
     @classmethod
