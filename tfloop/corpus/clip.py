@@ -8,7 +8,7 @@ from tfloop.data.split_names import TRAIN
 
 
 class Line(NamedTuple):
-    """A place in a manifest, which messages print after the word "line".
+    """A line of a manifest. Its `str` is "7" or "7 of a.csv", to follow the word "line".
 
     Attributes:
         file: The manifest's path.
@@ -38,7 +38,7 @@ class Span(NamedTuple):
 
 
 class Target(NamedTuple):
-    """A number that a regression is to predict, with its column's name. None is unknown."""
+    """One value that a regression predicts, and its column's name. The value None is unknown."""
 
     name: str
     value: float | None
@@ -54,13 +54,13 @@ class Clip:
         labels: The classes that are present.
         split: One of `split_names.SPLITS`.
         group: The name that the manifest gives to clips that must stay together, or "".
-        span: The stretch, or None for the whole recording.
+        span: Its start and end in the recording, or None for the whole recording.
         line: The row of the manifest that the clip comes from, if there is a manifest.
         fold: The manifest's fold for cross-validation, or "".
         targets: The numbers of a regression, which has no `labels`.
         unknown: The classes of which nobody has said whether they are present.
-        slack: If the recording is at most this many seconds longer than `span`, it is taken for
-            the clip itself, already cut.
+        slack: If the recording is at most this many seconds longer than `span`, it counts as
+            already cut, and is used whole. With None, `span` always applies.
     """
 
     path: str
@@ -83,14 +83,14 @@ class Clip:
         return f"{self.name}@{_short_decimal(self.span.start)}-{_short_decimal(self.span.end)}"
 
     def with_line(self, message: str) -> str:
-        """Puts the clip's line in the manifest, if it has one, before a message."""
+        """Returns the message with a prefix such as "line 7: " if the clip has a manifest line."""
         if self.line:
             return f"line {self.line}: {message}"
         return message
 
 
 def shuffle_key(seed: int, purpose: str, clip_id: str) -> bytes:
-    """Returns a key that sorts clips at random, alike for any order of input and on any machine.
+    """Returns a hash to sort by, which shuffles clips alike for any input order and machine.
 
     Each `purpose` gives an order of its own.
     """

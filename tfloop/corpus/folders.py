@@ -27,7 +27,7 @@ class Contents(NamedTuple):
 
 
 def contents(folder: str) -> Contents:
-    """Sorts the files below a folder into recordings and others."""
+    """Lists the files at any depth below a folder, as recordings and other files."""
     recordings = []
     others = []
     files = folder_walk.walk(
@@ -45,9 +45,10 @@ def contents(folder: str) -> Contents:
 
 
 def read(folder: str) -> tuple[list[Clip], list[str]]:
-    """Returns a clip for each recording in a class folder, and notes on how that was understood.
+    """Returns a clip for each recording in a class folder, and messages for the user.
 
-    The class folders are either right in `folder`, or in its folders for the splits.
+    A class folder is named after a class. It lies either directly in `folder`, as in dog/a.wav, or
+    in a split's folder, as in train/dog/a.wav.
     """
     recordings, others = contents(folder)
     formats.warn_of_skipped_files(others)
@@ -57,11 +58,11 @@ def read(folder: str) -> tuple[list[Clip], list[str]]:
     class_depth = 1 if split_of_folder else 0
 
     clips = []
-    loose = []
+    left_out = []
     for name in recordings:
         label = _class_folder(name, class_depth)
         if label is None:
-            loose.append(name)
+            left_out.append(name)
             continue
         split = split_of_folder.get(_top_folder(name), TRAIN)
         path = os.path.join(folder, name)
@@ -71,8 +72,8 @@ def read(folder: str) -> tuple[list[Clip], list[str]]:
             f"The recordings in --audio_dir={folder} are not in class folders. Put them in one "
             "subfolder per class, or give a table of labels, or a folder of them, as --manifest."
         )
-    if loose:
-        log.warning(f"Left out, as no class folder holds them: {listing(loose, 5)}.")
+    if left_out:
+        log.warning(f"Left out, as no class folder holds them: {listing(left_out, 5)}.")
     _warn_of_folders_without_recordings(clips, others, class_depth)
 
     notes = describe_splits(split_of_folder)
@@ -82,7 +83,7 @@ def read(folder: str) -> tuple[list[Clip], list[str]]:
 
 
 def _is_clutter(name: str) -> bool:
-    """Tells whether an operating system or a file server has left a file or folder behind."""
+    """Tells whether a name is that of a file that an operating system or a file server adds."""
     return name in _CLUTTER or name.startswith("._")
 
 
@@ -95,7 +96,10 @@ def _top_folder(name: str) -> str:
 
 
 def _class_folder(name: str, class_depth: int) -> str | None:
-    """Returns the folder at a depth of a file's relative path, or None if the file lies higher."""
+    """Returns the class folder in a file's relative path, or None if the file is in none.
+
+    `class_depth` is the number of folders above it: 0 for "dog/a.wav", 1 for "train/dog/a.wav".
+    """
     parents = name.split("/")[:-1]
     if len(parents) <= class_depth:
         return None
@@ -103,7 +107,7 @@ def _class_folder(name: str, class_depth: int) -> str | None:
 
 
 def _split_folders(folder: str, recordings: Sequence[str]) -> dict[str, str]:
-    """Returns the split that each top folder means, or nothing if the top folders are classes."""
+    """Maps top folders to splits, as in {"val": "valid"}, or returns {} if they are classes."""
     top_folders = {_top_folder(name) for name in recordings if "/" in name}
     split_of_folder = splits_named(top_folders)
     other_folders = sorted(top_folders - set(split_of_folder))

@@ -62,15 +62,16 @@ def survey(clips: Sequence[Clip], workers: int, *, skip: bool) -> dict[str, Reco
 
 
 def _first_clip_of_each_recording(clips: Sequence[Clip]) -> list[Clip]:
-    """Returns one clip for each path, in the order in which the paths occur for the last time."""
+    """Returns the first clip of each path. They are ordered by each path's last occurrence."""
     clip_of_path = {clip.path: clip for clip in reversed(clips)}
     return list(reversed(clip_of_path.values()))
 
 
 def report_unreadable(faults: Sequence[str], total: str, *, skip: bool) -> None:
-    """Lists the faults, if there are any: in a warning with `skip`, and otherwise in an error.
+    """Raises an InputError that lists the `faults`, or with `skip` logs them as a warning.
 
-    `total` says among how many they were found, as in "20 clips".
+    `faults` has one message for each unreadable item. If it is empty, nothing happens. `total` says
+    how many items were tried, as in "20 clips".
     """
     if not faults:
         return
@@ -84,9 +85,9 @@ def report_unreadable(faults: Sequence[str], total: str, *, skip: bool) -> None:
 
 
 def choose_rate(recordings: Mapping[str, Recording], wanted: int | None) -> tuple[int, str]:
-    """Returns the sample rate to write, and a note that says why.
+    """Returns the sample rate to write, and a message for the user that says why.
 
-    Unless one is `wanted`, it is the recordings' most common rate, up to a limit.
+    It is `wanted` if that is given, and otherwise the recordings' most common rate, up to 22050 Hz.
     """
     counts = Counter(recording.facts.rate for recording in recordings.values())
     most_common_first = sorted(counts, key=lambda rate: (counts[rate], rate), reverse=True)

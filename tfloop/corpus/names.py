@@ -9,14 +9,14 @@ _ZERO_WIDTH_SPACE = "\u200b"
 
 
 def tidy(name: str) -> str:
-    """Removes differences that cannot be seen: odd spaces, and how accents are composed."""
+    """Normalizes a name: composes its accents (NFC), and strips and collapses its white space."""
     visible = printable(name).replace(_ZERO_WIDTH_SPACE, "")
     composed = unicodedata.normalize("NFC", visible)
     return " ".join(composed.split())
 
 
 def printable(name: str) -> str:
-    """Returns a file's name as valid Unicode, even if it is stored in another encoding."""
+    """Returns a file name as valid Unicode, with escapes for bytes that are not UTF-8."""
     return name.encode("utf-8", "surrogateescape").decode("utf-8", "backslashreplace")
 
 
@@ -26,7 +26,10 @@ def sorted_names(names: Iterable[str]) -> list[str]:
 
 
 def describe_splits(split_of_name: Mapping[str, str]) -> list[str]:
-    """Returns a note on the names that are spelled otherwise than their splits, if any are."""
+    """Returns a message such as ["Splits: read 'dev' as valid."], for the user.
+
+    It lists the names that differ from the split that they mean. If none does, the list is empty.
+    """
     readings = []
     for name in sorted_names(split_of_name):
         if name != split_of_name[name]:

@@ -1,4 +1,4 @@
-"""Fills the output folder whole or not at all, and never at the cost of the user's files."""
+"""Writes the output folder of `prepare` completely or not at all, and keeps the user's files."""
 
 import contextlib
 import os
@@ -59,7 +59,7 @@ def check(folder: Path | str, *, overwrite: bool) -> list[str]:
 
 
 def _names_in(folder: Path | str) -> list[str]:
-    """Returns the names right in a local or remote folder, which need not exist."""
+    """Lists the names directly in a local or remote folder, or none if it does not exist."""
     if storage.is_url(folder):
         entries = storage.entries(f"{folder}/", deep=False)
         return [entry.url.rpartition("/")[2] for entry in entries]
@@ -71,15 +71,17 @@ def _names_in(folder: Path | str) -> list[str]:
 
 
 def _has_prepared_config(folder: Path | str) -> bool:
+    """Tells whether a folder holds a data.cfg that `prepare` wrote."""
     config = f"{folder}/{CONFIG_FILE}"
     return storage.is_file(config) and _CONFIG_FIRST_LINE.encode() in storage.read(config)
 
 
 def staged(folder: Path | str, *, overwrite: bool) -> contextlib.AbstractContextManager[Path]:
-    """Gives a temporary folder to write in, whose files move to `folder` if the block ends well.
+    """Returns a context manager that yields a temporary folder to write the output in.
 
-    The old data.cfg goes first and the new one comes last, so that neither ever stands beside
-    only a part of its shards.
+    If the `with` block raises nothing, the files move to `folder` and replace earlier output. The
+    old data.cfg is deleted first and the new one is moved last, so that neither ever stands beside
+    only some of its shards.
     """
     if storage.is_url(folder):
         return _staged_for_bucket(str(folder), overwrite)
@@ -88,8 +90,9 @@ def staged(folder: Path | str, *, overwrite: bool) -> contextlib.AbstractContext
 
 @contextlib.contextmanager
 def _staged_for_bucket(url: str, overwrite: bool) -> Iterator[Path]:
-    """Stages on the local disk, and uploads at the end."""
-    trial = f"{url}/{_STAGE_PREFIX}trial"  # A refusal must come before the hours of decoding.
+    """Yields a local temporary folder, and uploads its files to `url` unless the block raises."""
+    # A trial write finds out before the hours of decoding whether the bucket is writable.
+    trial = f"{url}/{_STAGE_PREFIX}trial"
     storage.write(trial, b"")
     storage.delete(trial)
     with storage.staging(url) as stage:
@@ -108,7 +111,7 @@ def _staged_for_bucket(url: str, overwrite: bool) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _staged_inside(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """Stages in a hidden subfolder, and renames at the end."""
+    """Yields a hidden subfolder, and moves its files up into `folder` unless the block raises."""
     folder_is_new = not folder.exists()
     try:
         folder.mkdir(parents=True, exist_ok=True)

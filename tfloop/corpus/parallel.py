@@ -1,4 +1,4 @@
-"""Spreads work over threads, in order and in bounded memory."""
+"""Maps a function over items in threads, keeping their order and bounding the memory used."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -26,7 +26,7 @@ def map_in_order(
         work: The function to run in the threads.
         items: Its arguments, in the order in which they are yielded.
         workers: The number of threads.
-        bytes_of: Estimates the memory that an item takes, which limits how far threads run ahead.
+        bytes_of: Estimates the memory that an item takes. This limits how many are pending at once.
     """
     most_pending = _MOST_ITEMS_AHEAD_PER_WORKER * workers
     pending: deque[tuple[Item, Future[Result]]] = deque()

@@ -1,4 +1,4 @@
-"""The stages of `prepare` in their order: list, inspect, cut, split, write and sum up."""
+"""The stages of `prepare` in their order: list, inspect, cut, split, write and summarize."""
 
 import contextlib
 import shlex
@@ -45,7 +45,7 @@ def prepare(settings: PrepareSettings) -> None:
         )
         inspection.report_unreadable(faults, f"{len(clips):,} clips", skip=settings.skip_damaged)
         task = _write_config(stage, clips, written, rate)
-    _sum_up(written, task, folder, settings)
+    _print_summary(written, task, folder, settings)
 
 
 def config_path(output_dir: str) -> Path | str:
@@ -57,14 +57,14 @@ def config_path(output_dir: str) -> Path | str:
 
 def _output_folder(output_dir: str) -> Path | str:
     """Returns a local folder as a Path, and a URL as text without a final slash."""
-    place = storage.checked(output_dir)
-    if storage.is_url(place):
-        return place.rstrip("/")
-    return Path(place)
+    location = storage.checked(output_dir)
+    if storage.is_url(location):
+        return location.rstrip("/")
+    return Path(location)
 
 
 def _list_clips(settings: PrepareSettings) -> list[Clip]:
-    """Reads the manifests or the class folders, and says how they were understood."""
+    """Returns the clips of the manifests or the class folders, and prints how they were read."""
     if settings.manifest:
         clips, notes = manifest.read(settings.manifest, settings, negatives=settings.negatives)
     else:
@@ -78,7 +78,7 @@ def _list_clips(settings: PrepareSettings) -> list[Clip]:
 def _cut(
     clips: list[Clip], recordings: Mapping[str, Recording], settings: PrepareSettings
 ) -> list[Clip]:
-    """Settles each clip's span and labels, and warns of labels that look like slips."""
+    """Returns the clips with their final spans and labels, and warns of likely wrong labels."""
     if not settings.wants_negatives:
         summary.warn_of_odd_rows(clips)
     clips, notes = segments.cut(clips, recordings, settings)
@@ -114,7 +114,7 @@ def _write_config(
     more_flags = []
     if any(clip.unknown for clip in clips):
         more_flags.append(f"--mask_key={keys.KNOWN}")
-        # The masks were laid out before it was known which clips would fail.
+        # The records' masks have an entry for every class, even one whose clips all failed.
         task = task._replace(classes=summary.task_of(clips).classes)
     elif any(target.value is None for clip in clips for target in clip.targets):
         more_flags.append("--ignore_label=nan")
@@ -125,7 +125,7 @@ def _write_config(
     return task
 
 
-def _sum_up(
+def _print_summary(
     written: Sequence[WrittenClip],
     task: summary.Task,
     folder: Path | str,
@@ -147,7 +147,10 @@ def _say_notes(notes: Iterable[str]) -> None:
 
 @contextlib.contextmanager
 def _sigterm_as_interrupt() -> Iterator[None]:
-    """Treats SIGTERM like Ctrl-C for a while, so that no half-written shards are left."""
+    """Makes SIGTERM raise KeyboardInterrupt in the `with` block, so that cleanup code runs.
+
+    No half-written shards are then left. Outside the main thread, this does nothing.
+    """
     if threading.current_thread() is not threading.main_thread():  # Only it may set handlers.
         yield
         return

@@ -1,4 +1,7 @@
-"""Fits annotated segments to their recordings, and cuts negatives from between them."""
+"""Fits annotated segments to their recordings, and cuts negatives from between them.
+
+A *negative* is a clip in which no class is present.
+"""
 
 import dataclasses
 import math
@@ -19,7 +22,11 @@ _SHORTEST_NEGATIVE_SECONDS = 0.01
 def cut(
     clips: Sequence[Clip], recordings: Mapping[str, Recording], settings: NegativeSettings
 ) -> tuple[list[Clip], list[str]]:
-    """Returns the clips with their final spans and labels, and notes on what was done."""
+    """Returns the clips with their final spans and labels, and messages for the user.
+
+    Segments are fitted to their recordings, and overlapping ones share their labels. The settings
+    may add unlabelled clips from between the segments, and give unlabelled clips a class.
+    """
     result = [_resolve_span(clip, recordings[clip.path].facts.seconds) for clip in clips]
     notes: list[str] = []
     if any(clip.span for clip in result):
@@ -36,7 +43,11 @@ def cut(
 
 
 def _resolve_span(clip: Clip, recording_seconds: float) -> Clip:
-    """Gives a clip the span that its row means, now that the recording's length is known."""
+    """Returns the clip with its span adjusted to the recording's length.
+
+    The span is dropped if the recording is already cut to it, within `clip.slack`. An infinite end
+    becomes the recording's end.
+    """
     if not clip.span:
         return clip
     if clip.slack and recording_seconds <= clip.span.seconds + clip.slack:
@@ -49,7 +60,10 @@ def _resolve_span(clip: Clip, recording_seconds: float) -> Clip:
 def _cut_segments(
     clips: Sequence[Clip], recordings: Mapping[str, Recording], settings: NegativeSettings
 ) -> tuple[list[Clip], list[str]]:
-    """Shares labels between overlapping segments, and adds negatives if they are wanted."""
+    """Shares labels between overlapping segments, and with --negatives adds clips between them.
+
+    Returns the clips, and messages for the user.
+    """
     negative_seconds = settings.negative_seconds or _median_seconds(clips)
     clips_by_path = defaultdict(list)
     for clip in _fit_to_recordings(clips, recordings):
@@ -62,7 +76,7 @@ def _cut_segments(
         recording_seconds = recordings[path].facts.seconds
         if settings.negatives:
             template = segments[0]
-            # A row with neither times nor label only says that nothing else happens.
+            # A row with neither times nor label only lists the recording, and covers none of it.
             segments = [clip for clip in segments if clip.span or clip.labels]
             covered = sorted(_span_of(clip, recording_seconds) for clip in segments)
             for gap in _pieces_of_gaps(covered, recording_seconds, negative_seconds):
@@ -94,7 +108,7 @@ def _span_of(clip: Clip, recording_seconds: float) -> Span:
 
 
 def _fit_to_recordings(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> list[Clip]:
-    """Shortens segments that end after their recording, and refuses those that start after it."""
+    """Shortens segments that end after their recording, and raises if any starts after its end."""
     fitted = []
     outside = []
     shortened = []
@@ -123,14 +137,17 @@ def _fit_to_recordings(clips: Sequence[Clip], recordings: Mapping[str, Recording
 
 
 def _share_labels(clips: Sequence[Clip], recording_seconds: float) -> list[Clip]:
-    """Gives each segment of a recording the labels of those that it overlaps well with."""
+    """Returns one recording's segments, each with the labels of overlapping segments added.
+
+    Two segments share labels if they overlap for at least half of the shorter one.
+    """
     spans = [_span_of(clip, recording_seconds) for clip in clips]
     labels = [set(clip.labels) for clip in clips]
     still_open: list[int] = []  # The earlier segments that reach into the current one.
     for current in sorted(range(len(clips)), key=lambda index: spans[index]):
         still_open = [index for index in still_open if spans[index].end > spans[current].start]
         for earlier in still_open:
-            if _overlap_well(spans[earlier], spans[current]):
+            if _overlap_by_half(spans[earlier], spans[current]):
                 labels[current].update(clips[earlier].labels)
                 labels[earlier].update(clips[current].labels)
         still_open.append(current)
@@ -140,7 +157,7 @@ def _share_labels(clips: Sequence[Clip], recording_seconds: float) -> list[Clip]
     ]
 
 
-def _overlap_well(earlier: Span, later: Span) -> bool:
+def _overlap_by_half(earlier: Span, later: Span) -> bool:
     """Tells whether two spans overlap for at least half of the shorter one."""
     overlap = min(earlier.end, later.end) - later.start
     return 2 * overlap >= min(earlier.seconds, later.seconds)
@@ -149,7 +166,11 @@ def _overlap_well(earlier: Span, later: Span) -> bool:
 def _pieces_of_gaps(
     covered: Sequence[Span], recording_seconds: float, piece_seconds: float
 ) -> Iterator[Span]:
-    """Cuts what the sorted spans leave free into pieces. A rest under half a piece is dropped."""
+    """Yields spans of `piece_seconds` that tile the parts of a recording outside `covered`.
+
+    `covered` must be sorted. A gap's last piece may be shorter, and is dropped if it is less than
+    half as long.
+    """
     end_of_recording = Span(recording_seconds, recording_seconds)
     gap_start = 0.0
     for span in [*covered, end_of_recording]:

@@ -72,7 +72,7 @@ class ManifestSettings:
 
 @dataclasses.dataclass(frozen=True)
 class NegativeSettings:
-    """What becomes of the stretches that no segment covers."""
+    """Whether to make clips with no class from the audio between the annotated segments."""
 
     negatives: bool = option(
         False, "Also cut the stretches that no segment covers into clips without a label."

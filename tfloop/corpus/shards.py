@@ -34,7 +34,7 @@ class WrittenClip:
     """A clip that is in a shard.
 
     Attributes:
-        clip: What was to be written.
+        clip: The clip's path, labels and split.
         seconds: The length of the audio that was written.
         content_hash: A hash of that audio, or None if it is digital silence.
     """
@@ -50,7 +50,7 @@ class _Record(NamedTuple):
 
 
 def check_sizes(clips: Sequence[Clip], recordings: Mapping[str, Recording], rate: int) -> None:
-    """Refuses clips that are too long for one record."""
+    """Raises an InputError if any clip is too long for one record at the sample rate `rate`."""
     most_seconds = _MOST_AUDIO_BYTES / (wav.BYTES_PER_SAMPLE * rate)
     too_long = [
         clip.with_line(clip.id) for clip in clips if _seconds(clip, recordings) > most_seconds
@@ -83,11 +83,11 @@ def write(
 
     from tfloop.data.index.building import index_shards
 
-    def place_in_output(clip: Clip) -> tuple[int, bytes]:
+    def output_sort_key(clip: Clip) -> tuple[int, bytes]:
         return SPLITS.index(clip.split), shuffle_key(seed, "order", clip.id)
 
     encoder = _RecordEncoder(clips, recordings, rate)
-    shuffled = sorted(clips, key=place_in_output)
+    shuffled = sorted(clips, key=output_sort_key)
     writers = {split: _SplitWriter(folder, split, shard_bytes) for split in SPLITS}
     written = []
     faults = []
@@ -116,7 +116,7 @@ def _seconds(clip: Clip, recordings: Mapping[str, Recording]) -> float:
 
 
 class _RecordEncoder:
-    """Makes the records of a set of clips, all with the same features. Threads may share it."""
+    """Encodes clips as `tf.train.Example`s that all have the same features. It is thread-safe."""
 
     def __init__(
         self, clips: Sequence[Clip], recordings: Mapping[str, Recording], rate: int
@@ -125,7 +125,8 @@ class _RecordEncoder:
         self._rate = rate
         self._group_names = validation_split.group_names(clips, recordings)
         self._has_folds = any(clip.fold for clip in clips)
-        self._mask_classes: list[str] = []  # It stays empty if records need no mask.
+        # The classes of the mask that says which labels are known. It is empty if all are known.
+        self._mask_classes: list[str] = []
         if any(clip.unknown for clip in clips):
             self._mask_classes = sorted_names(label for clip in clips for label in clip.labels)
 
@@ -134,7 +135,7 @@ class _RecordEncoder:
         return int(_seconds(clip, self._recordings) * _WORKING_BYTES_PER_SAMPLE * self._rate)
 
     def encode(self, clip: Clip) -> _Record:
-        """Decodes a clip, and returns its record along with what the summary needs to know."""
+        """Decodes a clip, and returns its serialized record with its audio's length and hash."""
         wav_file = wav.encode(clip, self._recordings[clip.path].facts, self._rate)
         samples = wav.samples_of(wav_file)
         content_hash = None

@@ -1,4 +1,4 @@
-"""Sums up a set of clips: its task, its counts, and what looks wrong in it."""
+"""Summarizes a set of clips: its task, its counts, and what looks wrong in it."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,21 +14,21 @@ from tfloop.errors import InputError, listing, log
 from tfloop.util import tables
 
 _NO_LABEL = ""
-# If at most one clip in this many has several labels, they may be slips.
+# If at most one clip in this many has several labels, they may be mistakes.
 _RARE_ONE_IN = 50
 # Spaces, underscores, hyphens after a letter or digit, and leading zeros.
 _SPELLING_DIFFERENCES = re.compile(r"[ _]|(?<=\w)-|^0+(?=\d)")
 
 
 class Task(NamedTuple):
-    """What can be learnt from the clips. For a regression, `classes` names its outputs."""
+    """The kind of task, such as multiclass, and its class names or a regression's output names."""
 
     kind: label_kinds.LabelKind
     classes: list[str]
 
 
 def task_of(clips: Sequence[Clip]) -> Task:
-    """Infers the task from the labels, and refuses clips from which nothing can be learnt."""
+    """Infers the task from the labels, or raises an InputError if nothing can be learnt."""
     if not any(clip.split == TRAIN for clip in clips):
         raise InputError("No clip is in the training split. Put some there.")
     if clips[0].targets:
@@ -54,7 +54,10 @@ def task_of(clips: Sequence[Clip]) -> Task:
 
 
 def warn_of_odd_rows(clips: Sequence[Clip]) -> None:
-    """Warns of the rows that make a task multi-label, where that may be a slip."""
+    """Warns of manifest rows that may make the task multi-label by mistake.
+
+    Those are the rows with no label, and the rows with several labels if there are only a few.
+    """
     classes = {label for clip in clips for label in clip.labels}
     if len(classes) < 2:
         return
@@ -111,7 +114,10 @@ def table(written: Sequence[WrittenClip], classes: Sequence[str]) -> str:
 def warn_of_misleading_data(
     written: Sequence[WrittenClip], classes: Sequence[str], *, wants_valid: bool
 ) -> None:
-    """Warns of what would make the metrics of validation and test mislead."""
+    """Warns of classes that a split lacks, of silent clips, and of leaks between the splits.
+
+    `wants_valid` says whether to warn if there are no validation clips at all.
+    """
     _warn_of_missing_classes(written, classes, wants_valid)
     silent = sorted(record.clip.id for record in written if record.content_hash is None)
     if silent:
@@ -139,7 +145,7 @@ def _warn_of_missing_classes(
 
 
 def _warn_of_audio_in_two_splits(written: Sequence[WrittenClip]) -> None:
-    copies = defaultdict[bytes, dict[str, str]](dict)  # For each audio, one clip in each split.
+    copies = defaultdict[bytes, dict[str, str]](dict)  # Audio's hash -> split -> a clip's id.
     for record in written:
         clip = record.clip
         if record.content_hash:

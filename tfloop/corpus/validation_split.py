@@ -20,11 +20,11 @@ def set_aside(
 ) -> list[Clip]:
     """Returns the clips, with about `fraction` of each class's training clips now in validation."""
 
-    def random_place(group: list[Clip]) -> bytes:
+    def random_sort_key(group: list[Clip]) -> bytes:
         return shuffle_key(seed, "valid", min(clip.id for clip in group))
 
     groups = _inseparable_groups([clip for clip in clips if clip.split == TRAIN], recordings)
-    groups.sort(key=random_place)
+    groups.sort(key=random_sort_key)
     candidates = [clip for group in groups for clip in group]
     group_numbers = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     is_chosen = splitting.hold_out_by_class(group_numbers, _label_matrix(candidates), fraction)
@@ -39,9 +39,10 @@ def set_aside(
 
 
 def group_names(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> dict[Clip, str]:
-    """Returns a name for each clip, which it shares with the clips that must stay with it.
+    """Returns the name of each clip's group, which is the clips that must stay in one split.
 
-    That is one of the manifest's groups if they have any, and else the name of one recording.
+    The name is a group name from the manifest if one of those clips has one, and otherwise the name
+    of one of their recordings.
     """
     names = {}
     for group in _inseparable_groups(clips, recordings):
@@ -51,7 +52,7 @@ def group_names(clips: Sequence[Clip], recordings: Mapping[str, Recording]) -> d
 
 
 def _label_matrix(clips: Sequence[Clip]) -> Labels:
-    """Returns the clips' classes as a matrix. Having no label is shared out like a class."""
+    """Returns a sparse [clips, classes] matrix of 0 and 1. Having no label counts as a class."""
     clip_labels = [clip.labels or (_NO_LABEL,) for clip in clips]
     classes = sorted({label for labels in clip_labels for label in labels})
     column_of_class = {label: column for column, label in enumerate(classes)}
@@ -68,7 +69,11 @@ def _label_matrix(clips: Sequence[Clip]) -> Labels:
 def _inseparable_groups(
     clips: Sequence[Clip], recordings: Mapping[str, Recording]
 ) -> list[list[Clip]]:
-    """Gathers the clips that are linked by a manifest's group, a recording or copies of it."""
+    """Partitions the clips into groups that must each stay in one split.
+
+    Two clips are linked if they have the same group in the manifest, or come from the same
+    recording or from copies of it. A group is a connected component of those links.
+    """
     links = _DisjointSets()
     for clip in clips:
         if clip.group:

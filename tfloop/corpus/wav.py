@@ -36,14 +36,14 @@ def samples_of(wav_file: bytes) -> np.ndarray:
 
 
 def _header(rate: int, data_bytes: int) -> bytes:
-    """Returns all that comes before the samples."""
+    """Returns the 44-byte header of a mono 16-bit WAV file with `data_bytes` of samples."""
     channels = 1
     bytes_per_second = BYTES_PER_SAMPLE * rate
     bits = 8 * BYTES_PER_SAMPLE
-    layout = struct.pack(
+    format_fields = struct.pack(
         "<HHIIHH", _PCM_FORMAT, channels, rate, bytes_per_second, BYTES_PER_SAMPLE, bits
     )
-    chunks = b"WAVE" + _chunk_start(b"fmt ", len(layout)) + layout
+    chunks = b"WAVE" + _chunk_start(b"fmt ", len(format_fields)) + format_fields
     chunks += _chunk_start(b"data", data_bytes)
     return _chunk_start(b"RIFF", len(chunks) + data_bytes) + chunks
 

@@ -1,5 +1,5 @@
 """Decodes audio files to mono samples. Nothing here needs TensorFlow.
 
-`sound` is the front door. It has `libsndfile` read a file where that library can be trusted with
-it, and `ffmpeg` otherwise. `formats` tells recordings from other files.
+`sound` is the entry point. It reads a file with `libsndfile` if that library will read all of it,
+and otherwise with `ffmpeg`. `formats` tells recordings from other files.
 """

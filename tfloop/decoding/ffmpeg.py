@@ -1,4 +1,4 @@
-"""Reads the sound that libsndfile does not read or misjudges with FFmpeg, through PyAV."""
+"""Decodes with FFmpeg, through PyAV, the files that libsndfile cannot read completely."""
 
 import contextlib
 import itertools
@@ -27,13 +27,13 @@ _ALLOWED_CONTAINERS = (
 _CONTAINERS_THAT_STATE_A_LENGTH = {"ape", "flac", "matroska", "mov", "tta", "wv"}
 _LENGTH_TOLERANCE_SECONDS = 0.2  # Codecs' delays make a stated length this much too long.
 _TIME_STAMP_TOLERANCE_SECONDS = 0.002
-_RUN_UP_SECONDS = 2  # A decoder needs the frames before the one that is wanted.
+_PRE_ROLL_SECONDS = 2  # A decoder needs the frames before the one that is wanted.
 _BAD_PACKETS_USUAL_IN_MP3 = 2  # Tags and junk often lie between its frames.
 
 
 @contextlib.contextmanager
 def open_track(data: FileBytes) -> Iterator["FfmpegTrack"]:
-    """Opens the sound track of a file's content.
+    """Opens the audio stream in a file's bytes, for the length of a `with` block.
 
     Raises:
         Unreadable: If FFmpeg fails, on opening or while the track is in use.
@@ -65,7 +65,7 @@ class FfmpegTrack:
         self._data = data
         self._stream = _choose_stream(container)
 
-        # These three are noted while the track is decoded.
+        # These three are updated while the track is decoded.
         self._bad_packets = 0
         self._ends_badly = False
         self._time_stamps_are_exact = True
@@ -101,8 +101,12 @@ class FfmpegTrack:
         return Facts(length, self.rate, flaw, by_ffmpeg=True, seekable=self._time_stamps_are_exact)
 
     def read(self, start: int, stop: int, *, may_seek: bool, block: int) -> Iterator[np.ndarray]:
-        """Yields the mean of the channels, as `Track.read` describes, a frame at a time."""
-        seek_seconds = start / self.rate - _RUN_UP_SECONDS
+        """Yields the mean of the channels from sample `start` on, one decoded frame at a time.
+
+        `stop` and `block` are ignored. Without `may_seek`, all before `start` is decoded and
+        dropped.
+        """
+        seek_seconds = start / self.rate - _PRE_ROLL_SECONDS
         if not may_seek or seek_seconds <= 0:
             yield from self._mono_pieces(self._first_frame, 0, start)
             return
@@ -122,7 +126,7 @@ class FfmpegTrack:
             return None
         if self._stream.duration and self._stream.time_base:
             return float(self._stream.duration * self._stream.time_base)
-        # The other two sources give the time at which the track ends.
+        # The DURATION tag and the container's duration are end times, so the start is subtracted.
         tag = re.fullmatch(r"(\d+):(\d+):([\d.]+)", self._stream.metadata.get("DURATION", ""))
         if tag:
             hours, minutes, seconds = tag.groups()
@@ -132,7 +136,7 @@ class FfmpegTrack:
         return None
 
     def _position_of(self, frame: "AudioFrame") -> int:
-        """Returns the number of a frame's first sample, judging by the frame's time stamp."""
+        """Returns the index of a frame's first sample, judging by the frame's time stamp."""
         assert frame.time is not None
         position = round((frame.time - self._start_seconds) * self.rate)
         if self._stream.codec_context.name == "vorbis":
@@ -153,8 +157,8 @@ class FfmpegTrack:
 
         Args:
             next_frame: The frame that was decoded last.
-            position: The number of that frame's first sample.
-            start: The number of the first sample to yield. Earlier ones are dropped.
+            position: The index of that frame's first sample.
+            start: The index of the first sample to yield. Earlier ones are dropped.
         """
         converter_input = None
         for frame in itertools.chain([next_frame], self._frames):
@@ -172,20 +176,20 @@ class FfmpegTrack:
                 position += converted.samples
 
     def _has_exact_time_stamp(self, frame: "AudioFrame", position: int) -> bool:
-        """Returns whether a frame's time stamp agrees with the number of its first sample."""
+        """Returns whether a frame's time stamp matches `position`, its first sample's index."""
         if frame.time is None or not self._has_time_stamps:
             return False
         drift = frame.time - self._start_seconds - position / self.rate
         return abs(drift) <= _TIME_STAMP_TOLERANCE_SECONDS
 
     def _decode_frames(self) -> Iterator["AudioFrame"]:
-        """Yields the frames from the container's position on, and notes the packets that fail."""
-        # The last packet of plain samples may be short, for which FFmpeg marks it as corrupt.
-        has_plain_samples = self._stream.codec_context.name.startswith(("pcm", "adpcm"))
+        """Yields the frames from the container's position on, and counts and skips bad packets."""
+        # The last packet of PCM samples may be short, for which FFmpeg marks it as corrupt.
+        is_pcm = self._stream.codec_context.name.startswith(("pcm", "adpcm"))
         try:
             for packet in self._container.demux(self._stream):
                 if packet.size:
-                    self._ends_badly = packet.is_corrupt and not has_plain_samples
+                    self._ends_badly = packet.is_corrupt and not is_pcm
                 try:
                     yield from packet.decode()
                 except self._av.FFmpegError:
@@ -216,7 +220,7 @@ def _mean_of_channels(frame: "AudioFrame", skip: int) -> np.ndarray:
 
 
 class _PatchedFile:
-    """A read-only file that holds `data`, with `header` in place of as many of its first bytes."""
+    """A read-only file object over `data`, whose first `len(header)` bytes read as `header`."""
 
     def __init__(self, data: FileBytes, header: bytes) -> None:
         self._data = data

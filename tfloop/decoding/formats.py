@@ -9,7 +9,7 @@ from tfloop.errors import listing, log
 
 
 def _suffix_set(*lines: str) -> frozenset[str]:
-    """Returns the words of the lines as suffixes, each with a leading dot."""
+    """Turns strings such as "wav mp3" into one set of suffixes, such as {".wav", ".mp3"}."""
     return frozenset(f".{word}" for word in " ".join(lines).split())
 
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _UNKNOWN_LENGTH = 2**62  # libsndfile reports the greatest integer when a stream states no length.
 _MP3_TRAILING_TAGS = (b"TAG", b"APE", b"LYR")
-_MP3_RUN_UP_SECONDS = 2
+_MP3_PRE_ROLL_SECONDS = 2
 _MP3_TOLERANCE_SECONDS = 0.04
 _NIST_HEADER_BYTES = 1024
 
@@ -45,8 +45,8 @@ def open_if_complete(
 
     Args:
         file: The open file, which must have a descriptor.
-        data: The same file's content.
-        stack: Where the closing of the track is registered.
+        data: The same file's bytes.
+        stack: The exit stack that will close the track.
     """
     mp3_frames = mpeg.count_mp3_frames(data)
     if not _is_worth_trying(data, mp3_frames):
@@ -76,16 +76,16 @@ def open_unchecked(
 def _is_worth_trying(data: FileBytes, mp3_frames: mpeg.Mp3Frames) -> bool:
     """Returns whether libsndfile may be able to read a file whole.
 
-    This is asked before the file is opened, as libsndfile's MP3 decoder prints its complaints.
+    This is checked before opening the file, as libsndfile's MP3 decoder prints warnings to stderr.
     """
     if not mp3_frames.held:
         is_mp4 = data[4:8] == b"ftyp"
         return not is_mp4 and data[:4] != MATROSKA_SIGNATURE
     end = mp3_frames.end
     frames_reach_the_end = end == len(data) or data[end : end + 3] in _MP3_TRAILING_TAGS
-    # The frame that states the number may or may not count itself.
-    number_fits = mp3_frames.stated in (0, mp3_frames.held - 1, mp3_frames.held)
-    return frames_reach_the_end and number_fits
+    # The first frame, which states the number of frames, may or may not count itself.
+    frame_count_fits = mp3_frames.stated in (0, mp3_frames.held - 1, mp3_frames.held)
+    return frames_reach_the_end and frame_count_fits
 
 
 class LibsndfileTrack:
@@ -97,7 +97,7 @@ class LibsndfileTrack:
         self.rate: int = file.samplerate
 
     def is_complete(self, mp3_frames: mpeg.Mp3Frames) -> bool:
-        """Returns whether libsndfile will give all of the file's sound, and knows its length."""
+        """Returns whether libsndfile will decode all of the file's audio, and knows its length."""
         file = self._file
         if not 0 < file.frames < _UNKNOWN_LENGTH:
             return False
@@ -112,7 +112,7 @@ class LibsndfileTrack:
             return flac.has_length(self._data, file.frames)
         if container == "OGG":
             return ogg.has_last_page(self._data) and not ogg.has_several_streams(self._data)
-        # Of plain samples, libsndfile counts no more than the file's size allows, but maybe fewer.
+        # For uncompressed audio, libsndfile's length is too short if the header states too little.
         return not wav.is_unfinished(self._data) and not aiff.mend_header(self._data)
 
     def examine(self) -> Facts:
@@ -121,17 +121,20 @@ class LibsndfileTrack:
         return Facts(self._file.frames, self.rate, flaw)
 
     def read(self, start: int, stop: int, *, may_seek: bool, block: int) -> Iterator[np.ndarray]:
-        """Yields the mean of the channels, as `Track.read` describes. libsndfile always seeks."""
+        """Yields the mean of the channels from sample `start` to `stop`, in arrays of `block`.
+
+        `may_seek` is ignored, since libsndfile can always seek.
+        """
         file = self._file
         stop = min(stop, file.frames)
-        run_up = 0
+        pre_roll = 0
         if file.format == "MP3":
             # An MP3 frame draws on those before it, so the first ones after a seek are silent.
-            run_up = min(start, _MP3_RUN_UP_SECONDS * self.rate)
+            pre_roll = min(start, _MP3_PRE_ROLL_SECONDS * self.rate)
         if start:
-            file.seek(start - run_up)
+            file.seek(start - pre_roll)
         file.seekable = lambda: False  # Or soundfile seeks after each read, and an MP3 stutters.
-        file.read(run_up, dtype="float32")
+        file.read(pre_roll, dtype="float32")
         for position in range(start, stop, block):
             samples = file.read(min(stop - position, block), dtype="float32")
             if samples.ndim > 1:
@@ -139,7 +142,7 @@ class LibsndfileTrack:
             yield samples
 
     def _is_cut(self) -> bool:
-        """Returns whether a file of plain samples holds fewer than its header states."""
+        """Returns whether an uncompressed file holds fewer samples than its header states."""
         wav_layout = wav.read_layout(self._data)
         if wav_layout is not None:
             return wav.is_cut(self._data, wav_layout)

@@ -21,7 +21,7 @@ from tfloop.errors import InputError, listing, log
 from tfloop.util import lazy
 from tfloop.util.memory_file import memory_file
 
-LEVEL_STEP = 8  # Every 8th sample tells well enough whether there is any sound.
+LEVEL_STEP = 8  # The stride of checks for silence, for which every 8th sample is enough.
 
 _BLOCK = 1 << 20  # The samples of each channel that are decoded at once.
 _NO_END = 2**62
@@ -34,9 +34,9 @@ AudioFile = bytes | str | Path
 
 
 def examine(source: AudioFile) -> Facts:
-    """Returns a file's true length, its sample rate and any flaw.
+    """Returns a file's true length, its sample rate, and whether it is cut short or damaged.
 
-    A length that cannot be confirmed cheaply is counted, by decoding the file.
+    If the stated length cannot be confirmed cheaply, the file is decoded to count its samples.
     """
     with _open_track(source) as track:
         return track.examine()
@@ -61,7 +61,10 @@ def probe(source: AudioFile) -> tuple[int, int]:
 
 
 def probe_and_check(data: bytes) -> tuple[int, int]:
-    """Returns what `probe` does, but refuses a file whose samples are NaN or infinite."""
+    """Returns the number of samples in each channel, and the sample rate.
+
+    Raises an InputError if a WAV or AIFF file holds samples that are NaN or infinite.
+    """
     wav = plain_wav(data)
     if wav:
         return wav.frames, wav.rate
@@ -84,7 +87,7 @@ def decode(
         rate: The sample rate to convert to. By default the file's own is kept.
         span: The start and the end, in seconds, of the part to decode. By default it is all.
         facts: What `examine` returned for this file. The file is then not checked again, and what
-            comes before `span` is skipped where the facts allow.
+            comes before `span` is not decoded if the file is seekable.
     """
     if isinstance(source, bytes) and not span:
         wav = plain_wav(source)
@@ -109,7 +112,7 @@ def resample(samples: np.ndarray, rate: int, target: int) -> np.ndarray:
 
 
 class Stream:
-    """The samples that `decode` would return, decoded only as they are sliced.
+    """A recording's mono float32 samples, sliced like a 1-D array but decoded on demand.
 
     A long recording thus takes little memory. Slices should move forwards, since one that starts
     before the samples still held makes the decoding begin again.
@@ -117,7 +120,7 @@ class Stream:
 
     ndim = 1
     _held: np.ndarray  # The decoded samples that may still be needed.
-    _held_start: int  # The number of the first of them.
+    _held_start: int  # The index of the first of them in the recording.
 
     def __init__(self, path: str | bytes, rate: int | None, facts: Facts | None = None) -> None:
         self._path = path
@@ -167,7 +170,10 @@ def _stream_blocks(
 def _decode_blocks(
     track: Track, rate: int | None, span: tuple[float, float] | None, *, may_seek: bool
 ) -> Iterator[np.ndarray]:
-    """Yields a span of a track at the sample rate `rate`, in one or more blocks."""
+    """Yields a track's mono samples in blocks, resampled to `rate` unless that is None.
+
+    `span` is the start and the end in seconds, or None for the whole track.
+    """
     start = 0
     stop = _NO_END
     if span:
@@ -196,7 +202,7 @@ def _decode_blocks(
 
 
 def _gather(pieces: Iterator[np.ndarray], at_least: int) -> np.ndarray:
-    """Joins the next pieces until they hold `at_least` samples, or there are no more."""
+    """Concatenates arrays from `pieces` until they hold `at_least` samples, or it is exhausted."""
     taken = []
     count = 0
     while count < at_least:
@@ -221,7 +227,7 @@ def _require_soxr(rate: int, target: int) -> ModuleType:
 def _open_track(source: AudioFile, facts: Facts | None = None) -> Iterator[Track]:
     """Opens a file's sound with libsndfile if that reads it whole, and otherwise with FFmpeg.
 
-    Where there are `facts`, they say which of the two, and the file is not checked again.
+    If `facts` from an earlier `examine` are given, they choose the decoder without another check.
 
     Raises:
         InputError: If the file cannot be read, on opening or while the track is in use.

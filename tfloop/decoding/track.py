@@ -15,7 +15,7 @@ class Unreadable(Exception):
 
 
 class Facts(NamedTuple):
-    """What an audio file really holds, whatever its header says, and how to read it again.
+    """An audio file's true length, rate and flaw, and which decoder reads it.
 
     Attributes:
         frames: The number of samples in each channel.
@@ -38,7 +38,7 @@ class Facts(NamedTuple):
 
 
 class Track(Protocol):
-    """The sound of an open file. It can be either examined or read, once.
+    """The audio stream of an open file. Only one call is allowed, to `examine` or to `read`.
 
     Attributes:
         rate: The sample rate, in Hz.
@@ -50,11 +50,11 @@ class Track(Protocol):
         """Returns the track's true length, and any flaw of its file."""
 
     def read(self, start: int, stop: int, *, may_seek: bool, block: int) -> Iterator[np.ndarray]:
-        """Yields the mean of the channels as float32, in pieces.
+        """Yields the mean of the channels as consecutive float32 arrays.
 
         Args:
-            start: The number of the first sample.
-            stop: The number of the first sample that is not needed. The pieces may go beyond it.
-            may_seek: Whether the file is known to be `seekable`.
+            start: The index of the first sample.
+            stop: The index of the first sample that is not needed. The arrays may go beyond it.
+            may_seek: Whether seeking in this file is known to land on the right sample.
             block: How many samples to read at once, where the decoder leaves a choice.
         """

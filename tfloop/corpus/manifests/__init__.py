@@ -1,5 +1,5 @@
 """Turns tables of recordings and labels into clips.
 
-`readers/` makes a `Table` of each kind of file. The rest works on tables, whatever their kind,
-and `manifest.py` takes its steps in order.
+`readers/` makes a `Table` of each kind of file. The other modules work on tables of any kind, and
+`manifest.read` calls them in order.
 """

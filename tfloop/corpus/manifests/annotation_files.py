@@ -1,4 +1,4 @@
-"""Reads annotators' tables, which list no paths, and pairs each with its recordings."""
+"""Reads annotation tables, as from Raven or Audacity, and finds the recordings they describe."""
 
 import dataclasses
 import os
@@ -17,16 +17,16 @@ from tfloop.corpus.manifests.table import RECORDING_COLUMN, Table
 from tfloop.corpus.settings import ManifestSettings
 from tfloop.errors import InputError, listing, log
 
-_LAST_COLUMN = -1  # That is where the recordings are added.
+_RECORDING_COLUMN_INDEX = -1  # The recordings' paths are appended as the last column.
 
 
 def read(
     files: Sequence[ManifestFile], settings: ManifestSettings, finders: Finders
 ) -> list[Table]:
-    """Returns the annotators' tables among the files, each with a last column of recordings.
+    """Reads those files that are annotation tables, and appends a column of recording paths.
 
-    The list is empty if there are none. Otherwise a blank file counts as such a table too, and
-    says that nothing happens in its recording.
+    An annotation table, as from Raven or Audacity, lists events in a recording. The result is empty
+    if no file is one. Otherwise a blank file counts as one too, for a recording with no events.
     """
     reader_of_path = {}
     tables = {}
@@ -42,7 +42,7 @@ def read(
 
     _report_other_files([file for file in files if not file.is_blank and file.path not in tables])
     paths = [file.path for file in files if file.is_blank or file.path in tables]
-    linked = _link(paths, tables, reader_of_path, settings, finders)
+    linked = _link_to_recordings(paths, tables, reader_of_path, settings, finders)
     if len(linked) == 1:
         _fall_back_on_only_recording(linked[0], finders.root(paths[0]))
     _require_recordings(linked)
@@ -52,7 +52,7 @@ def read(
 
 
 def _report_other_files(files: Sequence[ManifestFile]) -> None:
-    """Warns of files of another kind in a folder, and refuses those that the user named."""
+    """Warns of files that are no annotation tables, or raises if the user named one directly."""
     in_folders = [file.path for file in files if file.came_with_folder]
     if in_folders:
         programs = " nor ".join(f"{program}'s" for program in readers.annotation_programs())
@@ -62,16 +62,21 @@ def _report_other_files(files: Sequence[ManifestFile]) -> None:
         raise InputError(f"The manifests must be of one kind, but {named[0]} is a plain table.")
 
 
-def _link(
+def _link_to_recordings(
     paths: Sequence[str],
     tables: Mapping[str, Table],
     reader_of_path: Mapping[str, AnnotationReader],
     settings: ManifestSettings,
     finders: Finders,
 ) -> list[Table]:
-    """Returns a table with its recordings for each path. `tables` lacks those of blank files."""
+    """Returns the annotation table of each path, with a column of recording paths appended.
+
+    `tables` holds the tables by path, except for blank files. A file with no events gets one row
+    that only names its recording.
+    """
     tables_folder = common_folder(paths)
-    model = max(tables.values(), key=lambda table: bool(table.rows))  # The first with rows, if any.
+    # This is the first table that has rows, if any has.
+    template = max(tables.values(), key=lambda table: bool(table.rows))
     linked = []
     for path in paths:
         search = RecordingSearch(path, finders.for_annotations(path, tables_folder))
@@ -79,35 +84,40 @@ def _link(
         if table and table.rows:
             reader_of_path[path].link(table, search, settings)
         else:
-            table = _table_without_events(path, model, search.namesake)
+            table = _table_without_events(path, template, search.namesake)
         linked.append(table)
     return linked
 
 
-def _table_without_events(path: str, model: Table, recording: str | None) -> Table:
-    """Returns a table with the columns of `model`, and one row that only names a recording."""
-    header = [name for name in model.header if name != RECORDING_COLUMN]
-    table = dataclasses.replace(model, path=path, header=header, rows=[], roles=dict(model.roles))
+def _table_without_events(path: str, template: Table, recording: str | None) -> Table:
+    """Returns a table with the columns of `template`, and one row that only names a recording."""
+    header = [name for name in template.header if name != RECORDING_COLUMN]
+    table = dataclasses.replace(
+        template, path=path, header=header, rows=[], roles=dict(template.roles)
+    )
     table.add_row(1, [""] * len(header))
     add_recording_column(table, [recording or ""])
     return table
 
 
 def _fall_back_on_only_recording(table: Table, folder: str) -> None:
-    """Gives a table that found no recording the only one in a folder, if there is just one.
+    """If a table has no recording yet and `folder` holds just one, writes it into every row.
 
-    A program may name a table by itself, as in "Labels 1.txt".
+    A program may choose a table's name itself, as in "Labels 1.txt", so that it matches no file.
     """
-    if any(table.column(_LAST_COLUMN)):
+    if any(table.column(_RECORDING_COLUMN_INDEX)):
         return
     recordings = folders.contents(folder).recordings
     if len(recordings) == 1:
         for row in table.rows:
-            row.cells[_LAST_COLUMN] = os.path.abspath(os.path.join(folder, recordings[0]))
+            row.cells[_RECORDING_COLUMN_INDEX] = os.path.abspath(
+                os.path.join(folder, recordings[0])
+            )
 
 
 def _require_recordings(tables: Sequence[Table]) -> None:
-    unpaired = [table.path for table in tables if not all(table.column(_LAST_COLUMN))]
+    """Raises an InputError if any row of the annotation tables has no recording."""
+    unpaired = [table.path for table in tables if not all(table.column(_RECORDING_COLUMN_INDEX))]
     if unpaired:
         raise InputError(
             f"No recording, or more than one, has the name of {listing(unpaired)}. "
@@ -117,7 +127,7 @@ def _require_recordings(tables: Sequence[Table]) -> None:
 
 
 def _warn_of_recordings_without_table(tables: Sequence[Table], folder: str) -> None:
-    annotated = {path for table in tables for path in table.column(_LAST_COLUMN)}
+    annotated = {path for table in tables for path in table.column(_RECORDING_COLUMN_INDEX)}
     unused = []
     for name in folders.contents(folder).recordings:
         if os.path.abspath(os.path.join(folder, name)) not in annotated:

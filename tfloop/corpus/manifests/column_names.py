@@ -2,7 +2,7 @@
 
 from tfloop.corpus.settings import ManifestSettings
 
-# For each role, the names that serve if no column has the role's own name.
+# Other names to look for if a table has no column called "path", or none called "label".
 SYNONYMS = {
     "path": ("file", "filename", "filepath", "fname", "audiopath", "audiofile", "audiofilepath"),
     "label": ("labels", "class", "classname", "category", "tags"),
@@ -15,6 +15,6 @@ def of_paths(settings: ManifestSettings) -> list[str]:
 
 
 def of_header(settings: ManifestSettings) -> list[str]:
-    """Returns the names by which a header is told from the other lines of a file."""
+    """Returns the column names whose presence suggests that a line of a file is its header."""
     label_names = settings.label_column or ("label",)
     return [*of_paths(settings), *label_names, *SYNONYMS["label"], "split"]

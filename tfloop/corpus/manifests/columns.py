@@ -28,7 +28,7 @@ class TimeColumns(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """The index of the column in each role, or None if no column has it."""
+    """The indices of a manifest's columns, by what they hold. None means that there is none."""
 
     path: int
     labels: list[int]
@@ -39,7 +39,10 @@ class Columns:
 
 
 def choose(table: Table, settings: ManifestSettings) -> Columns:
-    """Finds the columns for all roles but the group, which depends on the rows' splits."""
+    """Finds the columns of paths, labels, splits, folds and times.
+
+    `group` is left None, because the choice of that column depends on the rows' splits.
+    """
     path = _path_column(table, settings)
     labels = _label_columns(table, settings, path)
     return Columns(
@@ -54,13 +57,14 @@ def choose(table: Table, settings: ManifestSettings) -> Columns:
 def optional_column(
     table: Table, role: str, flag_value: str | None, label_columns: Sequence[int]
 ) -> int | None:
-    """Returns the column for a role that a table need not have, or None.
+    """Returns the index of a column that a table need not have, or None.
 
     Args:
         table: The table to look in.
-        role: Such as "split". It is also the column's usual name.
+        role: What the column holds, such as "split". It is also the column's usual name.
         flag_value: The column that the user named, "none" for no column, or None if not given.
-        label_columns: These get no other role unasked, as a tag may be called 'group' or 'start'.
+        label_columns: The label columns' indices. One of these is returned only if `flag_value`
+            names it, since a class may be called 'group' or 'start'.
     """
     if flag_value is None:
         index = table.find(table.roles.get(role, role))
@@ -86,7 +90,11 @@ def _is_turned_off(flag_value: str | None) -> bool:
 
 
 def _column_by_name(table: Table, role: str) -> int | None:
-    """Returns the column with a role's own name, or else the only one named by a synonym."""
+    """Returns the index of the "path" or "label" column, as `role` says, or None.
+
+    That is the column that the table's reader chose, or that is called `role`, or else the only one
+    that is called by a synonym, such as "filename".
+    """
     index = table.find(table.roles.get(role, role))
     if index is not None:
         return index
@@ -98,7 +106,10 @@ def _column_by_name(table: Table, role: str) -> int | None:
 
 
 def _require_role(table: Table, role: str) -> int:
-    """Returns the column with a role's own name, or raises an error that asks for the flag."""
+    """Returns the index of the column called `role`, such as "path".
+
+    If there is none, it raises an InputError that tells the user to give --<role>_column.
+    """
     if not table.kind.has_header:
         first_cells = enumerate(table.rows[0].cells, 1)
         choices = [f"{number} ({cell})" for number, cell in first_cells]
@@ -110,7 +121,10 @@ def _require_role(table: Table, role: str) -> int:
 
 
 def _path_column(table: Table, settings: ManifestSettings) -> int:
-    """Finds the column of paths by the flag, by its name, or by the audio suffixes in it."""
+    """Returns the index of the column of paths, or raises an InputError.
+
+    It is found by --path_column, by its name, or by the audio suffixes in its cells.
+    """
     if settings.path_column is not None:
         return table.require(settings.path_column, "path_column")
     index = _column_by_name(table, "path")
@@ -129,7 +143,10 @@ def _path_column(table: Table, settings: ManifestSettings) -> int:
 
 
 def _label_columns(table: Table, settings: ManifestSettings, path_column: int) -> list[int]:
-    """Finds the one column that holds labels, or the several that each stand for a class."""
+    """Returns the indices of the columns of labels, which may be one column for each class.
+
+    The list is empty for an annotation table that has no labels.
+    """
     if settings.label_column:
         return [index for name in settings.label_column for index in _named_columns(table, name)]
     if table.kind.find_label_column:
@@ -161,7 +178,10 @@ def _named_columns(table: Table, name: str) -> Sequence[int]:
 
 
 def _tag_columns(table: Table, settings: ManifestSettings, path_column: int) -> list[int]:
-    """Returns the columns of 0 and 1; or none if they are few and another could hold the labels."""
+    """Returns the indices of the columns that each say whether one class is present, as 0 or 1.
+
+    The list is empty if there are fewer than ten and some other column could hold the labels.
+    """
     names_with_other_roles = (
         settings.split_column or "split",
         settings.fold_column or "fold",
@@ -172,7 +192,7 @@ def _tag_columns(table: Table, settings: ManifestSettings, path_column: int) -> 
     taken = {heading(name) for name in names_with_other_roles if name}
 
     tags = []
-    has_rival = False
+    other_may_hold_labels = False
     for index, name in enumerate(table.header):
         cells = table.column(index)
         if index == path_column or heading(name) in taken or not name or not any(cells):
@@ -180,8 +200,8 @@ def _tag_columns(table: Table, settings: ManifestSettings, path_column: int) -> 
         if label_cells.are_ticks(cells) and not _ID_NAME.search(name.lower()):
             tags.append(index)
         elif not _NOT_A_LABELS_HEADING.search(heading(name)):
-            has_rival = True
-    if has_rival and len(tags) < _MANY_TAGS:
+            other_may_hold_labels = True
+    if other_may_hold_labels and len(tags) < _MANY_TAGS:
         return []
     return tags
 
@@ -189,7 +209,7 @@ def _tag_columns(table: Table, settings: ManifestSettings, path_column: int) -> 
 def _time_columns(
     table: Table, settings: ManifestSettings, label_columns: Sequence[int]
 ) -> TimeColumns:
-    """Finds the columns that give segments, and refuses a start without an end, or the reverse."""
+    """Finds the columns of segment times. Raises if a start lacks an end, or the reverse."""
     if _is_turned_off(settings.start_column) or _is_turned_off(settings.end_column):
         return TimeColumns()
     uses_offsets = table.kind.uses_offsets
@@ -222,9 +242,10 @@ def _half_a_segment(table: Table, *, has: str, lacks: str) -> InputError:
 
 
 def require_in_each(tables: Sequence[Table], joined: Table, columns: Columns) -> None:
-    """Refuses a table that lacks one of the essential columns of the joined tables.
+    """Raises an InputError if a table lacks a path, label or start column that `joined` uses.
 
-    Without its labels, all of one file's clips would count as negatives.
+    `joined` holds the rows of all `tables`. If one lacked the labels, all of its clips would
+    silently count as having no class.
     """
     if joined.kind.marks_events:
         return
@@ -259,7 +280,10 @@ def describe(table: Table, columns: Columns) -> str:
 
 
 def warn_of_unused(table: Table, columns: Columns) -> None:
-    """Warns of columns that would change the records, but are too uncertain to be used unasked."""
+    """Warns of unused columns whose names suggest splits, times or more labels.
+
+    They would change the records, but their meaning is too uncertain to use them without a flag.
+    """
     unused = _unused_names(table, columns)
 
     def warn_if_any_fits(pattern: str, flags: str) -> None:
@@ -278,7 +302,7 @@ def warn_of_unused(table: Table, columns: Columns) -> None:
 
 
 def _indices_by_role(columns: Columns) -> dict[str, list[int]]:
-    """Returns the columns that are used, under the words by which `describe` calls their roles."""
+    """Returns the indices of the used columns by what they hold, as in {"path": [0], ...}."""
     candidates: dict[str, Sequence[int | None]] = {
         "path": [columns.path],
         "label": columns.labels,

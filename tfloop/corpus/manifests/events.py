@@ -9,9 +9,9 @@ _DEFAULT_CLASS = "event"
 
 
 def usable(clips: list[Clip], *, negatives: bool) -> tuple[list[Clip], list[str]]:
-    """Returns the clips without marks of no length, and notes on what was done.
+    """Returns the annotated events that can become clips, and messages for the user.
 
-    If no event has a label, all get the class "event".
+    Events of zero length are dropped. If no event has a label, all get the class "event".
 
     Args:
         clips: One for each event, and one without a span for each recording with no events.
@@ -36,7 +36,7 @@ def usable(clips: list[Clip], *, negatives: bool) -> tuple[list[Clip], list[str]
 
 
 def _without_points(clips: list[Clip]) -> list[Clip]:
-    """Leaves out the marks of no length, with a warning."""
+    """Returns the clips without those whose start equals their end, and warns of those."""
     points = [clip.line for clip in clips if _is_point(clip)]
     if points:
         log.warning(f"Left out {len(points):,} mark(s) of no length: line {listing(points, 5)}.")

@@ -1,4 +1,4 @@
-"""Finds the files that a manifest's paths mean."""
+"""Resolves the paths that are written in a manifest to files on the disk."""
 
 import functools
 import os
@@ -12,9 +12,9 @@ from tfloop.decoding.formats import SUFFIXES, is_recording
 
 
 class Finder:
-    """Finds files from a folder, also by paths that were written on Windows or macOS.
+    """Resolves written paths to files, even if they were written on Windows or macOS.
 
-    A path may differ from the file's in case, and may lack the suffix, if only one file fits.
+    A path may differ from the file's in case, and may lack the audio suffix, if only one file fits.
 
     Args:
         root: The folder at which relative paths start.
@@ -28,7 +28,7 @@ class Finder:
         self._all_recordings: _NameIndex | None = None
 
     def find(self, written: str) -> str:
-        """Returns the path of the one file that fits, or else the written path under the root."""
+        """Returns the file that a written path means, or else that path joined to the root."""
         name = os.path.expanduser(written.replace("\\", "/"))
         path = os.path.join(self._root, name)
         if not os.path.isfile(path):
@@ -39,18 +39,21 @@ class Finder:
         return normalized
 
     def find_recording(self, written: str) -> str | None:
-        """Returns what `find` does if that is an existing recording, and otherwise None."""
+        """Returns the existing recording that a written path means, or None."""
         path = self.find(written)
         if os.path.isfile(path) and is_recording(path):
             return path
         return None
 
     def has(self, name: str) -> bool:
-        """Tells whether a bare name would be found, without asking the file system each time."""
+        """Tells whether a file name without a folder matches a file, using cached listings."""
         return bool(self._entry_in(self._root, name) or self._search_subfolders(name))
 
     def _follow_loosely(self, name: str) -> str | None:
-        """Follows a path one part at a time, allowing each to be spelled loosely."""
+        """Resolves a path component by component, ignoring case and a missing audio suffix.
+
+        Returns None if a component matches no entry of its folder, or several.
+        """
         folder = "/" if name.startswith("/") else self._root
         *parents, file_name = name.split("/")
         for parent in parents:
@@ -62,7 +65,10 @@ class Finder:
         return self._entry_in(folder, file_name)
 
     def _entry_in(self, folder: str, name: str) -> str | None:
-        """Returns the path of the one file or folder in `folder` that a loose name fits."""
+        """Returns the only entry of `folder` with this name, or None.
+
+        Case and a missing audio suffix are ignored.
+        """
         if folder not in self._listings:
             try:
                 names = os.listdir(folder)
@@ -72,7 +78,10 @@ class Finder:
         return self._listings[folder].only_match(name)
 
     def _search_subfolders(self, name: str) -> str | None:
-        """Returns the path of the one recording at any depth that a bare name fits."""
+        """Returns the only recording of this name at any depth below the root, or None.
+
+        It is also None if searching is turned off, or if `name` includes a folder.
+        """
         if not self._search or "/" in name:
             return None
         if self._all_recordings is None:
@@ -82,7 +91,7 @@ class Finder:
 
 
 class _NameIndex:
-    """Looks up paths below a folder by their last part, in any case, with audio suffix or not."""
+    """Looks up paths below a folder by file name, ignoring case and a missing audio suffix."""
 
     def __init__(self, folder: str, relative_paths: Iterable[str]) -> None:
         self._folder = folder
@@ -95,7 +104,7 @@ class _NameIndex:
                 self._paths_by_name[stem].append(path)
 
     def only_match(self, name: str) -> str | None:
-        """Returns the path, with the folder, that a name fits; or None if none or several do."""
+        """Returns the full path of the file of this name, or None if none or several match."""
         matches = self._paths_by_name.get(_loose_spelling(name), [])
         if len(matches) != 1:
             return None
@@ -107,7 +116,10 @@ def _loose_spelling(name: str) -> str:
 
 
 class Finders:
-    """Gives each manifest its finders, and shares them so that no folder is listed twice."""
+    """Makes the `Finder`s that resolve the manifests' paths to files.
+
+    They are cached, so manifests that look in the same folder share its listing.
+    """
 
     def __init__(self, audio_dir: str | None) -> None:
         self._audio_dir = audio_dir
@@ -118,15 +130,19 @@ class Finders:
         return self._audio_dir or os.path.dirname(manifest) or "."
 
     def for_paths_in(self, manifest: str) -> Finder:
-        """Returns the finder for the paths that are written in a manifest."""
+        """Returns the `Finder` that resolves the paths that are written in a manifest."""
         return self._finder(self.root(manifest), search=bool(self._audio_dir))
 
     def for_annotations(self, manifest: str, tables_folder: str) -> list[Finder]:
-        """Returns the finders for the recording of an annotator's table, the likeliest first.
+        """Returns a `Finder` for each folder that may hold the audio that a table annotates.
+
+        Such a table, as from Raven or Audacity, lists events in an audio file. The likeliest folder
+        comes first. With --audio_dir, the order is its subfolder that mirrors the table's, then all
+        of --audio_dir, then the table's own folder. Without it, only the last is used.
 
         Args:
             manifest: The table's path.
-            tables_folder: The folder that holds all tables. --audio_dir may mirror its subfolders.
+            tables_folder: The deepest folder that all the annotation tables are below.
         """
         beside_table = self._finder(os.path.dirname(manifest) or ".", search=False)
         if not self._audio_dir:

@@ -21,15 +21,15 @@ _TICKS = _PRESENT_TICKS | _ABSENT_TICKS | _UNKNOWN_TICKS
 _MISSING = {"na", "n/a", "#n/a", "nan", "null", "-", "?", "#ref!", "#value!", "#name?"}
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d{1,2})?")
-_MOST_GRADES = 20  # Up to this many distinct numbers are taken for classes.
+_MOST_NUMERIC_CLASSES = 20  # Up to this many distinct numbers are taken for classes.
 
 _SEPARATORS_BY_NAME = {"none": "", "space": " ", "comma": ","}
-_SURE_SEPARATORS = ";|"
+_UNAMBIGUOUS_SEPARATORS = ";|"
 _LIST_OF_OBJECTS = '["{'  # That is how a JSON list of objects begins, once it is in a cell.
 
 
 class RowLabels(NamedTuple):
-    """What one row says of its clip. The fields are those of `Clip`."""
+    """One manifest row's present classes, unknown classes and regression targets."""
 
     labels: tuple[str, ...] = ()
     unknown: tuple[str, ...] = ()
@@ -39,7 +39,7 @@ class RowLabels(NamedTuple):
 def read(
     table: Table, columns: Sequence[int], *, separator: str | None, regression: bool | None
 ) -> tuple[list[RowLabels], list[str]]:
-    """Returns the labels of each row, and notes on how they were understood.
+    """Returns the labels of each row, and messages that tell the user how they were read.
 
     Args:
         table: The manifest.
@@ -66,7 +66,7 @@ def read(
         return _read_tick_lists(rows, lists), ["Labels: each place in a list is a class, from 0."]
 
     if separator is None:
-        separator = _guess_separator(rows, plain_cells, one_label_a_row=table.kind.marks_events)
+        separator = _guess_separator(rows, plain_cells, one_label_per_row=table.kind.marks_events)
     separator = _SEPARATORS_BY_NAME.get(separator.lower(), separator)
     notes = []
     if separator:
@@ -77,23 +77,24 @@ def read(
 
 
 def without_point_zero(text: str) -> str:
-    """Returns "3" for "3.0", since a column of whole numbers turns to floats once it has a gap."""
+    """Returns "3" for "3.0". Integers are often saved as floats if their column has a gap."""
     return re.sub(r"^(-?\d+)\.0$", r"\1", text)
 
 
 def are_ticks(cells: Iterable[str]) -> bool:
-    """Tells whether every cell says no more than present, absent or unknown."""
+    """Tells whether every cell means present, absent or unknown, as "1", "no" and "?" do."""
     return all(_as_tick(cell) in _TICKS for cell in set(cells))
 
 
 def _as_tick(cell: str) -> str:
+    """Normalizes a cell for comparing: "Yes" becomes "yes", and "1.0" becomes "1"."""
     return without_point_zero(cell.casefold())
 
 
 def _read_ticks(
     rows: Sequence[Row], classes: Sequence[str], distinct_cells: set[str]
 ) -> list[RowLabels]:
-    """Reads rows that have a tick for each of the classes."""
+    """Returns the labels of rows that have one cell for each class, such as "1", "no" or "?"."""
     present_cells = {cell for cell in distinct_cells if _as_tick(cell) in _PRESENT_TICKS}
     unknown_cells = {cell for cell in distinct_cells if _as_tick(cell) in _UNKNOWN_TICKS}
     result = []
@@ -111,20 +112,23 @@ def _is_missing(text: str) -> bool:
 
 
 def _look_like_measurements(distinct_cells: set[str]) -> bool:
-    """Tells whether all values are numbers, too many for grades, and not all of them whole."""
+    """Tells whether the cells look like a regression's targets, and not like numbered classes.
+
+    They do if all filled cells are numbers, more than 20 differ, and some are not whole.
+    """
     values = set()
     for cell in distinct_cells:
         text = cell.strip()
         if _is_missing(text):
             continue
-        if "," in text or not _NUMBER.fullmatch(text):  # A comma may as well part two classes.
+        if "," in text or not _NUMBER.fullmatch(text):  # A comma may separate two classes.
             return False
         values.add(float(text))
-    return len(values) > _MOST_GRADES and any(value % 1 for value in values)
+    return len(values) > _MOST_NUMERIC_CLASSES and any(value % 1 for value in values)
 
 
 def _read_targets(row: Row, names: Sequence[str]) -> RowLabels:
-    """Reads a row of a regression, which has a number or a gap under each of the names."""
+    """Parses a row's cells as the regression targets `names`. A missing value becomes None."""
     targets = []
     for name, cell in zip(names, row.cells):
         text = cell.strip()
@@ -138,7 +142,7 @@ def _read_targets(row: Row, names: Sequence[str]) -> RowLabels:
 
 
 def _parse_lists(cells: Iterable[str]) -> dict[str, list[str]]:
-    """Returns the items of those cells that hold a list, as Python or JSON writes one."""
+    """Maps each cell that holds a Python or JSON list to its items, and omits the other cells."""
     lists = {}
     for cell in cells:
         if not re.fullmatch(r"\[.*\]", cell):
@@ -152,15 +156,16 @@ def _parse_lists(cells: Iterable[str]) -> dict[str, list[str]]:
 
 
 def _refuse_objects(rows: Sequence[Row]) -> None:
+    """Raises an InputError if a row's labels are a JSON list of objects, and not of names."""
     for row in rows:
         if _LIST_OF_OBJECTS in "".join(row.cells):
             raise error_at(row.line, "labels must be names, not objects. Give each event a row.")
 
 
 def _are_tick_lists(lists: Iterable[list[str]]) -> bool:
-    """Tells whether the lists are equally long rows of 0 and 1, such as [0, 1, 0].
+    """Tells whether the lists are multi-hot vectors of one length, such as [0, 1, 0].
 
-    As lists of class numbers, those would all say the same.
+    Read as lists of class numbers, they could only name the classes 0 and 1, which is unlikely.
     """
     lengths = set()
     values: set[str] = set()
@@ -171,19 +176,25 @@ def _are_tick_lists(lists: Iterable[list[str]]) -> bool:
 
 
 def _read_tick_lists(rows: Sequence[Row], lists: Mapping[str, list[str]]) -> list[RowLabels]:
-    """Reads rows whose first cell is a list of 0 and 1. The classes are the places in it."""
+    """Returns the labels of rows whose first cell is a multi-hot vector, such as [0, 1, 0].
+
+    A class is named by its index in the vector. `lists` maps each cell to its parsed items.
+    """
     labels_of_cell = {}
     for cell, items in lists.items():
-        places = [place for place, item in enumerate(items) if without_point_zero(item) == "1"]
-        labels_of_cell[cell] = RowLabels(labels=tuple(str(place) for place in places))
+        indices = [index for index, item in enumerate(items) if without_point_zero(item) == "1"]
+        labels_of_cell[cell] = RowLabels(labels=tuple(str(index) for index in indices))
     return [labels_of_cell[row.cells[0]] for row in rows]
 
 
-def _read_names(rows: Sequence[Row], parts_of_cell: Mapping[str, list[str]]) -> list[RowLabels]:
-    """Reads rows of class names, given what each distinct cell has been separated into."""
+def _read_names(rows: Sequence[Row], raw_names_of_cell: Mapping[str, list[str]]) -> list[RowLabels]:
+    """Returns the labels of rows whose cells hold class names.
+
+    `raw_names_of_cell` maps each cell to the names in it, such as "dog; cat" to ["dog", " cat"].
+    """
     names_of_cell = {}
-    for cell, parts in parts_of_cell.items():
-        names_of_cell[cell] = {without_point_zero(tidy(part)) for part in parts} - {""}
+    for cell, raw_names in raw_names_of_cell.items():
+        names_of_cell[cell] = {without_point_zero(tidy(name)) for name in raw_names} - {""}
 
     classes = {name for names in names_of_cell.values() for name in names}
     doubtful = sorted_names(name for name in classes if _is_missing(name))
@@ -197,19 +208,23 @@ def _read_names(rows: Sequence[Row], parts_of_cell: Mapping[str, list[str]]) -> 
     return result
 
 
-def _guess_separator(rows: Sequence[Row], cells: set[str], *, one_label_a_row: bool) -> str:
-    """Returns what separates the labels in the cells, or "" if nothing does. Asks if in doubt.
+def _guess_separator(rows: Sequence[Row], cells: set[str], *, one_label_per_row: bool) -> str:
+    """Returns the character that separates the labels within a cell, or "" if none does.
 
     Args:
-        rows: The label cells of all rows, to point to the first doubtful one.
+        rows: The label cells of all rows, for the error's line number.
         cells: The distinct cells that are not written as lists.
-        one_label_a_row: Whether a doubtful comma is surely part of a name.
+        one_label_per_row: Whether this kind of table normally has one label in each row. An
+            ambiguous comma is then taken as part of a class's name.
+
+    Raises:
+        InputError: If both ";" and "|" occur, or if it is unclear whether a comma separates labels.
     """
-    marks = [mark for mark in _SURE_SEPARATORS if any(mark in cell for cell in cells)]
-    if len(marks) == 1:
-        return marks[0]
-    if marks:
-        _ask_for_separator(rows, doubtful_cells=cells, marks=marks)
+    separators = [char for char in _UNAMBIGUOUS_SEPARATORS if any(char in cell for cell in cells)]
+    if len(separators) == 1:
+        return separators[0]
+    if separators:
+        _raise_ambiguous_separator(rows, doubtful_cells=cells, separators=separators)
 
     with_comma = {cell for cell in cells if "," in cell}
     if not with_comma:
@@ -222,20 +237,22 @@ def _guess_separator(rows: Sequence[Row], cells: set[str], *, one_label_a_row: b
             doubtful.add(cell)
     if not doubtful:
         return ","
-    if not one_label_a_row:
-        _ask_for_separator(rows, doubtful_cells=doubtful, marks=[","])
+    if not one_label_per_row:
+        _raise_ambiguous_separator(rows, doubtful_cells=doubtful, separators=[","])
     return ""
 
 
-def _ask_for_separator(rows: Sequence[Row], doubtful_cells: set[str], marks: list[str]) -> None:
-    """Raises an error about the first of the doubtful cells that holds one of the marks."""
+def _raise_ambiguous_separator(
+    rows: Sequence[Row], doubtful_cells: set[str], separators: list[str]
+) -> None:
+    """Raises an InputError about the first of `doubtful_cells` that holds one of `separators`."""
     for row in rows:
         for cell in row.cells:
-            marks_in_cell = [mark for mark in marks if mark in cell]
-            if cell in doubtful_cells and marks_in_cell:
+            found = [separator for separator in separators if separator in cell]
+            if cell in doubtful_cells and found:
                 raise error_at(
                     row.line,
                     f"{cell!r} could be one label or several. Give "
-                    f"--label_separator='{marks_in_cell[0]}' to separate labels there, or "
+                    f"--label_separator='{found[0]}' to separate labels there, or "
                     "--label_separator=none to keep each cell whole.",
                 )

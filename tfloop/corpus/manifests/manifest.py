@@ -1,4 +1,4 @@
-"""Reads manifests, and works out the clips that their rows add up to."""
+"""Reads manifests, and turns their rows into clips."""
 
 import dataclasses
 import os
@@ -18,37 +18,42 @@ from tfloop.errors import InputError
 def read(
     patterns: str | Sequence[str], settings: ManifestSettings, negatives: bool = False
 ) -> tuple[list[Clip], list[str]]:
-    """Returns the clips of the manifests, and notes on how they were understood.
+    """Returns the clips of the manifests, and messages that tell the user how they were read.
 
     Args:
         patterns: The manifests' files, folders or globs.
         settings: The user's flags on where the recordings are and what the columns mean.
-        negatives: Whether recordings in which no event is marked are wanted.
+        negatives: Whether to keep the recordings whose annotation tables list no event.
     """
     if settings.audio_dir and not os.path.isdir(settings.audio_dir):
         raise InputError(f"--audio_dir={settings.audio_dir} is not a folder.")
     finders = Finders(settings.audio_dir)
     tables = manifest_files.read(patterns, settings, finders)
     table = joined(tables)
-    used = columns.choose(table, settings)
-    columns.require_in_each(tables, table, used)
+    used_columns = columns.choose(table, settings)
+    columns.require_in_each(tables, table, used_columns)
 
     labels, label_notes = label_cells.read(
-        table, used.labels, separator=settings.label_separator, regression=settings.regression
+        table,
+        used_columns.labels,
+        separator=settings.label_separator,
+        regression=settings.regression,
     )
-    splits, split_notes = row_splits.read(table, tables, used.split, settings)
-    group_column, group_notes = row_splits.group_column(table, settings, used.labels, splits)
-    used = dataclasses.replace(used, group=group_column)
+    splits, split_notes = row_splits.read(table, tables, used_columns.split, settings)
+    group_column, group_notes = row_splits.group_column(
+        table, settings, used_columns.labels, splits
+    )
+    used_columns = dataclasses.replace(used_columns, group=group_column)
 
-    clips = _clip_of_each_row(table, used, labels, splits, finders)
+    clips = _clip_of_each_row(table, used_columns, labels, splits, finders)
     if table.kind.marks_events:
         clips, event_notes = events.usable(clips, negatives=negatives)
         label_notes += event_notes
     _refuse_divided_recordings(clips)
 
-    columns.warn_of_unused(table, used)
+    columns.warn_of_unused(table, used_columns)
     notes = _describe_files(tables)
-    notes.append(columns.describe(table, used))
+    notes.append(columns.describe(table, used_columns))
     notes += table.notes + label_notes + split_notes + group_notes
     return _merge_rows(clips), notes
 
@@ -65,24 +70,24 @@ def _describe_files(tables: Sequence[Table]) -> list[str]:
 
 def _clip_of_each_row(
     table: Table,
-    used: columns.Columns,
+    used_columns: columns.Columns,
     labels: Sequence[label_cells.RowLabels],
     splits: Sequence[str],
     finders: Finders,
 ) -> list[Clip]:
     """Finds each row's recording and times, and makes a clip of them with its labels and split."""
-    spans = times.read(table, used.times)
-    groups = table.column(used.group)
-    folds = table.column(used.fold)
+    spans = times.read(table, used_columns.times)
+    groups = table.column(used_columns.group)
+    folds = table.column(used_columns.fold)
     files = {row.line.file for row in table.rows}
     # Clips are named by their paths from here, so that no two recordings have the same name.
     data_folder = os.path.commonpath([os.path.abspath(finders.root(file)) for file in files])
 
     clips = []
     for index, (line, cells) in enumerate(table.rows):
-        if not cells[used.path]:
+        if not cells[used_columns.path]:
             raise error_at(line, "the row has no path. Fill it in, or delete the row.")
-        path = finders.for_paths_in(line.file).find(cells[used.path])
+        path = finders.for_paths_in(line.file).find(cells[used_columns.path])
         name = os.path.relpath(path, data_folder).replace(os.sep, "/")
         clip = Clip(
             path=path,
@@ -95,14 +100,14 @@ def _clip_of_each_row(
             fold=row_splits.comparable(folds[index]),
             targets=labels[index].targets,
             unknown=labels[index].unknown,
-            slack=times.slack(table, used.times, spans[index]),
+            slack=times.slack(table, used_columns.times, spans[index]),
         )
         clips.append(clip)
     return clips
 
 
 def _refuse_divided_recordings(clips: Sequence[Clip]) -> None:
-    """Refuses a manifest that puts segments of one recording into different splits."""
+    """Raises an InputError if segments of one recording are in different splits."""
     first_of_recording: dict[str, Clip] = {}
     for clip in clips:
         first = first_of_recording.setdefault(clip.name, clip)
@@ -116,7 +121,7 @@ def _refuse_divided_recordings(clips: Sequence[Clip]) -> None:
 
 
 def _merge_rows(clips: Sequence[Clip]) -> list[Clip]:
-    """Returns one clip for all the rows that are about the same audio in the same split."""
+    """Merges the clips that have the same recording, span and split into one clip each."""
     rows_by_audio = defaultdict(list)
     for clip in clips:
         rows_by_audio[clip.name, clip.span, clip.split].append(clip)
@@ -124,9 +129,9 @@ def _merge_rows(clips: Sequence[Clip]) -> list[Clip]:
 
 
 def _merged(rows: Sequence[Clip]) -> Clip:
-    """Returns a clip with all the rows' labels, or the means of their targets.
+    """Merges clips of the same audio into one, with all their labels or their mean targets.
 
-    A class stays unknown only if it is so in every row.
+    A class stays unknown only if it is unknown in all of them.
     """
     first = rows[0]
     labels = sorted_names(label for row in rows for label in row.labels)

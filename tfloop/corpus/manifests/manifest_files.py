@@ -10,7 +10,7 @@ from tfloop.corpus.settings import ManifestSettings
 from tfloop.data import paths
 from tfloop.errors import InputError, listing, log
 
-# In a folder of tables, such a file may as well be a README or a licence.
+# In a folder of tables, such a file may be just a README or a licence.
 _DOCUMENT_SUFFIXES = (".txt", ".json")
 
 
@@ -34,7 +34,7 @@ def read(
 def _list_files(
     patterns: str | Sequence[str], settings: ManifestSettings, finders: Finders
 ) -> list[ManifestFile]:
-    """Expands the patterns. Of a folder, it takes the files whose suffix some reader knows."""
+    """Expands --manifest's files, folders and globs. In a folder, only table suffixes count."""
     suffixes = readers.suffixes()
     in_folders: set[str] = set()
 
@@ -71,7 +71,7 @@ def _read_lists_of_recordings(
             tables.append(table)
 
     if not tables:
-        # Nothing fits. Going on with what there is leads to the error that says why.
+        # No table has paths. Returning them anyway leads to the error that says what is missing.
         return without_paths or [_read_table(files[0])]
     read_paths = {table.path for table in tables}
     unread = [file.path for file in files if file.path not in read_paths]

@@ -17,14 +17,14 @@ _LIKELY_GROUP_COLUMNS = ("speaker", "speaker_id", "artist", "artist_id")
 
 
 def comparable(cell: str) -> str:
-    """Returns the name of a split, a group or a fold in a form in which equal ones are equal."""
+    """Normalizes a split, group or fold name for comparing: " Val" is "val", and "1.0" is "1"."""
     return label_cells.without_point_zero(tidy(cell).casefold())
 
 
 def read(
     joined: Table, tables: Sequence[Table], column: int | None, settings: ManifestSettings
 ) -> tuple[list[str], list[str]]:
-    """Returns the split of each row, and notes on how they were understood.
+    """Returns the split of each row, and messages that tell the user how they were read.
 
     A row's split is named in the split column, or else by its file's name. With neither, all rows
     are for training.
@@ -35,22 +35,23 @@ def read(
         column: The index of the split column, if there is one.
         settings: The user's flags.
     """
-    name_of_file: dict[str, str] = {}
+    split_name_of_file: dict[str, str] = {}
     if not settings.split_column:
-        name_of_file = _split_names_of_files(tables)
+        split_name_of_file = _split_names_of_files(tables)
     row_values = []
     for row, cell in zip(joined.rows, joined.column(column)):
-        row_values.append(comparable(cell or name_of_file.get(row.line.file, "")))
+        row_values.append(comparable(cell or split_name_of_file.get(row.line.file, "")))
 
-    split_of_value = _meanings(set(row_values), joined, column, settings)
+    split_of_value = _map_values_to_splits(set(row_values), joined, column, settings)
     for row, value in zip(joined.rows, row_values):
         if value not in split_of_value:
             raise _no_split_error(row.line, value, has_column=column is not None)
 
     notes = []
-    if name_of_file and column is None:
+    if split_name_of_file and column is None:
         readings = [
-            f"{file} is {split_of_value[comparable(name)]}" for file, name in name_of_file.items()
+            f"{file} is {split_of_value[comparable(name)]}"
+            for file, name in split_name_of_file.items()
         ]
         notes = [f"Splits: by the manifests' names; {listing(readings, 4)}."]
     elif any(row_values):
@@ -59,7 +60,10 @@ def read(
 
 
 def _split_names_of_files(tables: Sequence[Table]) -> dict[str, str]:
-    """Returns the word in each table's path that names a split, or ""; nothing if all agree."""
+    """Maps each table's path to the split name in it, such as "dev" for dev.csv, or else to "".
+
+    If all the tables have the same split name, or all have none, it returns {}.
+    """
     folder = common_folder([table.path for table in tables])
     names = {}
     for table in tables:
@@ -75,10 +79,10 @@ def _split_names_of_files(tables: Sequence[Table]) -> dict[str, str]:
     return names
 
 
-def _meanings(
+def _map_values_to_splits(
     values: set[str], table: Table, column: int | None, settings: ManifestSettings
 ) -> Mapping[str, str]:
-    """Returns the split that each of the rows' values means, and leaves out the unclear ones."""
+    """Maps the rows' split values to splits, such as "dev" to "valid". It omits unclear values."""
     held_out = _held_out_by_flags(values, table, column, settings)
     meanings = split_names.splits_named(values) | held_out
     if held_out:
@@ -92,7 +96,11 @@ def _meanings(
 def _held_out_by_flags(
     values: set[str], table: Table, column: int | None, settings: ManifestSettings
 ) -> dict[str, str]:
-    """Returns the split of each value in --valid_values and --test_values, and checks them."""
+    """Maps the values of --valid_values to "valid", and those of --test_values to "test".
+
+    Raises an InputError if there is no split column, or if a value is in both flags or is not among
+    the rows' `values`.
+    """
     split_of_value: dict[str, str] = {}
     for split, flag_values in ((VALID, settings.valid_values), (TEST, settings.test_values)):
         for flag_value in flag_values:
@@ -129,9 +137,10 @@ def _no_split_error(line: Line, value: str, *, has_column: bool) -> InputError:
 def group_column(
     table: Table, settings: ManifestSettings, label_columns: Sequence[int], splits: Sequence[str]
 ) -> tuple[int | None, list[str]]:
-    """Returns the column of groups or None, and a note if a likely one is passed over.
+    """Returns the index of the group column or None, and any message for the user.
 
-    Speakers or artists serve as groups unasked only if the rows' `splits` keep each of them whole.
+    Without --group_column or a column named 'group', a column of speakers or artists is used, but
+    only if each of them is in just one of the rows' `splits`. Otherwise the message says so.
     """
     if settings.group_column or table.find("group") is not None:
         return columns.optional_column(table, "group", settings.group_column, label_columns), []

@@ -33,12 +33,13 @@ class TableKind:
             on.
         marks_events: Whether each row is one event that an annotator marked. It has at most one
             label, and may have no label or no length.
-        named_after_recording: Whether a file bears its recording's name, so that a word such as
-            "test" in it means no split.
+        named_after_recording: Whether the file is named after its recording, so that a word such
+            as "test" in its name does not choose a split.
         uses_offsets: Whether segments may be given by `offset` and `duration`, as in NeMo. Any row
-            may leave out either: an offset is then 0, and a duration all that is left.
-        precut_slack: Set if the times refer to an original, but files often come already cut. A
-            file counts as cut if it is at most this many seconds longer than its segment.
+            may leave out either: an offset is then 0, and a duration runs to the recording's end.
+        precut_slack: An audio file that is at most this many seconds longer than its segment counts
+            as already cut, and is used whole. It is set for tables like AudioSet's, whose times
+            refer to a longer original, and is None for others.
         find_label_column: Replaces the usual search for the column of labels. It returns the
             column's name, or None if the table has no labels.
     """
@@ -56,7 +57,7 @@ PLAIN = TableKind("a plain table")
 
 
 class Row(NamedTuple):
-    """A row's place in its file, and its cells as text. A cell with no value is ""."""
+    """A row's file and line number, and its cells as text. A cell with no value is ""."""
 
     line: Line
     cells: list[str]
@@ -74,7 +75,7 @@ class Table:
         roles: The name of the column for "path", "label", "split", "start" or "end", as far as
             the reader knows it. The others are found by their usual names.
         notes: Lines that tell the user how the file was understood.
-        decimal_commas: Whether the file was saved where a comma is the usual decimal mark.
+        decimal_commas: Whether the file was saved in a locale that writes 1.5 as 1,5.
     """
 
     path: str
@@ -90,9 +91,9 @@ class Table:
         self.rows.append(Row(Line(self.path, line_number), cells))
 
     def find(self, name: str) -> int | None:
-        """Returns the index of a column, or None if there is none of that name.
+        """Returns the index of a column, or None. Case and punctuation are ignored.
 
-        Several columns may have the name only if they hold the same cells.
+        Raises an InputError if several columns have the name, unless they hold the same cells.
         """
         wanted = heading(name)
         indices = [index for index, column in enumerate(self.header) if heading(column) == wanted]
@@ -103,7 +104,7 @@ class Table:
         return indices[0]
 
     def require(self, name: str, flag: str) -> int:
-        """Returns the index of a column, or raises an error that points to a flag to name it."""
+        """Returns a column's index, or raises an InputError that suggests giving --<flag>."""
         index = self.find(name)
         if index is None:
             raise InputError(
@@ -152,7 +153,10 @@ def joined(tables: Sequence[Table]) -> Table:
 
 
 def _rows_under(header: list[str], table: Table) -> list[Row]:
-    """Rearranges a table's rows for another header, and has their lines name their file."""
+    """Returns a table's rows with their cells in the order of `header`, and "" for missing ones.
+
+    Their `Line`s are set to print the file's name too.
+    """
     # Columns without a name cannot be matched, so they stay empty.
     sources = [table.find(name) if heading(name) else None for name in header]
     rows = []

@@ -13,7 +13,7 @@ _TIME = re.compile(
     r"\+?(?P<seconds>(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)"
 )
 _AMBIGUOUS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # As "1,250": with decimals, or in thousands?
-_WITH_BOTH_MARKS = re.compile(r"\d{1,3}(,\d{3})+\.\d+|\d{1,3}(\.\d{3})+,\d+")  # As "1.200,5".
+_WITH_POINT_AND_COMMA = re.compile(r"\d{1,3}(,\d{3})+\.\d+|\d{1,3}(\.\d{3})+,\d+")  # As "1.200,5".
 _UNIT = re.compile(r"\s*(s|secs?|seconds)$")
 _GAP_BETWEEN_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(\D|$))")
 _DECIMALS = 6
@@ -24,13 +24,16 @@ _SLACK_OF_WHOLE_SECONDS = 1.0
 
 
 def read(table: Table, columns: TimeColumns) -> list[Span | None]:
-    """Returns each row's span, or None where it has no times. An open end is infinite."""
+    """Returns each row's span, or None if it has no times. An omitted duration is infinite."""
     parser = _SpanParser(table, columns)
     return [parser.span_of(row) for row in table.rows]
 
 
 def slack(table: Table, columns: TimeColumns, span: Span | None) -> float | None:
-    """Returns a row's `Clip.slack`, or None if its span surely means a part of the recording."""
+    """Returns by how many seconds a recording may be longer than `span` and still be used whole.
+
+    This is the row's `Clip.slack`. It is None if the span surely means a part of the recording.
+    """
     if table.kind.precut_slack is not None:
         return table.kind.precut_slack
     if span is None or span.start > 0 or columns.end is not None:
@@ -42,26 +45,25 @@ def slack(table: Table, columns: TimeColumns, span: Span | None) -> float | None
 
 
 class _SpanParser:
-    """Reads the times in a table's rows, with the decimal mark that the whole table suggests."""
+    """Parses the times in a table's rows, with a decimal separator inferred from all of them."""
 
     def __init__(self, table: Table, columns: TimeColumns) -> None:
         self._table = table
         self._has_ends = columns.end is not None
         self._start_column = columns.start
-        # The second column holds ends or else durations.
-        self._second_column = columns.end if self._has_ends else columns.duration
-        self._may_omit_one = table.kind.uses_offsets and not self._has_ends
-        cells = table.column(self._start_column) + table.column(self._second_column)
-        self._decimal_marks = _decimal_marks(cells, table.decimal_commas)
+        self._end_or_duration_column = columns.end if self._has_ends else columns.duration
+        self._may_omit_a_time = table.kind.uses_offsets and not self._has_ends
+        cells = table.column(self._start_column) + table.column(self._end_or_duration_column)
+        self._decimal_separators = _decimal_separators(cells, table.decimal_commas)
 
     def span_of(self, row: Row) -> Span | None:
-        """Returns a row's span, or None if both its cells are empty."""
+        """Returns a row's span, or None if it has no times. Raises an InputError for bad times."""
         start_cell = _cell(row, self._start_column)
-        second_cell = _cell(row, self._second_column)
-        if not start_cell and not second_cell:
+        end_or_duration = _cell(row, self._end_or_duration_column)
+        if not start_cell and not end_or_duration:
             return None
         start = self._seconds(row, self._start_column, default=0.0)
-        end = self._seconds(row, self._second_column, default=math.inf)
+        end = self._seconds(row, self._end_or_duration_column, default=math.inf)
         if not self._has_ends:
             end = round(start + end, _DECIMALS)
 
@@ -71,16 +73,16 @@ class _SpanParser:
         if not self._has_ends:
             raise error_at(row.line, "the duration must be above 0.")
         raise error_at(
-            row.line, f"the end, {second_cell}, must be later than the start, {start_cell}."
+            row.line, f"the end, {end_or_duration}, must be later than the start, {start_cell}."
         )
 
     def _seconds(self, row: Row, column: int | None, default: float) -> float:
-        """Returns the time in a cell, or `default` if there is none and need not be one."""
-        if column is None or (self._may_omit_one and not row.cells[column]):
+        """Parses a cell as seconds. Returns `default` for no column, or an empty optional cell."""
+        if column is None or (self._may_omit_a_time and not row.cells[column]):
             return default
         cell = row.cells[column]
         text = _bare_number(cell)
-        if _AMBIGUOUS.fullmatch(text) and self._decimal_marks != {_last_mark(text)}:
+        if _AMBIGUOUS.fullmatch(text) and self._decimal_separators != {_last_point_or_comma(text)}:
             raise error_at(
                 row.line,
                 f"the time {cell!r} could have three decimals, or be in the thousands. "
@@ -103,20 +105,22 @@ def _cell(row: Row, column: int | None) -> str:
     return row.cells[column]
 
 
-def _decimal_marks(cells: Sequence[str], commas_expected: bool) -> set[str]:
-    """Returns those of "." and "," that the times use as decimal marks.
+def _decimal_separators(cells: Sequence[str], commas_expected: bool) -> set[str]:
+    """Returns those of "." and "," that the times in `cells` use as decimal separators.
 
-    The times that are beyond doubt decide. Without any, a point is believed, and a comma only if
-    it is expected.
+    Unambiguous times decide, such as "1,5" but not "1,250". If there are none, points count as
+    decimal separators, and so do commas if `commas_expected`. Unexpected commas give an empty set.
     """
     numbers = {_bare_number(cell) for cell in cells}
-    sure_marks = {_last_mark(number) for number in numbers if not _AMBIGUOUS.fullmatch(number)}
-    sure_marks.discard("")
-    if sure_marks:
-        return sure_marks
+    unambiguous = {
+        _last_point_or_comma(number) for number in numbers if not _AMBIGUOUS.fullmatch(number)
+    }
+    unambiguous.discard("")
+    if unambiguous:
+        return unambiguous
     if not commas_expected and any("," in number for number in numbers):
         return set()
-    return {_last_mark(number) for number in numbers} - {""}
+    return {_last_point_or_comma(number) for number in numbers} - {""}
 
 
 def _bare_number(cell: str) -> str:
@@ -125,17 +129,17 @@ def _bare_number(cell: str) -> str:
     return _GAP_BETWEEN_THOUSANDS.sub("", without_unit)
 
 
-def _last_mark(text: str) -> str:
+def _last_point_or_comma(text: str) -> str:
     """Returns the last point or comma in a text, or "" if it has neither."""
-    marks = re.sub(r"[^.,]", "", text)
-    return marks[-1:]
+    points_and_commas = re.sub(r"[^.,]", "", text)
+    return points_and_commas[-1:]
 
 
 def _parse_time(text: str) -> float | None:
-    """Returns the seconds that "83.5", "83,5", "1:23.5" or "0:01:23" mean, or None for no time."""
-    if _WITH_BOTH_MARKS.fullmatch(text):
-        thousands_mark = "," if _last_mark(text) == "." else "."
-        text = text.replace(thousands_mark, "")
+    """Converts "83.5", "83,5", "1:23.5" or "0:01:23" to seconds, or returns None if invalid."""
+    if _WITH_POINT_AND_COMMA.fullmatch(text):
+        thousands_separator = "," if _last_point_or_comma(text) == "." else "."
+        text = text.replace(thousands_separator, "")
     match = _TIME.fullmatch(text.replace(",", "."))
     if not match:
         return None

@@ -19,7 +19,7 @@ class _ChunkFormat(NamedTuple):
 
 
 class _Chunk(NamedTuple):
-    """The positions of a chunk's size field, of its content, and of its stated end."""
+    """The byte offsets of a chunk's size field, of its content, and of its stated end."""
 
     size_field: int
     start: int
@@ -44,9 +44,9 @@ _AU_UNKNOWN_SIZE = b"\xff\xff\xff\xff"
 
 
 def mend_header(data: FileBytes) -> bytes:
-    """Returns a corrected start for an AIFF, CAF or AU file that holds more than it states.
+    """Returns new first bytes for an AIFF, CAF or AU file whose header states too few samples.
 
-    The result is empty for any other file.
+    They end with the corrected size field. For any other file the result is b"".
     """
     if data[:4] == b".snd":
         return _mend_au_header(data)
@@ -67,7 +67,10 @@ def is_cut(data: FileBytes) -> bool:
 
 
 def _mend_au_header(data: FileBytes) -> bytes:
-    """Returns the start of an AU file with its size marked as unknown, if that was too small."""
+    """Returns an AU file's first bytes with the size set to "unknown", if it was too small.
+
+    If the stated size is large enough, it returns b"".
+    """
     offset = int.from_bytes(data[_AU_OFFSET_FIELD], "big")
     stated_size = int.from_bytes(data[_AU_SIZE_FIELD], "big")
     if offset + stated_size + SIZE_TOLERANCE >= len(data):

@@ -18,9 +18,10 @@ _CRC8_POLYNOMIAL = 0x107
 
 
 def has_length(data: FileBytes, samples: int) -> bool:
-    """Returns whether a FLAC file's last frame has the number that a length of `samples` implies.
+    """Returns whether a FLAC file's last frame confirms a length of `samples` samples.
 
-    The answer is also False where that cannot be told.
+    Frames are numbered, and the length implies the last one's number. The result is also False if
+    that cannot be checked.
     """
     block_size = int.from_bytes(data[_BLOCK_SIZE_FIELD], "big")
     if data[:4] != b"fLaC" or not block_size:
@@ -45,7 +46,7 @@ def has_length(data: FileBytes, samples: int) -> bool:
 
 
 def _encode_frame_number(number: int) -> bytes:
-    """Returns a frame's number as FLAC stores it, which is as UTF-8 stores a character's."""
+    """Encodes a frame's number as FLAC does, which is like a code point in UTF-8."""
     return chr(number).encode("utf-8", "surrogatepass")
 
 

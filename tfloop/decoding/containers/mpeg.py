@@ -1,7 +1,8 @@
 """Follows the frames of MP3 and AAC files, which have no header for the whole file.
 
-The frames tell such a file from raw samples, and an MP3 that libsndfile reads whole from one that
-it does not: one that is joined from several, or whose length it would guess wrongly.
+The frames' headers distinguish such a file from raw samples. They also reveal an MP3 that
+libsndfile would not read whole: one that is joined from several, or whose length it would guess
+wrongly.
 """
 
 import itertools
@@ -49,9 +50,9 @@ class Mp3Frames(NamedTuple):
     """The MP3 frames with which a file starts.
 
     Attributes:
-        held: How many follow each other without a gap. It is 0 if the file is no MP3.
-        stated: How many the first of them states, or 0 if it states no number.
-        end: The byte at which the last one ends, which lies beyond the file if that was cut.
+        held: How many frames follow each other without a gap. It is 0 if the file is no MP3.
+        stated: The frame count in the first frame's Xing, Info or VBRI tag, or 0 if it has none.
+        end: The byte offset of the last frame's end. It is past the end of a truncated file.
     """
 
     held: int
@@ -65,11 +66,11 @@ def samples_in_mp3_frame(rate: int) -> int:
 
 
 def _tabulate_mp3_headers() -> dict[bytes, _Frame]:
-    """Returns the frame that each valid value of an MP3 header's first three bytes describes."""
+    """Maps each valid first three bytes of an MP3 header to the frame's size and sample rate."""
     frames = {}
     for version, rates in _SAMPLE_RATES.items():
         kilobits = _MPEG_1_KILOBITS if version == _MPEG_1 else _MPEG_2_KILOBITS
-        # The bit rate of index 0 is free, so the size of such a frame is not known.
+        # Bit rate index 0 means "free format", in which the header does not give the frame's size.
         indices = itertools.product(range(len(rates)), range(1, len(kilobits)))
         for rate_index, bit_rate_index in indices:
             rate = rates[rate_index]
@@ -113,7 +114,10 @@ def _skip_id3_tags(data: FileBytes) -> int:
 
 
 def _frames_follow(data: bytes, parse_header: Callable[[bytes], _Frame | None]) -> bool:
-    """Returns whether `data` starts with four frames of one rate, or consists of two or three."""
+    """Returns whether `data` starts with four valid frames that have the same sample rate.
+
+    Two or three are enough if they are all of `data`.
+    """
     # One header proves nothing, as its sync word is also a quiet 16-bit sample.
     position = 0
     rates = set()
@@ -131,12 +135,12 @@ def _frames_follow(data: bytes, parse_header: Callable[[bytes], _Frame | None]) 
 
 
 def _parse_mp3_header(header: bytes) -> _Frame | None:
-    """Returns the frame that an MP3 header describes, or None if the bytes are no such header."""
+    """Returns the frame size and rate in an MP3 header, or None if the bytes are not one."""
     return _MP3_HEADERS.get(header[:3])
 
 
 def _parse_aac_header(header: bytes) -> _Frame | None:
-    """Returns the frame that six bytes of an ADTS header describe, or None if they are none."""
+    """Returns the frame size and rate index in six bytes of an ADTS header, or None if invalid."""
     bits = int.from_bytes(header, "big")
     sync = bits >> 32 & _AAC_SYNC_MASK
     rate_index = bits >> 26 & 0xF

@@ -69,11 +69,11 @@ def _matroska_is_cut(data: FileBytes) -> bool:
     """
     position = data.rfind(_MATROSKA_CLUSTER_ID)
     while 0 <= position < len(data):
-        position += _matroska_number_bytes(data[position])  # Passes the ID.
+        position += _matroska_number_bytes(data[position])  # Skips the ID.
         if position >= len(data):
             return True
         size_field_bytes = _matroska_number_bytes(data[position])
-        if size_field_bytes > _MATROSKA_LONGEST_NUMBER:  # These bytes are no element.
+        if size_field_bytes > _MATROSKA_LONGEST_NUMBER:  # This is not an element.
             return False
         all_ones = (1 << 7 * size_field_bytes) - 1
         size = int.from_bytes(data[position : position + size_field_bytes], "big") & all_ones
@@ -84,7 +84,7 @@ def _matroska_is_cut(data: FileBytes) -> bool:
 
 
 def _matroska_number_bytes(first_byte: int) -> int:
-    """Returns the bytes in an ID or a size: one, and one for each leading zero of the first."""
+    """Returns the length in bytes of a variable-length Matroska ID or size, from its first byte."""
     leading_zeros = 8 - first_byte.bit_length()
     return 1 + leading_zeros
 

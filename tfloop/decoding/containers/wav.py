@@ -1,6 +1,7 @@
 """Finds the samples in a WAV file, and checks their stated size.
 
-A 16-bit file is then read by NumPy alone, which is far quicker than any decoder and needs no extra.
+A 16-bit file is then read by NumPy alone, which is far quicker than any decoder and needs no
+optional package.
 """
 
 import struct
@@ -27,7 +28,7 @@ class Layout(NamedTuple):
 
     Attributes:
         offset: The byte at which the samples start.
-        stated_bytes: The size of the samples, which may be wrong.
+        stated_bytes: The size in bytes of all the samples, which may be wrong.
     """
 
     offset: int
@@ -39,7 +40,7 @@ class Layout(NamedTuple):
 
 
 class PlainWav(NamedTuple):
-    """The samples of a 16-bit PCM WAV file.
+    """Where a 16-bit PCM WAV file's samples lie, and their layout.
 
     Attributes:
         offset: The byte at which the samples start.
@@ -110,9 +111,9 @@ def is_cut(data: FileBytes, layout: Layout) -> bool:
 
 
 def _read_usual_layout(data: bytes | memoryview) -> Layout | None:
-    """Returns what `read_layout` does if the header has its usual 44 bytes, and otherwise None.
+    """Parses a WAV header of the usual 44 bytes, or returns None if it has another form.
 
-    It is quicker, which counts when every record of a data set is indexed.
+    This is quicker than `read_layout`, which matters when every record of a data set is indexed.
     """
     if len(data) < _USUAL_HEADER.size:
         return None

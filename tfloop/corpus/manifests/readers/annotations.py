@@ -1,4 +1,4 @@
-"""What the tables of annotation programs share: they mark events, and list no paths."""
+"""What the readers of Raven's and Audacity's tables share. Those list events, and not files."""
 
 import os
 import re
@@ -11,8 +11,8 @@ from tfloop.corpus.settings import ManifestSettings
 from tfloop.errors import InputError, listing
 from tfloop.storage.text import escape_formula
 
-# Where a table's name may leave its recording's: 'a.Table.1.selections' may be about 'a', but
-# 'a.2' is not.
+# Matches where the recording's name may end within a table's name. 'a.Table.1.selections' may
+# describe the recording 'a', but 'a.2' does not.
 _END_OF_RECORDINGS_NAME = re.compile(
     r"\.[a-z]|[_ -](labels?|annotations?|selections?)$", re.IGNORECASE
 )
@@ -27,11 +27,11 @@ _LABEL_HEADINGS = ("annotation", "label", "species", "commonname", "class", "spe
 
 
 class RecordingSearch:
-    """Looks for the recordings of one table.
+    """Looks for the audio files whose events one annotation table lists.
 
     Args:
         table_path: The table's file.
-        finders: The places to look in, in order.
+        finders: A `Finder` for each folder to look in, in order.
 
     Attributes:
         namesake: The absolute path of the recording that the table is named after, or None.
@@ -50,7 +50,10 @@ class RecordingSearch:
         return None
 
     def _find_namesake(self, table_path: str) -> str | None:
-        """Tries the table's name without its suffix, and then ever shorter beginnings of it."""
+        """Returns the recording that a table is named after, as a.wav for a_labels.txt, or None.
+
+        It tries the table's name without its suffix, and then ever shorter prefixes of that.
+        """
         stem = os.path.splitext(os.path.basename(table_path))[0]
         cuts = [match.start() for match in _END_OF_RECORDINGS_NAME.finditer(stem)]
         beginnings = [stem[:cut] for cut in reversed(cuts) if cut > 0]
@@ -71,14 +74,17 @@ class AnnotationReader(Reader):
     program: str
 
     def link(self, table: Table, search: RecordingSearch, settings: ManifestSettings) -> None:
-        """Adds the column of recordings. By default, all rows are about the table's namesake."""
+        """Appends a column with each row's recording to the table.
+
+        By default, that is the recording that the table is named after.
+        """
         add_recording_column(table, [search.namesake or ""] * len(table.rows))
 
 
 def annotation_kind(name: str) -> TableKind:
     """Returns the kind of an annotation program's tables, which messages call by `name`."""
     return TableKind(
-        name, marks_events=True, named_after_recording=True, find_label_column=_annotators_column
+        name, marks_events=True, named_after_recording=True, find_label_column=_find_label_column
     )
 
 
@@ -101,8 +107,11 @@ def _unescaped(cell: str) -> str:
     return cell
 
 
-def _annotators_column(table: Table) -> str | None:
-    """Returns the name of the column in which annotators put labels, or None if there is none."""
+def _find_label_column(table: Table) -> str | None:
+    """Returns the name of an annotation table's column of labels, or None if there is none.
+
+    Raises an InputError if several columns are equally likely.
+    """
     candidates = [name for index, name in enumerate(table.header) if _may_hold_labels(table, index)]
     usual = [name for name in candidates if heading(name) in _LABEL_HEADINGS]
     if {heading(name) for name in usual} == {"commonname", "speciescode"}:  # As BirdNET writes.
@@ -119,7 +128,11 @@ def _annotators_column(table: Table) -> str | None:
 
 
 def _may_hold_labels(table: Table, column: int) -> bool:
-    """Tells whether a column is filled in, is no measurement, and has a label's name or words."""
+    """Tells whether a column of an annotation table could hold the labels.
+
+    It must not be empty, nor be a time, a measurement or a remark. If it holds only numbers, it
+    must also have a name such as "label" or "species".
+    """
     name = table.header[column]
     if name in (RECORDING_COLUMN, "start", "end") or _MEASUREMENT.fullmatch(name):
         return False

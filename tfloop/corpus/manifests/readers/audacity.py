@@ -18,7 +18,7 @@ _FREQUENCIES_PREFIX = "\\"  # Such a line has the frequencies of the label above
 
 
 class AudacityReader(AnnotationReader):
-    """Reads a file whose first line is a label as Audacity exports it."""
+    """Reads an Audacity label track, whose lines are a start, an end and a text between tabs."""
 
     program = "Audacity"
     suffixes = (".txt",)

@@ -79,12 +79,15 @@ def _parse_row(line: str) -> re.Match[str] | None:
 
 
 def _is_other_header(line: str) -> bool:
-    """Tells whether a line is the header of another table that also begins with videos' ids."""
+    """Tells whether a line is a header that starts with "YTID" but lacks "positive_labels"."""
     return heading(line).startswith("ytid") and "positive" not in line
 
 
 def _class_names(folder: str) -> tuple[dict[str, str], str]:
-    """Returns each class id's name by AudioSet's class list, if a folder has it, and a note."""
+    """Returns the class names by id from AudioSet's class list, and a message for the user.
+
+    The mapping is empty if `folder` has no class_labels_indices.csv.
+    """
     path = os.path.join(folder, _CLASS_LIST)
     if not os.path.isfile(path):
         return {}, f"Labels: class ids. For names, put {_CLASS_LIST} beside the manifest."
@@ -98,9 +101,10 @@ def _class_names(folder: str) -> tuple[dict[str, str], str]:
 
 
 def _file_name(finder: Finder, video: str, start: float, end: float) -> str:
-    """Returns the name under which a segment is there, or else the video's id.
+    """Returns the name, without a suffix, of a segment's audio file, or else the video's id.
 
-    Each download script names its files in another way.
+    Download scripts name their files in different ways, such as "Y<id>_30_40", so several are
+    tried.
     """
     endings = (
         f"_{start:.3f}_{end:.3f}",

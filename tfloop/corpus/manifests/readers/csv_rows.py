@@ -21,7 +21,7 @@ class Header(NamedTuple):
     """A line that may be a table's header.
 
     Attributes:
-        line_index: Its place among the file's lines, from 0.
+        line_index: Its index among the file's lines.
         delimiter: The character at which it was cut.
         cells: Its cells, without empty ones at the end.
     """
@@ -67,7 +67,8 @@ def recording_columns(cells: Sequence[str]) -> set[int]:
 def find_header(lines: list[str], known_names: Iterable[str]) -> Header:
     """Returns the line and the delimiter that look most like a header, below any title.
 
-    That is the line with the most of the known names or, if none has any, with the most cells.
+    That is the line with the most cells that are among the column names `known_names`. If no line
+    has any, it is the line with the most cells.
     """
     known_headings = {heading(name) for name in known_names}
     candidates = []
@@ -115,7 +116,7 @@ def read_rows(file: ManifestFile, delimiter: str, first_index: int, width: int) 
 
 
 def _is_comment(cells: list[str], width: int) -> bool:
-    """Tells a comment from a row whose first value begins with '#', such as a file's name."""
+    """Tells whether a row is a comment, and not data that begins with '#', such as "#1.wav"."""
     first_value = next(cell for cell in cells if cell)
     if first_value.startswith("# ") and not _FILE_SUFFIX.search(first_value):
         return True
@@ -123,7 +124,11 @@ def _is_comment(cells: list[str], width: int) -> bool:
 
 
 def _read_record(file: ManifestFile, delimiter: str, index: int, width: int) -> _Record:
-    """Reads the row that starts at a line. Its quotes may enclose cells, or be stray ones."""
+    """Parses the row that starts at line `index`, and is expected to have `width` cells.
+
+    Quotes are read as in CSV. Unmatched ones are kept as text in a tab-separated file, and raise an
+    InputError in any other.
+    """
     line = file.lines[index]
     literal_cells = line.split() if delimiter == " " else line.split(delimiter)
     if '"' not in line:
@@ -143,9 +148,10 @@ def _read_record(file: ManifestFile, delimiter: str, index: int, width: int) -> 
 def _read_quoted(
     lines: list[str], delimiter: str, index: int, width: int, literal_cells: list[str]
 ) -> _Record | None:
-    """Reads a row with quotes as CSV means them, or returns None if they seem to be stray ones.
+    """Parses the row at line `index` with CSV's quoting, or returns None for stray quotes.
 
-    `literal_cells` are those of its first line if quotes mean nothing.
+    `width` is the expected number of cells. `literal_cells` is that line split at every delimiter,
+    without regard to quotes.
     """
     try:
         record = _parse_csv(lines, delimiter, index, strict=False)
@@ -174,7 +180,7 @@ def _read_quoted(
 
 
 def _parse_csv(lines: list[str], delimiter: str, index: int, *, strict: bool) -> _Record:
-    """Has the csv module read one row, from a line on."""
+    """Parses the row that starts at line `index` with the csv module. It may span lines."""
     remaining_lines = (lines[i] + "\n" for i in range(index, len(lines)))
     reader = csv.reader(remaining_lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     cells = next(reader)
@@ -182,9 +188,10 @@ def _parse_csv(lines: list[str], delimiter: str, index: int, *, strict: bool) ->
 
 
 def even_out(table: Table) -> None:
-    """Makes every row as long as the header.
+    """Makes every row as long as the header, in place.
 
-    Short rows are padded. If any is long, each row's last cell and those past it become one list.
+    Short rows are padded. If any row is too long, then in every row the cells from the last column
+    on are joined into one JSON list.
     """
     width = len(table.header)
     has_long_rows = any(any(row.cells[width:]) for row in table.rows)

@@ -7,7 +7,7 @@ from tfloop.corpus.manifests.table import Table, error_at, heading
 
 
 class DelimitedReader(Reader):
-    """Reads any text as a plain table, under the line that looks most like a header."""
+    """Reads any text as a delimited table, starting at the line that looks most like a header."""
 
     suffixes = (".csv", ".tsv", ".txt")
 
@@ -24,7 +24,7 @@ def read_below(header: csv_rows.Header, file: ManifestFile) -> Table:
     table = Table(file.path, header.cells, decimal_commas=header.delimiter == ";")
     width = len(header.cells)
     headings = [heading(name) for name in header.cells]
-    allows_long_rows = _allows_further_tags(headings, header.delimiter)
+    allows_long_rows = _allows_extra_label_cells(headings, header.delimiter)
     for row in csv_rows.read_rows(file, header.delimiter, header.line_index + 1, width):
         if any(row.cells[width:]) and not allows_long_rows:
             raise error_at(
@@ -40,8 +40,8 @@ def read_below(header: csv_rows.Header, file: ManifestFile) -> Table:
     return table
 
 
-def _allows_further_tags(headings: list[str], delimiter: str) -> bool:
-    """Tells whether cells past the last column are further tags, as in MTG-Jamendo.
+def _allows_extra_label_cells(headings: list[str], delimiter: str) -> bool:
+    """Tells whether a row's cells beyond the header's are more labels, as in MTG-Jamendo.
 
     In other tables, a cell too many is more likely a title with a comma in it.
     """

@@ -1,4 +1,4 @@
-"""Delimited tables with no header, whose columns are told by what they hold."""
+"""Delimited tables with no header, whose columns' meanings are guessed from their cells."""
 
 import re
 from collections.abc import Sequence
@@ -17,9 +17,10 @@ _PATH_AND_TAGS = {"path": "1", "label": "2"}
 
 
 class HeaderlessReader(Reader):
-    """Reads a table whose likeliest header names a recording, or whose columns the user numbers.
+    """Reads a delimited table that has no header.
 
-    The columns are named "1", "2" and so on.
+    A file counts as one if its most header-like line holds an audio file's name, or if
+    --path_column is a number. The columns are named "1", "2" and so on.
     """
 
     suffixes = (".csv", ".tsv", ".txt")
@@ -35,9 +36,10 @@ class HeaderlessReader(Reader):
         return table
 
     def reconcile(self, tables: Sequence[Table]) -> None:
-        """Reads all tables as paths with lists of tags if they are that, and differ in shape.
+        """Gives tables of a path and then labels in each row the same two columns, in place.
 
-        The rows of one file may all happen to have as many tags, and so have passed for columns.
+        If all rows of one file have equally many labels, these were read as separate columns. So if
+        the tables differ in shape, each row's labels are joined into one list.
         """
         if any(table.roles not in (_ONLY_PATH, _PATH_AND_TAGS) for table in tables):
             return
@@ -53,7 +55,7 @@ def _likeliest_header(file: ManifestFile) -> csv_rows.Header:
 
 
 def _delimiter(sample: csv_rows.Header) -> str:
-    """Returns the delimiter of a sample line, or a space if only that sets the path apart."""
+    """Returns a sample line's delimiter, or a space for a line like "a.wav dog" or of one cell."""
     only_a_space_ends_the_path = sample.starts_with_a_recording and not sample.names_a_recording
     if only_a_space_ends_the_path or len(sample.cells) < 2:
         return " "
@@ -84,7 +86,10 @@ def _first_row_index(lines: list[str], delimiter: str) -> int:
 
 
 def _guess_roles(table: Table, lines: list[str], delimiter: str) -> None:
-    """Fills in `table.roles` for the columns whose cells leave no doubt."""
+    """Records in `table.roles` which columns clearly hold paths, splits, times and labels.
+
+    If the rows are a path and then varying numbers of labels, those are joined into one column.
+    """
     values = {name: set(table.column(index)) - {""} for index, name in enumerate(table.header)}
     with_paths = [name for name in table.header if _are_recordings(values[name])]
     if len(with_paths) == 1:
@@ -130,7 +135,11 @@ def _are_numbers(values: set[str]) -> bool:
 
 
 def _are_times(table: Table, first_name: str, second_name: str) -> bool:
-    """Tells whether two columns are neighbours that rise in every row, and have some decimals."""
+    """Tells whether two columns look like start and end times.
+
+    They must be adjacent, the first must be smaller in every row, and some value must have
+    decimals.
+    """
     first = table.header.index(first_name)
     second = table.header.index(second_name)
     if second != first + 1:
@@ -146,4 +155,4 @@ def _are_times(table: Table, first_name: str, second_name: str) -> bool:
             return False
         if not (start.isdigit() and end.isdigit()):
             has_decimals = True
-    return has_decimals  # Whole numbers may as well be a fold and a class.
+    return has_decimals  # Whole numbers could also be a fold and a class.

@@ -19,7 +19,7 @@ _START_OF_VALUE = re.compile(r"[^\s,\[\]]")  # An array's brackets and commas ar
 class JsonReader(Reader):
     """Reads objects that follow each other, or that stand in an array or under a single key.
 
-    Each key is a column. A nested one is named by its way down, as in "audio.path".
+    Each key is a column. A nested one is named by its path of keys, as in "audio.path".
     """
 
     suffixes = (".json", ".jsonl")
@@ -72,7 +72,7 @@ def _unwrapped(value: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _flattened(clip: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    """Returns an object's values as cells, by the names of their columns."""
+    """Flattens a JSON object to text cells by column name: {"a": {"b": 1}} gives {"a.b": "1"}."""
     cells = {}
     for key, value in clip.items():
         if isinstance(value, dict):
@@ -83,7 +83,7 @@ def _flattened(clip: dict[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def _as_cell(value: Any) -> str:
-    """Returns a value as text. An array becomes a JSON list of texts, and null or NaN nothing."""
+    """Returns a JSON value as text. An array becomes a JSON list of strings, and null or NaN ""."""
     if isinstance(value, list):
         items = [str(item) for item in value if item is not None]
         return json.dumps(items, ensure_ascii=False)

@@ -29,7 +29,10 @@ _SLACK_SECONDS = 0.1  # Decoders disagree on an MP3's length.
 
 
 class RavenReader(AnnotationReader):
-    """Reads a table with Raven's columns of times, unless a column of paths makes it a manifest."""
+    """Reads a Raven selection table, in which each row is an event with a begin and an end time.
+
+    A table that also has a column of paths is left to the reader of plain tables.
+    """
 
     program = "Raven"
     suffixes = (".txt",)
@@ -58,8 +61,8 @@ class RavenReader(AnnotationReader):
         return dataclasses.replace(table, kind=_KIND, roles=roles, notes=[])
 
     def link(self, table: Table, search: RecordingSearch, settings: ManifestSettings) -> None:
-        """Adds the recordings that the rows name, and makes their times count from each one."""
-        written_files = _written_files(table)
+        """Appends a column of recordings, and makes each row's times relative to its recording."""
+        written_files = _begin_files(table)
         offset_column = table.find("File Offset (s)")
         # With --start_column, the user has said which columns hold times within each file.
         converts_times = not settings.start_column
@@ -76,7 +79,7 @@ class RavenReader(AnnotationReader):
             _continue_in_next_files(table, search)
 
 
-def _written_files(table: Table) -> list[str]:
+def _begin_files(table: Table) -> list[str]:
     """Returns the path or name of the file in which each selection begins, or "" if not given."""
     paths = table.column(table.find("Begin Path"))
     names = table.column(table.find("Begin File"))
@@ -84,7 +87,11 @@ def _written_files(table: Table) -> list[str]:
 
 
 def _find_recordings(table: Table, written_files: list[str], search: RecordingSearch) -> list[str]:
-    """Returns each row's recording. A file that is nowhere stays as written, to be reported."""
+    """Returns the path of each row's recording, given the file names that the rows state.
+
+    A row that states none gets the recording that the table is named after. A name that is not
+    found is returned unchanged, so that it is reported later.
+    """
     distinct_files = set(written_files) - {""}
     if len(distinct_files) == 1:
         recording = _find_only_recording(table, distinct_files.pop(), search)
@@ -95,7 +102,11 @@ def _find_recordings(table: Table, written_files: list[str], search: RecordingSe
 
 
 def _find_only_recording(table: Table, file: str, search: RecordingSearch) -> str:
-    """Finds the one file that a table names, which may have been renamed along with the table."""
+    """Returns the path of `file`, which is the only recording that a table names.
+
+    If it is missing, it may have been renamed along with the table. So the recording that the table
+    is named after is returned, with a warning, or `file` unchanged if there is none.
+    """
     recording = _find_file(file, search)
     if recording:
         return recording
@@ -109,7 +120,10 @@ def _find_only_recording(table: Table, file: str, search: RecordingSearch) -> st
 
 
 def _find_file(file: str, search: RecordingSearch) -> str | None:
-    """Finds a file by its path or, as that may be one on the annotator's machine, by its name."""
+    """Finds a recording by its path, or else by its name alone. Returns None if both fail.
+
+    The path may be one on the annotator's machine.
+    """
     return search.find(file) or search.find(_file_name(file))
 
 
@@ -118,7 +132,11 @@ def _file_name(path: str) -> str:
 
 
 def _count_times_from_each_file(table: Table, offset_column: int) -> None:
-    """Rewrites the times, which count from the first file, to count from the selection's file."""
+    """Rewrites each row's times in place, to count from the start of the row's own recording.
+
+    Raven counts them from the first recording of a sequence. The column `offset_column` has each
+    row's begin time within its own recording.
+    """
     start_column = table.require(_START, "start_column")
     end_column = table.require(_END, "end_column")
     for line, cells in table.rows:
@@ -141,7 +159,10 @@ def _number(cell: str) -> float:
 
 
 def _continue_in_next_files(table: Table, search: RecordingSearch) -> None:
-    """Cuts each selection at its recording's end, and adds a row for the rest in its 'End File'."""
+    """Splits each row that runs past its recording's end into two rows, in place.
+
+    The first ends with the recording, and the second covers the rest in the row's 'End File'.
+    """
     start_column = table.require(_START, "start_column")
     end_column = table.require(_END, "end_column")
     end_files = table.column(table.find("End File"))

@@ -21,8 +21,8 @@ class ManifestFile:
     Attributes:
         path: Where the file is, on a mounted file system.
         settings: The user's flags.
-        finder: Finds the recordings that the file's rows name.
-        came_with_folder: Whether the user named only its folder, so that it may be no table.
+        finder: Resolves the paths in the file's rows to audio files.
+        came_with_folder: Whether the user named only its folder, so that it might not be a table.
         reader: The reader that has recognized it, once `readers.reader_for` has looked for one.
     """
 
@@ -66,4 +66,4 @@ class Reader(abc.ABC):
         """Reads a file that it has recognized, or raises an InputError that names the fault."""
 
     def reconcile(self, tables: Sequence[Table]) -> None:  # noqa: B027
-        """Changes the tables that it read, if it must, so that they can be joined. Few need to."""
+        """Edits this reader's tables in place so that they can be joined. Most need no edit."""
