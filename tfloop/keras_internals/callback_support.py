@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import keras
 
-# What Keras's own callbacks count with, and reset when training begins.
+# The attributes in which Keras's own callbacks keep their state, which `on_train_begin` resets.
 _COUNTERS = ("best", "wait", "best_epoch", "cooldown_counter", "stopped_epoch")
 
 

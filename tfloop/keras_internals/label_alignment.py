@@ -51,10 +51,10 @@ def aligned_labels(task: HasLoss, y: Nested, outputs: Nested) -> Nested:
 
 
 def _choose_toggles(task: HasLoss, y: Nested, outputs: Nested) -> list[bool]:
-    """Returns, for each leaf of the labels, whether to toggle its last axis.
+    """Returns, for each tensor of the labels, whether to add or drop a last axis of length one.
 
-    A first guess is traced. Only if the loss makes mistakes with that is each leaf toggled in turn,
-    and the change is kept if it makes fewer.
+    The loss is traced with a first guess. Only if it then broadcasts (N,) against (N, 1) is each
+    tensor's choice reversed in turn, and the change is kept if fewer ops make that mistake.
     """
     leaves = tf.nest.flatten(y)
     toggles = [_is_vector_against_column(y, outputs)] * len(leaves)
@@ -84,9 +84,10 @@ def _is_vector_against_column(y: Nested, outputs: Nested) -> bool:
 
 
 def _count_mistakes(task: HasLoss, y: Nested, outputs: Nested, toggles: list[bool]) -> float:
-    """Traces the loss with toggled labels, and counts the ops that broadcast by mistake.
+    """Traces the loss, and counts its ops that broadcast (..., N) against (..., N, 1).
 
-    The count is infinite if the loss raises an error for those shapes.
+    First, each tensor of `y` whose item in `toggles` is true gains or loses a last axis of length
+    one. The count is infinite if the loss raises an error for those shapes.
     """
 
     def toggled_loss(y: Nested, outputs: Nested) -> tf.Tensor:
@@ -114,7 +115,7 @@ def _broadcasts_by_mistake(op: tf.Operation) -> bool:
 
 
 def _toggled(y: Nested, toggles: list[bool]) -> Nested:
-    """Returns the labels with the last axis toggled in each leaf for which `toggles` says so."""
+    """Adds or drops a last axis of length one in each tensor of `y` whose toggle is true."""
     if not any(toggles):
         return y
     leaves = tf.nest.flatten(y)

@@ -1,4 +1,4 @@
-"""Looks into Keras's layers, and changes them for a while."""
+"""Looks into Keras's layers, and patches them inside `with` blocks."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -53,7 +53,7 @@ def spatial_noise_shape(
 
 @contextlib.contextmanager
 def temporary_attributes(owner: object, **attributes: Any) -> Iterator[None]:
-    """Sets attributes of a layer or variable for a while, unseen by Keras's tracking."""
+    """Sets attributes of a layer or variable inside the `with` block, unseen by Keras."""
     current = vars(owner)
     before = {name: current[name] for name in attributes if name in current}
     current.update(attributes)
@@ -67,7 +67,7 @@ def temporary_attributes(owner: object, **attributes: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def not_trainable(layers: Sequence[keras.Layer]) -> Iterator[None]:
-    """Freezes some layers and their own weights for a while, but not the layers in them.
+    """Freezes some layers and their own weights inside the `with` block, but not sublayers.
 
     Unlike setting `trainable`, this leaves every flag as it was afterwards.
     """
@@ -81,5 +81,5 @@ def not_trainable(layers: Sequence[keras.Layer]) -> Iterator[None]:
 def synchronized_by(
     layer: keras.layers.BatchNormalization, moments: Moments
 ) -> contextlib.AbstractContextManager[None]:
-    """Makes a layer a synchronized one for a while, whose batch statistics `moments` computes."""
+    """Returns a context in which a layer is synchronized, with statistics from `moments`."""
     return temporary_attributes(layer, _moments=moments, synchronized=True)

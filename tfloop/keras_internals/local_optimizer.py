@@ -1,7 +1,7 @@
 """A Keras optimizer as a pure function of one replica's values.
 
 Keras's `apply` reduces the gradients itself, after clipping each replica's, and writes through
-the strategy, which neither a condition nor XLA can hold. This is the one place that overrides
+the strategy, which works neither in `tf.cond` nor in XLA. This is the one place that overrides
 its private hooks, to leave just the optimizer's arithmetic. All but `check` runs in a graph.
 """
 
@@ -28,7 +28,8 @@ class Part(NamedTuple):
     Attributes:
         indices: Their positions among the weights that `step` is given.
         rate_scale: Their multiple of the learning rate.
-        counters: If they began to train late, what stands in for the optimizer's own counters.
+        counters: If they start after step 0, their own copies of the optimizer's scalar variables,
+            such as its step count. Otherwise it is empty.
     """
 
     indices: list[int]
@@ -37,7 +38,7 @@ class Part(NamedTuple):
 
 
 def check(optimizer: object) -> None:
-    """Refuses anything but an optimizer that works rightly on several replicas."""
+    """Raises InputError unless `optimizer` is a Keras optimizer that tfloop can run on replicas."""
     if not isinstance(optimizer, keras.optimizers.Optimizer):
         raise InputError(f"The optimizer must be a Keras 3 optimizer object, not {optimizer!r}.")
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
@@ -155,7 +156,10 @@ class _Guard:
         self._selected = dict(self._before)
 
     def select(self, variable: keras.Variable, value: tf.Tensor) -> tf.Tensor:
-        """Returns the guarded `value`. No op is added for one that is unchanged or guarded."""
+        """Returns `tf.where(step_ok, value, the variable's value before the step)`.
+
+        No op is added if `value` is that old value, or the last result for this variable.
+        """
         key = id(variable)
         if value is not self._selected[key]:
             self._selected[key] = tf.where(self._step_ok, value, self._before[key])
@@ -163,9 +167,10 @@ class _Guard:
 
 
 class _Local(keras.optimizers.Optimizer):
-    """Comes between a concrete optimizer and Keras's TensorFlow base class.
+    """A mixin that makes an optimizer update one replica's values, without the strategy.
 
-    It replaces the methods of that base class which reach for the strategy.
+    In the method resolution order, it comes between a concrete optimizer and Keras's TensorFlow
+    base class, and overrides the methods of that base class which use the strategy.
     """
 
     _keys: dict[int, Hashable]  # By each weight's id, the key under which its slots are found.
@@ -173,7 +178,8 @@ class _Local(keras.optimizers.Optimizer):
     _part_rate: tf.Tensor
 
     def assign(self, variable: keras.Variable, value: tf.Tensor) -> None:
-        # Guarded at once: were the weights to need the unguarded slots, XLA would copy each slot.
+        # The old or the new value is selected here, and not after the step. Otherwise the weights
+        # would depend on the unselected slots, and XLA would copy each slot.
         variable.assign(self._guard.select(variable, tf.cast(value, variable.dtype)))
 
     def assign_add(self, variable: keras.Variable, value: tf.Tensor) -> None:

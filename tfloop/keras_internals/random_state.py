@@ -1,4 +1,4 @@
-"""Seeds the random numbers of Python, NumPy, TensorFlow and Keras for a while."""
+"""Seeds the random numbers of Python, NumPy, TensorFlow and Keras inside a `with` block."""
 
 import contextlib
 import random
@@ -15,7 +15,7 @@ _KERAS_SEED = "global_random_seed"
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Sets every global seed, and afterwards puts back the random state that the process had."""
+    """Sets every global seed inside the `with` block, and then restores the random state."""
     eager_context = context.context()
     python_state = random.getstate()
     numpy_state = np.random.get_state()

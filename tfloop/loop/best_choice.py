@@ -40,19 +40,20 @@ class BestChoice:
         return best is not None and best["step"] == self._progress.step
 
     def judge(self, metrics: dict[str, float]) -> bool:
-        """Takes note of the validation at this step, and returns whether it is a new best."""
+        """Records this step's validation in `progress`, and returns whether it is a new best."""
         progress = self._progress
         monitor = self._monitor
         monitor.require_among(metrics)
         value = metrics[monitor.name]
         progress.validated_step = progress.step
         progress.validation = metrics
-        progress.stale += 1
+        progress.stale += 1  # The validations since patience was last renewed.
         if not math.isfinite(value) and progress.stale == 1 and self._warns:
             log.warning(f"{monitor.name} is {value}, so these weights cannot be the best.")
 
         best_value = progress.best["value"] if progress.best else None
-        # An older checkpoint may have no mark, and a mark does not outlive a lost best.
+        # The mark is the value that last renewed patience. An older checkpoint may have none, and
+        # it is dropped if the best weights were lost.
         if progress.mark is None or best_value is None:
             progress.mark = best_value
         if monitor.improves(value, progress.mark, by=self._config.min_delta):
@@ -70,7 +71,7 @@ class BestChoice:
         return True
 
     def forget(self) -> None:
-        """Gives up the best so far, whose weights are lost, so that the next validation wins."""
+        """Clears the best validation, whose weights are lost, so that the next becomes the best."""
         if self._warns:
             step = self._progress.step
             log.warning(f"The best weights are lost. The best from step {step} on replace them.")

@@ -55,15 +55,15 @@ class TrainerConfig:
     seed: int | None = option(None, "Seeds order, augmentation and dropout.", least=0)
 
     def check(self) -> None:
-        """Refuses a value that breaks its option's rule."""
+        """Raises InputError if an option's value is outside its allowed range."""
         for name, rule in options.options_of(self).items():
-            if isinstance(rule.least, int):  # A whole bound marks an option that is a count.
+            if isinstance(rule.least, int):  # An integer lower bound means an integer option.
                 require_count(name, getattr(self, name), least=rule.least)
         options.check(self)
 
 
 def require_count(name: str, value: Any, least: int = 1) -> None:
-    """Refuses the argument `name` unless it is None, or a whole number of at least `least`."""
+    """Raises InputError unless `value`, the argument `name`, is None or an integer >= `least`."""
     if value is None:
         return
     is_whole = hasattr(value, "__index__")  # NumPy's integers count too.

@@ -21,8 +21,8 @@ from tfloop.tracking.callback import Callback, TrainerView
 from tfloop.tracking.display import Display
 
 
-class _Signalled(Exception):
-    """Unwinds to where the run can be saved."""
+class _StopSignal(Exception):
+    """Is raised after a stop signal, and caught in `Controller.run`, which then saves the run."""
 
 
 class Controller:
@@ -39,9 +39,9 @@ class Controller:
         evaluator: Makes the passes over the validation data.
         checkpointer: Saves the run.
         display: Shows the progress.
-        trainer: What the callbacks are given.
+        trainer: The trainer, which is passed to the callbacks.
         callbacks: The callbacks.
-        stop_wanted: Is set when this worker wants the job to end.
+        stop_wanted: Is set when `Trainer.stop` is called on this worker.
     """
 
     def __init__(
@@ -93,23 +93,23 @@ class Controller:
         if self._batches_per_epoch:
             self._expected_epoch_steps = self._steps_for(self._batches_per_epoch)
 
-        # What the workers last agreed on.
+        # The decisions that all workers share, as of the last call of `_agree`.
         self._block_steps = 1
         self._save_due = False
         self._stopping = False
-        self._signal = 0
+        self._signal = 0  # The number of a stop signal that any worker received, or 0.
 
     def run(self) -> None:
         """Trains until the job is done or stopped, and returns once the run is saved.
 
         Raises:
-            Interrupted: If a stop signal came.
+            Interrupted: If any worker received a stop signal, such as SIGTERM.
         """
         first_step = self._progress.step
         self._time.switch_to("other")
         try:
             self._train()
-        except _Signalled:
+        except _StopSignal:
             self._save_due = True
         if self._save_due:
             self._save()
@@ -128,7 +128,7 @@ class Controller:
     # The course of a job.
 
     def _train(self) -> None:
-        """Runs epochs until the run has all of them, or is to stop."""
+        """Runs epochs until the last is done, or until a stop or early stopping ends the job."""
         if self._progress.best and not self._checkpointer.recover_best():
             self._replace_lost_best()
         epochs = self._job.epochs
@@ -137,11 +137,11 @@ class Controller:
             has_all_epochs = epochs is not None and self._progress.epoch > epochs
             if has_all_epochs or self._should_stop():
                 return
-            self._check_signal()
+            self._raise_if_signalled()
             self._run_epoch()
 
     def _run_epoch(self) -> None:
-        """Trains from where the run stands to the end of that epoch, unless it is to stop."""
+        """Trains to the end of the current epoch, or returns early if the job must stop."""
         progress = self._progress
         self._display.begin_epoch(progress.epoch, self._job.epochs, self._expected_epoch_steps)
         if progress.epoch_steps == 0:
@@ -159,7 +159,7 @@ class Controller:
             if self._should_stop():
                 self._save_due = True  # A later `fit` may finish the epoch.
                 return
-            self._check_signal()
+            self._raise_if_signalled()
 
             data_has_more = self._run_block()
             if self._is_due(self._config.log_interval, progress.logged_step):
@@ -206,7 +206,7 @@ class Controller:
     # Blocks of steps.
 
     def _run_block(self) -> bool:
-        """Trains up to the next event, and returns whether the data has more."""
+        """Trains one block of steps, and returns False if the data ran out during it."""
         progress = self._progress
         feed = self._job.train
         limit = self._batches_for_block()
@@ -226,7 +226,7 @@ class Controller:
         if report.batches:
             own_shard = feed.shards is not None and feed.shards > 1
             self._state.variables.values.count_batches(report.local_batches, own_shard=own_shard)
-        self._note_time(report, reducing_seconds, had_last_batch)
+        self._record_block_time(report, reducing_seconds, had_last_batch)
 
         self._block = self._job.block_at(progress.step)
         self._agree(report.checksum)
@@ -236,7 +236,11 @@ class Controller:
         return not data_ended
 
     def _batches_for_block(self) -> int:
-        """Returns how many batches the next block may take, so that it ends on the next event."""
+        """Calls the callbacks' `before_steps`, and returns the most batches for the next block.
+
+        The block must not run past the next log, validation, checkpoint, change in which layers
+        train, or end of an epoch.
+        """
         progress = self._progress
         config = self._config
         feed = self._job.train
@@ -248,7 +252,7 @@ class Controller:
         if left_in_stage:
             step_limits.append(left_in_stage)
         if feed.batches and not self._block.steps_per_loop.saw_last_batch:
-            # The last batch is compiled again for its size, so it gets a block of its own.
+            # The last batch may be smaller, which recompiles the step, so it gets its own block.
             batches_before_last = int(self._batches_left_in_pass()) - 1
             step_limits.append(max(batches_before_last // config.accum_steps, 1))
         feeds_limit = feed.most_batches(progress.epoch_batches)
@@ -261,7 +265,7 @@ class Controller:
         return batches
 
     def _steps_for(self, batches: float) -> int:
-        """Returns how many steps some batches make, the last of which may be short."""
+        """Returns how many steps `batches` batches make, at `accum_steps` each, rounded up."""
         return math.ceil(batches / self._config.accum_steps)
 
     def _batches_left_in_pass(self) -> float:
@@ -271,16 +275,16 @@ class Controller:
             return math.inf
         return length - self._progress.batches % length
 
-    def _note_time(
+    def _record_block_time(
         self, report: blocks.BlockReport, reducing_seconds: float, had_last_batch: bool
     ) -> None:
-        """Sizes the next block by this one's time, and adds that to the log and the time sheet."""
+        """Uses a block's duration to size the next block, and adds it to the timing statistics."""
         steps = self._steps_for(report.batches)
         pace = self._block.steps_per_loop
         expected_seconds = steps * pace.seconds_per_step
         warm = pace.note(steps, report.seconds, had_last_batch=had_last_batch)
         self._training_log.note_block(steps, report.seconds, report.input_seconds, warm=warm)
-        if warm:
+        if warm:  # Nothing was traced or compiled in the block.
             self._time.note_block(report.input_seconds, reducing_seconds)
         else:
             self._time.note_compilation(max(report.seconds - expected_seconds, 0))
@@ -293,30 +297,36 @@ class Controller:
                 "Look for NaN in the data, or lower the learning rate."
             )
 
-    # What the workers settle together.
+    # Synchronization between workers.
 
     def _agree(self, checksum: float = 0) -> None:
-        """Settles with all workers on the next block's length, a save and a stop.
+        """Synchronizes the workers on the next block's length, and on whether to save or stop.
 
-        After a block, `checksum` is that of its labels, which must be the same on all workers.
+        Every worker must call it. The shortest proposed block is used, and a save, a stop or a
+        signal on any worker applies to all. After a block, `checksum` is a hash of its labels, and
+        InputError is raised if that differs between workers.
         """
         self._checkpointer.check()
-        wishes = [
+        requests = [
             -self._block.steps_per_loop.block_steps,  # Negated, so that the shortest block wins.
             self._checkpointer.overdue(),
             self._stop_wanted.is_set(),
             signals.received(),
         ]
-        negated_steps, overdue, stop, signal = blocks.agree(self._group, wishes, checksum)
+        negated_steps, overdue, stop, signal = blocks.agree(self._group, requests, checksum)
         self._block_steps = -int(negated_steps)
         self._save_due |= bool(overdue)
         self._stopping = bool(stop)
         self._signal = int(signal)
 
-    def _check_signal(self) -> None:
-        """Unwinds to `run`, which saves, if any worker had a stop signal when they last agreed."""
+    def _raise_if_signalled(self) -> None:
+        """Raises `_StopSignal` if any worker has received a stop signal, such as SIGTERM.
+
+        It looks only at the result of the last synchronization (`_agree`), so all workers raise at
+        the same step. `run` catches the exception and saves a checkpoint.
+        """
         if self._signal:
-            raise _Signalled
+            raise _StopSignal
 
     def _interruption(self) -> Interrupted:
         """Returns the error for a stop signal. Only the chief's has a message."""
@@ -330,17 +340,20 @@ class Controller:
     # Validation.
 
     def _validate(self, validator: Validator) -> dict[str, float]:
-        """Returns the validation metrics at this step. A new best calls for a checkpoint too."""
+        """Validates, and returns the metrics. New best weights also make a checkpoint due."""
         validation = validator.validate()
         self._save_due |= validation.saved_best
         return validation.metrics
 
     def _between_validation_blocks(self) -> None:
         self._agree()
-        self._check_signal()
+        self._raise_if_signalled()
 
     def _replace_lost_best(self) -> None:
-        """Lets the weights at this step stand in for best weights that the folder has lost."""
+        """Makes the current weights the best, after the file of the best weights has been lost.
+
+        Without validation data, the run is left with no best weights.
+        """
         self._best.forget()
         if self._validator:
             self._validator.validate_anew()
@@ -360,12 +373,15 @@ class Controller:
     def _log(self) -> None:
         """Records the training metrics at the end of a log interval."""
         self._record("train", self._training_log.end_interval(self._status))
-        # A lone worker can act at once on a callback's stop; several hear of it after a block.
+        # A callback may have called `stop`. Several workers must first synchronize on that.
         if self._group.workers == 1:
             self._stopping = self._stop_wanted.is_set()
 
     def _record(self, event: str, metrics: Mapping[str, float]) -> None:
-        """Writes a row of the history, shows it and gives it to the callbacks."""
+        """Adds a row to metrics.jsonl, shows it, and passes it to the callbacks.
+
+        `event` is "train" (the end of a log interval), "valid" or "epoch".
+        """
         progress = self._progress
         record = {"event": event, "step": progress.step, "epoch": progress.epoch, **metrics}
         progress.rows += 1
@@ -378,7 +394,7 @@ class Controller:
         self._hooks.on_record(record)
 
     def _report_time(self) -> None:
-        """Shows and stores where the job's time went."""
+        """Shows and stores the job's seconds by activity. Every worker must call it."""
         time_use = self._time.close()
         if time_use:
             self._display.time_use(time_use)

@@ -72,11 +72,11 @@ class Evaluator:
         return self._metrics
 
     def task_for(self, feed: Feed) -> Task:
-        """Returns the task that judges a feed's labels, and so knows which of them are unknown.
+        """Returns the task to use with `feed`, whose `ignore_label` matches its unknown labels.
 
         If the task has no `ignore_label`, records give their unknown labels as NaN. At the first
-        such feed the evaluator goes over to a shallow copy of the task that ignores NaN. It stays
-        with that copy, so that NaN means the same in all later data.
+        such feed, `self.task` is replaced by a shallow copy that ignores NaN. That copy is kept, so
+        that NaN means the same in all later data.
         """
         if feed.has_unknown_labels and self.task.ignore_label is None:
             self.task = copy.copy(self.task)
@@ -141,7 +141,7 @@ class Evaluator:
         self.metrics.name_classes(classes.names if classes else ())
         self.metrics.reset()
         with self.variables.for_inference(), feed.whole_pass(again=again) as iterator:
-            batches = self._count_pass(feed, block, iterator, display, between)
+            batches = self._update_metrics_over_pass(feed, block, iterator, display, between)
         if not batches:
             raise InputError("The data to evaluate on holds no batch.")
         feed.last_length = batches
@@ -164,13 +164,13 @@ class Evaluator:
                         raise InputError(f"A label is out of range. {self.task.label_rule}")
                     if clips is not None:
                         sorter.add(rows, clips)
-                    elif real is None or real:
+                    elif real is None or real:  # Otherwise the row is only a stand-in.
                         yield rows
                 finished_clips = sorter.take_ready()
                 if finished_clips is not None:
                     yield finished_clips
 
-    def _count_pass(
+    def _update_metrics_over_pass(
         self,
         feed: Feed,
         block: InferenceBlock,
@@ -178,7 +178,7 @@ class Evaluator:
         display: Display,
         between: Callable[[], None],
     ) -> int:
-        """Counts one pass in the metrics, block by block, and returns how many batches it had."""
+        """Updates the metrics with one pass over the data, and returns its number of batches."""
         pace = block.steps_per_loop
         block_length = 1
         done = 0

@@ -36,8 +36,8 @@ class Precomputed:
     """Clips that have been through the frozen first part of a model already.
 
     Attributes:
-        source: Gives what that first part made of each window.
-        rest_of_model: The layer that takes it from there.
+        source: Supplies that first part's outputs, such as embeddings, for each window.
+        rest_of_model: The remaining part of the model, which takes those outputs as its inputs.
     """
 
     source: ClipSource
@@ -45,7 +45,7 @@ class Precomputed:
 
 
 class _Conditions(NamedTuple):
-    """All that a feed depends on besides its data. It is used again only if they are the same."""
+    """All that a feed depends on besides its data. A feed is reused only if none has changed."""
 
     batch_size: int | None
     running: bool
@@ -62,14 +62,16 @@ class _KeptFeed(NamedTuple):
 
 
 class FeedFactory:
-    """Makes a trainer's feeds, and keeps the newest of each use so that its iterator runs on.
+    """Makes a trainer's feeds, and reuses them so that their iterators keep their positions.
+
+    It keeps the newest feed for each of training, evaluation and prediction.
 
     Args:
         group: The replicas that are fed.
-        model: Tells records how long a window is.
-        task: Tells records what kind of labels it takes. It is never changed.
+        model: Its input length is the length of the windows that are cut from records.
+        task: Decides how the labels of records are decoded. It is never changed.
         seed: Decides the order and the augmentation of training data.
-        folder: The run's folder, if it has one. Records are read as its stored data was.
+        folder: The run's folder, if it has one. Its stored data spec says how to read records.
     """
 
     def __init__(
@@ -105,7 +107,7 @@ class FeedFactory:
         training_source = None if use == "train" else self._training_source
         conditions = _Conditions(batch_size, running, file_versions_of(data), training_source)
         kept = self._newest.get(use)
-        if kept and kept.data is data and kept.conditions == conditions and _stays_the_same(data):
+        if kept and kept.data is data and kept.conditions == conditions and _cannot_change(data):
             feed = kept.feed
         else:
             feed = self._make(use, data, batch_size, running)
@@ -164,7 +166,7 @@ class FeedFactory:
         """Returns a loader that reads records as the model, the task and the run need them."""
         ignore_label = self._task.ignore_label
         if ignore_label is None and self._met_unknown_labels:
-            ignore_label = math.nan  # As in the task that `Evaluator.task_for` gives by now.
+            ignore_label = math.nan  # As in the task that `Evaluator.task_for` now returns.
         request = Request(
             use=use,
             batch_size=batch_size,
@@ -209,7 +211,7 @@ class FeedFactory:
         return Batch(element[0])
 
 
-def _stays_the_same(data: object) -> bool:
+def _cannot_change(data: object) -> bool:
     """Tells whether an object is sure to give the same data later. A list of arrays may not."""
     kinds = ManagedSource | Precomputed | PerWorker | tf.data.Dataset | keras.utils.PyDataset
     return isinstance(data, kinds) or callable(data)
@@ -224,7 +226,7 @@ def _input_length(model: keras.Model) -> int | None:
 
 
 def _labelled_batch(element: Nested) -> Batch:
-    """Returns `(x, y)` or `(x, y, weight)` as a batch, and refuses anything else."""
+    """Returns `(x, y)` or `(x, y, weight)` as a batch. Raises InputError for anything else."""
     if isinstance(element, Mapping) and element:
         _refuse_dict(list(element))
     if not isinstance(element, tuple | list) or len(element) not in (2, 3):
@@ -233,7 +235,7 @@ def _labelled_batch(element: Nested) -> Batch:
 
 
 def _refuse_dict(keys: list[Any]) -> NoReturn:
-    """Refuses elements that are dicts, with a guess at the `map` that would make them pairs."""
+    """Raises InputError for data of dicts with `keys`, and suggests a `map` to (x, y) pairs."""
     label_key = _first_match(_LABEL_KEY, keys, default=keys[-1])
     other_keys = [key for key in keys if key != label_key] or keys
     input_key = _first_match(_INPUT_KEY, other_keys, default=other_keys[0])

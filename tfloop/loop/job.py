@@ -15,8 +15,8 @@ class Job:
     Attributes:
         train: The training data.
         valid: The validation data, if there is any.
-        task: The task that judges their labels.
-        block_at: Returns the compiled block for the stage of the run that holds a step.
+        task: The loss and the metrics.
+        block_at: Returns the compiled block that runs the step with a given number.
         epochs: The run's total, or None to train until it is stopped.
         steps_per_epoch: The length of an epoch, or None for one pass over the data.
         batch_size: The examples in a global batch, unless the training data brings its own batches.

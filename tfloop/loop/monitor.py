@@ -22,7 +22,7 @@ _BUILT_IN_AT_END = re.compile(r"_(auc_(roc|pr)(_micro)?|f1|accuracy|r2)$")
 
 
 def validation_name(name: str) -> str:
-    """Returns a metric's name with the prefix of validation, whether or not it had that."""
+    """Returns a metric's name with the prefix "val_", which is added only if it is missing."""
     return VALIDATION_PREFIX + name.removeprefix(VALIDATION_PREFIX)
 
 
@@ -49,7 +49,7 @@ class Monitor:
         return cls(name, higher_is_better=direction == "max")
 
     def require_among(self, names: Collection[str]) -> None:
-        """Refuses a validation whose metrics, which have these names, lack the monitored one."""
+        """Raises InputError if the monitored metric is not in `names`, the validation metrics."""
         if self.name not in names:
             raise InputError(
                 f"monitor is {self.name}, but validation gives {', '.join(names)}."
@@ -68,12 +68,12 @@ class Monitor:
 
 
 def _direction_by_name(name: str) -> str:
-    """Returns "min" or "max" if a metric's name tells which is better, and else empty text."""
-    # The name of a head may hold any word, so a built-in metric at the end decides.
+    """Returns "min" or "max" if a metric's name tells which is better, and otherwise ""."""
+    # A head may have any name, as in "val_error_type_f1", so a built-in metric at the end decides.
     built_in = _BUILT_IN_AT_END.search(name)
-    words = built_in[0] if built_in else name.lower()
-    if _LOWER_IS_BETTER.search(words):
+    telling_part = built_in[0] if built_in else name.lower()
+    if _LOWER_IS_BETTER.search(telling_part):
         return "min"
-    if _HIGHER_IS_BETTER.search(words):
+    if _HIGHER_IS_BETTER.search(telling_part):
         return "max"
     return ""

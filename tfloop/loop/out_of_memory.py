@@ -11,7 +11,7 @@ from tfloop.errors import RunError
 
 @contextlib.contextmanager
 def explained(advice: str) -> Iterator[None]:
-    """Turns TensorFlow's error for a full device into a RunError that gives `advice`."""
+    """Re-raises an out-of-memory error in the `with` block as a RunError that has `advice`."""
     try:
         yield
     except tf.errors.ResourceExhaustedError as error:
@@ -24,7 +24,7 @@ def explained(advice: str) -> Iterator[None]:
 
 
 def explained_for_inference() -> contextlib.AbstractContextManager[None]:
-    """Turns the error for a full device into a RunError with advice for evaluation."""
+    """Returns a context that re-raises running out of memory with advice for inference."""
     return explained("Use smaller batches, which give the same results.")
 
 
@@ -37,7 +37,7 @@ def advice_for_training(
         batch_size: The examples in a global batch, or None if the user's data decides that.
         accum_steps: The batches in a step.
         replicas: The replicas of all workers.
-        has_folder: Whether the run is saved, and so is held to its settings.
+        has_folder: Whether the run is saved, and so cannot resume with other settings.
     """
     new_run = ""
     if has_folder:

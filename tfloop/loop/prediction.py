@@ -32,9 +32,9 @@ def next_block_length(
 def from_all_workers(
     group: ReplicaGroup, predictions: list[ReplicaPrediction]
 ) -> list[ReplicaPrediction]:
-    """Gives every worker a block's predictions from all replicas. All must call it.
+    """Gathers the local replicas' `predictions` from all workers. Every worker must call it.
 
-    Both lists go batch by batch, and within a batch in the order of the replicas.
+    The argument and the result are both ordered by batch, and within a batch by replica.
     """
     leaves = tf.nest.flatten(predictions)
     arrays = {str(index): leaf for index, leaf in enumerate(leaves) if leaf is not None}
@@ -58,12 +58,15 @@ class ClipSorter:
         self._next_clip = 0
 
     def add(self, rows: Rows, clips: np.ndarray) -> None:
-        """Keeps the rows that end a clip. `clips` has each row's clip, or else `NO_CLIP`."""
+        """Stores the results of the clips that end in a batch of windows.
+
+        For each row, `clips` has the number of the clip whose last window it is, or `NO_CLIP`.
+        """
         for row in np.flatnonzero(clips != NO_CLIP):
             self._waiting[clips[row]] = map_present(operator.itemgetter(row), rows)
 
     def take_ready(self) -> Rows | None:
-        """Returns the rows of the clips that come next in order, or None if the next is missing."""
+        """Removes and returns the clips that are next in input order, or None if there are none."""
         ready = []
         while self._next_clip in self._waiting:
             ready.append(self._waiting.pop(self._next_clip))
@@ -85,7 +88,7 @@ def join_outputs(parts: list[Nested]) -> Nested:
 
 
 def _concatenate_padded(*arrays: np.ndarray) -> np.ndarray:
-    """Joins arrays along their first axis, after padding the others to the largest size."""
+    """Concatenates arrays along axis 0, after zero-padding each other axis to its largest size."""
     if arrays[0].ndim == 1:
         return np.concatenate(arrays)
     largest_row = np.max([array.shape[1:] for array in arrays], axis=0)

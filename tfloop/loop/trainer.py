@@ -152,7 +152,7 @@ class Trainer:
     def model_dir(self) -> Path | None:
         """The run's folder, if it has one. For a URL it is a local copy, which `fit` uploads.
 
-        During `fit`, asking for it waits until all that was saved so far is in there.
+        During `fit`, reading this property waits until the background writes have finished.
         """
         if not self._folder:
             return None
@@ -175,7 +175,7 @@ class Trainer:
         """Trains until the run has `epochs` epochs in all, or with None until it is stopped.
 
         Args:
-            train: The training data, in any of the forms that the class names.
+            train: The training data, in any of the forms that `Trainer` lists.
             valid: Data to validate on after each epoch.
             epochs: The run's total, not how many more.
             steps_per_epoch: By default one pass. With it, the data runs on across epochs and calls.
@@ -200,7 +200,7 @@ class Trainer:
                 train, valid, epochs=epochs, steps_per_epoch=steps_per_epoch, batch_size=batch_size
             )
             with self._opened_run(job) as checkpointer, self._running():
-                self._controller(job, checkpointer, began).run()
+                self._make_controller(job, checkpointer, began).run()
         if late_signals:  # A script must not go on to its next run while it is being preempted.
             raise signals.interruption(late_signals[0], "after the run had finished.")
         return copy.deepcopy(self.progress.history)
@@ -212,7 +212,7 @@ class Trainer:
             data: Labelled data, as for `fit`.
             batch_size: For arrays and `TFRecords`, over all replicas.
         """
-        feed = self._feed_to_score("evaluate", data, batch_size)
+        feed = self._open_inference_feed("evaluate", data, batch_size)
         with out_of_memory.explained_for_inference():
             return self._evaluator.evaluate(feed, self._display)
 
@@ -226,7 +226,7 @@ class Trainer:
             data: Inputs, or data as for `fit`.
             batch_size: For arrays and `TFRecords`, over all replicas.
         """
-        feed = self._feed_to_score("predict", data, batch_size)
+        feed = self._open_inference_feed("predict", data, batch_size)
         return join_outputs([rows.outputs for rows in self._evaluator.predict(feed)])
 
     # The parts of `fit`, in their order.
@@ -252,9 +252,9 @@ class Trainer:
         steps_per_epoch: int | None = None,
         batch_size: int | None = None,
     ) -> Job:
-        """Opens the data and builds all that trains on it. The arguments are those of `fit`.
+        """Opens the data, and builds the state and the step. The arguments are those of `fit`.
 
-        Any misfit between model, task and data is found here, before the folder is written to.
+        If model, task and data do not fit, InputError is raised here, before any file is written.
         """
         if self._folder:
             self._folder.refresh()
@@ -267,9 +267,9 @@ class Trainer:
 
         valid_feed = None
         if valid is not None:
-            valid_feed = self._validation_feed(valid, batch_size)
+            valid_feed = self._open_validation_feed(valid, batch_size)
             task = self._evaluator.task_for(valid_feed)  # It may be the first with unknown labels.
-        block_at = self._train_blocks(self._state, task, train_feed, dry_run)
+        block_at = self._make_block_lookup(self._state, task, train_feed, dry_run)
         block_at(self.step)  # Checks the data and `jit_compile` against the model.
 
         if train_feed.brings_batches:
@@ -300,8 +300,8 @@ class Trainer:
             parameter_groups=self._parameter_groups,
         )
 
-    def _validation_feed(self, data: object, batch_size: int | None) -> Feed:
-        """Opens the validation data, and finds now what would fail only after an epoch."""
+    def _open_validation_feed(self, data: object, batch_size: int | None) -> Feed:
+        """Returns the validation feed, checked now so that a mistake does not cost an epoch."""
         feed = self._feeds.feed("evaluate", data, batch_size)
         self._evaluator.block(feed)
         callbacks_add_metrics = any(
@@ -313,12 +313,13 @@ class Trainer:
             self._monitor.require_among([VALIDATION_PREFIX + name for name in names])
         return feed
 
-    def _train_blocks(
+    def _make_block_lookup(
         self, state: TrainState, task: Task, feed: Feed, dry_run: DryRun
     ) -> Callable[[int], TrainBlock]:
-        """Returns a function from a step to the block that trains on `feed` in that step's stage.
+        """Returns a function from a step's number to the `TrainBlock` that runs it on `feed`.
 
-        Blocks are kept, so that a later `fit` on data of the same form traces nothing.
+        Each stage, a range of steps in which the same layers train, has its own block. Blocks are
+        cached, so that a later `fit` on data of the same form traces nothing.
         """
         model = feed.model_part or self.model
 
@@ -337,7 +338,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _opened_run(self, job: Job) -> Iterator[Checkpointer]:
-        """Holds the run's folder for a job, and resumes the run that it finds there."""
+        """Locks the run's folder inside the `with` block, and resumes from any checkpoint in it."""
         assert self._state
         description = run_description.describe(self._state, job)
         run_description.require_same_on_all_workers(self._state, description, job.epochs)
@@ -347,7 +348,7 @@ class Trainer:
         with checkpointer.opened() as restored:
             if restored and self._folder:
                 job.train.catch_up(self.progress.position)
-                self._evaluator.blocks.clear()  # They may hold what layers derived before.
+                self._evaluator.blocks.clear()  # They may hold constants from before the restore.
                 self._display.say(f"Resumed {self._folder.place} at step {self.step}.")
             yield checkpointer
 
@@ -378,7 +379,7 @@ class Trainer:
                 for callback in reversed(started):
                     stack.callback(callback.on_end, self)
 
-    def _controller(self, job: Job, checkpointer: Checkpointer, began: float) -> Controller:
+    def _make_controller(self, job: Job, checkpointer: Checkpointer, began: float) -> Controller:
         assert self._state
         return Controller(
             job,
@@ -394,8 +395,11 @@ class Trainer:
 
     # The parts of `evaluate` and `predict`.
 
-    def _feed_to_score(self, use: str, data: object, batch_size: int | None) -> Feed:
-        """Returns a feed. Before any `fit`, it warns if the model lacks the run's weights."""
+    def _open_inference_feed(self, use: str, data: object, batch_size: int | None) -> Feed:
+        """Returns a feed of `data`, for the `use` "evaluate" or "predict".
+
+        Before any `fit`, it warns if `model_dir` holds a run whose weights the model does not have.
+        """
         if self._folder is None or self.status != "idle":
             return self._feeds.feed(use, data, batch_size)
         self._folder.refresh()
@@ -419,7 +423,7 @@ class Trainer:
 
 
 def _checked_groups(groups: Iterable[ParameterGroup]) -> list[ParameterGroup]:
-    """Returns the argument `parameter_groups` as a list, and refuses anything but such groups."""
+    """Returns `groups` as a list. Raises InputError unless all are `ParameterGroup` objects."""
     if isinstance(groups, Iterable):
         listed = list(groups)
         if all(isinstance(group, ParameterGroup) for group in listed):

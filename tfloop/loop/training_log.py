@@ -16,7 +16,7 @@ _INPUT_BOUND_SECONDS = 2.0
 
 
 class TrainingLog:
-    """Makes the training metrics of a row of the history, with the status and the timings.
+    """Makes the training rows of metrics.jsonl: metrics, learning rate, gradient norm and speed.
 
     The running metrics cover the epoch so far. They are read at most once a step, by all workers
     together.
@@ -36,7 +36,7 @@ class TrainingLog:
         return time.monotonic() - self._in_epoch.started
 
     def begin_epoch(self) -> None:
-        """Starts the clocks, at an epoch's first step or wherever it is resumed."""
+        """Starts measuring the speed, at an epoch's first step or wherever it is resumed."""
         metrics_so_far = None
         if self._state.progress.epoch_steps:
             metrics_so_far = self._running_metrics()
@@ -44,7 +44,11 @@ class TrainingLog:
         self._in_epoch = Speed(metrics_so_far)
 
     def note_block(self, steps: int, seconds: float, input_seconds: float, *, warm: bool) -> None:
-        """Adds a block's time to the log interval and to the epoch, as `Speed.note` does."""
+        """Adds a block's time to the speed of the log interval and to that of the epoch.
+
+        `input_seconds` is the part of `seconds` spent waiting for data. `warm` is false if the
+        block was traced or compiled, and its time then counts only if there is no warm block.
+        """
         self._since_log.note(steps, seconds, input_seconds, warm=warm)
         self._in_epoch.note(steps, seconds, input_seconds, warm=warm)
 
@@ -100,6 +104,7 @@ class TrainingLog:
         return {**row, **speed.timings(metrics)}
 
     def _running_metrics(self) -> dict[str, float]:
+        """Returns the metrics of the epoch so far, which are read only once for each step."""
         step = self._state.progress.step
         if self._read_at_step != step:
             self._metrics = self._state.metrics.read()

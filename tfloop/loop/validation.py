@@ -32,7 +32,7 @@ class Validator:
         hooks: Gives the callbacks' own metrics.
         checkpointer: Saves the best weights.
         display: Shows the progress.
-        time_sheet: Is told what the time is spent on.
+        time_sheet: Records the time spent on validating and saving.
         between_blocks: Is called after each block of batches, and may raise to end the pass.
     """
 
@@ -61,7 +61,10 @@ class Validator:
         self._between_blocks = between_blocks
 
     def validate(self) -> Validation:
-        """Validates the run at this step. If that was done before, it returns those metrics."""
+        """Validates the current weights, and saves them if they are the best so far.
+
+        If this step has been validated before, it only returns the stored metrics.
+        """
         if self._progress.validated_step >= self._progress.step:
             return Validation(self._progress.validation, saved_best=False)
         self._display.end_bar()

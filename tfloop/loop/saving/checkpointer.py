@@ -1,4 +1,4 @@
-"""Saves a run's checkpoints, best weights and history behind the steps, and restores them."""
+"""Saves a run's checkpoints, best weights and history in the background, and restores them."""
 
 import contextlib
 import json
@@ -64,7 +64,7 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[bool]:
-        """Holds the folder for this job, and restores its run if the trainer has taken no step.
+        """Locks the folder in a `with` block, and restores its run if no step has been taken.
 
         Yields:
             Whether a checkpoint was restored.
@@ -83,14 +83,14 @@ class Checkpointer:
             if self._state.progress.step == 0:
                 restored = self._restore(folder)
             if self._is_chief:
-                self._prepare(folder, restored)
+                self._prepare_folder(folder, restored)
                 self._writer = stack.enter_context(RunWriter(folder, self._state, self._unwritten))
             yield restored
 
     # Saving.
 
     def add_row(self, record: Mapping[str, Any]) -> None:
-        """Adds a row to metrics.jsonl, behind all that was saved before."""
+        """Queues a row of metrics.jsonl, to be written after all that was queued before."""
         if self._writer:
             self._writer.add_row(record)
 
@@ -126,9 +126,9 @@ class Checkpointer:
         """Saves the weights that the model holds for a validation as the best.
 
         Args:
-            best: Their monitored value and their place in the run.
-            stay_unchanged: Whether they stay as they are until the next checkpoint, which then
-                needs no copy of its own.
+            best: Their validation's `monitor`, `value`, `step` and `epoch`.
+            stay_unchanged: Whether the weights cannot change before the next checkpoint, which
+                then reuses these arrays and does not copy them from the device again.
         """
         if not self._folder:
             return
@@ -141,14 +141,14 @@ class Checkpointer:
         values = variables.first_replica_values(weights)
         self._writer.add_best(Weights(dict(best), values, layer_arrays))
         if stay_unchanged:
-            # In validation, a weight that has a moving average holds that.
+            # During validation a weight holds its moving average, if it has one.
             averages = {id(weight): average for weight, average in variables.averages}
             for weight, value in zip(weights, values):
                 source = averages.get(id(weight), weight)
                 self._copied[id(source)] = value
 
     def recover_best(self) -> bool:
-        """Tells whether the run still has its best weights.
+        """Returns whether the run's best weights can still be read. Every worker must call it.
 
         If their file is damaged and a checkpoint holds them too, the file is written again.
         """
@@ -195,7 +195,7 @@ class Checkpointer:
         self._wait_for_write(self._writer.last_checkpoint if self._writer else None)
 
     def _wait_for_write(self, number: int | None) -> None:
-        """Waits, on all workers, for the chief's write of that number, or with None for all."""
+        """Waits, on all workers, for write `number` of the chief's queue, or with None for all."""
 
         def is_written(seconds: float) -> bool:
             if not self._writer:
@@ -208,7 +208,7 @@ class Checkpointer:
 
     # Opening the folder.
 
-    def _prepare(self, folder: RunFolder, restored: bool) -> None:
+    def _prepare_folder(self, folder: RunFolder, restored: bool) -> None:
         """On the chief: clears or checks the folder, and writes the run's unchanging files."""
         progress = self._state.progress
         if progress.step == 0:
@@ -245,11 +245,14 @@ class Checkpointer:
                 log.warning(doubt)
         self._state.restore(checkpoint)
         self._restore_callbacks(checkpoint)
-        self._follow_new_shards(checkpoint)
+        self._restart_epoch_if_resharded(checkpoint)
         return True
 
     def _restore_callbacks(self, checkpoint: Checkpoint) -> None:
-        """Gives each callback the next stored state with its key, so callbacks may come and go."""
+        """Restores each callback from the first unused stored state that has its `state_key`.
+
+        Matching by key, and not by position, lets callbacks be added or removed between jobs.
+        """
         states_by_key: dict[str, list[Any]] = {}
         for key, state in checkpoint.header["callbacks"]:
             states_by_key.setdefault(str(key), []).append(state)
@@ -261,10 +264,10 @@ class Checkpointer:
             if state is not None:
                 callback.set_state(state)
 
-    def _follow_new_shards(self, checkpoint: Checkpoint) -> None:
-        """Starts the epoch again, with a warning, if `PerWorker` data is now divided otherwise.
+    def _restart_epoch_if_resharded(self, checkpoint: Checkpoint) -> None:
+        """Warns, and restarts the epoch, if `PerWorker` data has another number of shards now.
 
-        The stored place in the data then means nothing.
+        The checkpoint's position in the data then means nothing.
         """
         before = checkpoint.header.get("shards") or 1
         now = self._description.shards or 1
@@ -287,7 +290,7 @@ class Checkpointer:
 
 
 def _require_history(folder: RunFolder, rows: int) -> None:
-    """Refuses to go on in a bucket whose history has fewer rows than this trainer has written."""
+    """Raises InputError if the run is in a bucket and its metrics.jsonl has under `rows` rows."""
     if folder.in_bucket and len(history.read(folder.metrics)) < rows:
         raise InputError(
             f"{folder.place} lacks this Trainer's last steps, as after a failed upload. Make a new "

@@ -30,7 +30,7 @@ _SCHEDULE_STEPS = (0, *(4**power for power in range(11)))
 
 
 def describe(state: TrainState, job: Job) -> RunDescription:
-    """Describes the run that a job would train."""
+    """Returns the settings, model and data of a job's run, to be stored or compared on resuming."""
     config = state.config
     fixed_options = [
         name
@@ -66,12 +66,12 @@ def weight_names(model: keras.Model) -> list[str]:
 
 
 def config_of(model: keras.Model) -> Any:
-    """Returns Keras's config of a model as JSON gives it back, or None if Keras cannot make one."""
+    """Returns a model's Keras config as plain JSON values, or None if Keras cannot make one."""
     try:
         config = keras.saving.serialize_keras_object(model)
         config.pop("compile_config", None)
         return json.loads(json.dumps(config))
-    except Exception:  # Any subclass may fail here; `load_model(model=...)` serves it.
+    except Exception:  # Any subclass may fail here; it is then loaded by `load_model(model=...)`.
         return None
 
 
@@ -98,7 +98,10 @@ def _describe_model(state: TrainState, job: Job) -> ModelDescription:
 
 
 def _describe_inputs(feed: Feed) -> Any:
-    """Returns the structure of the whole model's inputs, with a type and a shape for each leaf."""
+    """Returns the structure of the whole model's inputs, with a JSON string for each tensor.
+
+    The string has the tensor's dtype and shape, as in '["float32", [null, 16000]]'.
+    """
     specs = feed.batch_spec.x
     if feed.model_part and feed.spec:  # These batches have been through part of the model already.
         specs = tf.TensorSpec([None, *feed.spec.input_shape])
@@ -112,7 +115,7 @@ def _describe_inputs(feed: Feed) -> Any:
 def _describe_optimizer(optimizer: keras.optimizers.Optimizer) -> dict[str, Any]:
     """Returns an optimizer's class and settings, under keys that read well in a message.
 
-    A schedule is known by its rates, since it may have no config.
+    A learning-rate schedule is described by its rates at some steps, since it may have no config.
     """
     schedule = optimizer_settings.schedule_of(optimizer)
     rates = {}
@@ -144,7 +147,7 @@ def _without_numpy(values: Mapping[str, Any]) -> dict[str, Any]:
 def require_same_on_all_workers(
     state: TrainState, description: RunDescription, epochs: int | None
 ) -> None:
-    """Raises on every worker if any has other settings, data or first weights than the chief.
+    """Raises on every worker if any has other settings, data or initial weights than the chief.
 
     Workers that differ would train on without an error, towards weights that none validated.
     """
@@ -168,12 +171,15 @@ def require_same_on_all_workers(
 
 
 def require_agreement(group: ReplicaGroup, facts: Mapping[str, Any]) -> None:
-    """Raises on every worker if any has other `facts` than the chief. All must call it."""
+    """Raises InputError on all workers if any has other `facts` than the chief.
+
+    `facts` are JSON values, by the names that the message uses. Every worker must call it.
+    """
     if group.workers == 1:
         return
     chiefs_facts = group.exchange.json_from(0, facts)
     local_facts = json.loads(json.dumps(facts))  # In the form in which the chief's arrive.
-    local_complaint = _complaint(chiefs_facts, local_facts, group.index)
+    local_complaint = _describe_first_difference(chiefs_facts, local_facts, group.index)
     complaint = group.exchange.first_complaint(local_complaint)
     if complaint:
         raise InputError(complaint)
@@ -194,7 +200,7 @@ def _weight_checksums(state: TrainState) -> dict[str, int]:
     return checksums
 
 
-def _complaint(
+def _describe_first_difference(
     chiefs_facts: Mapping[str, Any], local_facts: Mapping[str, Any], worker: int
 ) -> str | None:
     """Returns a message on the first fact in which a worker differs from the chief, if any."""

@@ -16,7 +16,7 @@ from tfloop.run_dir.folder import RunFolder, Weights
 
 @dataclasses.dataclass
 class Unwritten:
-    """What is queued and not yet written. After a failed write, the next `fit` makes up for it.
+    """What is queued and not yet written. After a failed write, the next `fit` queues it again.
 
     Attributes:
         rows: Rows of metrics.jsonl, oldest first.
@@ -36,7 +36,7 @@ class RunWriter:
     Attributes:
         folder: Where they go.
         queue: The writes that wait, and the thread that does them.
-        last_checkpoint: The number in the queue of the newest checkpoint.
+        last_checkpoint: The number that `queue` gave to the write of the newest checkpoint.
     """
 
     def __init__(self, folder: RunFolder, state: TrainState, unwritten: Unwritten) -> None:
@@ -101,12 +101,12 @@ class RunWriter:
         self.last_checkpoint = self.queue.submit(write)
 
     def _write_row(self) -> None:
-        """Writes the oldest unwritten row, which stays unwritten if that fails."""
+        """Writes the oldest queued row, and removes it from `Unwritten` only if that succeeds."""
         self._history.write(self._unwritten.rows[0])
         self._unwritten.rows.popleft()
 
     def _queue_best(self) -> None:
-        """Queues a write of the oldest unwritten best weights, which stay so if it fails."""
+        """Queues a write of the oldest best weights, which stay in `Unwritten` if it fails."""
         frozen = self._state.frozen()
 
         def write() -> None:

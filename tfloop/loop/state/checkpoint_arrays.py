@@ -27,7 +27,7 @@ def capture(
     metrics: MetricSet,
     copied: Mapping[int, np.ndarray],
 ) -> dict[str, np.ndarray]:
-    """Gives the chief a checkpoint's arrays, and other workers none. Every worker must call it.
+    """Returns a checkpoint's arrays on the chief, and {} elsewhere. Every worker must call it.
 
     Args:
         variables: The model's variables.
@@ -70,7 +70,7 @@ def restore(
     shared: Mapping[str, Sequence[Variable]],
     metrics: MetricSet,
 ) -> None:
-    """Puts the arrays that `capture` gave back, also on another number of replicas.
+    """Assigns the arrays from `capture` to the variables, on any number of replicas.
 
     Raises:
         InputError: If an array does not fit its variable. Nothing has then been changed.
@@ -93,16 +93,20 @@ def restore(
             if len(stack) == replicas:
                 values.assign(variable, stack)
             else:
-                values.assign(variable, _regrouped(variables, variable, stack, batch_counts))
+                values.assign(
+                    variable,
+                    _values_for_new_replica_count(variables, variable, stack, batch_counts),
+                )
     values.restore_batch_counts(batch_counts)
     layer_state.refresh(variables.model)
 
 
 def _metric_stacks(values: ReplicaValues, metrics: MetricSet) -> dict[int, np.ndarray]:
-    """Gives the chief a stack for each of the metrics' variables, by the variable's `id`.
+    """Returns the replicas' values of each metric variable, as [replicas, ...], by its `id`.
 
-    A histogram's has just one row, the sum. Whole numbers add up exactly in any order, so the run
-    goes on to the bit, and the checkpoint does not grow with the number of replicas.
+    Every worker must call it, and only the chief's result is complete. A histogram has just one
+    row, its sum over the replicas. Whole numbers add up exactly in any order, so the run resumes
+    bit for bit, and the checkpoint does not grow with the number of replicas.
     """
     stacks = {}
     for histogram, total in zip(metrics.histograms, values.totals(metrics.histograms)):
@@ -113,13 +117,16 @@ def _metric_stacks(values: ReplicaValues, metrics: MetricSet) -> dict[int, np.nd
     return stacks
 
 
-def _regrouped(
+def _values_for_new_replica_count(
     variables: ModelVariables,
     variable: keras.Variable,
     stack: np.ndarray,
     batch_counts: np.ndarray | None,
 ) -> list[np.ndarray]:
-    """Returns a value for each replica, from a stack that has another number of rows."""
+    """Returns a variable's value for each replica, when the number of replicas has changed.
+
+    `stack` has the stored values, with one row for each of the former replicas.
+    """
     replicas = variables.group.replicas
     if any(variable is seed for seed in variables.seeds):
         return variables.seeds_for_replicas(variable, first=stack[0])

@@ -18,9 +18,10 @@ def metrics_for(
 
 
 class _HeadMetrics(MetricSet):
-    """The metrics of the whole task, and those of each head under the name HEAD_METRIC.
+    """The metrics of the whole task, and those of each head under names such as "HEAD_accuracy".
 
-    The loss is the weighted sum of the heads' mean losses. So `sums` holds a pair for each head.
+    The loss is the weighted sum of the heads' mean losses. So `sums` holds, for each head in turn,
+    the summed loss and its divisor.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ _SAVING_HOOKS = ("save_own_variables", "load_own_variables", "save_assets")
 
 
 def capture(model: keras.Model) -> dict[str, np.ndarray]:
-    """Returns arrays for an archive, from the layers that save in a way of their own."""
+    """Returns what layers save besides their weights, such as vocabularies, as named arrays."""
     arrays = {}
     for number, layer in enumerate(_layers_with_state(model)):
         for name, value in _saved_variables(layer).items():
@@ -33,9 +33,9 @@ def capture(model: keras.Model) -> dict[str, np.ndarray]:
 def restore(
     model: keras.Model, arrays: Mapping[str, np.ndarray], skip: keras.Layer | None = None
 ) -> None:
-    """Gives the layers back what `capture` took from them, except for the layer `skip`.
+    """Loads the arrays from `capture` back into the layers, except for the layer `skip`.
 
-    Call it before the weights are put in, and `refresh` after.
+    Call it before the weights are assigned, and call `refresh` after that.
     """
     for number, layer in enumerate(_layers_with_state(model)):
         if layer is skip:
@@ -49,7 +49,10 @@ def restore(
 
 
 def refresh(model: keras.Model) -> None:
-    """Has layers derive again what they derive on loading, as `Normalization` does its mean."""
+    """Makes layers recompute what they derive from their weights when they are loaded.
+
+    `Normalization`, for one, keeps its mean in a tensor apart from its weights.
+    """
     for layer in _layers_with_state(model):
         variables = _saved_variables(layer)
         if variables:

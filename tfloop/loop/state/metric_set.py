@@ -130,11 +130,11 @@ class MetricSet:
         row_mask: tf.Tensor | None = None,
         counted: tf.Tensor | None = None,
     ) -> None:
-        """In a graph: counts a replica's batch.
+        """In a graph: updates the metrics with a replica's batch.
 
         Args:
             replica: The local replica's number.
-            task: The task that judges this batch, and so knows which of its labels are unknown.
+            task: The task for this batch, whose `ignore_label` says which labels are unknown.
             results: The batch's labels, outputs and losses.
             row_mask: False for each row that is to be left out.
             counted: A scalar. If it is false, the whole batch is left out.
@@ -162,7 +162,7 @@ class MetricSet:
         """Returns the metrics since the last reset, over all workers, each of which must call this.
 
         Raises:
-            InputError: If the task has refused a label since then.
+            InputError: If a label since then was out of the task's range.
         """
         with self._group.watching_workers():
             values = self._traced_results().numpy().tolist()
@@ -184,7 +184,10 @@ class MetricSet:
         return {"loss": loss, **exact, **results, **counts}
 
     def mean_loss(self, sums: np.ndarray) -> float:
-        """Returns the mean loss for a value of the attribute `sums`, or for a difference of two."""
+        """Returns the mean loss from `sums`, which is [summed loss, divisor], or NaN for 0 / 0.
+
+        Pass the attribute `sums`, or a difference of two of its values.
+        """
         total, units = sums
         if not units:
             return math.nan
@@ -202,7 +205,10 @@ class MetricSet:
         row_mask: tf.Tensor | None,
         counted: tf.Tensor | None,
     ) -> None:
-        """Updates every metric with the known labels. Only the AUCs heed `counted` here."""
+        """Updates every metric with a replica's batch, leaving out the unknown labels.
+
+        If `counted` is false, only the AUCs ignore the batch. The caller rolls back the others.
+        """
         has_bad_label = tf.reduce_any(task.invalid_labels(results.y, results.outputs))
         known = task.known_labels(results.y)
         if results.weight is not None and task.label_kind and task.ignore_label is None:
@@ -256,7 +262,10 @@ class MetricSet:
             )
 
     def _results(self) -> tf.Tensor:
-        """In a graph: returns all results but the exact AUCs' as a vector, and notes the names."""
+        """In a graph: returns all results but the exact AUCs' as a vector.
+
+        Tracing it stores their names in `_result_names`.
+        """
         results: dict[str, tf.Tensor] = {}
         for metric in self._all_metrics:
             if any(metric is auc for auc in self._exact_aucs):

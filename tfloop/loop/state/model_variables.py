@@ -31,7 +31,7 @@ class MovingAverage(NamedTuple):
 
 
 class _Substitute(NamedTuple):
-    """A variable, and the value that each of its local copies is to hold for a while."""
+    """A variable, and the value that each of its local copies is to hold temporarily."""
 
     variable: keras.Variable
     values: Sequence[np.ndarray | tf.Variable]
@@ -54,7 +54,8 @@ class ModelVariables:
             the layers that are not frozen, and then the seeds.
         seeds: The states of the layers' random generators, each a seed and a counter.
         statistics: Those of the non-trainable weights in `per_replica` that hold floats.
-        unsynchronized: Those of them that change by a replica's own rows alone.
+        unsynchronized: The non-trainable weights in `per_replica` whose layers do not take their
+            statistics over all replicas.
         synchronized: Whether some layer takes its statistics over all replicas.
         averages: The weights' moving averages, if training keeps any.
     """
@@ -97,9 +98,10 @@ class ModelVariables:
         return [self.values.first(variable) for variable in variables]
 
     def spread_seeds(self, seed: int | None) -> None:
-        """Gives each replica its own random numbers. Every worker must call it.
+        """Seeds the layers' random generators on each replica. Every worker must call it.
 
-        They follow from `seed`. Without one, the first replica keeps the model's own seeds.
+        The seeds follow from `seed`. With None, the first replica keeps the model's own. Replicas
+        get different seeds, except in layers that draw by example under `replica_invariant`.
         """
         local_states = numbered("seeds", self.first_replica_values(self.seeds))
         chiefs_states = members("seeds", self.group.exchange.arrays_from_chief(local_states))
@@ -116,9 +118,11 @@ class ModelVariables:
 
     @contextlib.contextmanager
     def for_inference(self) -> Iterator[None]:
-        """Puts in the averaged weights and the replicas' mean statistics for a while.
+        """Inside the `with` block, makes the model hold the values that inference uses.
 
-        Every worker must call it. Inside itself or inside `with_weights`, it changes nothing.
+        These are the weights' moving averages, if there are any, and the replicas' mean of
+        statistics such as BatchNormalization's. Every worker must call it. Nested in itself or in
+        `with_weights`, it changes nothing.
         """
         if self._substituted:
             yield
@@ -130,25 +134,25 @@ class ModelVariables:
             for variable, mean in zip(self.statistics, self.values.means(self.statistics)):
                 value = mean.astype(variable.value.dtype.as_numpy_dtype)
                 substitutes.append(self._on_all_replicas(variable, value))
-        with self._holding(substitutes):
+        with self._temporarily_assigned(substitutes):
             yield
 
     @contextlib.contextmanager
     def with_weights(self, weights: Sequence[np.ndarray]) -> Iterator[None]:
-        """Puts in stored weights, in the order of `model.weights`, for a while."""
+        """Inside the `with` block, makes the model hold `weights`, ordered as `model.weights`."""
         substitutes = [
             self._on_all_replicas(variable, value)
             for variable, value in zip(self.model.weights, weights)
         ]
-        with self._holding(substitutes):
+        with self._temporarily_assigned(substitutes):
             yield
 
     def _on_all_replicas(self, variable: keras.Variable, value: np.ndarray) -> _Substitute:
         return _Substitute(variable, [value] * self.group.local_replicas)
 
     @contextlib.contextmanager
-    def _holding(self, substitutes: Sequence[_Substitute]) -> Iterator[None]:
-        """Makes variables hold other values for a while, and then puts their own back."""
+    def _temporarily_assigned(self, substitutes: Sequence[_Substitute]) -> Iterator[None]:
+        """Gives variables other values inside the `with` block, and then restores their own."""
         # Seeds too: a layer may draw random numbers in inference, and training must not notice.
         variables = [substitute.variable for substitute in substitutes] + self.seeds
         copies = [copy for variable in variables for copy in self.group.copies(variable)]
@@ -166,7 +170,7 @@ class ModelVariables:
 
 
 def require_in_scope(group: ReplicaGroup, variables: Sequence[keras.Variable], owner: str) -> None:
-    """Refuses variables that were not made under the group's strategy.
+    """Raises InputError if any of `variables` was not made under the group's strategy.
 
     `owner` names what they belong to, for the message: "model" or "optimizer".
     """

@@ -25,7 +25,7 @@ class ParameterGroup:
         layers: A layer or several, each with all that it holds. Leave them trainable.
         learning_rate_scale: Their multiple of the optimizer's rate, in weight decay too.
         start_step: For this many steps they act as if they were not trainable, and get no
-            gradient. Corrections for the optimizer's first steps then count from there.
+            gradient. The optimizer's step count, as in Adam's bias correction, then starts there.
     """
 
     layers: tuple[keras.Layer, ...]
@@ -54,15 +54,15 @@ class ParameterGroup:
         self.start_step = int(start_step)
 
 
-class _Rule(NamedTuple):
+class _UpdateSettings(NamedTuple):
     """How a weight trains: its multiple of the learning rate, and its first step."""
 
     rate_scale: float
     start_step: int
 
 
-# The rule for the weights that are in no group.
-_USUAL = _Rule(rate_scale=1.0, start_step=0)
+# The settings of the weights that are in no group.
+_UNGROUPED = _UpdateSettings(rate_scale=1.0, start_step=0)
 
 
 class Stages:
@@ -104,7 +104,7 @@ class Stages:
         return min((start - step for start in self.counters if start > step), default=None)
 
     def waiting_layers(self, step: int) -> list[keras.Layer]:
-        """Returns the layers that have not started by `step`, with all those in them, each once."""
+        """Returns the layers whose `start_step` is after `step`, and their sublayers, once each."""
         waiting = {}
         for group in self._groups:
             if group.start_step > step:
@@ -115,43 +115,54 @@ class Stages:
     def trained_weights(self, step: int) -> list[keras.Variable]:
         """Returns the weights that train at `step`, in the model's order."""
         weights = self._model.trainable_weights
-        return [weight for weight in weights if self._rule(weight).start_step <= step]
+        return [weight for weight in weights if self._settings_of(weight).start_step <= step]
 
     def parts(self, weights: Sequence[keras.Variable]) -> list[local_optimizer.Part]:
-        """Divides `weights` into the parts that the optimizer is to update alike."""
+        """Divides `weights` into parts that share a learning-rate scale and a first step."""
         return [
-            local_optimizer.Part(indices, rule.rate_scale, self.counters.get(rule.start_step, ()))
-            for rule, indices in self._indices_by_rule(weights).items()
+            local_optimizer.Part(
+                indices, settings.rate_scale, self.counters.get(settings.start_step, ())
+            )
+            for settings, indices in self._indices_by_settings(weights).items()
         ]
 
     def describe(self) -> str:
-        """Describes the groups in words that change when they do. A resumed run is held to them."""
+        """Returns a text that describes the groups, which must be unchanged when a run resumes.
+
+        An example is "weights 0-3 at 0.1 times the rate from step 100".
+        """
         descriptions = [
-            f"weights {_as_ranges(indices)} at {rule.rate_scale!r} times the rate "
-            f"from step {rule.start_step}"
-            for rule, indices in self._indices_by_rule(self._model.weights).items()
-            if rule != _USUAL
+            f"weights {_as_ranges(indices)} at {settings.rate_scale!r} times the rate "
+            f"from step {settings.start_step}"
+            for settings, indices in self._indices_by_settings(self._model.weights).items()
+            if settings != _UNGROUPED
         ]
         return "; ".join(descriptions) or NO_GROUPS
 
-    def _indices_by_rule(self, weights: Sequence[keras.Variable]) -> dict[_Rule, list[int]]:
-        """Returns for each rule the positions in `weights` of those that train by it."""
-        indices: dict[_Rule, list[int]] = {}
+    def _indices_by_settings(
+        self, weights: Sequence[keras.Variable]
+    ) -> dict[_UpdateSettings, list[int]]:
+        """Groups the indices into `weights` by each weight's rate scale and first step."""
+        indices: dict[_UpdateSettings, list[int]] = {}
         for index, weight in enumerate(weights):
-            indices.setdefault(self._rule(weight), []).append(index)
+            indices.setdefault(self._settings_of(weight), []).append(index)
         return indices
 
-    def _rule(self, weight: keras.Variable) -> _Rule:
+    def _settings_of(self, weight: keras.Variable) -> _UpdateSettings:
         group = self._group_of.get(id(weight))
         if group is None:
-            return _USUAL
-        return _Rule(group.learning_rate_scale, group.start_step)
+            return _UNGROUPED
+        return _UpdateSettings(group.learning_rate_scale, group.start_step)
 
 
 def _group_of_each_weight(
     groups: Sequence[ParameterGroup], model: keras.Model
 ) -> dict[int, ParameterGroup]:
-    """Returns the groups by the `id` of each of their weights, and refuses any that do not fit."""
+    """Returns the group of each grouped trainable weight, by the weight's `id`.
+
+    It raises InputError if a layer is not in the model, a group is frozen, or a weight is in two
+    groups.
+    """
     model_layer_ids = set(map(id, layers_of(model)))
     group_of: dict[int, ParameterGroup] = {}
     for group in groups:

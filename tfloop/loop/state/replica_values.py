@@ -35,14 +35,17 @@ class ReplicaValues:
         return _on_host(self._group.copies(variable)[0])
 
     def assign(self, variable: Variable, values: Sequence[np.ndarray] | np.ndarray) -> None:
-        """Gives each local replica its item of `values`, which has one for every replica."""
+        """Assigns `values[i]` to replica i's copy of a variable, for this worker's replicas.
+
+        `values` has an item for each replica of all workers.
+        """
         for copy, value in zip(self._group.copies(variable), values[self._local]):
             copy.assign(np.asarray(value).astype(copy.dtype.as_numpy_dtype))
 
     def stacks_on_chief(self, variables: Sequence[Variable]) -> list[np.ndarray]:
-        """Gives the chief each variable's stack over all replicas, and other workers an empty list.
+        """Gathers each variable's values on all replicas into an array [replicas, *its shape].
 
-        Every worker must call it.
+        Every worker must call it. The chief gets the arrays, and the other workers an empty list.
         """
         if not variables:
             return []
@@ -90,7 +93,7 @@ class ReplicaValues:
         return self._group.exchange.total(counts)
 
     def restore_batch_counts(self, counts: np.ndarray | None) -> None:
-        """Takes back what `batch_counts` gave, unless that was for another number of replicas."""
+        """Restores a result of `batch_counts`, unless it is for another number of replicas."""
         self._batch_counts = None
         if counts is not None and len(counts) == self._group.replicas:
             self._batch_counts = counts[self._local].copy()
@@ -112,10 +115,10 @@ class ReplicaValues:
 
 
 def merged(stack: np.ndarray, batch_counts: np.ndarray | None) -> np.ndarray:
-    """Returns one value that stands for all replicas in a stack, in the stack's own type.
+    """Reduces `stack`, a variable's values of shape [replicas, ...], to one value of its dtype.
 
-    For floats it is their mean, weighted by `batch_counts` if those are given. Other types have no
-    mean, and take the value of the first replica that had the most batches.
+    For floats it is the replicas' mean, weighted by `batch_counts` if those are given. Other types
+    have no mean, and take the value of the first replica that had the most batches.
     """
     if batch_counts is None:
         batch_counts = np.ones(len(stack))
@@ -134,10 +137,10 @@ def _means(
     """Returns each variable's weighted mean over the replicas, in float64.
 
     Args:
-        values_by_variable: For each variable, its values on the replicas that are at hand.
+        values_by_variable: For each variable, its values on some or all of the replicas.
         weights: The weight of each of those replicas, or None for 1.
         total_weight: The weight of all replicas together.
-        add_other_replicas: If not all replicas are at hand, adds the others' sums to these.
+        add_other_replicas: If those are not all replicas, adds the others' weighted sums.
     """
     sums = [_weighted_sum(values, weights) for values in values_by_variable]
     if add_other_replicas:

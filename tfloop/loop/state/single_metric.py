@@ -18,9 +18,10 @@ from tfloop.util.nested import Nested
 def update(
     metric: keras.metrics.Metric, y: Nested, outputs: Nested, mask: tf.Tensor | None
 ) -> None:
-    """In a graph: counts a batch in a metric, leaving out all for which `mask` is false.
+    """In a graph: updates a metric with a batch, leaving out all for which `mask` is false.
 
     The mask is a scalar for the whole batch, or has a value for each example or for each label.
+    None leaves out nothing.
     """
     if mask is None:
         metric.update_state(y, outputs)
@@ -39,7 +40,7 @@ def update(
 
 
 def rehearse(metric: keras.metrics.Metric, task: Task, y: Nested, outputs: Nested) -> None:
-    """Goes through an update that counts nothing. A metric that builds itself on use does so."""
+    """Runs a metric's update and discards it, so that a lazily built metric makes its variables."""
     with keras.StatelessScope():
         metric.update_state(*task.metric_inputs(y, outputs))
 

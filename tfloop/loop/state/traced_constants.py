@@ -22,7 +22,7 @@ class TracedConstants:
                 self._settings[layer, "rate"] = layer.rate
 
     def check(self) -> None:
-        """Refuses a change in what is trainable, and warns once of each changed setting."""
+        """Raises InputError if a `trainable` flag changed, and warns once per changed setting."""
         if any(part.trainable != was_trainable for part, was_trainable in self._trainable_flags):
             raise InputError(
                 "The trainable weights changed, which a compiled step cannot follow. Make a new "

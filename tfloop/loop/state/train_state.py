@@ -28,7 +28,7 @@ _FIRST_SCALE = 2.0**8
 
 
 class Status(NamedTuple):
-    """The update rule's own state, which is the same on all replicas.
+    """What the training step keeps between steps besides the optimizer, alike on all replicas.
 
     On the devices it is one float64 vector. In a graph, the fields are scalar tensors.
 
@@ -108,7 +108,11 @@ class TrainState:
         self._constants = TracedConstants(self.model, optimizer)
 
     def resume(self) -> Status:
-        """Returns the status at the start of a job. A run that had given up may try again."""
+        """Returns the `Status` at the start of a job.
+
+        If the run had ended after too many skipped steps in a row, that count is reset, so that it
+        can try again.
+        """
         copies = self.group.copies(self.status)
         status = Status(*copies[0].numpy().tolist())
         if status.skipped_in_a_row >= MOST_SKIPS:
@@ -118,7 +122,11 @@ class TrainState:
         return status
 
     def require_unchanged(self) -> None:
-        """Refuses, or warns of, changes to the model or optimizer that a traced step would miss."""
+        """Checks for changes to the model or the optimizer that a traced step would miss.
+
+        It raises InputError if a `trainable` flag changed, and warns if a setting such as a dropout
+        rate did.
+        """
         self._constants.check()
 
     def capture(
@@ -129,12 +137,16 @@ class TrainState:
         `copied` holds the values that are on the host already, by the `id` of their variables.
         """
         header = {"progress": dataclasses.asdict(self.progress), "averaged": self.trainable_indices}
-        arrays = checkpoint_arrays.capture(self.variables, self._shared(), self.metrics, copied)
+        arrays = checkpoint_arrays.capture(
+            self.variables, self._shared_variables(), self.metrics, copied
+        )
         return header, arrays
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Sets the variables and the progress to those of a checkpoint."""
-        checkpoint_arrays.restore(checkpoint.arrays, self.variables, self._shared(), self.metrics)
+        checkpoint_arrays.restore(
+            checkpoint.arrays, self.variables, self._shared_variables(), self.metrics
+        )
         vars(self.progress).update(checkpoint.header["progress"])
 
     def frozen(self) -> dict[str, Variable]:
@@ -145,7 +157,7 @@ class TrainState:
         """
         weights = self._frozen_weights()
         weight_ids = set(map(id, weights))
-        # Keras names a slot after its weight. A wrong guess only costs room.
+        # Keras names a slot after its weight. A wrong guess only costs disk space.
         slot_prefixes = tuple(f"{weight.path.replace('/', '_')}_" for weight in weights)
         slots = [slot for slot in self.optimizer.variables if slot.name.startswith(slot_prefixes)]
         averages = [
@@ -154,7 +166,7 @@ class TrainState:
         frozen_ids = set(map(id, [*weights, *slots, *averages]))
         return {
             name: variable
-            for kind, variables in self._shared().items()
+            for kind, variables in self._shared_variables().items()
             for name, variable in numbered(kind, variables).items()
             if id(variable) in frozen_ids
         }
@@ -176,7 +188,7 @@ class TrainState:
         matrices = [weight for weight in self.model.weights if weight.ndim > 1]
         return [weight for weight in matrices if id(weight) not in changed_ids]
 
-    def _shared(self) -> dict[str, Sequence[Variable]]:
+    def _shared_variables(self) -> dict[str, Sequence[Variable]]:
         """Returns the variables that a checkpoint stores once for all replicas, by kind."""
         late_counters = self.stages.counters.values()
         return {

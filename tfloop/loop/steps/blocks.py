@@ -19,22 +19,26 @@ from tfloop.errors import InputError
 from tfloop.tasks import Task
 from tfloop.util.nested import Nested
 
-# Takes an iterator and the most batches to take from it. Returns the numbers of a `BlockReport`.
+# Takes an iterator and the most batches to take from it. Returns the float64 vector
+# [local_batches, input_seconds, checksum, *extras], whose parts `BlockReport` describes.
 CompiledBlock = Callable[[tf.data.Iterator, np.int32], tf.Tensor]
 
 _HALF_PRECISION = (tf.float16, tf.bfloat16)
 
 
 class BlockReport(NamedTuple):
-    """What the host reads back after a block.
+    """What the host reads back after a block, which is one compiled call on several batches.
 
     Attributes:
         batches: How many batches the block took. With `PerWorker`, the most of any worker.
-        local_batches: How many of them this worker had.
+        local_batches: How many this worker had, which is fewer if its own data ended first.
         seconds: How long the block ran.
-        input_seconds: How long it waited for batches, or NaN if the graph may not read the clock.
-        checksum: A sum over the labels, which is equal on workers that read the same batches.
-        extras: The further numbers that this kind of block returns.
+        input_seconds: How long it waited for batches. It is NaN under TensorFlow's op determinism,
+            which forbids `tf.timestamp`.
+        checksum: The sum of a hash of each batch's labels. Workers that each read the whole data
+            set compare it, to check that they read the same batches. Otherwise it is 0.
+        extras: After training, the seconds spent in the all-reduce of the gradients, followed by
+            the fields of `Status`. After validation it is empty.
     """
 
     batches: int
@@ -83,9 +87,10 @@ def call(group: ReplicaGroup, feed: Feed, function: Callable[[], Nested]) -> Nes
 
 
 def agree(group: ReplicaGroup, numbers: Sequence[float], checksum: float) -> list[float]:
-    """Returns the largest of each number over all workers, each of which must call this.
+    """Returns the maximum of each of `numbers` over all workers. Every worker must call it.
 
-    The same collective makes sure that the workers' checksums of their last block are equal.
+    The same collective compares `checksum`, a hash of the labels of the last block. If that differs
+    between workers, they read different batches, and InputError is raised.
     """
     *largest, highest, negated_lowest = group.exchange.largest([*numbers, checksum, -checksum])
     if highest != -negated_lowest:

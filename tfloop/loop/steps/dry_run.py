@@ -26,8 +26,8 @@ class Compilation:
 
     Attributes:
         model: The forward and backward passes.
-        update: The update rule.
-        metrics: The metrics' updates, in one piece with the update rule.
+        update: The update of the weights: averaging, clipping and the optimizer.
+        metrics: The metrics' updates, in one function with the update of the weights.
     """
 
     model: bool
@@ -66,7 +66,8 @@ class DryRun:
         """Decides what XLA compiles, by a fixed rule, so that all workers and reruns choose alike.
 
         Args:
-            wanted: The option `jit_compile`. None leaves the model's part to the rule.
+            wanted: The option `jit_compile`. With None, the model is compiled if its ops and
+                shapes suit XLA.
             synchronized: Whether some layer takes its statistics over all replicas.
             metrics_compile: Whether XLA can compile the update of every metric.
         """
@@ -101,15 +102,18 @@ class DryRun:
         return Compilation(model=compile_model, update=compile_update, metrics=compile_metrics)
 
     def _sums_in_buckets(self) -> bool:
-        """Tells whether some gradients are summed over replicas while others are computed.
+        """Tells whether the gradients are all-reduced in buckets, during the backward pass.
 
-        A compiled backward pass gives all gradients at once, so no bucket could go early.
+        A compiled backward pass returns all gradients at once, so no bucket could be sent early.
         """
         return self._group.replicas > 1 and bucket_count(self._model.trainable_weights) > 1
 
     @functools.cached_property
     def _graph(self) -> tf.Graph:
-        """The checked trace. Its outputs are a `Sample`."""
+        """The graph of the forward pass and the loss, whose outputs are a `Sample`.
+
+        Reading it raises InputError if model, task and data do not fit.
+        """
         try:
             with self._group.strategy.scope():
                 if not self._model.built or not self._model.weights:
@@ -143,7 +147,10 @@ class DryRun:
 
 
 def _check_activation(task: Task, graph: tf.Graph) -> None:
-    """Refuses a model that gives probabilities to a task that takes logits, or the reverse."""
+    """Raises InputError if the model ends in probabilities but the task takes logits.
+
+    It also raises in the reverse case.
+    """
     from_logits = getattr(task, "from_logits", None)
     y, outputs = graph.structured_outputs
     if from_logits is None or y is None or not tf.is_tensor(outputs):

@@ -1,4 +1,4 @@
-"""What the replicas add up in a step, and its packing into a few vectors for the collectives."""
+"""A step's gradients and counts, and their packing into a few vectors for the all-reduce."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _MOST_BUCKETS = 8
 
 
 class GradientSums(NamedTuple):
-    """What a replica adds to a step, to be summed over replicas and accumulated batches.
+    """Gradients and two counts, which are summed over replicas and over accumulated batches.
 
     Attributes:
         gradients: The gradients of the scaled loss, summed over the examples, in float32.
@@ -30,7 +30,7 @@ class GradientSums(NamedTuple):
 
 
 def packed_size(weights: Sequence[keras.Variable]) -> int:
-    """Returns how many numbers the sums hold if each of `weights` has a gradient."""
+    """Returns the total length of `pack`'s vectors if each of `weights` has a gradient."""
     return _size(weights) + _COUNTS
 
 
@@ -45,7 +45,10 @@ def bucket_count(weights: Sequence[keras.Variable]) -> int:
 
 
 def pack(sums: GradientSums, buckets: int = 1) -> list[tf.Tensor]:
-    """In a graph: joins the sums, in order, into at most `buckets` vectors of similar length."""
+    """In a graph: flattens the gradients and the counts into at most `buckets` vectors.
+
+    They keep their order, and the vectors are of similar length.
+    """
     parts = [tf.reshape(part, [-1]) for part in tf.nest.flatten(sums)]
     sizes = np.array([part.shape[0] for part in parts])
     # Each part goes whole into the bucket in which its middle lies.

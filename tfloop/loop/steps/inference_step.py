@@ -18,12 +18,12 @@ from tfloop.tasks import Task
 from tfloop.util.graphs import traced
 from tfloop.util.nested import Nested
 
-# Stands for the clip of a row that ends none.
+# The clip number of a row that is not the last window of its clip.
 NO_CLIP = -1
 
 
 class Rows(NamedTuple):
-    """What the model and the task make of some examples. Without labels, only `outputs` is set.
+    """The outputs, labels and losses of some examples. Without labels, only `outputs` is set.
 
     Attributes:
         outputs: The model's outputs.
@@ -44,7 +44,7 @@ class ReplicaPrediction(NamedTuple):
     Attributes:
         rows: The results for its rows.
         real: On one of several replicas, false if its one row is only a stand-in.
-        has_invalid_label: With labels, whether the task refuses one of them.
+        has_invalid_label: With labels, whether one of them is out of the task's range.
         clips: If windows are pooled, the number of the clip that each row ends, or `NO_CLIP`.
     """
 
@@ -68,9 +68,9 @@ class InferenceBlock:
         metrics: What `validate` updates, or None for a block that only predicts.
 
     Attributes:
-        validate: `validate(iterator, limit)` counts up to `limit` batches in the metrics, and
-            returns the distributor's report.
-        steps_per_loop: Learns how many batches a call of `validate` should have.
+        validate: `validate(iterator, limit)` updates the metrics with up to `limit` batches. It
+            returns float64 [batches taken, seconds waited for input, checksum of the labels].
+        steps_per_loop: Chooses, from measured times, how many batches `validate` should take.
     """
 
     def __init__(
@@ -126,7 +126,7 @@ class InferenceBlock:
         return predictions
 
     def _valid_step(self, replica: int, batch: Batch) -> None:
-        """Counts a replica's rows in the metrics. Of windows, only each clip's last is counted."""
+        """Updates the metrics with a replica's rows. A pooled clip counts at its last window."""
         assert self._metrics
         rows = self._labelled_rows(replica, batch)
         results = BatchResults(rows.y, rows.outputs, rows.losses, rows.units, batch.weight)
@@ -147,7 +147,11 @@ class InferenceBlock:
         return map_present(tf.identity, prediction)
 
     def _labelled_rows(self, replica: int, batch: Batch) -> Rows:
-        """Returns outputs, labels and losses. With pooling, a clip's last row holds the clip's."""
+        """Runs the model on a replica's batch, and returns the outputs, labels and losses.
+
+        With pooling, the row of a clip's last window has the pooled outputs and the mean loss of
+        the whole clip. The other rows have a loss of zero.
+        """
         outputs = forward(self._task, self._model, batch, training=False)
         y, outputs = self._task.align_labels(batch.y, outputs)
         losses, units = self._task.weighted_losses(y, outputs, batch.weight)
@@ -158,7 +162,7 @@ class InferenceBlock:
         return Rows(outputs, y, losses, units)
 
     def _unlabelled_rows(self, replica: int, batch: Batch) -> Rows:
-        """Returns the outputs. With pooling, a clip's last row holds the clip's."""
+        """Returns the outputs. With pooling, a clip's last window has those of the whole clip."""
         outputs = forward(self._task, self._model, batch, training=False)
         if self._pooling:
             if outputs.shape.rank == 1:

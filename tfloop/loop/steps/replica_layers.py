@@ -29,7 +29,10 @@ _NOISE_SETTINGS = ("rate", "stddev", "dropout", "recurrent_dropout")
 
 
 class DrawsByExample:
-    """Marks a layer whose random numbers all come from `uniform`."""
+    """A marker base class for a layer whose random numbers all come from `uniform`.
+
+    With `replica_invariant`, such a layer gives an example the same numbers on any replica.
+    """
 
 
 def is_synchronized(layer: keras.Layer, invariant: bool) -> bool:
@@ -48,7 +51,10 @@ def draws_by_example(layer: keras.Layer) -> bool:
 
 
 def dependent_on_replicas(model: keras.Layer) -> list[str]:
-    """Returns the names of the random layers that `replica_invariant` cannot serve."""
+    """Returns the names of layers whose random numbers always depend on the number of replicas.
+
+    These are the random layers on which the option `replica_invariant` has no effect.
+    """
     random_layers = [layer for layer in keras_layers.layers_of(model) if _is_random(layer)]
     return [layer.name for layer in random_layers if not draws_by_example(layer)]
 
@@ -74,13 +80,16 @@ def _is_plain_dropout(layer: keras.Layer) -> bool:
 def adapted(
     model: keras.Layer, group: ReplicaGroup, invariant: bool, frozen: Sequence[keras.Layer]
 ) -> Iterator[None]:
-    """Makes a model's layers trace this module's dropout and batch statistics for a while.
+    """Inside the `with` block, patches a model's dropout and synchronized BatchNormalization.
+
+    A graph that is traced there keeps dropout's seeds on the device, and leaves stand-in rows out
+    of the synchronized batch statistics.
 
     Args:
         model: The model that is about to be traced.
         group: The replicas over which synchronized layers take their statistics.
         invariant: The option `replica_invariant`.
-        frozen: Layers that are meanwhile not trainable.
+        frozen: Layers that are not trainable inside the block.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(keras_layers.not_trainable(frozen))
@@ -103,7 +112,7 @@ def uniform(
 ) -> tf.Tensor:
     """Returns what `keras.random.uniform` would, with the seed staying on the device.
 
-    With `replica_invariant`, an example's numbers follow from its place in the global batch
+    With `replica_invariant`, an example's numbers follow from its index in the global batch
     instead, so they do not depend on the replica that it is on.
 
     Args:
@@ -115,7 +124,7 @@ def uniform(
     seed = tf.cast(tf.math.floormod(generator.next(), tf.int32.max - 1), tf.int64)
     scrambled = _random_integers([2], tf.constant([_SCRAMBLER], tf.int64), seed, tf.int64)
     key = scrambled[:1]
-    stream = scrambled[1]  # The counter's upper half. Its lower half is the place in the stream.
+    stream = scrambled[1]  # The counter's upper half. Its lower half is the offset in the stream.
     batch = current_batch()
     if batch is None or batch.first is None:
         counter = tf.stack([tf.constant(0, tf.int64), stream])
@@ -149,12 +158,12 @@ def _random_integers(
     )
 
 
-def _unsigned(words: tf.Tensor) -> tf.Tensor:
-    return tf.bitcast(words, tf.uint64)
+def _unsigned(integers: tf.Tensor) -> tf.Tensor:
+    return tf.bitcast(integers, tf.uint64)
 
 
 def _dropout(layer: keras.layers.Dropout, inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
-    """Stands in for the `call` of a dropout layer, and draws its mask from `uniform`."""
+    """Replaces the `call` of a dropout layer, and draws its mask from `uniform`."""
     if not training or not 0 < layer.rate < 1 or not isinstance(inputs, tf.Tensor):
         return type(layer).call(layer, inputs, training=training)
     input_shape = [size or tf.shape(inputs)[axis] for axis, size in enumerate(inputs.shape)]
@@ -181,7 +190,7 @@ def _global_moments(
     inputs: tf.Tensor,
     mask: tf.Tensor | None,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns each channel's mean and variance over the real rows of all replicas."""
+    """Returns each channel's mean and variance over all replicas, without the stand-in rows."""
     sums = _channel_sums(layer, inputs, mask)
     batch = current_batch()
     if batch is not None and batch.real is not None:

@@ -19,16 +19,17 @@ from tfloop.tasks import MultiTask, Task, multi
 from tfloop.util.graphs import traced
 from tfloop.util.nested import Nested
 
-# The sums are packed into vectors wherever they are to be added up, over replicas or batches.
+# Gradients and the example count. They are packed into flat vectors (`gradient_sums.pack`) if they
+# are to be summed over replicas or over accumulated batches.
 Sums: TypeAlias = GradientSums | list[tf.Tensor]
 
 
 class TrainBlock:
     """The compiled function that trains on a block of batches.
 
-    A step has three parts: `backward` gives each replica's gradients, a collective sums them, and
-    `conclude` updates the weights and the metrics. Every method but the constructor runs only while
-    the graph is traced. A `replica` is a number among this worker's replicas.
+    A step has three parts: `backward` computes each replica's gradients, an all-reduce sums them,
+    and `conclude` updates the weights and the metrics. Every method but the constructor runs only
+    while the graph is traced. The argument `replica` is an index into this worker's replicas.
 
     Args:
         task: Gives the outputs and the loss.
@@ -36,13 +37,13 @@ class TrainBlock:
         model: The part of the run's model that takes the batches.
         distributor: Deals each batch out to the replicas.
         xla: Which parts XLA compiles.
-        step: Any step of the stage that this block serves, which decides what layers train.
+        step: The number of a step that this block will run, which decides which layers train.
 
     Attributes:
         run: `run(iterator, limit)` trains on up to `limit` batches, and is traced once. It returns
-            one vector: the distributor's report, the seconds spent in summing over workers, and the
-            update rule's `Status`.
-        steps_per_loop: Learns how many steps a call of `run` should have.
+            one float64 vector: [batches taken, seconds waited for input, checksum of the labels,
+            seconds in the all-reduce, *the fields of `Status`].
+        steps_per_loop: Chooses, from measured times, how many steps a call of `run` should have.
     """
 
     def __init__(
@@ -65,15 +66,16 @@ class TrainBlock:
         self._weights_with_gradient: list[keras.Variable] = []  # Known once `backward` is traced.
         self._clock = ReductionClock(self._group)
 
-        # What a bad step must not change, besides the weights and the optimizer.
+        # The variables that are rolled back after a skipped step. The weights and the optimizer are
+        # not among them, since the update itself leaves those unchanged.
         self._guarded = list(state.variables.per_replica)
         if self._accum_steps > 1:
-            # The metrics then count each batch before it is known whether its step is good.
+            # The metrics then count each batch before it is known whether its step is skipped.
             self._guarded += state.metrics.variables
             size = gradient_sums.packed_size(self._weights)
             self._accumulated = self._group.local_variable(tf.zeros([size]))
 
-        # XLA cannot hold the reduction, so with several replicas it gets the parts around it.
+        # XLA cannot compile the all-reduce, so with several replicas it gets the parts around it.
         in_one_piece = self._group.replicas == 1 and self._accum_steps == 1
         whole_step = xla.model and xla.metrics and in_one_piece
         self._train_step = _maybe_compiled(self.train_step, xla=whole_step)
@@ -99,7 +101,8 @@ class TrainBlock:
         """Runs the forward and backward passes on a replica's rows.
 
         Returns:
-            What the batch adds to the step, and what the metrics need of it.
+            The gradients with the example count, and the labels, outputs and losses for the
+            metrics. The former are packed into vectors if they are summed over replicas or batches.
         """
         statistics = self._group.copies_on(self._state.variables.unsynchronized, replica)
         old_statistics = blocks.read_values(statistics)
@@ -110,16 +113,18 @@ class TrainBlock:
             y, outputs = self._task.align_labels(batch.y, outputs)
             losses, units = self._task.weighted_losses(y, outputs, loss_weight)
             unit_count = tf.reduce_sum(units)
-            # A sum, to be divided by the global count; so penalties are counted once in all.
+            # The gradients are later divided by the `unit_count` of all replicas together. That
+            # turns this sum into the mean loss plus the penalty, counted once.
             loss = tf.reduce_sum(losses) + unit_count * self._penalty()
             scaled_loss = loss * update.loss_scale(self._state, replica)
-            if batch.real is not None:  # Synchronized layers pass gradients on to other replicas.
+            # A stand-in row's loss is zeroed, as synchronized layers pass its gradients to others.
+            if batch.real is not None:
                 scaled_loss *= tf.cast(batch.real, tf.float32)
         gradients = self._dense_gradients(tape.gradient(scaled_loss, sources))
         sums = GradientSums(gradients, unit_count, self._faults(replica, loss))
         results = BatchResults(y, outputs, losses, units, batch.weight)
 
-        if batch.real is None and self._accum_steps == 1:  # There is nothing to add them to.
+        if batch.real is None and self._accum_steps == 1:  # One replica, and one batch a step.
             return sums, results
         buckets = 1 if self._accum_steps > 1 else gradient_sums.bucket_count(self._weights)
         vectors = gradient_sums.pack(sums, buckets)
@@ -136,12 +141,12 @@ class TrainBlock:
         results: BatchResults | None = None,
         real: tf.Tensor | None = None,
     ) -> None:
-        """Updates the weights and the metrics, or, if the step was bad, leaves no trace of it.
+        """Updates the weights and the metrics, or rolls the step back if it was not finite.
 
         Args:
             replica: The local replica's number.
-            total: The sums over all replicas.
-            guarded_values: What `_read_guarded` gave before the step.
+            total: The gradients and the example count, summed over all replicas.
+            guarded_values: The values to roll back to, which `_read_guarded` read before the step.
             results: The batch for the metrics to count, unless they have counted it already.
             real: On one of several replicas, false if its one row is only a stand-in.
         """
@@ -154,20 +159,25 @@ class TrainBlock:
         )
 
     def apply(self, replica: int, total: Sums) -> tf.Tensor:
-        """Applies the update rule to the sums of all replicas. Returns whether it took the step."""
+        """Updates one replica's weights with the optimizer, and returns a boolean: whether it did.
+
+        `total` has the gradients and the number of examples, summed over all replicas, and may be
+        packed into vectors. Nothing is updated if the loss or a gradient is not finite, or if no
+        example counted.
+        """
         weights = self._weights_with_gradient
         if not isinstance(total, GradientSums):
             total = gradient_sums.unpack(total, [weight.shape for weight in weights])
         return update.apply(self._state, replica, total, weights)
 
     def _read_guarded(self, replica: int) -> list[tf.Tensor]:
-        """Returns the values that `conclude` puts back if the coming step is bad."""
+        """Returns the values that `conclude` restores if the coming step is skipped."""
         return blocks.read_values(self._group.copies_on(self._guarded, replica))
 
     def _loss_weight(self, batch: Batch) -> Nested:
         """Returns the examples' weights in the loss, balanced between the heads of a `MultiTask`.
 
-        It stays outside `backward`, since XLA cannot hold the sum over replicas that heads need.
+        It stays outside `backward`, since the balancing needs an all-reduce, which XLA cannot do.
         """
         if not isinstance(self._task, MultiTask):
             return batch.weight
@@ -184,7 +194,10 @@ class TrainBlock:
         return sum(tf.cast(penalty, tf.float32) for penalty in self._model.losses)
 
     def _dense_gradients(self, gradients: list[tf.Tensor | None]) -> list[tf.Tensor]:
-        """Returns the gradients that exist as dense float32 tensors, and notes whose they are."""
+        """Returns the gradients that are not None, as dense float32 tensors.
+
+        It also stores the weights that they belong to, in `_weights_with_gradient`.
+        """
         self._weights_with_gradient = []
         dense_gradients = []
         for weight, gradient in zip(self._weights, gradients):
@@ -202,7 +215,7 @@ class TrainBlock:
         return tf.cast(~all_finite, tf.float32)
 
     def _sum_over_replicas(self, replica: int, sums: Sums) -> Sums:
-        """Adds up the sums of all replicas, with one collective for each packed vector."""
+        """Sums the packed gradients over all replicas, with one all-reduce for each vector."""
         if self._group.replicas == 1:
             return sums
         # The last layers' gradients are ready first, so the vectors go in reverse order.
@@ -231,7 +244,8 @@ class TrainBlock:
 
         def on_all_replicas(batches: list[Batch]) -> None:
             if not self._state.variables.invariant:
-                # Layers draw by example only if they are told the place of the first row.
+                # Without `first`, the first row's index in the global batch, dropout does not draw
+                # its random numbers by example.
                 batches = [batch._replace(first=None) for batch in batches]
             self._group.run(lambda replica: work(replica, batches[replica]))
 
@@ -246,9 +260,9 @@ class TrainBlock:
             guarded_values = self._group.run(self._read_guarded)
             wanted = tf.minimum(self._accum_steps, stop - taken)
             added = self._each_batch(iterator, wanted, self._accumulate)
-            # With no batch left the sum is empty, and the rule takes no step.
+            # With no batch left, no example is counted, and so the weights are not updated.
             self._group.run(lambda replica: self._finish_step(replica, guarded_values[replica]))
-            # A short step is the last, so `stop` then moves to where the loop stands.
+            # A step with too few batches is the last, so `stop` is then lowered to end the loop.
             return taken + added, tf.where(added == self._accum_steps, stop, taken + added)
 
         with tf.device(self._group.host):
@@ -256,7 +270,7 @@ class TrainBlock:
         return taken
 
     def _accumulate(self, replica: int, batch: Batch) -> None:
-        """Adds a batch's sums to those of the step under way, and counts it in the metrics."""
+        """Adds a batch's gradients to the replica's accumulator, and updates the metrics."""
         accumulated = self._group.copies(self._accumulated)[replica]
         (vector,), results = self._backward(replica, batch, self._loss_weight(batch))
         padding = accumulated.shape[0] - vector.shape[0]  # Some weights may have no gradient.
@@ -264,7 +278,7 @@ class TrainBlock:
         self._state.metrics.update(replica, self._task, results, counted=batch.real)
 
     def _finish_step(self, replica: int, guarded_values: list[tf.Tensor]) -> None:
-        """Takes a step with the accumulated sums, and sets them to zero for the next."""
+        """All-reduces and applies the accumulated gradients, and zeroes the accumulator."""
         accumulated = self._group.copies(self._accumulated)[replica]
         total = self._sum_over_replicas(replica, [accumulated.read_value()])
         self._conclude(replica, total, guarded_values)

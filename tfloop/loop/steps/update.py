@@ -1,4 +1,4 @@
-"""The update rule: from the gradients' sums to the same new weights on every replica.
+"""The update rule: from the all-reduced gradients to the same new weights on every replica.
 
 All of it runs in a graph, once for each local replica.
 """
@@ -31,13 +31,13 @@ def apply(
 ) -> tf.Tensor:
     """Averages, clips and applies the gradients if they are finite, and returns whether it did.
 
-    Every replica computes the same from the same sums. A bad step is undone by selection, not by
-    a branch, which on a GPU would wait for the host.
+    Every replica has the same `total`, and so computes the same update. A step is skipped with
+    `tf.where`, and not with `tf.cond`, which on a GPU would wait for the host.
 
     Args:
         state: The run's state. This replica's copy of it is changed.
         replica: The local replica's number.
-        total: The sums over all replicas and over all batches of the step.
+        total: The gradients and the example count, summed over replicas and the step's batches.
         weights: The weights that have a gradient, in the order of `total.gradients`.
     """
     config = state.config

@@ -20,13 +20,13 @@ class WindowPooling:
     """Pools the scores of each clip's windows, and averages their losses.
 
     A clip's windows are consecutive rows on one replica, but may run over several batches. So each
-    replica carries the tally of its unfinished clip from one batch to the next.
+    replica carries its unfinished clip's running totals, its *tally*, from one batch to the next.
 
     Args:
         group: The replicas.
         task: Turns outputs into the scores that are pooled, and back.
         outputs: The model's outputs as traced in a dry run, for their shape.
-        mode: The value of `--pooling`.
+        mode: How scores are pooled, as `--pooling` names it.
     """
 
     def __init__(self, group: ReplicaGroup, task: Task, outputs: Nested, mode: str) -> None:
@@ -83,7 +83,11 @@ class WindowPooling:
         return pooled, tf.cast(loss_sums / windows[:, 0], tf.float32)
 
     def _clip_tallies(self, replica: int, window_tallies: tf.Tensor, last: tf.Tensor) -> tf.Tensor:
-        """Returns for each window its clip's tally so far, and carries an unfinished one on."""
+        """Returns for each window the tally of its clip, up to the end of this batch.
+
+        A tally is the row [sums or maxima of the scores..., summed loss, number of windows]. That
+        of a clip which does not end in this batch is stored for the next batch.
+        """
         unfinished = self._group.copies(self._unfinished)[replica]
         # The clips of this batch are numbered from 0. The carried tally is one more row of clip 0.
         rows = tf.concat([unfinished[None], window_tallies], axis=0)

@@ -56,5 +56,8 @@ def may_scatter(group: ReplicaGroup) -> bool:
 
 
 def can_reach(group: ReplicaGroup, variables: Sequence[keras.Variable]) -> bool:
-    """Tells whether XLA can use all of `variables`. With GPUs, an int32 one lives on the host."""
+    """Tells whether XLA can use all of `variables`: on a GPU, it cannot use an int32 variable.
+
+    TensorFlow keeps those in the host's memory.
+    """
     return not (group.on_gpu and any(variable.dtype == "int32" for variable in variables))

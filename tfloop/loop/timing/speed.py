@@ -22,11 +22,13 @@ _LEAST_STEP_SECONDS = 1e-6
 
 
 class StepsPerLoop:
-    """Sizes blocks to last well under a second, so that signals are seen.
+    """Chooses the steps in a block so that it lasts at most about half a second.
+
+    Stop signals are handled only between blocks, so a block must be short.
 
     Attributes:
         block_steps: How many steps the next block should have.
-        seconds_per_step: The pace of the last block that says anything about it.
+        seconds_per_step: The time per step in the last block that was used as a measurement.
         saw_last_batch: Whether the data's last batch, which may be smaller, has been compiled.
     """
 
@@ -37,10 +39,11 @@ class StepsPerLoop:
         self._started = False
 
     def note(self, steps: int, seconds: float, *, had_last_batch: bool = False) -> bool:
-        """Sizes the next block by one that has run, and returns whether that one was warm.
+        """Sizes the next block from the `steps` and `seconds` of one that has just run.
 
-        The first is not, as it traces and compiles; nor is the first with the data's last batch,
-        which is compiled again for its size.
+        It returns whether that block was warm, that is, free of tracing and compilation. The first
+        block is not. Nor is the first with the data's last batch, whose size may cause a new
+        compilation.
         """
         is_first = not self._started
         recompiled = had_last_batch and not self.saw_last_batch
@@ -82,7 +85,11 @@ class Speed:
         self._last_cold = _BlockTime(steps=1)
 
     def note(self, steps: int, seconds: float, input_seconds: float, *, warm: bool) -> None:
-        """Adds a block. The time of one that is not `warm` counts only if there is no other."""
+        """Adds a block's steps and time. `input_seconds` is the part spent waiting for data.
+
+        A block that was traced or compiled is not `warm`. Its time is used only if no block was
+        warm.
+        """
         self.steps += steps
         if warm:
             self._warm.steps += steps
@@ -114,7 +121,10 @@ class Speed:
 
 
 class ReductionClock:
-    """Measures, inside a block, how long this worker spends in summing with the other workers."""
+    """Measures, in the graph, how long this worker spends in the all-reduce of the gradients.
+
+    It measures nothing, and reports zero, with only one worker or under op determinism.
+    """
 
     def __init__(self, group: ReplicaGroup) -> None:
         self._group = group

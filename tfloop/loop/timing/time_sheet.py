@@ -11,18 +11,19 @@ from typing import NamedTuple
 from tfloop.cluster.exchange import Exchange
 from tfloop.run_dir.time_use import ACTIVITIES, TimeUse
 
-# A worker is named if the others wait this share of their time longer than it does, and this long.
+# A worker is reported as a straggler if the others wait longer than it does by at least this share
+# of the time after start-up, and by at least this many seconds.
 _STRAGGLER_SHARE = 0.1
 _STRAGGLER_SECONDS = 0.5
 
 
-class _WorkersTime(NamedTuple):
-    """One worker's sheet, as it is sent to the chief.
+class _WorkerTimes(NamedTuple):
+    """One worker's measured times, as they are sent to the chief.
 
     Attributes:
         host: The name of its machine.
         seconds: Its seconds by activity.
-        reducing: The part of its steps that was spent in summing gradients over the workers.
+        reducing: The seconds of its steps that were spent in the all-reduce of the gradients.
     """
 
     host: str
@@ -31,7 +32,9 @@ class _WorkersTime(NamedTuple):
 
 
 class TimeSheet:
-    """Books each second of a worker's job to one of the `ACTIVITIES`, first of all to start-up.
+    """Attributes each second of a worker's job to an activity, such as steps, input or saving.
+
+    The activities are the keys of `ACTIVITIES`. A job begins in "startup".
 
     Args:
         exchange: Reaches the other workers. Time spent in it after the start-up counts as waiting.
@@ -47,7 +50,7 @@ class TimeSheet:
         self._exchange_seconds = exchange.seconds
 
     def switch_to(self, activity: str) -> None:
-        """Books the time since the last switch, and begins another activity."""
+        """Adds the time since the last switch to the current activity, and begins `activity`."""
         now = time.monotonic()
         self._seconds[self._activity] += now - self._since
         if self._activity != "startup":
@@ -59,7 +62,7 @@ class TimeSheet:
 
     @contextlib.contextmanager
     def during(self, activity: str) -> Iterator[None]:
-        """Books the time inside to `activity`."""
+        """Attributes the time spent inside the `with` block to `activity`."""
         outer = self._activity
         self.switch_to(activity)
         try:
@@ -68,9 +71,9 @@ class TimeSheet:
             self.switch_to(outer)
 
     def note_block(self, input_seconds: float, reducing_seconds: float) -> None:
-        """Books what a block of steps waited for: its input, and the sums over the workers.
+        """Records how long a block of steps waited for input, and spent in the all-reduce.
 
-        Nothing is booked if `input_seconds` is NaN, which means that no clock could be read.
+        Nothing is recorded if `input_seconds` is NaN, as it is under op determinism.
         """
         if not math.isnan(input_seconds):
             self._move(input_seconds, source="steps", target="input")
@@ -81,13 +84,17 @@ class TimeSheet:
         self._move(seconds, source="steps", target="startup")
 
     def close(self) -> TimeUse | None:
-        """Returns the workers' mean time on the chief, and None on others. All must call this."""
-        self.switch_to(self._activity)
-        sheet = _WorkersTime(socket.gethostname(), self._seconds, self._reducing)
-        workers = [_WorkersTime(*fields) for fields in self._exchange.json_to_chief(sheet)]
-        if not workers:
+        """Gathers all workers' times on the chief. Every worker must call it.
+
+        On the chief, it returns the seconds of each activity, averaged over the workers, with a
+        message if one worker holds the others back. On the other workers it returns None.
+        """
+        self.switch_to(self._activity)  # Adds the time since the last switch.
+        own_times = _WorkerTimes(socket.gethostname(), self._seconds, self._reducing)
+        workers = [_WorkerTimes(*values) for values in self._exchange.json_to_chief(own_times)]
+        if not workers:  # Only the chief receives them.
             return None
-        _book_waits_inside_steps(workers)
+        _move_waits_out_of_steps(workers)
         means = {activity: _mean_seconds(workers, activity) for activity in ACTIVITIES}
         return TimeUse(means, _describe_straggler(workers))
 
@@ -96,13 +103,13 @@ class TimeSheet:
         self._seconds[target] += seconds
 
 
-def _book_waits_inside_steps(workers: list[_WorkersTime]) -> None:
-    """Moves each worker's wait for the others' gradients from its steps to its waiting.
+def _move_waits_out_of_steps(workers: list[_WorkerTimes]) -> None:
+    """Moves each worker's wait for the others' gradients from "steps" to "waiting", in place.
 
-    The worker that comes last to a sum waits for nobody, so its time there is the sum's own cost.
-    What another worker spends beyond that is waiting. But a model with synchronized layers waits
-    inside those, where no clock runs. So a worker is also taken to have waited for as long as
-    another was starved of input beyond its own.
+    The worker that reaches an all-reduce last waits for nobody, so its time there is the cost of
+    the all-reduce itself. What another worker spends beyond that is waiting. But a model with
+    synchronized layers waits inside those, where nothing is timed. So a worker is also taken to
+    have waited at least as long as another's wait for input exceeded its own.
     """
     least_reducing = min(worker.reducing for worker in workers)
     most_input = max(worker.seconds["input"] for worker in workers)
@@ -114,7 +121,7 @@ def _book_waits_inside_steps(workers: list[_WorkersTime]) -> None:
         worker.seconds["waiting"] += waited
 
 
-def _describe_straggler(workers: list[_WorkersTime]) -> str | None:
+def _describe_straggler(workers: list[_WorkerTimes]) -> str | None:
     """Returns a message on the worker that waited least, if the others waited much longer."""
     if len(workers) == 1:
         return None
@@ -137,5 +144,5 @@ def _describe_straggler(workers: list[_WorkersTime]) -> str | None:
     )
 
 
-def _mean_seconds(workers: list[_WorkersTime], activity: str) -> float:
+def _mean_seconds(workers: list[_WorkerTimes], activity: str) -> float:
     return statistics.fmean(worker.seconds[activity] for worker in workers)
