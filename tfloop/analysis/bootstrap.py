@@ -48,12 +48,15 @@ class Resampler:
         self._measurer = measurers.for_kind(scores.kind)
 
     def metrics(self, counts: np.ndarray) -> dict[str, np.ndarray]:
-        """Returns each metric's value in each resample. `counts` is a batch from `draw`."""
+        """Returns each metric as an array [resamples], by name.
+
+        `counts` is [clips, resamples], and says how often each clip is drawn.
+        """
         return self._measurer.resample(self._scores, counts).metrics
 
 
 def draw(clips: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
-    """Draws resamples of so many clips, and yields them in batches.
+    """Yields bootstrap resamples of a set of `clips` clips, in batches.
 
     A batch is an array [clips, resamples in the batch] of how often each clip was drawn.
     """
@@ -70,7 +73,11 @@ def draw(clips: int, resamples: int, seed: int) -> Iterator[np.ndarray]:
 def _centred_interval(
     resampled: np.ndarray, measured: float, bounds: tuple[float, float]
 ) -> tuple[float, float]:
-    """Returns the middle 95% of a metric's resampled values, with their median at `measured`."""
+    """Returns a metric's 95% interval: the 2.5th and 97.5th percentiles of its resampled values.
+
+    Both are shifted by `measured` minus the resamples' median, and clipped to `bounds`. NaN values
+    are left out, and if all are NaN, so is the interval.
+    """
     defined = resampled[~np.isnan(resampled)]
     if not defined.size:
         return np.nan, np.nan

@@ -1,7 +1,7 @@
-"""How far two sides differ on the same clips, and how sure that is.
+"""The differences in metrics between two sides on the same clips, with confidence intervals.
 
 A side is one run, or several that differ in seed. Every run is scored on the same resamples of the
-clips, so the luck of the test set that both sides share drops out of their difference.
+clips, so the sampling noise that both sides share drops out of their difference.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ _INTEGRATION_STEPS = 4000
 
 
 class Difference(NamedTuple):
-    """One metric on sides A and B.
+    """One metric on the two sides of a comparison, each of which is one run or several seeds.
 
     Attributes:
         a: The mean over side A's runs.
@@ -69,11 +69,12 @@ def compare(a: Sequence[Scores], b: Sequence[Scores], resamples: int) -> Compari
 
 
 def _measure_runs(runs: Sequence[Scores], resamples: int) -> tuple[list[str], np.ndarray]:
-    """Measures every run on the clips themselves, and then on the same resamples of them.
+    """Computes each run's metrics on the full set of clips, and on shared bootstrap resamples.
 
     Returns:
         The names of the overall metrics, and an array [runs, metrics + classes, 1 + resamples].
-        Its second axis holds the overall metrics, and then the compared metric of each class.
+        Its second axis holds the overall metrics, and then one metric for each class: average
+        precision, or RMSE for a regression. On the last axis, index 0 is the full set.
     """
     measurer = measurers.for_kind(runs[0].kind)
     clip_count = len(runs[0].ids)
@@ -92,9 +93,10 @@ def _measure_runs(runs: Sequence[Scores], resamples: int) -> tuple[list[str], np
 
 
 def _difference(a: np.ndarray, b: np.ndarray) -> Difference:
-    """Returns the difference between two sides in one metric, with its interval.
+    """Returns one metric's mean over the runs of `b` minus that of `a`, with a 95% interval.
 
-    Each side is [runs, 1 + resamples]: the metric on the clips themselves, then on each resample.
+    Both are [runs, 1 + resamples]. Column 0 is the metric on the full set of clips, and the other
+    columns are the metric on each bootstrap resample.
     """
     gaps = b.mean(axis=0) - a.mean(axis=0)
     margin = _margin_of_error(a, b, gaps)
@@ -108,11 +110,16 @@ def _difference(a: np.ndarray, b: np.ndarray) -> Difference:
 
 
 def _margin_of_error(a: np.ndarray, b: np.ndarray, gaps: np.ndarray) -> float:
-    """Returns half the width of a difference's 95% interval, or NaN if too few resamples serve.
+    """Returns half the width of the 95% interval of a metric's difference between two sides.
 
-    The difference varies with the choice of clips, which the resamples show, and with the seeds,
-    which a side of several runs shows. `a` and `b` are as for `_difference`, and `gaps` is the
-    difference of their means in each column.
+    It adds the variance from the choice of clips, estimated from bootstrap resamples, to that from
+    the seeds, estimated from any side that has several runs. It is NaN if the difference is
+    defined in fewer than two resamples.
+
+    Args:
+        a: The metric for side A, [runs, 1 + resamples]. Column 0 is on the full set of clips.
+        b: The metric for side B, laid out like `a`.
+        gaps: `b`'s mean over its runs minus `a`'s, in each column.
     """
     usable = ~np.isnan(gaps)
     usable[0] = False  # The first column is no resample.
@@ -140,7 +147,7 @@ def _margin_of_error(a: np.ndarray, b: np.ndarray, gaps: np.ndarray) -> float:
 
 
 def student(freedom: float) -> float:
-    """Returns the 97.5th percentile of Student's t with so many degrees of freedom.
+    """Returns the 97.5th percentile of Student's t with `freedom` degrees of freedom.
 
     With t = sqrt(freedom) * tan(angle), the density is a power of the angle's cosine. That is
     integrated over the positive half, 95% of which lies below the percentile.

@@ -13,7 +13,7 @@ RECALLS = np.linspace(0, 1, 401)
 
 @dataclass(frozen=True)
 class Curves:
-    """Curves of one sort, as their values at each of `RECALLS`.
+    """ROC curves or precision-recall curves, as false positive rates or precisions at `RECALLS`.
 
     Attributes:
         by_class: [classes, recalls], for the classes that have both positives and negatives.
@@ -30,21 +30,21 @@ class Curves:
 
 
 class RankingCurves(NamedTuple):
-    """A classifier's two sorts of curves."""
+    """A classifier's ROC curves and precision-recall curves."""
 
     roc: Curves  # False positive rates.
     precision_recall: Curves  # Precisions.
 
 
 class _Points(NamedTuple):
-    """The points of one ranking's two curves, at each of `RECALLS`."""
+    """One ROC curve and one precision-recall curve, as their values at each of `RECALLS`."""
 
     false_positive_rates: np.ndarray
     precisions: np.ndarray
 
 
 def trace(scores: Scores) -> RankingCurves | None:
-    """Returns a classifier's curves, or None if no class has both positives and negatives.
+    """Returns ROC and precision-recall curves, or None if no class has positives and negatives.
 
     The area under a macro curve is the macro AUC, and that under a micro curve the micro AUC.
     """
@@ -64,17 +64,20 @@ def trace(scores: Scores) -> RankingCurves | None:
 
 
 def _points(ranks: Ranks) -> _Points:
-    """Finds the highest threshold that reaches each recall, and measures the ranking there."""
+    """Returns the false positive rate and the precision at each of `RECALLS`.
+
+    Both are taken at the highest threshold that reaches that recall.
+    """
     positives = ranks.positives
     wanted_hits = RECALLS * positives.size
     # The positives' scores rise, so the threshold that gives n hits is the nth from the end.
-    places = -np.maximum(np.ceil(wanted_hits).astype(int), 1)
-    thresholds = positives[places]
+    from_end = -np.maximum(np.ceil(wanted_hits).astype(int), 1)
+    thresholds = positives[from_end]
     # The counts "above" leave out the scores that equal the threshold, and the others hold them.
     hits_above = positives.size - np.searchsorted(positives, thresholds, "right")
     hits = positives.size - np.searchsorted(positives, thresholds, "left")
-    false_alarms_above = ranks.total - ranks.through[places] - hits_above
-    false_alarms = ranks.total - ranks.below[places] - hits
+    false_alarms_above = ranks.total - ranks.through[from_end] - hits_above
+    false_alarms = ranks.total - ranks.below[from_end] - hits
     # A ROC curve crosses tied scores in a straight line.
     tied_hits = hits - hits_above
     tied_false_alarms = false_alarms - false_alarms_above

@@ -14,7 +14,7 @@ _TILE_VALUES = 1 << 21
 
 
 class DiskMatrix:
-    """A growing matrix that gives arrays for `matrix[a:b]` and `matrix[:, a:b]`.
+    """A growing matrix that returns arrays for `matrix[a:b]` and `matrix[:, a:b]`.
 
     A large one lies in a temporary file in the cache's folder. It is stored in tiles of whole
     rows, each tile column by column, so that either slice takes few reads. A memory map would do
@@ -48,7 +48,7 @@ class DiskMatrix:
                 self._write_open_tile()
 
     def __getitem__(self, key: slice | tuple[slice, slice]) -> np.ndarray:
-        """Copies some rows, or some columns of some rows, into an array. Steps are ignored."""
+        """Returns `matrix[a:b]` or `matrix[a:b, c:d]` as a new array. A slice's step is ignored."""
         if not isinstance(key, tuple):
             key = (key, slice(None))
         top, bottom, _ = key[0].indices(self.shape[0])
@@ -68,7 +68,7 @@ class DiskMatrix:
             self._file.write(self._open_tile.tobytes(order="F"))
 
     def _tile_columns(self, tile_top: int, left: int, right: int) -> np.ndarray:
-        """Returns the columns from `left` up to `right` of the tile that begins at that row."""
+        """Returns the columns from `left` up to `right` of the tile at row `tile_top`."""
         if tile_top + self._tile_height > len(self):
             return self._open_tile[:, left:right]
         dtype = self._open_tile.dtype

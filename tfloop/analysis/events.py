@@ -62,7 +62,7 @@ def find(windows: Iterable[tuple[np.ndarray, np.ndarray]], thresholds: np.ndarra
 
 
 def file_names(recordings: Sequence[str], kind: str) -> list[str]:
-    """Returns a relative path for each recording's table, which is of "raven" or "audacity" kind.
+    """Returns a relative path for each recording's event table. `kind` is "raven" or "audacity".
 
     The tables lie in folders like those of the recordings, under names by which `prepare` finds
     each table's recording. A name keeps the recording's extension only where it would otherwise
@@ -147,5 +147,8 @@ def _seconds(time: float) -> str:
 
 
 def _cell(text: str) -> str:
-    """Makes text safe as a cell. Neither program knows quotes, so tabs and line breaks must go."""
+    """Escapes text for a cell, so that a spreadsheet does not take it for a formula.
+
+    Tabs and line breaks become spaces, since Raven and Audacity have no quoting.
+    """
     return escape_formula(text.translate(_SEPARATORS_TO_SPACES))

@@ -36,22 +36,22 @@ def confused_pairs(scores: Scores, most: int) -> list[Confusion]:
     """Returns up to `most` of a multiclass model's confusions, the commonest first."""
     size = len(scores.classes)
     true, predicted = _true_and_predicted_classes(scores)
-    cells = true * size + predicted  # Each clip's place in the flattened confusion matrix.
+    cells = true * size + predicted  # Each clip's index in the flattened confusion matrix.
     wrong_cells, counts = np.unique(cells[true != predicted], return_counts=True)
     confusions = []
-    for place in np.argsort(-counts, kind="stable")[:most]:
-        true_class, predicted_class = divmod(int(wrong_cells[place]), size)
-        confusions.append(Confusion(true_class, predicted_class, int(counts[place])))
+    for index in np.argsort(-counts, kind="stable")[:most]:
+        true_class, predicted_class = divmod(int(wrong_cells[index]), size)
+        confusions.append(Confusion(true_class, predicted_class, int(counts[index])))
     return confusions
 
 
 def false_alarms(scores: Scores, most: int) -> list[Mistake]:
-    """Returns the absent classes that were predicted most confidently, at most one for a clip."""
+    """Returns up to `most` false positives, the most probable first, at most one for a clip."""
     return _most_confident(scores, most, present=False)
 
 
 def misses(scores: Scores, most: int) -> list[Mistake]:
-    """Returns the present classes that were rejected most confidently, at most one for a clip."""
+    """Returns up to `most` false negatives, the least probable first, at most one for a clip."""
     return _most_confident(scores, most, present=True)
 
 
@@ -65,7 +65,10 @@ def _true_and_predicted_classes(scores: Scores) -> tuple[np.ndarray, np.ndarray]
 
 
 def _most_confident(scores: Scores, most: int, *, present: bool) -> list[Mistake]:
-    """Returns the worst wrong decisions about classes that are `present`, or about absent ones."""
+    """Returns up to `most` false negatives if `present`, and else false positives.
+
+    The most confident come first, and each clip has at most one.
+    """
     # A miss is worse the lower its probability is, and a false alarm the higher.
     sign = -1 if present else 1
     column_parts = []

@@ -36,7 +36,7 @@ class Scores:
         ids: The id of each row's clip.
         labels: Booleans for classes, and numbers for measured values.
         probabilities: The scores, as float64. For measured values they are the predicted values.
-        known: A mask of the labels that are known, or None if all are. The others count nowhere.
+        known: A mask of the labels that are known, or None if all are. Metrics skip the others.
     """
 
     task: str
@@ -56,11 +56,11 @@ class Scores:
 
     @property
     def kind(self) -> label_kinds.LabelKind:
-        """What the labels mean."""
+        """The kind of task: binary, multiclass, multilabel or regression."""
         return label_kinds.BY_NAME[self.task]
 
     def check(self) -> None:
-        """Refuses NaN probabilities, which would otherwise pass for negative decisions."""
+        """Raises InputError if a probability is NaN, which would pass for a negative decision."""
         has_nan = self.per_clip(lambda _, probabilities: np.isnan(probabilities).any(axis=1))
         broken = np.flatnonzero(has_nan)
         if broken.size:

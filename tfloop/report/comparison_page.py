@@ -76,7 +76,7 @@ def render(a: Side, b: Side, comparison: Comparison) -> str:
 
 
 def _introduction(a: Side, b: Side) -> list[str]:
-    """Returns lines that name the sides, and say which luck the intervals account for."""
+    """Returns lines that name the sides, and say whether the intervals cover variation by seed."""
     run_counts = [len(a.scores), len(b.scores)]
     luck = "the luck of the clips and of training."
     if max(run_counts) == 1:

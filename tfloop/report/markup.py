@@ -58,7 +58,10 @@ class Html(str):
 
 
 def tag(name: str, *children: object, **attributes: str) -> Html:
-    """Returns an HTML element. `kind` stands for `class`, and empty attributes are left out."""
+    """Returns an HTML element, and escapes the children that are not `Html`.
+
+    The keyword `kind` sets the attribute `class`. Empty attributes are left out.
+    """
     opening = name
     for key, value in attributes.items():
         if value:
@@ -159,7 +162,7 @@ def _shaded_cell(count: int, row_total: int, *, correct: bool) -> Html:
     """Returns a cell that is shaded by its share of the row: blue if correct, and else orange."""
     if not count:
         return tag("td", "0", style="background:#f8fafc;color:#b6c0ce")
-    # The root keeps a rare confusion visible.
+    # The square root keeps a rare confusion visible.
     opacity = (count / row_total) ** 0.5
     colour = _BLUE_RGB if correct else _ORANGE_RGB
     style = f"background:rgba({colour},{opacity:.2f})"

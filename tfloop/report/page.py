@@ -81,7 +81,7 @@ def render(
         records: The rows of metrics.jsonl.
         settings: The run's settings by name.
         evaluation: The evaluation of the model. Without one, the page shows the logged metrics.
-        scored_on: Words that say which data was evaluated.
+        scored_on: A description of the evaluated data, which follows "Scored on" in the page.
         best: The `monitor`, `value`, `step` and `epoch` of the best weights.
         time_use: What the run spent its time on.
     """
@@ -103,7 +103,7 @@ def render(
 
 
 def plotting() -> Plotting:
-    """Imports the module that draws the plots, if matplotlib is installed."""
+    """Returns the module that draws plots or, without matplotlib, a remark on how to install it."""
     try:
         require("matplotlib.figure", extra="report", purpose="Drawing this page's plots")
     except InputError as error:
@@ -131,15 +131,15 @@ def _progress_sentences(history: History, best: Mapping[str, Any]) -> str:
     """Says how far the run has got, and where its best weights are from."""
     sentences = []
     if history.has("step"):
-        sentences.append(f"Trained to {_position(history.records[-1])}.")
+        sentences.append(f"Trained to {_step_and_epoch(history.records[-1])}.")
     if best:
         value = number(best.get("value"), 4)
-        sentences.append(f"Best {best.get('monitor')}: {value}, at {_position(best)}.")
+        sentences.append(f"Best {best.get('monitor')}: {value}, at {_step_and_epoch(best)}.")
     return " ".join(sentences)
 
 
-def _position(row: Mapping[str, Any]) -> str:
-    """Words a row's place in the run, such as "step 1,200 (epoch 3)"."""
+def _step_and_epoch(row: Mapping[str, Any]) -> str:
+    """Formats a logged row's step and epoch, such as "step 1,200 (epoch 3)"."""
     step = f"step {number(row.get('step'))}"
     if row.get("epoch") is None:
         return step
@@ -197,7 +197,7 @@ def _logged_headline(history: History, best_step: int | None) -> Html:
             tiles.append(markup.tile(_metric_title(name), number(value)))
     if not tiles:
         return tag("p", "No metrics have been logged.")
-    note = tag("p", f"{source} metrics at {_position(row)}.")
+    note = tag("p", f"{source} metrics at {_step_and_epoch(row)}.")
     return tag("section", note, markup.grid("tiles", tiles))
 
 
@@ -267,7 +267,7 @@ def _speed_section(history: History) -> Html:
 
 
 def _time_section(time_use: TimeUse | None) -> Html:
-    """Returns the section with each activity's share of the time, and a word on a slow worker."""
+    """Returns the section with each activity's share of the time, and any note on a slow worker."""
     if time_use is None:
         return Html()
     tiles = []

@@ -56,7 +56,7 @@ def over_steps(
 
     Args:
         logged: Its values at the log intervals.
-        epochs: Its values at the ends of epochs. It is None for what is no metric, such as a rate.
+        epochs: Its values at the ends of epochs. It is None for a diagnostic, such as the speed.
         valid: Its values on validation data.
         best_step: The step of the best weights, which is marked if there are validation values.
     """
@@ -167,7 +167,7 @@ def two_sides(sides: Sequence[Sequence[Line]], x_label: str, y_label: str = "") 
 def range_test(
     rates: np.ndarray, losses: np.ndarray, smooth: np.ndarray, best: float | None
 ) -> bytes:
-    """Plots each step's loss and the smoothed loss by learning rate, and marks the `best` rate."""
+    """Plots a learning rate range test: raw and smoothed losses by rate, and the `best` rate."""
     figure, axes = _new_plot(_MEDIUM, "learning rate", "loss")
     _draw_line(axes, (rates, losses), _BLUE, "each step", alpha=_FAINT)
     _draw_line(axes, (rates, smooth), _BLUE, "smoothed")
@@ -208,7 +208,7 @@ def _integer_ticks() -> MaxNLocator:
 
 
 def _tick_text(value: float, _position: int) -> str:
-    """Writes a tick's value briefly, with k for thousands and M for millions."""
+    """Formats a tick's value briefly, with k for thousands and M for millions."""
     size = abs(value)
     if 1e6 <= size < 1e9:
         return f"{value / 1e6:.5g}M"
@@ -244,8 +244,8 @@ def _thinned(line: Line) -> Line:
     for stretch in np.array_split(np.arange(y.size), _MOST_POINTS // 2):
         kept.add(stretch[y[stretch].argmin()])
         kept.add(stretch[y[stretch].argmax()])
-    places = sorted(kept)
-    return x[places], y[places]
+    indices = sorted(kept)
+    return x[indices], y[indices]
 
 
 def _draw_legend(axes: Axes) -> None:

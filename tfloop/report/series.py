@@ -42,7 +42,7 @@ class Series(NamedTuple):
 
 
 class History:
-    """What a run has logged. In its records any value may be None or absent.
+    """A run's log, metrics.jsonl, for plots and tables. Any value may be None or absent.
 
     Attributes:
         records: All rows, in order.
@@ -57,7 +57,7 @@ class History:
         self._columns: dict[str, np.ndarray] = {}
 
     def series(self, key: str, *events: str) -> Series:
-        """Returns the finite values of `key` in the rows of these events, or else in all rows."""
+        """Returns the finite values of `key`, by step. Any `events` limit it to their rows."""
         steps = self._column("step")
         values = self._column(key)
         keep = np.isfinite(steps) & np.isfinite(values)
@@ -70,9 +70,10 @@ class History:
         return key in self._keys and self.series(key).values.size > 0
 
     def metrics(self) -> list[str]:
-        """Returns the names, without `val_`, of the logged metrics that show learning.
+        """Returns the names, without `val_`, of the logged metrics that get a learning curve.
 
-        The usual ones come first, and then the others in alphabetical order.
+        Counts, speeds, micro averages and the optimizer's values are left out. The usual metrics,
+        such as loss and accuracy, come first, and then the others in alphabetical order.
         """
         names = {key.removeprefix("val_") for key in self._keys} - _NOT_LEARNING
         names = {name for name in names if not name.endswith(_NOT_LEARNING_ENDINGS)}

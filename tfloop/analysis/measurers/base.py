@@ -57,10 +57,10 @@ class Measurer(abc.ABC):
 
     @abc.abstractmethod
     def resample(self, scores: Scores, counts: np.ndarray) -> Resampled:
-        """Computes the metrics of resamples of the clips, without building the resamples.
+        """Computes the metrics of bootstrap resamples, by weighting each clip by its count.
 
         Args:
-            scores: The clips to draw from.
+            scores: The scores and labels of all clips.
             counts: [clips, resamples], how often each clip is drawn. Each column sums to the
                 number of clips.
         """

@@ -14,14 +14,15 @@ from tfloop.analysis.scores import Scores
 # Resamples are summed in groups that stay in the processor's cache.
 _WEIGHTS_IN_GROUP = 1 << 21
 _MOST_RESAMPLES_IN_GROUP = 64
-# A 64-bit word holds the weights of four resamples, or of two where there are many clips.
-_MOST_IN_WORD = 4
+# One uint64 holds the weights of four resamples, or of two where there are many clips.
+_MOST_IN_UINT64 = 4
 
 
 def resample(scores: Scores, counts: np.ndarray) -> Resampled:
-    """Computes AUC-ROC, average precision, F1 and, where the labels allow it, accuracy.
+    """Computes each bootstrap resample's AUC-ROC, average precision and F1, and maybe accuracy.
 
-    `counts` is [clips, resamples], and says how often each clip is drawn.
+    `counts` is [clips, resamples], and says how often each clip is drawn. Accuracy is computed
+    only for the kinds of labels that have one.
     """
     clip_count, resample_count = counts.shape
     groups = _in_groups(counts)
@@ -51,45 +52,45 @@ def resample(scores: Scores, counts: np.ndarray) -> Resampled:
 
 
 class _Weights:
-    """Sums the weights of clips, for a group of resamples at once.
+    """Sums the weights of clips (how often each was drawn) in many bootstrap resamples at once.
 
-    Several resamples share each 64-bit word, which makes the sums several times faster. No carry
-    crosses between them, because no sum exceeds the number of clips.
+    The weights of two or four resamples are packed into each uint64, which makes the sums several
+    times faster. No carry crosses between them, because no sum exceeds the number of clips.
     """
 
     def __init__(self, counts: np.ndarray) -> None:
         self.clip_count, self._resample_count = counts.shape
         self._weight_type = np.uint16 if self.clip_count < 1 << 16 else np.uint32
-        padding = -self._resample_count % _MOST_IN_WORD
+        padding = -self._resample_count % _MOST_IN_UINT64
         padded = np.pad(counts.astype(self._weight_type), ((0, 0), (0, padding)))
-        self._words = np.ascontiguousarray(padded).view(np.uint64)
+        self._packed = np.ascontiguousarray(padded).view(np.uint64)
 
     def total(self, clips: np.ndarray) -> np.ndarray:
         """Returns the summed weight of these clips in each resample."""
-        return self._unpack(self._words.take(clips, axis=0).sum(axis=0))
+        return self._unpack(self._packed.take(clips, axis=0).sum(axis=0))
 
     def running_totals(self, clips: np.ndarray, cuts: np.ndarray) -> np.ndarray:
         """Returns the summed weight of `clips[:cut]` for each cut, as an array [cuts, resamples].
 
         The cuts must rise from 0 to `len(clips)`.
         """
-        totals = np.zeros((len(cuts), self._words.shape[1]), np.uint64)
+        totals = np.zeros((len(cuts), self._packed.shape[1]), np.uint64)
         if len(clips):
-            between_cuts = np.add.reduceat(self._words.take(clips, axis=0), cuts[:-1], axis=0)
+            between_cuts = np.add.reduceat(self._packed.take(clips, axis=0), cuts[:-1], axis=0)
             np.cumsum(between_cuts, axis=0, out=totals[1:])
         return self._unpack(totals)
 
-    def _unpack(self, words: np.ndarray) -> np.ndarray:
-        """Splits words into one float for each resample, and drops the padding."""
-        return words.view(self._weight_type)[..., : self._resample_count].astype(np.float64)
+    def _unpack(self, packed: np.ndarray) -> np.ndarray:
+        """Unpacks uint64s that each hold several resamples' sums, into floats [..., resamples]."""
+        return packed.view(self._weight_type)[..., : self._resample_count].astype(np.float64)
 
 
 def _in_groups(counts: np.ndarray) -> list[_Weights]:
-    """Splits the resamples into groups that fill whole words and fit in the processor's cache."""
+    """Splits `counts` [clips, resamples] into groups of resamples that fit in the CPU's cache."""
     clip_count, resample_count = counts.shape
-    size = max(_WEIGHTS_IN_GROUP // clip_count, _MOST_IN_WORD)
+    size = max(_WEIGHTS_IN_GROUP // clip_count, _MOST_IN_UINT64)
     size = min(size, _MOST_RESAMPLES_IN_GROUP)
-    size -= size % _MOST_IN_WORD
+    size -= size % _MOST_IN_UINT64
     return [_Weights(counts[:, first : first + size]) for first in range(0, resample_count, size)]
 
 
@@ -101,8 +102,8 @@ def _total(groups: Sequence[_Weights], clips: np.ndarray) -> np.ndarray:
 class _Ranking:
     """One class's clips from the highest score down, cut at each level.
 
-    A level is a score that some positive clip has. Both areas depend only on how much weight of
-    positives and of negatives lies above and at each level.
+    A level is a score that some positive clip has. AUC-ROC and average precision depend only on
+    how much weight of positives and of negatives lies above and at each level.
 
     Args:
         clips: The numbers of the clips that have a label for the class.

@@ -53,19 +53,19 @@ class ClassMeasurer(Measurer):
 
 
 class _Tallies(NamedTuple):
-    """What one pass over the classes finds. Each array has a value for each class."""
+    """A classifier's AUCs and counts of decisions. Each array has a value for each class."""
 
     auc_roc: np.ndarray
     auc_pr: np.ndarray
     support: np.ndarray  # How many clips have the class.
     predicted: np.ndarray  # For how many clips it is predicted.
     hits: np.ndarray  # For how many clips it is predicted rightly.
-    tuned_predicted: np.ndarray  # The same two at the class's threshold, or 0 without thresholds.
-    tuned_hits: np.ndarray
+    tuned_predicted: np.ndarray  # `predicted` at the class's tuned threshold, or 0 if it has none.
+    tuned_hits: np.ndarray  # `hits` at that threshold.
 
 
 def _checked_thresholds(thresholds: np.ndarray, class_count: int) -> np.ndarray:
-    """Returns the thresholds as float64, and refuses them unless there is one for each class."""
+    """Returns the thresholds as float64. Raises InputError unless there is one for each class."""
     thresholds = np.asarray(thresholds, np.float64)
     if thresholds.shape != (class_count,):
         raise InputError(
@@ -76,7 +76,7 @@ def _checked_thresholds(thresholds: np.ndarray, class_count: int) -> np.ndarray:
 
 
 def _tally(scores: Scores, thresholds: np.ndarray | None) -> _Tallies:
-    """Ranks each class's clips, and counts its decisions."""
+    """Computes each class's AUCs, and counts its positives, predictions and true positives."""
     class_count = len(scores.classes)
     tallies = _Tallies(
         auc_roc=np.zeros(class_count),

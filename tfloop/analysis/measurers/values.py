@@ -45,7 +45,7 @@ class ValueMeasurer(Measurer):
 
     def resample(self, scores: Scores, counts: np.ndarray) -> Resampled:
         table = np.array([_weighted_metrics(output, counts) for output in outputs_of(scores)])
-        per_output = {name: table[:, place] for place, name in enumerate(METRICS)}
+        per_output = {name: table[:, index] for index, name in enumerate(METRICS)}
         return Resampled(macro_means(per_output), per_output)
 
     def bounds(self, metric: str) -> tuple[float, float]:
@@ -64,7 +64,7 @@ def outputs_of(scores: Scores) -> list[Output]:
 
 
 def _weighted_metrics(output: Output, counts: np.ndarray) -> np.ndarray:
-    """Returns one output's `METRICS` in each resample, as an array [metrics, resamples].
+    """Returns one output's MAE, RMSE and R² in each bootstrap resample, as [3, resamples].
 
     `counts` is [clips, resamples], and says how often each clip is drawn. A resample that draws no
     clip with a label gets NaN.
@@ -78,7 +78,7 @@ def _weighted_metrics(output: Output, counts: np.ndarray) -> np.ndarray:
         # Counted from the first label, labels that are all the same have a variance of exactly 0.
         shifted = output.truth - output.truth[:1]
         variance = weights @ shifted**2 - (weights @ shifted) ** 2
-        # For labels that are all the same, scikit-learn gives 1 if they are met, and else 0.
+        # For labels that are all the same, scikit-learn gives 1 if all errors are 0, and else 0.
         r2 = np.where(variance > 0, 1 - mean_squared_error / variance, mean_squared_error == 0)
     mean_absolute_error = weights @ np.abs(errors)
     metrics = np.array([mean_absolute_error, np.sqrt(mean_squared_error), r2])

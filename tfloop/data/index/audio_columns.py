@@ -30,7 +30,7 @@ DTYPES = {
 
 
 class AudioColumns(NamedTuple):
-    """The audio of some records. Each field has a value for each record, or one for them all.
+    """Index columns about some records' audio. Each is an array [records], or one shared scalar.
 
     Attributes:
         frames: The number of samples or frames, at the record's own rate.
@@ -38,7 +38,7 @@ class AudioColumns(NamedTuple):
         content: A CRC of the audio. In the index it covers the record's id too.
         peak: The greatest magnitude if the values are floats, and else 0.
         level: The greatest magnitude among every `LEVEL_STEP`th sample, as it is stored. It is 0
-            unless the audio is one channel of samples that can be read where they lie.
+            unless the audio is one channel of samples that can be read without decoding.
         start: Where the audio begins, or -1 if only a parser can find it. It counts from the start
             of the buffer here, and from that of the record's content in the index.
         span: How many bytes the audio covers.
@@ -56,7 +56,7 @@ class AudioColumns(NamedTuple):
 
 
 def of_examples(schema: Schema, examples: Examples) -> AudioColumns:
-    """Finds and measures the audio of many records at once.
+    """Locates the audio in many serialized records at once, and returns its index columns.
 
     Raises `NeedsParser` or `InputError` unless all records are usable and encoded as usual.
     """
@@ -98,7 +98,7 @@ def _tensor_contents(examples: Examples, tensors: Spans) -> Spans:
 
 
 def _of_packed_values(schema: Schema, examples: Examples, values: Spans) -> AudioColumns:
-    """Measures audio whose numbers have a fixed size and follow each other without gaps."""
+    """Returns the index columns for audio stored as a contiguous array of fixed-size numbers."""
     dtype = schema.dtype
     sizes = values.sizes
     require(sizes % dtype.itemsize == 0)
@@ -119,7 +119,7 @@ def _of_packed_values(schema: Schema, examples: Examples, values: Spans) -> Audi
 
 
 def _of_integer_lists(schema: Schema, examples: Examples, values: Spans) -> AudioColumns:
-    """Measures audio in lists of integers. Those vary in size, so the audio has no stride."""
+    """Returns the index columns for audio in int64 lists. Varints vary in size, so stride is 0."""
     numbers, counts = examples.numbers("int64_list", values)
     frames = _frame_counts(schema, counts)
     if not schema.bins:
@@ -135,7 +135,10 @@ def _of_integer_lists(schema: Schema, examples: Examples, values: Spans) -> Audi
 
 
 def _of_frame_lists(schema: Schema, examples: Examples, frames: Spans) -> AudioColumns:
-    """Measures audio in feature lists, whose frames must be equally long and evenly spaced."""
+    """Returns the index columns for audio in feature lists, with a frame in each entry.
+
+    Raises `NeedsParser` unless the frames are equally long and evenly spaced.
+    """
     assert schema.bins
     frame_size = schema.bins * schema.dtype.itemsize
     counts = np.bincount(frames.record, minlength=examples.count)
@@ -163,7 +166,10 @@ def _of_frame_lists(schema: Schema, examples: Examples, frames: Spans) -> AudioC
 
 
 def _of_audio_files(examples: Examples, files: Spans) -> AudioColumns:
-    """Measures audio files. For 16-bit WAV the columns point at the samples, else at the file."""
+    """Returns the index columns for encoded audio files, of which each record holds one.
+
+    For 16-bit WAV, `start` and `span` cover just the samples. Otherwise they cover the whole file.
+    """
     view = memoryview(examples.data)
     rows = []
     for start, stop in zip(files.start.tolist(), files.stop.tolist()):
@@ -192,7 +198,7 @@ def _of_audio_files(examples: Examples, files: Spans) -> AudioColumns:
 
 
 def _frame_counts(schema: Schema, value_counts: np.ndarray) -> np.ndarray:
-    """Turns each record's number of values into its number of frames, which must be whole."""
+    """Returns each record's number of frames. Raises `NeedsParser` if it is 0 or not whole."""
     values_a_frame = schema.bins or 1
     require((value_counts > 0) & (value_counts % values_a_frame == 0))
     return value_counts // values_a_frame

@@ -89,7 +89,7 @@ def index_shards(folder: Path) -> None:
 
 
 def _stretches(paths: Sequence[str]) -> Iterator[slice]:
-    """Cuts a list of files into stretches of prepared shards of one folder, and of other files."""
+    """Yields slices of consecutive paths: `prepare`'s shards of one folder, or other files."""
     start = 0
     for _, neighbours in itertools.groupby(paths, key=_shard_folder):
         stop = start + len(list(neighbours))
@@ -103,7 +103,7 @@ def _shard_folder(path: str) -> str | None:
 
 
 def _cut_into_groups(stretch: slice, versions: Sequence[FileVersion]) -> list[slice]:
-    """Cuts a stretch of the files into groups that take about equally long to scan."""
+    """Splits a slice of the files into smaller slices that take about equally long to scan."""
     costs = [version.size + _OPENING_COST for version in versions[stretch]]
     enough = max(sum(costs) / _GROUPS, _LEAST_BYTES)
     groups = []
@@ -136,8 +136,8 @@ class _GroupScanner:
         """Returns what a group's files hold, from the cache if it is there.
 
         Args:
-            group: The files.
-            advance: Is called with each further number of bytes that are done.
+            group: A slice of `paths`.
+            advance: A progress callback. It gets the number of bytes done since its last call.
             wait: Whether to wait if another process is scanning the group, or else to raise
                 BlockingIOError.
         """
@@ -145,7 +145,7 @@ class _GroupScanner:
         versions = self.versions[group]
         if not self.cached:
             return scan_files(paths, versions, self.settings, self.schema, advance)
-        entry = cache.entry(versions, self._recipe(), ".npz")
+        entry = cache.entry(versions, self._cache_key_settings(), ".npz")
         with cache.locking(entry, wait=wait):
             result = _read_cached(entry)
             if result is not None:
@@ -155,8 +155,8 @@ class _GroupScanner:
             _write_cached(entry, result)
             return result
 
-    def _recipe(self) -> list[object]:
-        """Returns all that a scan's result depends on, besides the files."""
+    def _cache_key_settings(self) -> list[object]:
+        """Returns the settings that a scan's result depends on, which go into its cache key."""
         schema_fields = None
         if self.schema:
             # The columns hold each record's own rate, so they serve for any sample rate.
@@ -212,7 +212,7 @@ def _scan_in_parallel(scanner: _GroupScanner, groups: Sequence[slice]) -> dict[i
 
 
 def _joined(parts: dict[int, ScanResult]) -> ScanResult:
-    """Joins results that are keyed by their first file, and numbers the files throughout."""
+    """Joins scan results, keyed by their first file's number, and makes file numbers global."""
     columns = []
     damage = []
     compressed = []

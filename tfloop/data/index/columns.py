@@ -16,9 +16,9 @@ Their names are a stored format. Most columns have one value for each record:
 
 The others hold a list for each record, with all lists end to end:
 
-    label_place          for each number that is not zero, its place in the record's list
+    label_place          for each number that is not zero, its position in the record's list
     label_value          the number itself
-    word                 for each string, its place in the vocabulary
+    word                 for each string, its index in the vocabulary (the column "words")
     ids                  the bytes of the id
 
 An index without a schema has only the first four. Without records there are no columns at all.
@@ -59,7 +59,7 @@ def take(columns: Columns, records: np.ndarray) -> Columns:
 
 
 def concatenate(parts: Sequence[Columns]) -> Columns:
-    """Returns the columns of all parts' records in turn. It empties the parts, to save memory."""
+    """Concatenates the columns of several sets of records. It may empty them, to save memory."""
     parts = [part for part in parts if part]
     if not parts:
         return {}
@@ -74,7 +74,10 @@ def concatenate(parts: Sequence[Columns]) -> Columns:
 
 
 def _merge_vocabularies(parts: Sequence[Columns]) -> np.ndarray:
-    """Replaces the parts' vocabularies by a joint one, which it returns, and renumbers words."""
+    """Returns the distinct label strings of all parts, and renumbers the parts' labels to match.
+
+    It changes the parts in place, and removes their own vocabularies.
+    """
     numbers: dict[str, int] = {}
     for part in parts:
         words = part.pop(VOCABULARY).tolist()

@@ -35,14 +35,14 @@ class Index:
     Args:
         paths: The files' paths or URLs.
         settings: The limit on a record's size, and whether damage is skipped or refused.
-        schema: What the records hold. Without it, only their places are indexed.
+        schema: What the records hold. Without it, only their locations are indexed.
         quiet: Whether to leave out the warning about skipped damage.
 
     Attributes:
         versions: The version that each file had when it was indexed.
         columns: What is known of each record. `columns.py` lists them.
         damage: The damage that was skipped.
-        compressed: By the number of each compressed file, where it is unpacked.
+        compressed: The path of each compressed file's unpacked copy, by the file's number.
         untested: For each record, whether its checksum has yet to be tested. Readers clear it.
         remote: Whether any records are read from a bucket.
     """
@@ -97,7 +97,8 @@ class Index:
     def feature(self, key: str, flag: str) -> StoredLabels:
         """Returns another small feature of each record, such as its mask or its group.
 
-        That takes a second index, in which the feature stands in for the labels.
+        It builds a second index, with this feature as the labels. Raises InputError if a record
+        lacks the feature.
 
         Args:
             key: The feature's name.
@@ -118,7 +119,7 @@ class Index:
         return StoredLabels.of(take(other.columns, same_records))
 
     def plain_path(self, file: int) -> str:
-        """Returns where a file's records can be read by offset: in itself, or in its unpacked copy.
+        """Returns the path of the file with this number, or of its unpacked copy if compressed.
 
         A copy that has gone from the cache is unpacked again.
         """
@@ -133,19 +134,19 @@ class Index:
         return str(copy)
 
     def place(self, record: int) -> RecordPlace:
-        """Returns a record's file, and its number there."""
+        """Returns the path of a record's file, and the record's number within that file."""
         files = self.columns["file"]
         file = files[record]
         first_of_file = np.searchsorted(files, file)
         return RecordPlace(self.paths[file], int(record - first_of_file))
 
     def where(self, record: int) -> str:
-        """Words where a record lies, for a message."""
+        """Returns a record's location for a message, such as "a.tfrecord, record 3 (offset 96)"."""
         path, number = self.place(record)
         return scan.describe_place(path, number, int(self.columns["offset"][record]))
 
     def damage_at(self, record: int, problem: str) -> Damage:
-        """Describes a problem with a record as damage at its place."""
+        """Returns a `Damage` with this problem, at the record's file and offset."""
         return Damage(self.place(record).path, int(self.columns["offset"][record]), problem)
 
     def changed_error(self, record: int) -> RunError:
@@ -153,7 +154,10 @@ class Index:
         return RunError(f"{self.where(record)}: the file has changed during the run.")
 
     def _skip_or_refuse(self, faults: dict[int, str]) -> None:
-        """Takes faulty records out of the index or, if damage may not be skipped, raises."""
+        """Removes faulty records from the index, or raises InputError without --skip_damaged.
+
+        `faults` maps each such record's number to what is wrong with it.
+        """
         if not faults:
             return
         for record, problem in faults.items():
@@ -172,5 +176,5 @@ class Index:
 
 
 def _addresses(columns: Columns) -> np.ndarray:
-    """Packs each record's file and offset into one integer. They rise with the records."""
+    """Packs each record's file number and offset into one integer. The result is ascending."""
     return (columns["file"].astype(np.int64) << _OFFSET_BITS) | columns["offset"]

@@ -20,15 +20,15 @@ _LIST_TYPES = ("", "bytes_list", "float_list", "int64_list")
 
 
 class LabelList(NamedTuple):
-    """One record's labels. It has numbers or words, never both."""
+    """One record's labels: numbers or strings (`words`), never both."""
 
-    type_number: int  # A place in `_LIST_TYPES`.
+    type_number: int  # An index into `_LIST_TYPES`.
     numbers: np.ndarray
     words: list[bytes]  # Empty strings are left out.
 
 
 class LabelLists(NamedTuple):
-    """The `LabelList`s of many records, with all numbers end to end, and all words."""
+    """The labels of many records: all numbers and all strings, with each record's count of both."""
 
     type_numbers: np.ndarray
     number_counts: np.ndarray
@@ -44,7 +44,7 @@ class LabelLists(NamedTuple):
 
     @classmethod
     def joined(cls, lists: Sequence[LabelList]) -> "LabelLists":
-        """Lays single records' lists end to end."""
+        """Concatenates the labels of single records."""
         return cls(
             type_numbers=np.array([labels.type_number for labels in lists]),
             number_counts=np.array([len(labels.numbers) for labels in lists]),
@@ -54,18 +54,18 @@ class LabelLists(NamedTuple):
         )
 
     def as_columns(self) -> Columns:
-        """Returns the index's columns. They leave zeros out, which suits multi-hot rows too."""
+        """Returns these labels as index columns, without zeros, so multi-hot rows stay small."""
         record_count = len(self.number_counts)
         nonzero = np.flatnonzero(self.numbers)
         records = np.searchsorted(self.number_counts.cumsum(), nonzero, "right")
-        places = nonzero - ragged.list_starts(self.number_counts)[records]
+        positions = nonzero - ragged.list_starts(self.number_counts)[records]
         word_numbers = {word: number for number, word in enumerate(dict.fromkeys(self.words))}
         vocabulary = [word.decode(errors="backslashreplace") for word in word_numbers]
         return {
             "label_kind": self.type_numbers.astype(np.int8),
             "label_count": self.number_counts.astype(np.int32),
             "label_set": np.bincount(records, minlength=record_count).astype(np.int32),
-            "label_place": places.astype(np.int32),
+            "label_place": positions.astype(np.int32),
             "label_value": self.numbers[nonzero].astype(np.float32),
             "word_count": self.word_counts.astype(np.int32),
             "word": np.fromiter(map(word_numbers.get, self.words), np.int32),
@@ -120,7 +120,10 @@ def without_labels(columns: Columns) -> Columns:
 
 
 def type_conflicts(key: str | None, columns: Columns) -> dict[int, str]:
-    """Returns, by record number, a message for each whose labels differ in type from the first."""
+    """Finds the records whose labels have another list type than the first labelled record's.
+
+    Returns an error message for each, by the record's number. `key` names the labels' feature.
+    """
     type_numbers = columns["label_kind"]
     first_type = _first_list_type(columns)
     differs = (type_numbers > 0) & (type_numbers != _LIST_TYPES.index(first_type))
@@ -143,15 +146,15 @@ class StoredLabels:
     """Each record's list of labels as it is stored, kept as the entries that are not zero.
 
     That holds indices, multi-hot rows and measured values before it is known which they are. Text
-    is held as each word's place in `words`.
+    is held as each string's index in `words`.
 
     Attributes:
         type: "bytes_list", "float_list" or "int64_list"; or "" if no record has a label.
         counts: The length of each record's list, zeros included.
         rows: For each entry that is not zero, the number of its record.
-        places: For each such entry, its place in the record's list.
+        places: For each such entry, its position in the record's list.
         values: For each such entry, its value.
-        words: For text, the distinct words in the order in which they first appear.
+        words: For text, the distinct label strings in the order in which they first appear.
     """
 
     type: str
@@ -180,13 +183,13 @@ class StoredLabels:
     @classmethod
     def _of_text(cls, columns: Columns) -> "StoredLabels":
         """Reads labels that are strings from an index's columns."""
-        # Words are numbered as they first appear, however the records were grouped for indexing.
-        used_words, first_uses, place_in_used = np.unique(
+        # Strings are numbered by first appearance, however the records were grouped for indexing.
+        used_words, first_uses, index_in_used = np.unique(
             columns["word"], return_index=True, return_inverse=True
         )
         by_first_use = np.argsort(first_uses)
         new_numbers = np.argsort(by_first_use)
-        values = new_numbers[place_in_used].astype(np.float32)
+        values = new_numbers[index_in_used].astype(np.float32)
 
         counts = columns["word_count"].astype(np.int64)
         nonzero = np.flatnonzero(values)
@@ -205,14 +208,14 @@ class StoredLabels:
         return self.type == "bytes_list"
 
     def all_entries(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the record and the value of every entry of every list, zeros included."""
+        """Returns two flat arrays over all lists, zeros included: each entry's record and value."""
         rows = np.repeat(np.arange(len(self.counts)), self.counts)
         values = np.zeros(len(rows), np.float32)
         values[ragged.list_starts(self.counts)[self.rows] + self.places] = self.values
         return rows, values
 
     def zeroed_at(self, entries: np.ndarray) -> "StoredLabels":
-        """Returns these labels with zeros in place of the entries that a mask picks."""
+        """Returns a copy with labels of 0 where `entries`, a mask over `values`, is true."""
         kept = ~entries
         return dataclasses.replace(
             self, rows=self.rows[kept], places=self.places[kept], values=self.values[kept]

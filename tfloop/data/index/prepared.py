@@ -69,7 +69,7 @@ def read(
 
 
 def _name_and_size(version: FileVersion) -> tuple[str, int]:
-    """Returns what the index knows a shard by. Neither changes when the folder is copied."""
+    """Returns a shard's file name and size, which identify it even after its folder is copied."""
     return os.path.basename(version.path), version.size
 
 

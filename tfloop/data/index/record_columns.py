@@ -24,11 +24,15 @@ class Indexed(NamedTuple):
     """What came of indexing some records."""
 
     columns: Columns  # Of the usable records.
-    faults: dict[int, str]  # What is wrong with each other one, by its place among the records.
+    faults: dict[int, str]  # What is wrong with each other one, by its position among the records.
 
 
 def index_records(schema: Schema, data: bytes, starts: np.ndarray, sizes: np.ndarray) -> Indexed:
-    """Indexes records in NumPy where that can be done, and else with protobuf's parser."""
+    """Returns the index columns of the usable records in `data`, and the faults of the others.
+
+    `starts` and `sizes` locate the records. They are parsed all at once in NumPy if possible, and
+    else one by one with protobuf's parser.
+    """
     with contextlib.suppress(wire.NeedsParser, InputError):
         return Indexed(index_in_numpy(schema, data, starts, sizes), faults={})
     columns, faults = index_with_parser(schema, data, starts, sizes)
@@ -63,13 +67,13 @@ def index_with_parser(
     label_lists = []
     ids = []
     faults = {}
-    for place, (start, size) in enumerate(zip(starts.tolist(), sizes.tolist())):
+    for position, (start, size) in enumerate(zip(starts.tolist(), sizes.tolist())):
         try:
             example = parse(data[start : start + size])
             summary = schema.summarize(example)
             labels = label_columns.of_parsed_example(schema.label_key, example)
         except InputError as error:
-            faults[place] = str(error)
+            faults[position] = str(error)
             continue
         summaries.append(summary)
         label_lists.append(labels)

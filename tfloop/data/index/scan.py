@@ -57,8 +57,8 @@ def scan_files(
         paths: The files.
         versions: The version of each.
         settings: The limit on a record's size, and whether damage is skipped or refused.
-        schema: What the records hold. Without it, only their places are indexed.
-        advance: Is called with each further number of bytes that are done.
+        schema: What the records hold. Without it, only their locations are indexed.
+        advance: A progress callback. It gets the number of bytes done since its last call.
     """
     scanner = _Scanner(paths, settings, schema)
     for file, version in enumerate(versions):
@@ -122,7 +122,7 @@ class _JoinedChunks(NamedTuple):
         )
 
     def place_columns(self) -> Columns:
-        """Returns the columns that say where each record lies, and by which it is recognized."""
+        """Returns the index columns with each record's file, offset, size and checksum."""
         checksums = ragged.value_at_each_byte(self.data, _CHECKSUM)[self.starts + self.sizes]
         return {
             "file": self.files,
@@ -146,7 +146,7 @@ class _Scanner:
         self._waiting_bytes = 0
 
     def read_file(self, file: int, version: storage.FileVersion, progress: _FileProgress) -> None:
-        """Reads the file that has this number. Its last records may wait for the next file's."""
+        """Reads the file with this number. Its last records may be indexed with the next file's."""
         max_record_bytes = self._settings.max_record_mb << 20
         record_file = RecordFile(
             self._paths[file], version, max_record_bytes, on_unpacked=progress.advance
@@ -170,12 +170,12 @@ class _Scanner:
         progress.finish()
 
     def finish(self) -> ScanResult:
-        """Indexes the records that still wait, and returns all that was found."""
+        """Indexes the records that are still buffered, and returns the result of the whole scan."""
         self._index_waiting()
         return ScanResult(concatenate(self._parts), self._damage, self._compressed)
 
     def _index_waiting(self) -> None:
-        """Fills the columns for the chunks that wait, and lets go of their bytes."""
+        """Adds the index columns of the buffered chunks to `_parts`, and frees the chunks."""
         if not self._waiting:
             return
         records = _JoinedChunks.of(self._waiting)
@@ -187,25 +187,25 @@ class _Scanner:
             content, faults = record_columns.index_records(
                 self._schema, records.data, records.starts, records.sizes
             )
-        for place, problem in faults.items():
-            self._skip_or_refuse(records, place, problem)
+        for position, problem in faults.items():
+            self._skip_or_refuse(records, position, problem)
         if len(faults) < len(records.starts):
-            places = records.place_columns()
-            usable = {name: np.delete(column, list(faults)) for name, column in places.items()}
+            locations = records.place_columns()
+            usable = {name: np.delete(column, list(faults)) for name, column in locations.items()}
             self._parts.append(usable | content)
 
-    def _skip_or_refuse(self, records: _JoinedChunks, place: int, problem: str) -> None:
-        """Deals with a record that is intact, but does not hold what the schema says."""
-        file = int(records.files[place])
-        offset = int(records.offsets[place])
+    def _skip_or_refuse(self, records: _JoinedChunks, position: int, problem: str) -> None:
+        """Skips a record that does not fit the schema, or raises without --skip_damaged."""
+        file = int(records.files[position])
+        offset = int(records.offsets[position])
         if not self._settings.skip_damaged:
-            where = describe_place(self._paths[file], int(records.numbers[place]), offset)
+            where = describe_place(self._paths[file], int(records.numbers[position]), offset)
             raise InputError(f"{where}: {problem}")
         self._damage.append(Skipped(file, offset, problem))
 
 
 def sample(paths: Sequence[str], settings: ReadSettings) -> Iterator[tuple[str, bytes]]:
-    """Yields the first records of a few files spread over `paths`, each after its place in words.
+    """Yields (location as text, bytes) for the first records of a few files spread over `paths`.
 
     If those files have none and damage may be skipped, it takes the first file that has any.
     Raises InputError if it finds no record.
@@ -232,7 +232,7 @@ def sample(paths: Sequence[str], settings: ReadSettings) -> Iterator[tuple[str, 
 
 
 def _sample_file(path: str, settings: ReadSettings) -> Iterator[tuple[str, bytes] | Damage]:
-    """Yields a file's first records, each after its place in words, and any damage among them."""
+    """Yields (location as text, bytes) for a file's first records, and any damage among them."""
     bytes_left = _SAMPLED_BYTES
     first_items = itertools.islice(_single_records(path, settings), _SAMPLED_RECORDS)
     for number, item in enumerate(first_items):
@@ -267,12 +267,12 @@ def refusal(damage: Damage) -> InputError:
 
 
 def describe_place(path: str, number: int, offset: int) -> str:
-    """Words where a record lies, for a message."""
+    """Returns a record's location as text for a message."""
     return f"{path}, record {number} (offset {offset})"
 
 
 def describe_damage(damage: Sequence[Damage]) -> str:
-    """Lists the first few damaged places for the end of a message, each on a new line."""
+    """Lists the first few of `damage` for the end of a message, each on a new line."""
     if not damage:
         return ""
     return "\n  " + listing(damage, 10, "\n  ")

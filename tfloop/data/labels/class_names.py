@@ -1,4 +1,4 @@
-"""The names of the stored classes: from --class_names, from the records, or else their numbers."""
+"""The names of all classes in the records: from --class_names, the labels, or their numbers."""
 
 import csv
 import io
@@ -14,7 +14,7 @@ from tfloop.data.settings import DataSettings
 from tfloop.errors import InputError
 from tfloop.storage.text import read_text
 
-# The headings under which a table may have the names. The first that it has counts.
+# The headings under which a table may have the names. The first one that it has is used.
 _NAME_COLUMNS = ("display_name", "name", "class_name", "label", "class", "category")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _MOST_INFERRED_CLASSES = 100_000
@@ -31,11 +31,11 @@ def of_stored_classes(
     """Returns a name for each class in the records, and so decides how many there are.
 
     Args:
-        labels: The stored labels, without the marks of unknown ones.
+        labels: The labels as the records store them, without the entries equal to `ignore_label`.
         label_format: One of the formats in `label_formats`.
-        settings: What the user has said of the classes.
-        where: Words a record's place, for messages.
-        one_label_each: Whether every record has exactly one label, counting any mark.
+        settings: The user's flags, such as --class_names and --num_classes.
+        where: Returns the file and position of the record with a given number, for error messages.
+        one_label_each: Whether every record has exactly one label, `ignore_label` included.
     """
     names = read(settings.class_names) if settings.class_names else []
     if label_format == label_formats.INDEX and one_label_each and _means_yes_or_no(names, settings):
@@ -58,7 +58,7 @@ def of_stored_classes(
 
 
 def _means_yes_or_no(names: list[str], settings: DataSettings) -> bool:
-    """Tells whether the settings ask for a single class, which each clip has or has not."""
+    """Tells whether the settings describe a binary task: one class, present or absent in a clip."""
     if settings.chooses_classes:
         return False
     if settings.num_classes == 1:
@@ -67,7 +67,7 @@ def _means_yes_or_no(names: list[str], settings: DataSettings) -> bool:
 
 
 def _check_names(names: list[str], label_format: str, settings: DataSettings) -> None:
-    """Refuses names that do not fit --num_classes, or by which text could not be decoded."""
+    """Raises InputError if the names do not fit --num_classes, or repeat while labels are text."""
     count = settings.num_classes
     negative_and_positive = count == 1 and len(names) == 2
     if count and len(names) != count and not negative_and_positive:
@@ -80,7 +80,7 @@ def _check_names(names: list[str], label_format: str, settings: DataSettings) ->
 
 
 def _count_from_indices(labels: StoredLabels, where: Where) -> int:
-    """Returns the number of classes that the highest index implies, which is at least 2."""
+    """Returns the highest class index plus 1, at least 2. Raises InputError if that is huge."""
     highest = int(labels.values.max(initial=0))
     if highest >= _MOST_INFERRED_CLASSES:
         record = int(labels.rows[labels.values.argmax()])
@@ -89,7 +89,7 @@ def _count_from_indices(labels: StoredLabels, where: Where) -> int:
 
 
 def read(flag_value: Sequence[str]) -> list[str]:
-    """Returns the names that --class_names gives: in itself, or in the file that it names."""
+    """Returns the class names in --class_names, whose value is the names or a file of them."""
     path = ",".join(flag_value)  # The flag's value was cut at commas, which a path may hold.
     if not _is_file_of_names(path):
         return list(flag_value)
@@ -136,7 +136,7 @@ def _names_in_table(text: str, path: str) -> list[str]:
 
 
 def _parse_table(text: str) -> list[list[str]]:
-    """Returns the rows that are not blank. The first line's commonest delimiter splits them."""
+    """Parses CSV or TSV into its non-blank rows, by the first line's commonest delimiter."""
     first_line, _, _ = text.lstrip().partition("\n")
     delimiter = max(",;\t", key=first_line.count)
     rows = []
@@ -148,7 +148,7 @@ def _parse_table(text: str) -> list[list[str]]:
 
 
 def _in_order_of_index(rows: list[list[str]], index_column: int, path: str) -> list[list[str]]:
-    """Sorts rows by their index, which must count up from 0 without gaps."""
+    """Sorts a table's rows by `index_column`. Raises InputError unless it holds 0, 1, 2 ..."""
     by_index = {row[index_column]: row for row in rows}
     expected = [str(number) for number in range(len(rows))]
     if set(by_index) != set(expected):

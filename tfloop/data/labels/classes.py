@@ -20,13 +20,15 @@ _SUM_TOLERANCE = 1e-3
 
 @dataclasses.dataclass(frozen=True)
 class Classes:
-    """How a run reads labels. It is decided on the training data, and stored under these names.
+    """A run's classes, and how the labels in the records map to them.
+
+    It is decided on the training data, and saved with the run under these field names.
 
     Attributes:
-        task: The name of the labels' kind.
+        task: The name of a `LabelKind`, such as "multilabel".
         format: How the labels are stored: one of the formats in `label_formats`.
-        stored: The names of the classes in the records.
-        targets: For each of those, the number of the run's class that it counts as, or -1.
+        stored: The names of the classes in the records, before any are merged or dropped.
+        targets: For each of those, the number of the run's class that it maps to, or -1 if none.
         names: The names of the run's classes, or of a regression's outputs.
         drop_unlabeled: Whether the clips that have none of those classes are left out.
         ignore_label: The stored value that marks a label as unknown, if any does.
@@ -44,26 +46,29 @@ class Classes:
 
     @property
     def kind(self) -> LabelKind:
-        """What the labels mean."""
+        """The kind of task: binary, multiclass, multilabel or regression."""
         return label_kinds.BY_NAME[self.task]
 
     def apply(
         self, labels: StoredLabels, mask: StoredLabels | None, where: Where
     ) -> tuple[Labels, np.ndarray]:
-        """Reads some records' labels as this run's classes.
+        """Decodes some records' stored labels into a matrix [records, this run's classes].
 
         Args:
             labels: Each record's labels as they are stored.
             mask: Each record's feature `mask_key`, if there is one.
-            where: Words a record's place, for messages.
+            where: Returns the file and position of the record with a given number, for errors.
 
         Returns:
-            The labels of all records, and the numbers of the records that are worth keeping.
+            The labels of all records, and the numbers of those to use. The others have no usable
+            known label or, with `drop_unlabeled`, none of the classes.
         """
-        in_rows = self.format in label_formats.PER_CLASS_FORMATS
-        unmarked, marks = unknown.take_out_marks(labels, self.ignore_label, in_rows=in_rows)
-        # A binary task drops its negative class, but has not thereby chosen among the classes.
-        has_chosen = DROPPED in self.targets and self.kind != label_kinds.BINARY
+        has_value_per_class = self.format in label_formats.PER_CLASS_FORMATS
+        unmarked, marks = unknown.take_out_marks(
+            labels, self.ignore_label, in_rows=has_value_per_class
+        )
+        # A binary task drops its negative class, but that is no choice of a subset by the user.
+        uses_subset_of_classes = DROPPED in self.targets and self.kind != label_kinds.BINARY
         decoded = decoding.decode(
             unmarked,
             self.format,
@@ -71,7 +76,7 @@ class Classes:
             marks=marks,
             mask=mask,
             where=where,
-            skip_other_words=has_chosen,
+            skip_other_words=uses_subset_of_classes,
         )
         mapped = decoded.mapped(self.targets, len(self.names))
         kept = self._kept_clips(mapped)
@@ -83,7 +88,11 @@ class Classes:
         return mapped, np.flatnonzero(kept)
 
     def _kept_clips(self, labels: Labels) -> np.ndarray:
-        """Returns a mask of the clips that are not dropped, and whose labels teach something."""
+        """Returns a boolean mask of the clips to use.
+
+        A clip is left out if all its labels are unknown, or in a multiclass task if its class is.
+        With `drop_unlabeled`, so is a clip that has no class.
+        """
         totals = labels.per_clip()
         unknown_counts = labels.unknown_per_clip()
         if self.kind.exclusive:
@@ -97,7 +106,7 @@ class Classes:
 
 
 def _require_one_label_each(labels: Labels, kept: np.ndarray, where: Where) -> None:
-    """Refuses a clip that is `kept` for a multiclass task, but has several labels or none."""
+    """Raises InputError if a clip in the mask `kept` has labels that do not sum to 1."""
     totals = labels.per_clip()
     wrong = kept & (np.abs(totals - 1) > _SUM_TOLERANCE)
     if wrong.any():
@@ -120,13 +129,15 @@ def decide(
     Args:
         labels: Each record's labels as they are stored.
         mask: Each record's feature `mask_key`, if the settings name one.
-        settings: What the user has stated.
-        where: Words a record's place, for messages.
+        settings: The user's flags about the labels.
+        where: Returns the file and position of the record with a given number, for error messages.
         training: The numbers of the training records. Only they count towards --top_labels.
     """
     label_format = label_formats.choose(labels, settings)
-    in_rows = label_format in label_formats.PER_CLASS_FORMATS
-    unmarked, marks = unknown.take_out_marks(labels, settings.ignore_label, in_rows=in_rows)
+    has_value_per_class = label_format in label_formats.PER_CLASS_FORMATS
+    unmarked, marks = unknown.take_out_marks(
+        labels, settings.ignore_label, in_rows=has_value_per_class
+    )
     one_label_each = bool(np.all(labels.counts == 1))
     stored_names = class_names.of_stored_classes(
         unmarked, label_format, settings, where, one_label_each=one_label_each
@@ -155,7 +166,7 @@ def decide(
 
 
 def _refuse_flags_for_classes(settings: DataSettings) -> None:
-    """Refuses the flags that make no sense for measured values."""
+    """Raises InputError if a flag is set that needs classes. It is called for a regression."""
     if settings.top_labels or settings.merge_labels or settings.balance or settings.drop_unlabeled:
         raise InputError(
             "--top_labels, --merge_labels, --balance and --drop_unlabeled are for classes, "
@@ -166,9 +177,9 @@ def _refuse_flags_for_classes(settings: DataSettings) -> None:
 def _kind_of_classes(
     labels: Labels, chosen: Selection, label_format: str, settings: DataSettings
 ) -> LabelKind:
-    """Returns the kind that the settings give, or else infers it from the labels of each clip.
+    """Returns the kind of task that --task names, or infers binary, multiclass or multilabel.
 
-    `labels` are over the stored classes.
+    `labels` has a column for each class in the records, and `chosen` maps those to the run's.
     """
     if settings.task:
         return label_kinds.BY_NAME[settings.task]
@@ -202,7 +213,10 @@ def _are_all_one(totals: np.ndarray) -> bool:
 
 
 def _fitted_to_kind(chosen: Selection, kind: LabelKind) -> Selection:
-    """Reduces two classes to one for a binary task, and refuses a number that does not fit."""
+    """Returns the chosen classes, of which a binary task keeps only the second of two.
+
+    Raises InputError if a binary task has more than two, or a multiclass task only one.
+    """
     is_binary = kind == label_kinds.BINARY
     if is_binary and len(chosen.names) == 2:
         # The second class is the positive one.

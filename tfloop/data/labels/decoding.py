@@ -1,4 +1,4 @@
-"""Decodes labels as they are stored into a matrix over the stored classes, and checks them."""
+"""Checks the labels in the records, and decodes them into a sparse matrix [records, classes]."""
 
 from collections.abc import Sequence
 
@@ -21,16 +21,17 @@ def decode(
     where: Where,
     skip_other_words: bool = False,
 ) -> Labels:
-    """Returns every record's labels over the stored classes. Raises InputError for a bad label.
+    """Decodes labels into a sparse matrix [records, classes]. Raises InputError for a bad label.
 
     Args:
-        stored: The labels, after `unknown.take_out_marks`.
-        label_format: One of the formats in `label_formats`.
-        names: The names of the stored classes.
-        marks: Where the marks of unknown labels stood.
-        mask: The feature that says which labels are known, if there is one.
-        where: Words a record's place, for messages.
-        skip_other_words: Whether text that names none of the classes is passed over, or refused.
+        stored: Each record's list of labels, without the entries that equal `ignore_label`.
+        label_format: How the lists are to be read: "index", "text", "multi_hot" or "values".
+        names: The name of each column: all classes in the records, before a run merges or drops
+            any.
+        marks: Where `unknown.take_out_marks` removed `ignore_label`. Those labels become unknown.
+        mask: Each record's --mask_key feature, with 1 for known labels and 0 for unknown, or None.
+        where: Returns the file and position of the record with a given number, for error messages.
+        skip_other_words: Whether a text label that is not in `names` is ignored. If not, it raises.
     """
     if stored.type and (label_format == label_formats.TEXT) != stored.is_text:
         raise InputError(f"{where(0)}: the labels are a {stored.type}, unlike the training data's.")
@@ -54,13 +55,13 @@ def decode(
 
 
 def _rows_as_matrix(stored: StoredLabels, width: int) -> Labels:
-    """Returns rows with a value for every class as a matrix: an entry's place is its class."""
+    """Returns labels that have one value for each class as a sparse matrix [records, width]."""
     return Labels((len(stored.counts), width), stored.rows, stored.places, stored.values)
 
 
 def _check_row_lengths(stored: StoredLabels, width: int, where: Where) -> None:
-    """Refuses a record that has not one value for every class."""
-    record = _first(stored.counts != width)
+    """Raises InputError unless each record's list of labels has exactly `width` values."""
+    record = _first_true(stored.counts != width)
     if record is not None:
         raise InputError(
             f"{where(record)}: the label row has {stored.counts[record]} values, not {width} "
@@ -69,7 +70,7 @@ def _check_row_lengths(stored: StoredLabels, width: int, where: Where) -> None:
 
 
 def _check_row_values(stored: StoredLabels, label_format: str, where: Where) -> None:
-    """Refuses a measured value that is not finite, and a class's label outside 0 to 1."""
+    """Raises InputError for a regression label that is not finite, or another outside 0 to 1."""
     values = stored.values
     if label_format == label_formats.VALUES:
         valid = np.isfinite(values)
@@ -77,7 +78,7 @@ def _check_row_values(stored: StoredLabels, label_format: str, where: Where) -> 
     else:
         valid = (values >= 0) & (values <= 1)
         rule = "values from 0 to 1"
-    entry = _first(~valid)
+    entry = _first_true(~valid)
     if entry is not None:
         raise InputError(
             f"{where(int(stored.rows[entry]))}: the label {values[entry]:g} is out of range: "
@@ -88,13 +89,16 @@ def _check_row_values(stored: StoredLabels, label_format: str, where: Where) -> 
 def _decode_text(
     stored: StoredLabels, names: Sequence[str], where: Where, skip_other_words: bool
 ) -> Labels:
-    """Decodes lists of the classes' names."""
+    """Decodes lists of class names into a multi-hot sparse matrix [records, len(names)].
+
+    A label that is not in `names` raises InputError, or is ignored with `skip_other_words`.
+    """
     rows, word_numbers = stored.all_entries()
     class_of_name = {name: number for number, name in enumerate(names)}
     class_of_word = np.array([class_of_name.get(word, -1) for word in stored.words], int)
     classes = class_of_word[word_numbers.astype(int)]
     is_class = classes >= 0
-    entry = _first(~is_class)
+    entry = _first_true(~is_class)
     if entry is not None and not skip_other_words:
         word = stored.words[int(word_numbers[entry])]
         raise InputError(
@@ -105,10 +109,10 @@ def _decode_text(
 
 
 def _decode_indices(stored: StoredLabels, class_count: int, where: Where) -> Labels:
-    """Decodes lists of the classes' numbers."""
+    """Decodes lists of class indices into a multi-hot matrix. Raises InputError for a bad index."""
     rows, indices = stored.all_entries()
     valid = (indices >= 0) & (indices < class_count) & (indices == np.floor(indices))
-    entry = _first(~valid)
+    entry = _first_true(~valid)
     if entry is not None:
         index = indices[entry]
         advice = "Check --num_classes." if index >= 0 else _advice_on_unknown(index)
@@ -123,8 +127,8 @@ def _ones_at(shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray) -> L
     return Labels.of(shape, rows, columns, np.ones(len(rows), np.float32))
 
 
-def _first(mask: np.ndarray) -> int | None:
-    """Returns the place of a mask's first true element, or None if it has none."""
+def _first_true(mask: np.ndarray) -> int | None:
+    """Returns the index of a mask's first true element, or None if it has none."""
     return int(mask.argmax()) if mask.any() else None
 
 

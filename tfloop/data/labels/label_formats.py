@@ -21,7 +21,10 @@ _LOWEST_UNLIKELY_INDEX = 10
 
 
 def choose(labels: StoredLabels, settings: DataSettings) -> str:
-    """Returns the format that the settings give, or else a guess. It must fit labels and task."""
+    """Returns the label format that --label_format names, or else guesses it from the labels.
+
+    Raises InputError if it does not fit the labels' type or --task.
+    """
     asked_kind = label_kinds.BY_NAME[settings.task] if settings.task else None
     label_format = settings.label_format or _guess(labels, asked_kind, settings)
     if (label_format == TEXT) != labels.is_text:
@@ -58,7 +61,7 @@ def _guess(
 
 
 def _look_measured(labels: StoredLabels, values: np.ndarray) -> bool:
-    """Tells whether labels can hardly be classes. `values` are those that are known and not 0."""
+    """Tells whether labels look like regression targets. `values` are the known, nonzero ones."""
     width = labels.counts[0]
     if labels.type != "float_list" or np.any(labels.counts != width) or not len(values):
         return False
@@ -66,8 +69,8 @@ def _look_measured(labels: StoredLabels, values: np.ndarray) -> bool:
     # Soft labels for one class are mostly 0 or 1, while fractions for several are common.
     if width == 1 and fractional.sum() > len(labels.counts) / 2:
         return True
-    no_soft_label = (values < 0) | (values > _HIGHEST_SOFT_LABEL)
-    if np.any(fractional & no_soft_label & np.isfinite(values)):
+    outside_0_to_1 = (values < 0) | (values > _HIGHEST_SOFT_LABEL)
+    if np.any(fractional & outside_0_to_1 & np.isfinite(values)):
         return True
     has_no_zeros = len(labels.values) == labels.counts.sum()
     return bool(has_no_zeros and values.min() >= _LOWEST_UNLIKELY_INDEX)

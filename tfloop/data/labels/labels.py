@@ -1,4 +1,4 @@
-"""The labels of a set of clips, in memory that grows only with the labels that are set."""
+"""The labels of a set of clips, as a sparse matrix."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ class Labels:
     def of(
         cls, shape: tuple[int, int], rows: np.ndarray, columns: np.ndarray, values: np.ndarray
     ) -> "Labels":
-        """Makes a matrix of entries in any order. Of several in one cell, the largest counts."""
+        """Builds a matrix from unsorted entries. Of several in one cell, the largest is kept."""
         width = shape[1]
         cells, cell_of_entry = np.unique(rows * width + columns, return_inverse=True)
         largest = np.full(len(cells), -np.inf, np.float32)
@@ -41,7 +41,7 @@ class Labels:
 
     @functools.cached_property
     def _first_entries(self) -> np.ndarray:
-        """Where each clip's entries begin, and lastly the number of all entries."""
+        """The index of each clip's first entry, followed by the total (a CSR matrix's `indptr`)."""
         return np.searchsorted(self.rows, np.arange(self.shape[0] + 1))
 
     def dense(self, clips: np.ndarray, dtype: DTypeLike = np.float32) -> np.ndarray:
@@ -57,7 +57,7 @@ class Labels:
         return matrix
 
     def select(self, entries: np.ndarray) -> "Labels":
-        """Returns a matrix of just the entries that a mask picks, with none marked as unknown."""
+        """Returns a matrix of the entries where the mask `entries` is true, without `unknown`."""
         return Labels(self.shape, self.rows[entries], self.columns[entries], self.values[entries])
 
     def entries_also_in(self, other: "Labels") -> np.ndarray:
@@ -70,13 +70,13 @@ class Labels:
         return self.select(~self.entries_also_in(other))
 
     def with_unknown(self, unknown: "Labels | None") -> "Labels":
-        """Returns these labels with another mask of unknown ones. An empty mask becomes None."""
+        """Returns a copy with `unknown` replaced. A matrix without entries is stored as None."""
         if unknown is not None and not len(unknown.rows):
             unknown = None
         return dataclasses.replace(self, unknown=unknown)
 
     def of_clips(self, clips: np.ndarray) -> "Labels":
-        """Returns the rows of some clips, whose numbers must rise."""
+        """Returns the rows of the clips with these numbers, which must be in ascending order."""
         kept = np.isin(self.rows, clips)
         rows = np.searchsorted(clips, self.rows[kept])
         part = Labels((len(clips), self.shape[1]), rows, self.columns[kept], self.values[kept])
@@ -85,10 +85,11 @@ class Labels:
         return part.with_unknown(self.unknown.of_clips(clips))
 
     def mapped(self, targets: Sequence[int], class_count: int) -> "Labels":
-        """Returns these labels over other classes, into which the present ones may be merged.
+        """Returns a matrix [clips, class_count] with the classes renumbered, merged or dropped.
 
         Args:
-            targets: For each present class, the new class that it counts as, or -1 to drop it.
+            targets: For each column, the new column that it maps to, or -1 to drop it. Columns
+                that map to the same one are merged by their maximum.
             class_count: The number of new classes.
         """
         columns = np.asarray(targets)[self.columns]
@@ -97,7 +98,7 @@ class Labels:
         labels = Labels.of(shape, self.rows[kept], columns[kept], self.values[kept])
         if self.unknown is None:
             return labels
-        # A merged class is known if any of its parts is present.
+        # A merged class is known if the clip has any of the classes merged into it.
         unknown = self.unknown.mapped(targets, class_count)
         return labels.with_unknown(unknown.without_cells_of(labels))
 
@@ -122,7 +123,7 @@ class Labels:
         return self.unknown.per_clip()
 
     def balancing_weights(self) -> np.ndarray:
-        """Returns a weight for each clip, such that drawing by it evens out the classes.
+        """Returns a sampling weight for each clip, with which all classes are drawn about equally.
 
         Each class shares a weight of 1 among its clips, and so do the clips that have no class.
         """

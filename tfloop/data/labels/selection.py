@@ -1,4 +1,4 @@
-"""Chooses a run's classes among the stored ones: --merge_labels, --keep_labels, --top_labels."""
+"""Chooses a run's classes among those in the records: merges some, and keeps all or a subset."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,8 +18,8 @@ class Selection(NamedTuple):
 
     Attributes:
         names: The names of the run's classes.
-        targets: For each stored class, the number of the run's class that it counts as, or
-            `DROPPED`.
+        targets: For each class in the records, the index in `names` of the class that it maps to,
+            or `DROPPED`.
     """
 
     names: list[str]
@@ -27,20 +27,22 @@ class Selection(NamedTuple):
 
 
 def select(stored_names: list[str], training: Labels, settings: DataSettings) -> Selection:
-    """Merges the stored classes, then keeps the named ones, and of those the most frequent.
+    """Chooses a run's classes by applying --merge_labels, --keep_labels and then --top_labels.
 
     Args:
         stored_names: The names of the classes in the records.
         training: The training clips' labels over those classes, by which frequency is judged.
-        settings: The flags that choose classes. Without any, all stored classes are used.
+        settings: The flags that choose classes. Without any, all of `stored_names` are used.
     """
     if not settings.chooses_classes:
         return Selection(stored_names, list(range(len(stored_names))))
     merged_names = _merged_names(stored_names, settings.merge_labels)
     kept = []
     # A name may hold the commas at which the flag's value was cut.
-    for word in rejoin_names(settings.keep_labels, ",", lambda name: name in merged_names):
-        kept.append(merged_names[_find_class(word, merged_names, "keep_labels")])
+    for name_or_number in rejoin_names(
+        settings.keep_labels, ",", lambda name: name in merged_names
+    ):
+        kept.append(merged_names[_find_class(name_or_number, merged_names, "keep_labels")])
     names = list(dict.fromkeys(kept or merged_names))
     if settings.top_labels:
         counts = training.mapped(_targets(merged_names, names), len(names)).per_class()
@@ -50,7 +52,7 @@ def select(stored_names: list[str], training: Labels, settings: DataSettings) ->
 
 
 def _merged_names(stored_names: list[str], merge_labels: Sequence[str]) -> list[str]:
-    """Returns the name that each stored class has after merging groups such as dog=bark+howl."""
+    """Returns each class's name after --merge_labels: with dog=bark+howl, "bark" becomes "dog"."""
     names = list(stored_names)
     # A name may hold the commas at which the flag's value was cut.
     for group in rejoin_names(merge_labels, ",", lambda text: _is_group(text, stored_names)):
@@ -63,7 +65,7 @@ def _merged_names(stored_names: list[str], merge_labels: Sequence[str]) -> list[
 
 
 def _is_group(text: str, stored_names: list[str]) -> bool:
-    """Tells whether all that follows the "=" in `text` are stored classes, by name or number."""
+    """Tells whether all members of a group such as "dog=bark+howl" are class names or numbers."""
     _, _, members = text.partition("=")
     return all(
         member in stored_names or member.isdigit()
@@ -77,16 +79,19 @@ def _split_members(members: str, stored_names: list[str]) -> list[str]:
     return [part.strip() for part in parts]
 
 
-def _find_class(word: str, names: list[str], flag: str) -> int:
-    """Returns the number of the class that a word of a flag gives, by its name or its number."""
-    if word in names:
-        return names.index(word)
-    if word.isdigit() and int(word) < len(names):
-        return int(word)
-    raise InputError(f"--{flag}: there is no class {word!r}.{did_you_mean(word, names)}")
+def _find_class(wanted: str, names: list[str], flag: str) -> int:
+    """Returns the index in `names` of a class that --`flag` gives by its name or its number.
+
+    Raises InputError if there is no such class.
+    """
+    if wanted in names:
+        return names.index(wanted)
+    if wanted.isdigit() and int(wanted) < len(names):
+        return int(wanted)
+    raise InputError(f"--{flag}: there is no class {wanted!r}.{did_you_mean(wanted, names)}")
 
 
 def _targets(merged_names: list[str], chosen_names: list[str]) -> list[int]:
-    """Returns each stored class's place among the chosen names, or `DROPPED`."""
-    places = {name: place for place, name in enumerate(chosen_names)}
-    return [places.get(name, DROPPED) for name in merged_names]
+    """Returns the index of each of `merged_names` in `chosen_names`, or `DROPPED` if absent."""
+    indices = {name: index for index, name in enumerate(chosen_names)}
+    return [indices.get(name, DROPPED) for name in merged_names]

@@ -1,4 +1,7 @@
-"""Finds the stored labels that are unknown: those that `ignore_label` marks or a mask hides."""
+"""Finds the labels that are unknown: those that equal `ignore_label`, or that a mask hides.
+
+A *mark* is an entry in a record's labels that equals `ignore_label`.
+"""
 
 import dataclasses
 import math
@@ -12,22 +15,26 @@ from tfloop.data.labels.labels import Labels
 from tfloop.data.records import ragged
 from tfloop.errors import InputError
 
-# Words where the record of a given number lies, for a message.
+# Returns the file and position of the record with a given number, for an error message.
 Where = Callable[[int], str]
 
-# The place of a mark in a list of classes, where it stands for all classes that are not listed.
+# In `Marks.places`: the record lists its classes, and all those that it does not list are unknown.
 _ALL_UNLISTED = -1
 
 
 class Marks(NamedTuple):
-    """Where `ignore_label` stood among the stored labels."""
+    """The entries of the records' labels that equal `ignore_label`, and so mean "unknown"."""
 
-    rows: np.ndarray  # Each mark's record.
-    places: np.ndarray  # Each mark's class, or `_ALL_UNLISTED`.
+    rows: np.ndarray  # The number of each entry's record.
+    places: np.ndarray  # The class that each entry makes unknown, or `_ALL_UNLISTED`.
 
 
 def is_marked(labels: StoredLabels, values: np.ndarray, ignore_label: str | None) -> np.ndarray:
-    """Tells which of some `values`, which are taken from `labels`, stand for `ignore_label`."""
+    """Returns a mask of the `values` that equal `ignore_label`.
+
+    `values` are taken from `labels`, so for text they are indices into `labels.words`. Raises
+    InputError if `ignore_label` is text but the labels are numbers.
+    """
     none_marked = np.zeros(len(values), bool)
     if ignore_label is None or not labels.type:
         return none_marked
@@ -49,13 +56,13 @@ def is_marked(labels: StoredLabels, values: np.ndarray, ignore_label: str | None
 def take_out_marks(
     labels: StoredLabels, ignore_label: str | None, *, in_rows: bool
 ) -> tuple[StoredLabels, Marks]:
-    """Separates the entries that equal `ignore_label` from the other labels.
+    """Returns the labels without the entries that equal `ignore_label`, and where those were.
 
     Args:
         labels: The labels as they are stored.
         ignore_label: The value that marks an unknown label, if any does.
-        in_rows: Whether a record has a value for every class, so that a mark leaves a zero.
-            Otherwise it lists its classes, and a mark is taken out of the list.
+        in_rows: Whether a record has a value for every class, so that such an entry becomes 0.
+            Otherwise it lists its classes, and the entry is removed from the list.
     """
     if ignore_label is None:
         return labels, Marks(rows=np.zeros(0, int), places=np.zeros(0, int))
@@ -67,12 +74,12 @@ def take_out_marks(
         marks = Marks(rows[marked], places[marked])
     else:
         counts = np.bincount(rows[~marked], minlength=len(labels.counts))
-        place_among_unmarked = np.cumsum(~marked) - 1
-        places = place_among_unmarked - ragged.list_starts(counts)[rows]
+        index_among_unmarked = np.cumsum(~marked) - 1
+        places = index_among_unmarked - ragged.list_starts(counts)[rows]
         marks = Marks(rows[marked], np.full(marked.sum(), _ALL_UNLISTED))
     words = labels.words
     if ignore_label in words:
-        # The mark leaves the vocabulary, so the words after it move up by one.
+        # `ignore_label` leaves the vocabulary, so the indices of later strings fall by one.
         values = np.where(values > words.index(ignore_label), values - 1, values)
         words = [word for word in words if word != ignore_label]
     kept = ~marked & (values != 0)
@@ -88,14 +95,21 @@ def take_out_marks(
 
 
 def unknown_cells(labels: Labels, marks: Marks, mask: StoredLabels | None, where: Where) -> Labels:
-    """Returns a matrix like `labels`, with ones where a mark or the mask makes a label unknown."""
+    """Returns a sparse matrix of the shape of `labels`, with ones where a label is unknown.
+
+    Args:
+        labels: The decoded labels, [records, classes].
+        marks: Where `ignore_label` stood. In a list of classes it makes all unlisted ones unknown.
+        mask: Each record's --mask_key feature, in which 0 means unknown, or None.
+        where: Returns the file and position of the record with a given number, for error messages.
+    """
     in_list = marks.places == _ALL_UNLISTED
     rows = [marks.rows[~in_list]]
     columns = [marks.places[~in_list]]
 
     clips_with_marked_list = np.unique(marks.rows[in_list])
-    places_among_those, unlisted_classes = np.nonzero(labels.dense(clips_with_marked_list) == 0)
-    rows.append(clips_with_marked_list[places_among_those])
+    indices_among_those, unlisted_classes = np.nonzero(labels.dense(clips_with_marked_list) == 0)
+    rows.append(clips_with_marked_list[indices_among_those])
     columns.append(unlisted_classes)
 
     if mask is not None:
@@ -108,7 +122,10 @@ def unknown_cells(labels: Labels, marks: Marks, mask: StoredLabels | None, where
 
 
 def _hidden_by(mask: StoredLabels, shape: tuple[int, int], where: Where) -> np.ndarray:
-    """Returns an array [clips, classes] that is true where a stored mask has a zero."""
+    """Returns a boolean array [clips, classes] that is true where the --mask_key feature is 0.
+
+    A record's mask has a number for each class, or one for all. Any other raises InputError.
+    """
     width = shape[1]
     misfits = ~np.isin(mask.counts, (1, width)) | mask.is_text
     if misfits.any():

@@ -1,1 +1,1 @@
-"""Readers, which give the bytes of records from files or from buckets."""
+"""Readers, which fetch the bytes of records from files or from buckets."""

@@ -17,7 +17,7 @@ from tfloop.util.pools import Pool
 
 Item = TypeVar("Item")
 
-# While reads wait, so many batches are under way, and each is read in so many parts side by side.
+# When reads block on I/O: how many batches are read at once, and by how many threads each.
 WAITING_BATCHES = 16
 _PARTS_A_BATCH = 8
 _MOST_BYTES_UNDER_WAY = 256 << 20
@@ -25,11 +25,11 @@ _pool = Pool(2 * WAITING_BATCHES * _PARTS_A_BATCH, "tfloop-read")
 
 
 class Reader(abc.ABC):
-    """Gives the bytes of records, by their numbers in an index. Any thread may call its methods.
+    """Reads the bytes of records, by their numbers in an index. Its methods are thread-safe.
 
     Attributes:
-        waits: Whether reads spend their time waiting, so that many should be under way.
-        at_once: The most reads that may be under way.
+        waits: Whether reads mostly block on a disk or network, so that many should run at once.
+        at_once: The most reads that may run concurrently.
     """
 
     waits = False
@@ -44,7 +44,7 @@ class Reader(abc.ABC):
         view[:] = self.read(record)[start : start + len(view)]
 
     def read_parts(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
-        """Does as `read_part` for each record, with its start and its view."""
+        """Fills each of `views` with the content of its record, from its byte in `starts` on."""
 
         def read_some(parts: Sequence[tuple[int, int, memoryview]]) -> None:
             for record, start, view in parts:
@@ -53,20 +53,23 @@ class Reader(abc.ABC):
         self.share_out(read_some, list(zip(records.tolist(), starts.tolist(), views)))
 
     def expect(self, number: int, ahead: int) -> None:  # noqa: B027
-        """Lets a reader fetch what is coming and drop what is past. By default it does nothing.
+        """Announces the next batches, so that a reader can prefetch. By default it does nothing.
 
         Args:
-            number: The batch that is read next. Those before it are done.
+            number: The number of the batch that is read next. Those before it are done.
             ahead: How many batches from that one on will be read soon.
         """
 
     def allow_for(self, size: float) -> None:
-        """Lowers `at_once`, so that reads which each hold `size` bytes fit in memory together."""
+        """Limits concurrent reads (`at_once`), so that reads of `size` bytes fit in memory."""
         fitting = int(_MOST_BYTES_UNDER_WAY / max(size, 1))
         self.at_once = max(1, min(self.at_once, fitting))
 
     def share_out(self, work: Callable[[Sequence[Item]], object], items: Sequence[Item]) -> None:
-        """Calls `work` on all items at once or, while reads wait, on parts of them in threads."""
+        """Calls `work(items)` or, if reads block on I/O, calls it on slices of `items` in threads.
+
+        It returns when all calls have ended, and re-raises the error of the first that failed.
+        """
         part_count = 1
         if self.waits:
             part_count = min(self.at_once // WAITING_BATCHES, len(items))
@@ -83,9 +86,11 @@ class Reader(abc.ABC):
 
 
 def checked_content(index: Index, record: int, framed: bytes | memoryview) -> memoryview:
-    """Strips a record's header and footer, after checking that it is the one in the index.
+    """Returns a record's content without header and footer, after checking it against the index.
 
-    A record that no scan has seen also gets its checksum tested, the first time that it is read.
+    `framed` is the record as read from its file. If its size or stored checksum differs from the
+    index's, this raises RunError. A record that is known only from the index that `prepare` wrote
+    also has its checksum verified on its first read, and any fault then raises InputError.
     """
     is_whole = len(framed) == HEADER + index.columns["size"][record] + FOOTER
     is_same = is_whole and matches_index(index, record, framed[-FOOTER:])

@@ -1,6 +1,6 @@
 """Reads records from object storage: in large blocks, ahead of the batches that need them.
 
-A block is a fixed number of neighbours in the set of records that is being read.
+A block is a fixed number of consecutive records in the set of records that is being read.
 """
 
 import functools
@@ -33,7 +33,7 @@ _LONGEST_GAP = 256 << 10  # Fewer bytes than this are cheaper to download than t
 _LEAST_USED_SHARE = 0.8
 _download_pool = Pool(32, "tfloop-download")
 
-# A download that may still be under way. It gives records with their headers and footers.
+# A download that may still be under way. Its result is records with their headers and footers.
 _Download = Future[list[memoryview]]
 
 
@@ -42,7 +42,7 @@ class AccessPlan(NamedTuple):
 
     Attributes:
         sampler: The order of all workers' batches.
-        chosen: Gives, for a batch's number, the places in the set of this worker's records.
+        chosen: Returns, for a batch's number, this worker's records as positions in the set.
     """
 
     sampler: Sampler
@@ -50,7 +50,7 @@ class AccessPlan(NamedTuple):
 
 
 def shuffle_for(index: Index, records: np.ndarray) -> BlockShuffle | None:
-    """Returns the shuffle in blocks with which to train on these records.
+    """Returns how to shuffle these records in blocks of neighbours, each of them one download.
 
     It returns None if a full shuffle costs little: if the records are on a disk, fit in the buffer,
     or are each as large as a block.
@@ -82,14 +82,14 @@ def reader_for(index: Index, records: np.ndarray, plan: AccessPlan) -> Reader:
 
 
 def _records_in_block(sizes: np.ndarray) -> int:
-    """Returns how many records of these sizes make a block."""
+    """Returns how many consecutive records to download as one block, given their sizes in bytes."""
     record_bytes = sizes.mean() + HEADER + FOOTER
     block_bytes = np.clip(_BLOCK_RECORDS * record_bytes, _LEAST_BLOCK, _MOST_BLOCK)
     return max(1, round(block_bytes / record_bytes))
 
 
 class RequestReader(Reader):
-    """Downloads each record with a request of its own. `mean_size` is that of a record."""
+    """Downloads each record with its own request. `mean_size` is a record's mean size in bytes."""
 
     waits = True
 
@@ -107,7 +107,7 @@ class RequestReader(Reader):
     def read(self, record: int) -> memoryview:
         download = self._request(record)
         if download.exception():
-            self._request.cache_clear()  # A later call may find the store back.
+            self._request.cache_clear()  # So that a later call tries the download again.
         return checked_content(self._index, record, download.result()[0])
 
 
@@ -120,14 +120,14 @@ class _BlockUses(NamedTuple):
 
 
 class BlockReader(Reader):
-    """Downloads each block before its first use in a pass, and holds it until its last.
+    """Prefetches blocks of consecutive records, and holds each until its last use in a pass.
 
     Args:
         index: The index of the records.
         records: The numbers of the records in the set, in rising order.
         plan: The order in which they will be read.
         block_size: How many records a block has.
-        keep: Whether to hold every block for good.
+        keep: Whether to keep every downloaded block in memory, and never drop one.
     """
 
     def __init__(
@@ -146,9 +146,9 @@ class BlockReader(Reader):
         self._uses_in_pass = functools.lru_cache(maxsize=2)(find_uses)
 
     def read(self, record: int) -> memoryview:
-        place_in_set = int(self._records.searchsorted(record))
-        block, place_in_block = divmod(place_in_set, self._block_size)
-        framed = self._fetch(block).result()[place_in_block]
+        position_in_set = int(self._records.searchsorted(record))
+        block, position_in_block = divmod(position_in_set, self._block_size)
+        framed = self._fetch(block).result()[position_in_block]
         return checked_content(self._index, record, framed)
 
     def expect(self, number: int, ahead: int) -> None:
@@ -226,14 +226,14 @@ def _download(index: Index, records: np.ndarray) -> list[memoryview]:
     gaps = starts[1:] - stops[:-1]
     ends_request = (np.diff(files) != 0) | (gaps > _LONGEST_GAP)
     framed = []
-    for places in np.split(np.arange(len(records)), np.flatnonzero(ends_request) + 1):
-        url = index.plain_path(int(files[places[0]]))
-        framed += _download_ranges(url, starts[places], stops[places])
+    for positions in np.split(np.arange(len(records)), np.flatnonzero(ends_request) + 1):
+        url = index.plain_path(int(files[positions[0]]))
+        framed += _download_ranges(url, starts[positions], stops[positions])
     return framed
 
 
 def _download_ranges(url: str, starts: np.ndarray, stops: np.ndarray) -> list[memoryview]:
-    """Downloads rising ranges of one object with a single request, which also covers the gaps."""
+    """Returns ascending byte ranges of one object, downloaded in one request that spans them."""
     first = int(starts[0])
     data = memoryview(storage.read(url, first, int(stops[-1])))
     parts = [data[start - first : stop - first] for start, stop in zip(starts, stops)]

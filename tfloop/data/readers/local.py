@@ -18,16 +18,16 @@ from tfloop.errors import RunError
 
 # A read is slow if it takes longer than memory could: this, and a nanosecond for each byte.
 _SLOW_NANOSECONDS = 300_000
-# So many reads decide whether reads wait: few if they all agree, and otherwise many.
+# How many timed reads decide `waits`: few if all are slow or all are fast, and otherwise many.
 _FEW_READS = 64
 _MANY_READS = 1024
-# A reader keeps at most one in so many of the files open that the process may have, up to a limit.
+# A reader keeps at most 1/16 of the process's limit of files open, and never more than 4096.
 _OPEN_FILES_SHARE = 16
 _MOST_OPEN_FILES = 4096
 
 
 class KeepingReader(Reader):
-    """Keeps all that another reader has read of a small set of records, in one array.
+    """Caches in memory, in one array, each record of a small set that another reader has read.
 
     Args:
         reader: The reader from which each record comes the first time.
@@ -49,37 +49,37 @@ class KeepingReader(Reader):
 
     def read(self, record: int) -> memoryview:
         if record not in self._views:
-            place = self._records.searchsorted(record)
-            view = self._memory.data[self._bounds[place] : self._bounds[place + 1]]
+            position = self._records.searchsorted(record)
+            view = self._memory.data[self._bounds[position] : self._bounds[position + 1]]
             view[:] = self._reader.read(record)
             self._views[record] = view
-            self._is_kept[place] = True
+            self._is_kept[position] = True
             self._has_read_lately = True
         return self._views[record]
 
     def gather(self, records: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
-        """Copies `size` bytes from each record's start on, into an array [records, size].
+        """Returns an array [records, size] with `size` bytes of each record, from its `starts` on.
 
-        Once the records are kept, that takes no Python loop. Bytes outside a record are junk.
+        Once the records are cached, that takes no Python loop. Bytes outside a record are junk.
         """
-        places = self._records.searchsorted(records)
-        missing = records[~self._is_kept[places]].tolist()
-        self.share_out(self._keep, missing)
-        return sliding_window_view(self._memory, size)[self._bounds[places] + starts]
+        positions = self._records.searchsorted(records)
+        missing = records[~self._is_kept[positions]].tolist()
+        self.share_out(self._load_into_cache, missing)
+        return sliding_window_view(self._memory, size)[self._bounds[positions] + starts]
 
     def share_out(self, work: Callable[[Sequence[Item]], object], items: Sequence[Item]) -> None:
-        # Reads wait only while some still go to the other reader.
+        # Reads can block on I/O only while some still miss the cache.
         self.waits = self._reader.waits and self._has_read_lately
         self._has_read_lately = False
         super().share_out(work, items)
 
-    def _keep(self, records: Sequence[int]) -> None:
+    def _load_into_cache(self, records: Sequence[int]) -> None:
         for record in records:
             self.read(record)
 
 
 class _OpenFile:
-    """An open file of an index, which is closed when the last thread lets go of it."""
+    """An open descriptor of an indexed file, closed when this object is garbage-collected."""
 
     def __init__(self, index: Index, file: int) -> None:
         self._is_unpacked_copy = file in index.compressed
@@ -93,7 +93,7 @@ class _OpenFile:
         return self._is_unpacked_copy or version == self._indexed_version
 
     def read_into(self, views: list[memoryview], offsets: list[int]) -> int:
-        """Fills each view from its offset in the file on. Returns how many bytes that gave."""
+        """Fills each view from its offset in the file on. Returns the total of bytes read."""
         # With `map`, no Python code runs between the reads. `preadv` takes a sequence of buffers.
         single_buffers = zip(views)
         return sum(map(os.preadv, itertools.repeat(self.descriptor), single_buffers, offsets))
@@ -107,7 +107,7 @@ class _OpenFile:
 class FileReader(Reader):
     """Reads from a mounted file system. It keeps files open, and reads just the wanted bytes.
 
-    It times its reads, to learn whether they wait for a disk or a network.
+    It times its reads, and sets `waits` if they block on a disk or a network.
     """
 
     def __init__(self, index: Index) -> None:
@@ -148,13 +148,13 @@ class FileReader(Reader):
         # In the order of their numbers, the records of each file follow each other.
         order = np.argsort(records)
         records = records[order]
-        views = [views[place] for place in order.tolist()]
+        views = [views[position] for position in order.tolist()]
         offsets = (self._offsets[records] + HEADER + starts[order]).tolist()
         files = self._files[records].tolist()
 
-        def read_file_by_file(places: Sequence[int]) -> None:
-            first = places[0]
-            end = places[-1] + 1
+        def read_file_by_file(positions: Sequence[int]) -> None:
+            first = positions[0]
+            end = positions[-1] + 1
             while first < end:
                 stop = bisect.bisect_right(files, files[first], first, end)
                 self._read_from_one_file(
@@ -167,10 +167,10 @@ class FileReader(Reader):
     def _read_from_one_file(
         self, records: list[int] | np.ndarray, views: list[memoryview], offsets: list[int]
     ) -> None:
-        """Fills a view with a part of each of some records of one file, from its offset there.
+        """Fills each view from its offset in the one file that holds all these records.
 
-        Parts have no checksum. So if the file has been touched since it was indexed, it is opened
-        and read again, and the records' footers must still be the same.
+        A part of a record cannot be checksummed. So if the file's size or times have changed since
+        indexing, it is reopened and read again, and RunError is raised if a footer has changed.
         """
         file = int(self._files[records[0]])
         wanted_bytes = sum(map(len, views))
@@ -190,29 +190,29 @@ class FileReader(Reader):
             raise self._index.changed_error(records[0])
 
     def _check_footer(self, opened: _OpenFile, record: int) -> None:
-        """Raises RunError unless the file still has the record's checksum in its place."""
+        """Raises RunError unless the record's footer still holds the checksum in the index."""
         footer_offset = int(self._offsets[record] + self._sizes[record]) + HEADER
         footer = os.pread(opened.descriptor, FOOTER, footer_offset)
         if not matches_index(self._index, record, footer):
             raise self._index.changed_error(record)
 
     def _time_reads(self, reads: int, size: int, began: int) -> None:
-        """Counts reads that have just ended, and now and then decides whether reads wait.
+        """Records how long some reads took, and updates `waits` once enough have been timed.
 
-        They wait if over a third of them are slow.
+        `waits` becomes true if over a third of them were slower than a read from memory can be.
 
         Args:
-            reads: How many there were.
+            reads: How many reads have just ended.
             size: How many bytes they read in all.
-            began: When the first began, in nanoseconds.
+            began: `time.perf_counter_ns()` before the first of them.
         """
         nanoseconds = time.perf_counter_ns() - began
         self._timed_reads += reads
         if nanoseconds > reads * _SLOW_NANOSECONDS + size:
             self._slow_reads += reads
-        # A thread that loses its core makes some reads slow too, so few count only if all agree.
-        all_agree = self._slow_reads in (0, self._timed_reads)
-        enough = _FEW_READS if all_agree else _MANY_READS
+        # A preempted thread makes some reads slow too, so mixed timings need a larger sample.
+        all_slow_or_all_fast = self._slow_reads in (0, self._timed_reads)
+        enough = _FEW_READS if all_slow_or_all_fast else _MANY_READS
         if self._timed_reads >= enough:
             self.waits = 3 * self._slow_reads > self._timed_reads
             self._timed_reads = 0

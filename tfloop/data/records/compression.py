@@ -29,7 +29,7 @@ class Unpacked(NamedTuple):
 
 
 def detect(first_bytes: bytes) -> str | None:
-    """Returns "gzip" or "zlib" if a file that begins so is compressed, and else None."""
+    """Returns "gzip" or "zlib" if a file's first bytes show that compression, and else None."""
     # A record's length may happen to look like the start of a compressed stream.
     if len(first_bytes) < 2 or framing.is_header(first_bytes[:HEADER]):
         return None
@@ -53,7 +53,7 @@ def unpack(
 
     Args:
         version: The compressed file's version.
-        compression: What `detect` said of it.
+        compression: "gzip" or "zlib".
         pieces: Its bytes, which are read only if they are needed.
         max_record_bytes: The copy ends at the first record that is longer.
     """
@@ -79,7 +79,8 @@ def _copy_records(
 ) -> str:
     """Decompresses records into `target`. Returns what is wrong with the stream, or "".
 
-    It stops after a header that is corrupt or over the limit, since that is refused anyway.
+    It stops after a header that is corrupt or states more than `max_record_bytes`, since reading
+    the copy will report that as damage anyway.
     """
     source = _decompressed(pieces, compression)
     try:
@@ -103,7 +104,7 @@ def _decompressed(pieces: Iterator[bytes], compression: str) -> io.BufferedIOBas
 
 
 class _PiecesFile(io.RawIOBase):
-    """A readable file over bytes that come in pieces."""
+    """A readable file object over an iterator of byte strings."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces

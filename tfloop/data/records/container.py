@@ -18,7 +18,7 @@ _SIGNATURE_BYTES = 64  # So many of a file's first bytes tell what kind of file 
 
 
 class Damage(NamedTuple):
-    """A place in a file where no usable record is, and the reason."""
+    """A file and a byte offset at which there is no usable record, and the reason."""
 
     path: str
     offset: int
@@ -54,7 +54,7 @@ class RecordFile:
         version: Its version, which gives its size.
         max_record_bytes: A longer record counts as damage.
         chunk_bytes: How much is read at a time, unless a record is longer.
-        on_unpacked: Is called with each further number of compressed bytes that are unpacked.
+        on_unpacked: A progress callback. It gets the size of each compressed piece that is read.
 
     Attributes:
         compression: "gzip", "zlib" or None.
@@ -87,7 +87,7 @@ class RecordFile:
             self._first_bytes = self._read(0, chunk_bytes)
 
     def __iter__(self) -> Iterator[Chunk | Damage]:
-        """Yields the records whose checksums hold, and what is wrong elsewhere, in file order."""
+        """Yields, in file order, a `Chunk` for each run of intact records and each `Damage`."""
         data = self._first_bytes
         self._first_bytes = b""  # So that its memory is freed when the next chunk is read.
         data_offset = 0  # Where `data` begins in the file.
@@ -109,7 +109,7 @@ class RecordFile:
                 data_offset = offset
                 data = self._read(offset, next_read)
                 continue
-            yield Damage(self.path, offset, self._problem(header, offset))
+            yield Damage(self.path, offset, self._describe_problem(header, offset))
             if not self._can_step_over(header, offset):
                 return
             offset += _framed_size(header)
@@ -154,7 +154,7 @@ class RecordFile:
         return Chunk(data, data_offset, bounds[:-1] + HEADER, sizes)
 
     def _size_of_next_read(self, header: bytes, offset: int, read_up_to: int) -> int:
-        """Returns how much to read from `offset` to judge the record there, or 0 if it is damaged.
+        """Returns how many bytes to read at `offset` to check the record, or 0 if it is damaged.
 
         Args:
             header: As much of the record's header as has been read.
@@ -174,7 +174,7 @@ class RecordFile:
         """Tells whether the header at `offset` is sound, and its record ends within the file."""
         return framing.is_header(header) and offset + _framed_size(header) <= self._size
 
-    def _problem(self, header: bytes, offset: int) -> str:
+    def _describe_problem(self, header: bytes, offset: int) -> str:
         """Says what is wrong with the damaged record that begins at `offset` with this header."""
         if offset == 0 and not framing.is_header(header):
             return IS_AUDIO if sound.is_encoded(self._signature) else "not a TFRecord file"

@@ -25,7 +25,7 @@ _LENGTH = struct.Struct("<Q")
 _CRC32C_POLYNOMIAL = 0x82F63B78
 _CRC_MASK_DELTA = 0xA282EAD8
 _32_BITS = 0xFFFFFFFF
-# Threads that each give up the interpreter's lock for every small record only hinder each other.
+# Threads that each release the GIL for every small record only slow each other down.
 _small_records_lock = threading.Lock()
 
 
@@ -43,8 +43,8 @@ def is_header(header: bytes) -> bool:
 def record_edges(data: bytes, start: int, max_record_bytes: int) -> list[int]:
     """Follows the records' stated lengths through `data`, without testing any checksum.
 
-    Returns `start`, and then where each record ends. It stops before a record that is over the
-    limit or does not lie whole in `data`.
+    Returns a list of offsets in `data`: `start`, and then the end of each record. It stops before
+    a record that is longer than `max_record_bytes` or does not lie whole in `data`.
     """
     # The loop runs for every record, so it uses only local names.
     unpack_length = _LENGTH.unpack_from
@@ -65,11 +65,11 @@ def count_intact(data: bytes | memoryview, count: int) -> int:
     """Counts how many of the `count` records in `data` pass their checksums before one fails."""
     if not count:
         return 0
-    turn: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    lock: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
     if len(data) < SMALL_RECORD * count:
-        turn = _small_records_lock
+        lock = _small_records_lock
     intact = 0
-    with memory_file(data) as file, turn, contextlib.suppress(tf.errors.DataLossError):
+    with memory_file(data) as file, lock, contextlib.suppress(tf.errors.DataLossError):
         for _ in RecordIterator(f"/dev/fd/{file.fileno()}", ""):
             intact += 1
     return intact
@@ -101,7 +101,7 @@ _CRC32C_TABLE = [_crc_of_byte(byte) for byte in range(256)]
 
 
 def _masked_crc32c(data: bytes) -> int:
-    """Returns the checksum of a few bytes as TFRecords store it: CRC-32C, rotated and shifted."""
+    """Returns TFRecord's masked checksum of a few bytes: CRC-32C, rotated, plus a constant."""
     crc = _32_BITS
     for byte in data:
         crc = _CRC32C_TABLE[(crc ^ byte) & 0xFF] ^ (crc >> 8)

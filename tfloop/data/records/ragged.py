@@ -9,7 +9,7 @@ def list_starts(counts: np.ndarray) -> np.ndarray:
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray, step: int = 1) -> np.ndarray:
-    """Counts up from each start, and joins the runs: [10, 20] and [2, 1] give [10, 11, 20].
+    """Concatenates ranges: starts [10, 20] and counts [2, 1] give [10, 11, 20].
 
     Args:
         starts: The first number of each run.
@@ -24,6 +24,6 @@ def ranges(starts: np.ndarray, counts: np.ndarray, step: int = 1) -> np.ndarray:
 def value_at_each_byte(data: bytes, dtype: np.dtype) -> np.ndarray:
     """Returns a view of `data` whose element n is the value that begins at byte n.
 
-    Indexing it gathers values from any places, aligned or not.
+    Indexing it gathers values from any byte offsets, aligned or not.
     """
     return np.ndarray(len(data) - dtype.itemsize + 1, dtype, buffer=data, strides=1)

@@ -81,9 +81,9 @@ class Schema:
 
     @functools.cached_property
     def dtype(self) -> np.dtype:
-        """The type of the stored values. For audio files it is that of 16-bit WAV.
+        """The NumPy type of the stored audio values. For encoded audio files it is int16.
 
-        That is the only kind of file whose samples can be read where they lie.
+        16-bit WAV is the only kind of audio file whose samples can be read without decoding.
         """
         return np.dtype(_DTYPES.get(self.audio_format, self.audio_format))
 
@@ -113,7 +113,7 @@ class Schema:
         return samples
 
     def resampled(self, clip: np.ndarray, rate: int) -> np.ndarray:
-        """Resamples a clip from `rate` to `sample_rate`. If either is unknown (0), it stays."""
+        """Resamples a clip from `rate` to `sample_rate`, unless either is unknown (0 or None)."""
         if rate and self.sample_rate:
             return sound.resample(clip, rate, self.sample_rate)
         return clip
@@ -131,7 +131,7 @@ class Schema:
         return np.maximum(1, np.round(exact)).astype(np.int64)
 
     def summarize(self, example: tf.train.SequenceExample) -> AudioSummary:
-        """Measures a record's audio. Raises InputError if `clip` could not decode it."""
+        """Returns the length, rate, CRC and peak of a record's audio. Raises InputError if bad."""
         self._check_list_type(example)
         if self.audio_format == "encoded":
             data = self.stored_bytes(example)
@@ -153,7 +153,7 @@ class Schema:
         return b"".join(parts)
 
     def _summarize_numbers(self, example: tf.train.SequenceExample) -> AudioSummary:
-        """Does the work of `summarize` for audio that is stored as numbers, and not as a file."""
+        """Returns the length, rate, CRC and peak of audio that is stored as numbers, not a file."""
         values = self._stored_numbers(example)
         rate = self._stated_rate(example)
         frames = len(values)
@@ -171,7 +171,7 @@ class Schema:
         return AudioSummary(frames, rate, zlib.crc32(values.view(np.uint8).data), peak)
 
     def _check_list_type(self, example: tf.train.SequenceExample) -> None:
-        """Refuses a record whose audio is in another type of list than this schema's."""
+        """Raises InputError if a record's audio has another type than `list_type`."""
         features = self._audio_features(example)
         if not features:
             return

@@ -1,4 +1,4 @@
-"""Infers a schema from a sample of the records. Where a guess is unsafe, it asks for a flag."""
+"""Infers a schema from a sample of the records. An unsafe guess raises InputError instead."""
 
 import collections
 import dataclasses
@@ -34,7 +34,7 @@ _ID_NAMES = (
 )
 _RATE_NAME = re.compile(r"(.*[/_])?(sampl(e|ing)_?rate|sr)|rate", re.I)
 
-# A feature with more values or bytes than this is no name and no setting.
+# A feature with more values or bytes than this is too large to be an id or other metadata.
 _SMALL_FEATURE = 64
 # AudioSet publishes its embeddings under this name, as one frame of bytes for each second.
 _AUDIOSET_KEY = "audio_embedding"
@@ -64,7 +64,7 @@ class Feature:
     first: Any = None
 
     def observe(self, frames: Sequence[tf.train.Feature]) -> None:
-        """Takes in the feature's frames in one more record."""
+        """Updates this summary with one more record. A plain feature is passed as one frame."""
         sizes = [_size(frame) for frame in frames]
         self.sizes.append(sum(sizes))
         if self.first is None and sizes and sizes[0]:
@@ -81,7 +81,7 @@ class Survey(NamedTuple):
 
 
 def survey(sample: Iterable[tuple[str, bytes]]) -> Survey:
-    """Parses sampled records, and describes their features. Each comes after its place in words."""
+    """Parses records, and describes their features. `sample` has (location for errors, bytes)."""
     features: dict[str, Feature] = {}
     examples = []
     for where, record in sample:
@@ -104,8 +104,8 @@ def infer(sample: Iterable[tuple[str, bytes]], settings: SchemaSettings, labelle
     """Returns the schema of some records. What the settings leave open is inferred from them.
 
     Args:
-        sample: Some records, each after its place in words.
-        settings: What the user has stated.
+        sample: Pairs of a record's location, as text for error messages, and its bytes.
+        settings: The user's flags, such as --audio_key, which override any guess.
         labelled: Whether to look for labels if the settings name none.
     """
     features, examples = survey(sample)
@@ -163,7 +163,7 @@ def _guess_rate_key(features: dict[str, Feature]) -> str | None:
 
 
 def _guess_audio_key(features: dict[str, Feature], taken: set[str | None]) -> str:
-    """Picks the audio among the features that are not `taken`: by size, and then by name."""
+    """Guesses the audio feature's name among those not `taken`: by size, and then by name."""
     large = []
     several_numbers = []
     for key, feature in features.items():
@@ -187,7 +187,10 @@ def _guess_label_key(features: dict[str, Feature], taken: set[str | None]) -> st
 def _only_candidate(
     candidates: list[str], features: dict[str, Feature], content: str, flag: str
 ) -> str:
-    """Returns the one feature that may hold some content. With none or several, it asks."""
+    """Returns the only candidate. With none or several, raises an InputError that names `flag`.
+
+    `content` says in the message what was looked for, such as "the audio".
+    """
     if len(candidates) == 1:
         return candidates[0]
     choices = ", ".join(candidates or list(features)) or "(the records have no features)"
@@ -197,7 +200,7 @@ def _only_candidate(
 
 
 def _audio_format(key: str, audio: Feature, settings: SchemaSettings) -> str:
-    """Returns the `Schema.audio_format` of the audio's feature."""
+    """Returns how the audio is stored, such as "encoded". Raises InputError if that is unclear."""
     if not audio.type:
         raise InputError(f"The feature {key!r} is empty in the first records. Check --audio_key.")
     if audio.type != "bytes_list":
@@ -228,7 +231,10 @@ def _could_be_floats(data: bytes) -> bool:
 
 
 def _feature_shape(schema: Schema, audio: Feature, settings: SchemaSettings) -> Sequence[int]:
-    """Returns the shape of stored features, as `--feature_shape` gives it; () for waveforms."""
+    """Returns the shape of stored spectrograms or embeddings, or () if the audio is a waveform.
+
+    It is --feature_shape if that is given, and else the width of a feature list's frames.
+    """
     if settings.feature_shape:
         if schema.audio_format == "encoded":
             raise InputError(f"--feature_shape is for features, but {schema.audio_key!r} is audio.")
@@ -246,7 +252,7 @@ def _feature_shape(schema: Schema, audio: Feature, settings: SchemaSettings) -> 
 
 
 def _refuse_tensor_of_several_axes(key: str, serialized: bytes) -> None:
-    """Asks for `--feature_shape` if a tensor is no waveform, since any axis could be time."""
+    """Raises InputError if a tensor has several axes longer than 1, since any could be time."""
     tensor = schemas.parse_tensor(serialized)
     if tensor is None:
         return
@@ -256,7 +262,10 @@ def _refuse_tensor_of_several_axes(key: str, serialized: bytes) -> None:
 
 
 def _as_stored_features(schema: Schema, shape: Sequence[int], settings: SchemaSettings) -> Schema:
-    """Turns a schema into one of embeddings (a shape of one size) or of spectrograms (of two)."""
+    """Returns the schema changed to embeddings if `shape` has one size, or spectrograms if two.
+
+    Raises InputError if the shape is invalid, or if it is unclear which axis is time.
+    """
     has_bad_size = any(size < 1 and size != _TIME_AXIS for size in shape)
     if len(shape) > 2 or max(shape) < 1 or has_bad_size:
         raise InputError("--feature_shape takes one size, or two of which one may be -1: 96,-1.")

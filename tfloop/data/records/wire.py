@@ -1,7 +1,7 @@
 """Finds the features of many serialized examples at once, by reading protobuf's encoding in NumPy.
 
 Unlike protobuf's parser this tells where a value lies, copies no audio, and mostly runs without
-the interpreter's lock. It knows the usual encoding only; for any other it raises `NeedsParser`.
+the GIL. It knows the usual encoding only; for any other it raises `NeedsParser`.
 
 A message is a run of fields. Each field that matters here is a tag of one byte, a length, and that
 many bytes of content. A length is a *varint*: seven bits a byte from the lowest up, with the high
@@ -43,7 +43,7 @@ _LONGEST_INTEGER = 10
 
 
 class NeedsParser(Exception):
-    """The records need protobuf's own parser, or hold a fault that it will name."""
+    """The records are encoded unusually or are faulty, so protobuf's own parser must read them."""
 
 
 def require(condition: ArrayLike) -> None:
@@ -53,7 +53,7 @@ def require(condition: ArrayLike) -> None:
 
 
 class Spans(NamedTuple):
-    """Ranges of bytes in a buffer, in rising order. Each is the content of one field.
+    """Ascending byte ranges in a buffer. Each is the content of one protobuf field.
 
     Attributes:
         start: Where each range begins.
@@ -72,7 +72,7 @@ class Spans(NamedTuple):
         return self.stop - self.start
 
     def select(self, selection: np.ndarray) -> "Spans":
-        """Returns the ranges that a mask or an array of places picks."""
+        """Returns the ranges that a boolean mask or an array of indices picks."""
         return Spans(
             self.start[selection], self.stop[selection], self.record[selection], self.tag[selection]
         )
@@ -126,10 +126,11 @@ class Examples:
         return features
 
     def values(self, features: Spans) -> tuple[str, Spans]:
-        """Finds the values in some features: each string, or each packed list of numbers.
+        """Finds the byte range of each string, or each packed list of numbers, in some features.
 
         Returns:
-            The type of list that all the features share, or "" if all are empty; and the values.
+            The list type that all the features share, such as "float_list", or "" if all are
+            empty; and the byte ranges.
         """
         lists = self.fields(features)
         require(len(lists.start) == np.count_nonzero(features.sizes))
@@ -144,9 +145,10 @@ class Examples:
         return LIST_TYPES[tag], values
 
     def frames(self, feature_lists: Spans) -> Spans:
-        """Finds every frame's feature in some feature lists.
+        """Returns the byte range of each `Feature` (one frame) in some `FeatureList` messages.
 
-        The frames of one list must be equally long. The first then tells where all others lie.
+        The first frame's size tells where all others lie, so it raises `NeedsParser` unless the
+        frames of each list are equally long.
         """
         require(feature_lists.sizes > 0)
         first_start, first_size = self._read_lengths(feature_lists.start + 1)
@@ -155,9 +157,9 @@ class Examples:
         require(leftover == 0)
 
         # From here on, each array has a value for each frame.
-        place_in_list = ragged.ranges(np.zeros_like(counts), counts)
+        index_in_list = ragged.ranges(np.zeros_like(counts), counts)
         stride = np.repeat(strides, counts)
-        tag_at = np.repeat(feature_lists.start, counts) + place_in_list * stride
+        tag_at = np.repeat(feature_lists.start, counts) + index_in_list * stride
         tag = self._bytes[tag_at]
         start, size = self._read_lengths(tag_at + 1)
         stop = start + size
@@ -165,7 +167,7 @@ class Examples:
         return Spans(start, stop, np.repeat(feature_lists.record, counts), tag)
 
     def numbers(self, list_type: str, values: Spans) -> tuple[np.ndarray, np.ndarray]:
-        """Unpacks lists of numbers. Returns them end to end, and how many each record has."""
+        """Decodes packed float or int64 lists. Returns all numbers, and each record's count."""
         packed = np.frombuffer(b"".join(self.strings(values)), np.uint8)
         if list_type == "float_list":
             require(values.sizes % 4 == 0)
@@ -192,9 +194,11 @@ class Examples:
         return sliding_window_view(self._bytes, size)[starts]
 
     def fields(self, messages: Spans, skip: int = 0) -> Spans:
-        """Finds all fields of some messages, after passing over the first `skip` bytes of each.
+        """Returns the byte range of each protobuf field in some messages.
 
-        Each round of the loop reads the next field of every message that has one left.
+        The first `skip` bytes of each message are passed over. Each round of the loop reads the
+        next field of every message that has one left. A field without a length, or with a longer
+        tag than one byte, raises `NeedsParser`.
         """
         position = messages.start + skip
         stop = messages.stop
@@ -218,7 +222,7 @@ class Examples:
         return _merged(rounds)
 
     def _read_map(self, maps: Spans) -> _Map:
-        """Finds the entries of some maps. Each must have exactly one name and one value."""
+        """Finds the names and values in protobuf maps. Raises `NeedsParser` unless they pair up."""
         entries = self.fields(maps)
         parts = self.fields(entries)
         require(entries.tag == FIELD_1)

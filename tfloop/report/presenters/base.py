@@ -17,7 +17,7 @@ class Presenter(abc.ABC):
     The methods get the module `report.plots` as `plots`, since it needs matplotlib.
 
     Attributes:
-        means: What the page calls the overall metrics, which are means over the labels' columns.
+        means: The page's term for the metrics' averages over classes, such as "Macro means".
     """
 
     means: str

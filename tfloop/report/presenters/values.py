@@ -57,14 +57,14 @@ def _largest_errors(evaluation: Evaluation, outputs: Sequence[Output]) -> Html:
     for row, output in zip(evaluation.per_class, outputs):
         clips = np.flatnonzero(output.known)
         sizes = np.abs(output.predicted - output.truth) / (row["rmse"] or 1)
-        for place in np.argsort(-sizes)[:LISTED_ROWS]:
+        for index in np.argsort(-sizes)[:LISTED_ROWS]:
             cells = [
-                evaluation.scores.ids[clips[place]],
+                evaluation.scores.ids[clips[index]],
                 row["class"],
-                number(output.truth[place]),
-                number(output.predicted[place]),
+                number(output.truth[index]),
+                number(output.predicted[index]),
             ]
-            errors.append(_Error(sizes[place], cells))
+            errors.append(_Error(sizes[index], cells))
     errors.sort(key=lambda error: -error.size)
     rows = [error.cells for error in errors[:LISTED_ROWS]]
     table = markup.table(["Clip", "Output", "True", "Predicted"], rows, text_columns=2)
