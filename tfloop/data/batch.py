@@ -17,7 +17,7 @@ Values: TypeAlias = Any
 
 
 class Batch(NamedTuple):
-    """Rows of examples or, when `last` is given, rows of windows that are to be pooled by clip.
+    """A batch. Each row is an example or, if `last` is set, a window to be pooled with its clip's.
 
     The same class holds arrays on the host, tensors in a graph, and the specs of both.
 
@@ -28,14 +28,15 @@ class Batch(NamedTuple):
         draws: `DRAWS` uniform random numbers for each row, which follow from the seed and the
             example's position in the run.
         plans: Until the transforms are applied: their random choices for each row, side by side.
-            They travel as one array, since every array takes time on the way to the devices.
+            They are one array, since each further array costs a transfer to the devices.
         scale: While the transforms are applied: the factor by which `x` has yet to be multiplied.
             It is one number for all rows, or a tensor with one for each.
         clip: The number of the clip that each window is from.
         last: Whether each window is the last of its clip. A row of padding never is.
         total: The number of rows in the global batch, where these rows are one worker's share.
-        first: On a replica: the place of its first row in the global batch.
-        real: On one of several replicas: false if its one row is only a stand-in.
+        first: On a replica: the index of its first row in the global batch.
+        real: On one of several replicas: false if it has no example, and its one row is a dummy
+            that counts in no loss or metric.
     """
 
     x: Nested
@@ -81,7 +82,7 @@ _current = _Current()
 
 @contextlib.contextmanager
 def as_current_batch(batch: Batch) -> Iterator[None]:
-    """Lets layers see which examples they work on, while the forward pass is traced."""
+    """Makes `current_batch` return `batch` inside the `with` block, so that layers can read it."""
     _current.batch = batch
     try:
         yield

@@ -21,7 +21,7 @@ from tfloop.errors import InputError
 from tfloop.storage import FileVersion, atomic
 from tfloop.util.lock import locked
 
-# Raise this when what is cached changes.
+# Increment this when what is cached changes.
 VERSION = 5
 # A partial file that is younger may still be written to, from another node.
 _ABANDONED_SECONDS = 3600
@@ -73,21 +73,22 @@ def entry(versions: Sequence[FileVersion], recipe: Any, suffix: str) -> Path:
     key = hashlib.sha256(description.encode()).hexdigest()[:_KEY_LENGTH]
     path = directory() / f"{key}{suffix}"
     _in_use.add(key)
-    with contextlib.suppress(OSError):  # The lock's time is that of the entry's last use.
+    with contextlib.suppress(OSError):  # The lock file's mtime records the entry's last use.
         os.utime(path.with_suffix(".lock"))
     return path
 
 
 def locking(path: Path, *, wait: bool = True) -> contextlib.AbstractContextManager[bool]:
-    """Lets one process at a time make an entry. Without `wait`, others get a BlockingIOError.
+    """Returns a context manager that holds a cache entry's lock, so that one process makes it.
 
-    That only saves work: a lock may hold on one node alone, so anyone writes entries whole.
+    Without `wait`, entering it raises BlockingIOError if the lock is taken. The lock only saves
+    work: it may not reach other nodes, so entries must still be written atomically.
     """
     return locked(path.with_suffix(".lock"), wait=wait)
 
 
 def trim() -> None:
-    """Deletes the entries that were used longest ago, until the rest fit within `limit`.
+    """Deletes the least recently used cache entries, until the rest fit in TFLOOP_CACHE_GB.
 
     The entries that this process uses stay in any case.
     """

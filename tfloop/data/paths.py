@@ -17,12 +17,12 @@ from tfloop.util.pools import Pool
 _NOT_RECORDS = (".txt", ".csv", ".tsv", ".json", ".cfg", ".md", ".yaml", ".index", "_SUCCESS")
 _PARALLEL_REQUESTS = 16
 
-# One pattern, several in one text with commas between them, or a list.
+# One pattern, several in one comma-separated string, or a list.
 Patterns = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 class _Match(NamedTuple):
-    """A file or a folder that a pattern names. A folder comes with all the files below it."""
+    """A path that a pattern matches, with all files below it if it is a folder, else with None."""
 
     path: str
     files_inside: list[str] | None = None
@@ -40,7 +40,8 @@ def natural_key(text: str) -> tuple[list[object], str]:
 def records_among(names: Sequence[str]) -> list[str]:
     """Picks the TFRecords among a folder's files.
 
-    Those are the files with "tfrec" in their names or, if there are none, all but the documents.
+    Those are the files with "tfrec" in their names or, if there are none, all files. Names that
+    end in ".txt", ".csv", ".json" and the like are left out in both cases.
     """
     candidates = [name for name in names if not name.endswith(_NOT_RECORDS)]
     named_as_records = [name for name in candidates if "tfrec" in os.path.basename(name).lower()]
@@ -62,9 +63,9 @@ def expand(
     Raises:
         InputError: If a pattern names no file.
     """
-    matches_of = functools.cache(_matches)  # Each look into a bucket is a request.
+    matches_of = functools.cache(_matches)  # Each lookup in a bucket is a request.
     files_by_absolute_path: dict[str, str] = {}
-    for pattern in _separate(patterns, matches_of):
+    for pattern in _split_patterns(patterns, matches_of):
         matches = matches_of(pattern)
         files = []
         for match in matches:
@@ -81,8 +82,8 @@ def expand(
     return list(files_by_absolute_path.values())
 
 
-def _separate(patterns: Patterns, matches_of: Callable[[str], list[_Match]]) -> list[str]:
-    """Returns single patterns. A comma separates them, unless it is part of a name that exists."""
+def _split_patterns(patterns: Patterns, matches_of: Callable[[str], list[_Match]]) -> list[str]:
+    """Returns a list of single patterns. Commas separate them, except within an existing name."""
     if isinstance(patterns, str | os.PathLike):
         text = os.fspath(patterns)
         if matches_of(text):
@@ -102,6 +103,7 @@ def _separate(patterns: Patterns, matches_of: Callable[[str], list[_Match]]) -> 
 
 
 def _why_no_files(pattern: str, matches: list[_Match]) -> str:
+    """Returns the error message for a pattern that matched nothing, or only unsuitable folders."""
     cause = "holds no such files" if matches else "matches no file"
     message = f"{pattern} {cause}."
     if not os.path.isabs(pattern) and not storage.is_url(pattern):
@@ -110,7 +112,7 @@ def _why_no_files(pattern: str, matches: list[_Match]) -> str:
 
 
 def prepared_config(patterns: Iterable[str]) -> str | None:
-    """Returns the data.cfg of the first pattern that is a folder written by `prepare`, or None."""
+    """Returns the path of data.cfg in the first of these folders that `prepare` wrote, or None."""
     for pattern in patterns:
         config = os.path.join(pattern, "data.cfg")
         if storage.is_file(config):
@@ -119,9 +121,9 @@ def prepared_config(patterns: Iterable[str]) -> str | None:
 
 
 def splits_among(files: Sequence[str]) -> dict[str, list[str]]:
-    """Sorts files by the split that their names or folders speak of. The rest go under "".
+    """Groups files by the split named in their paths: "train", "valid", "test", or "" for none.
 
-    The folders that all the files share are not looked at.
+    The leading folders that all the paths share are ignored.
     """
     full_paths = [_as_absolute_path(file) for file in files]
     shared_folder = os.path.commonpath([os.path.dirname(path) for path in full_paths])
@@ -135,7 +137,7 @@ def splits_among(files: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _as_absolute_path(file: str) -> str:
-    """Spells a path or a URL as an absolute path, so that `os.path` can compare them."""
+    """Converts a path or a URL to an absolute path, so that `os.path.commonpath` accepts it."""
     if storage.is_url(file):
         file = f"/{file}"
     return os.path.abspath(file)
@@ -155,7 +157,7 @@ def _matches(pattern: str) -> list[_Match]:
 
 
 def _matches_in_bucket(pattern: str) -> list[_Match]:
-    """Tries a URL as an object, then as a folder, and last as a glob."""
+    """Returns what a URL matches, trying it as an object, then as a folder, and last as a glob."""
     if storage.is_file(pattern):
         return [_Match(pattern)]
     objects = _objects_below(pattern)
@@ -182,7 +184,10 @@ def _objects_below(folder: str) -> list[str]:
 
 
 def _local_glob(pattern: str) -> list[str]:
-    """Returns the sorted paths that match. What exists is meant literally, even with brackets."""
+    """Returns the sorted local paths that match a glob.
+
+    A leading part that exists on disk is taken literally, even if it has brackets or stars.
+    """
     pattern = os.path.expanduser(pattern)
     if os.path.exists(pattern):
         return [pattern]
@@ -194,6 +199,6 @@ def _local_glob(pattern: str) -> list[str]:
 
 
 def _local_files_below(folder: str) -> list[str]:
-    """Returns the files at any depth, without hidden ones. Stored runs rest on this order."""
+    """Returns the non-hidden files at any depth, sorted. Resuming a run depends on this order."""
     files = folder_walk.walk(folder, each_folder_once=True)
     return sorted(file.path for file in files if not file.hidden)

@@ -1,6 +1,6 @@
 """Which examples are in which batch: a function of the seed and the batch's number alone.
 
-Stored runs rest on every draw in this module.
+Changing any random draw in this module would change the batches of resumed runs.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ _CROP_STREAM = 1
 _BLOCK_ORDER_STREAM = 2
 _NAMED_STREAM = 3
 
-# In a block shuffle, up to so many workers download different blocks.
+# In a block shuffle, up to this many workers download different blocks.
 _MOST_SECTIONS = 8
 
 
@@ -41,7 +41,7 @@ class Placement:
         """Returns the rows that this worker loads of a global batch of `total` rows.
 
         The batch is divided among the replicas as `np.array_split` would. A worker that gets no
-        row loads the first, as a stand-in for its replicas.
+        row loads row 0 as a dummy, so that its replicas have something to run on.
         """
         per_replica, left_over = divmod(total, self.replicas)
         end_replica = self.first + self.local
@@ -53,7 +53,12 @@ class Placement:
 
 
 class BlockShuffle(NamedTuple):
-    """An order for data that is read in blocks of `size` neighbours, `at_once` blocks at a time."""
+    """The sizes of a shuffle that keeps neighbouring records together, to need fewer downloads.
+
+    Attributes:
+        size: The number of consecutive records in a block.
+        at_once: About how many blocks are mixed, and so are in use, at any time.
+    """
 
     size: int
     at_once: int
@@ -67,9 +72,9 @@ class Sampler:
     Args:
         size: The number of examples.
         batch_size: The number of examples in each batch but the last of a pass.
-        seed: Gives each pass its order. Without one, the examples come in input order.
+        seed: The seed of each pass's shuffle, or None to keep the input order.
         weights: If given, each pass draws its examples in proportion to them, with repeats.
-        blocks: If given, the shuffle keeps neighbours close together. `weights` overrule it.
+        blocks: If given, the shuffle keeps neighbours close together. It is ignored with `weights`.
 
     Attributes:
         batches: How many batches a pass has.
@@ -96,7 +101,7 @@ class Sampler:
             draw_order = functools.partial(_random_order, size, seed or 0, weights)
         # Two orders are kept, since prefetching runs into the next pass while this one is read.
         self._order_of_pass = functools.lru_cache(2)(draw_order)
-        self._drawing = threading.Lock()
+        self._order_lock = threading.Lock()
 
     def rows(self, number: int) -> int:
         """Returns the size of the global batch with this number."""
@@ -104,29 +109,31 @@ class Sampler:
         return min(self.batch_size, self.size - start)
 
     def examples(self, number: int) -> np.ndarray:
-        """Returns the numbers of the examples in the global batch with this number."""
-        pass_number, place = divmod(number, self.batches)
-        start = place * self.batch_size
+        """Returns the indices of the examples in the global batch with this number."""
+        pass_number, batch_in_pass = divmod(number, self.batches)
+        start = batch_in_pass * self.batch_size
         stop = min(start + self.batch_size, self.size)
         if self.seed is None:
             return np.arange(start, stop)
-        with self._drawing:  # Or each reading thread would draw the pass for itself.
+        with self._order_lock:  # Otherwise each thread would compute the same order.
             return self._order_of_pass(pass_number)[start:stop]
 
     def crop_random(self, number: int) -> np.random.Generator:
-        """Returns the generator for a batch's crops, which the built-in transforms share."""
-        pass_number, place = divmod(number, self.batches)
-        return np.random.default_rng([self.seed or 0, _CROP_STREAM, pass_number, place])
+        """Returns the random generator for a batch's crops and for its built-in transforms."""
+        pass_number, batch_in_pass = divmod(number, self.batches)
+        return np.random.default_rng([self.seed or 0, _CROP_STREAM, pass_number, batch_in_pass])
 
     def named_random(self, number: int, name: str) -> np.random.Generator:
-        """Returns a generator for a batch that is independent of those with other names."""
-        pass_number, place = divmod(number, self.batches)
+        """Returns a random generator for this batch and name. Each name has a stream of its own."""
+        pass_number, batch_in_pass = divmod(number, self.batches)
         name_code = zlib.crc32(name.encode())
-        return np.random.default_rng([self.seed or 0, _NAMED_STREAM, pass_number, place, name_code])
+        return np.random.default_rng(
+            [self.seed or 0, _NAMED_STREAM, pass_number, batch_in_pass, name_code]
+        )
 
 
 def _random_order(size: int, seed: int, weights: np.ndarray | None, pass_number: int) -> np.ndarray:
-    """Returns the examples of one pass: each of them once, or as often as its weight says."""
+    """Returns the shuffled example indices of one pass. With `weights`, examples may repeat."""
     random = np.random.default_rng([seed, _ORDER_STREAM, pass_number])
     if weights is None:
         return random.permutation(size)
@@ -141,9 +148,9 @@ def _block_order(
 ) -> np.ndarray:
     """Returns the examples of one pass, in an order that needs only a few blocks at a time.
 
-    It shuffles the blocks, and then moves each example to a random place near its block's. Each
-    eighth of a batch's rows is a section with blocks of its own, so that up to eight workers
-    download different ones.
+    It shuffles the blocks, and then moves each example to a random position near its block's. A
+    block is a run of consecutive examples. Each eighth of a batch's rows is a section with blocks
+    of its own, so that up to eight workers download different ones.
     """
     random = np.random.default_rng([seed, _BLOCK_ORDER_STREAM, pass_number])
     block_ranks = random.permutation(divide_up(size, blocks.size))
@@ -152,8 +159,8 @@ def _block_order(
 
     sections = min(_MOST_SECTIONS, batch_size)
     row_in_batch = np.arange(size) % batch_size
-    section_of_place = row_in_batch * sections // batch_size
-    section_ends = np.bincount(section_of_place).cumsum()
+    section_of_position = row_in_batch * sections // batch_size
+    section_ends = np.bincount(section_of_position).cumsum()
     reach = blocks.at_once / sections / 2  # How far an example may move, in blocks.
 
     order = np.empty(size, np.int64)
@@ -162,5 +169,5 @@ def _block_order(
         earliest = np.maximum(ranks - reach, ranks[0])
         latest = np.minimum(ranks + reach, ranks[-1] + 1)
         moved_ranks = random.uniform(earliest, latest)
-        order[section_of_place == section] = examples[np.argsort(moved_ranks)]
+        order[section_of_position == section] = examples[np.argsort(moved_ranks)]
     return order

@@ -12,13 +12,13 @@ from tfloop.errors import InputError
 from tfloop.run_dir.folder import RunFolder
 from tfloop.storage import stored_files
 
-# By default a window holds this percentage of the clips whole, within the limits that follow.
+# The default window is as long as this percentile of the clips' lengths, within the limits below.
 _FITTING_PERCENT = 98
 _SHORTEST_SECONDS = 0.1
 _LONGEST_SECONDS = 4.0
 _MOST_FRAMES = 256
 
-# A stated window is refused if it exceeds both this multiple of the longest clip and this length.
+# --window_seconds is refused if it exceeds both this multiple of the longest clip and this length.
 _MOST_PADDING = 4
 _MOST_PADDED_SECONDS = 60
 
@@ -31,9 +31,11 @@ class DataSpec:
         schema: How the audio is stored.
         classes: How the labels are read, or None if no labels were read.
         window: The length of the model's input, in samples or frames.
-        pooling: How a long clip is scored: the name of a `pooling.Pooling`.
-        skips_nan: Whether `skip_damaged` leaves out clips with NaN. In format 1 it does not.
-        shuffle: The order of training, if the run began on a large set in a bucket.
+        pooling: How the scores of a clip's windows are combined: "mean", "max" or "center".
+        skips_nan: Whether `skip_damaged` leaves out clips with NaN. It is false for runs that were
+            stored in format 1.
+        shuffle: The block shuffle of a run that began on a large data set in a bucket, or None for
+            a full shuffle.
     """
 
     schema: Schema
@@ -56,7 +58,7 @@ class DataSpec:
         return max(self.window // 2, 1)
 
     def as_flags(self) -> dict[str, Any]:
-        """Returns the values of the flags that spell out what may have been inferred."""
+        """Returns, by flag name, the values used for the data flags that can be inferred."""
         assert self.classes
         return {
             "audio_key": self.schema.audio_key,
@@ -103,7 +105,7 @@ class ModelInput:
 
     Attributes:
         sample_rate: The rate that it needs, or None if it takes any.
-        usual_seconds: The longest window, unless the user asks for more.
+        usual_seconds: The most seconds that the default window has. The user may set more.
         shortest: The fewest samples that it takes.
         longest: The most samples that it takes, or None if there is no limit.
     """
@@ -139,7 +141,7 @@ def choose_window(
     Args:
         schema: How the audio is stored.
         lengths: The length of each training clip.
-        seconds: The length that the user stated. Without it, nearly every clip fits in a window.
+        seconds: The value of --window_seconds, or None for a length that nearly every clip fits in.
         model_input: What the pretrained model takes, if there is one.
     """
     rate_is_missing = schema.kind == "waveform" and not schema.rate
@@ -160,7 +162,11 @@ def choose_window(
 
 
 def _stated_window(seconds: float, rate: float | None, lengths: np.ndarray) -> int:
-    """Returns `seconds` in samples or frames, unless the clips would fill next to none of it."""
+    """Converts --window_seconds to samples or frames, of which `rate` make a second.
+
+    Raises:
+        InputError: If the rate is unknown, or the window is far longer than all clips' `lengths`.
+    """
     if not rate:
         raise InputError("--window_seconds needs the features' --frame_rate.")
     longest_clip = lengths.max() / rate
@@ -173,7 +179,7 @@ def _stated_window(seconds: float, rate: float | None, lengths: np.ndarray) -> i
 
 
 def unknown_rate_error(schema: Schema) -> InputError:
-    """Returns the error for numbers that could be a waveform, but have no sample rate."""
+    """Returns the error for an audio feature that may be a waveform, but has no sample rate."""
     return InputError(
         f"Is {schema.audio_key!r} a waveform? Then give its --sample_rate. If it holds features, "
         "give --feature_shape: 96,-1 for 96 bands by any length, or 128 for embeddings."

@@ -26,8 +26,9 @@ _ENDING = re.compile(r"[-_ ]?(set|data)$")  # As in "train_set".
 def splits_named(names: Iterable[str]) -> dict[str, str]:
     """Returns the split that each name means, and leaves out the names that mean none.
 
-    Give all of a data set's names at once, since "dev" and "eval" are read by their company.
-    Data sets come as train/dev/test, dev/eval, train/eval and train/eval/test.
+    Give all of a data set's names at once, since what "dev" and "eval" mean depends on the others:
+    train/dev/test and train/eval/test mean train/valid/test, while dev/eval and train/eval mean
+    train/test.
     """
     usual_names = {}
     for name in names:
@@ -59,4 +60,5 @@ def split_name_in(path: str) -> str:
 
 
 def _usual_spelling(name: str) -> str | None:
+    """Returns a split name's usual form, such as "valid" for "Val_set", or None for other names."""
     return _SPELLINGS.get(_ENDING.sub("", name.casefold()))

@@ -10,7 +10,7 @@ validation, with the same arguments and result. New code should use `hold_out_by
 even rare classes on both sides. `hold_out_parts` does not, and rounds the share to whole parts; it
 is the rule within a fold.
 
-Stored runs rest on the very draws of `spread` and `hold_out_parts`.
+The random draws of `spread` and `hold_out_parts` must not change, or stored runs' splits would.
 """
 
 from collections import Counter, defaultdict
@@ -35,6 +35,7 @@ class _ClassCounts(NamedTuple):
     edges: np.ndarray
 
     def entries_of(self, group: int) -> slice:
+        """Returns the slice of `classes` and `counts` that belongs to a group."""
         return slice(self.edges[group], self.edges[group + 1])
 
 
@@ -50,7 +51,7 @@ def _count_classes(
 
 
 def spread(groups: np.ndarray, labels: Labels, parts: int) -> np.ndarray:
-    """Deals the groups into parts of like size and classes, and returns each clip's part.
+    """Divides groups of clips into parts of similar size and class mix. Returns each clip's part.
 
     Each group in turn goes to the part that so far has least of its classes and of all clips.
     """
@@ -84,7 +85,10 @@ def spread(groups: np.ndarray, labels: Labels, parts: int) -> np.ndarray:
 
 
 def hold_out_parts(groups: np.ndarray, labels: Labels, fraction: float) -> np.ndarray:
-    """Returns a mask of the clips to set aside: the first of about 1 / `fraction` equal parts."""
+    """Returns a mask of the clips to hold out for validation: about `fraction`, in whole groups.
+
+    The groups are spread over about 1 / `fraction` equal parts, and the first is held out.
+    """
     num_groups = groups.max() + 1
     parts = min(max(round(1 / fraction), 2), num_groups)
     held_parts = max(round(fraction * parts), 1)
@@ -94,8 +98,9 @@ def hold_out_parts(groups: np.ndarray, labels: Labels, fraction: float) -> np.nd
 def hold_out_by_class(groups: np.ndarray, labels: Labels, fraction: float) -> np.ndarray:
     """Returns a mask of the clips to set aside: about `fraction` of each class.
 
-    Each class gives at least one clip if it can, and never its last. Groups with low numbers are
-    preferred, so number them at random. A group with no label at all is never set aside.
+    At least one clip of each class is set aside if possible, but never all of them. Groups stay
+    whole. Those with low numbers are preferred, so number them at random. A group with no label at
+    all is never set aside.
     """
     matrix = _count_classes(groups, labels.rows, labels.columns, labels.shape[1])
     group_counts = []
@@ -109,11 +114,11 @@ def hold_out_by_class(groups: np.ndarray, labels: Labels, fraction: float) -> np
 
 
 class _GreedyChoice:
-    """Picks groups to set aside, one class at a time.
+    """Picks groups of clips to hold out for validation, one class at a time.
 
     Args:
         group_counts: For each group, its number of clips by class.
-        fraction: The share of each class that is wanted.
+        fraction: The share of each class's clips to hold out.
     """
 
     def __init__(self, group_counts: list[dict[int, int]], fraction: float) -> None:
@@ -125,7 +130,7 @@ class _GreedyChoice:
             for label in counts:
                 self._groups_with_class[label].append(group)
 
-        # A class may give more clips than are wanted, up to half of them, but never its last.
+        # A class may exceed its target, up to half of its clips, but is never held out entirely.
         self._targets = {}
         self._limits = {}
         for label, total in self._class_totals.items():
@@ -136,13 +141,16 @@ class _GreedyChoice:
         self._clips_taken = Counter[int]()
 
     def choose(self) -> set[int]:
-        """Returns the groups. The rarest class picks first, as it has the fewest to pick from."""
+        """Returns the groups to hold out. Rare classes go first, as they have the least choice."""
         for label in sorted(self._class_totals, key=lambda c: (self._class_totals[c], c)):
             self._choose_for(label)
         return self._chosen_groups
 
     def _choose_for(self, label: int) -> None:
-        """Takes groups that hold a class until it has its share, as long as they do good."""
+        """Holds out groups with this class until it reaches its target number of held-out clips.
+
+        A group is passed over unless it brings its classes nearer to their targets overall.
+        """
         candidates = self._groups_with_class[label]
         for group in candidates:
             if self._clips_taken[label] >= self._targets[label]:
@@ -156,14 +164,18 @@ class _GreedyChoice:
                 self._take(min(allowed, key=self._harm))
 
     def _may_take(self, group: int) -> bool:
-        """Tells whether a group is still free, and would put no class over its limit."""
+        """Returns whether a group is not held out yet, and would put no class over its limit."""
         if group in self._chosen_groups:
             return False
         counts = self._group_counts[group]
         return all(self._clips_taken[c] + counts[c] <= self._limits[c] for c in counts)
 
     def _harm(self, group: int) -> float:
-        """Returns how much further from their targets a group would take its classes, in all."""
+        """Returns how holding out a group would change its classes' distances from their targets.
+
+        A target is the wanted number of held-out clips. The changes are relative to the targets,
+        and summed. A negative result is an improvement.
+        """
         changes = []
         for label, count in self._group_counts[group].items():
             target = self._targets[label]

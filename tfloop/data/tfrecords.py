@@ -31,7 +31,7 @@ class ClipSource:
 
     Args:
         clips: The clips.
-        settings: For training, they give the augmentation and the balancing.
+        settings: For training, the settings that choose the augmentations and class balancing.
         pooled: For validation and prediction, whether the windows of a clip are pooled.
         transforms: For training, further transforms, applied after those of the settings.
     """
@@ -50,7 +50,7 @@ class ClipSource:
         self._further_transforms = tuple(transforms)
 
     def loader(self, request: Request) -> Loader:
-        """Returns the loader of these clips for the use that the trainer has for them."""
+        """Returns a loader of random windows for training, or else of windows that cover clips."""
         if request.use != "train":
             return CoveringLoader(self._clips, request, pooled=self._pooled)
         transforms = training_transforms(self._settings, self._clips.spec)
@@ -69,8 +69,8 @@ class TFRecords:
         parse: Turns one serialized record into `(x, y)`, with TensorFlow ops. Without it, the
             schema is inferred, and the model gets windows of each clip.
         **settings: The data flags of `tfloop.train`, such as `audio_key`, `sample_rate`,
-            `window_seconds` or `mixup`. Data for validation is read as the training data was, but
-            for what is given here.
+            `window_seconds` or `mixup`. Data for validation inherits the training data's settings,
+            except for those given here.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class TFRecords:
         self._settings = DataSettings(**self._keywords)
         options.check(self._settings)
         self._part = opening.Part()
-        # The clips as they were last read with labels, by a model's classes if there was one.
+        # The clips as last opened with labels. After use by a trainer, they have its classes.
         self._labelled_clips: RecordClips | None = None
 
     def split(self, valid_fraction: float) -> tuple["TFRecords", "TFRecords"]:
@@ -97,8 +97,8 @@ class TFRecords:
         """
         if not 0 < valid_fraction < 1:
             raise InputError(f"valid_fraction must lie between 0 and 1, not {valid_fraction}.")
-        train = self._only(opening.Part(valid_fraction, held_out=False))
-        valid = self._only(opening.Part(valid_fraction, held_out=True))
+        train = self._restricted_to(opening.Part(valid_fraction, held_out=False))
+        valid = self._restricted_to(opening.Part(valid_fraction, held_out=True))
         return train, valid
 
     @property
@@ -116,7 +116,7 @@ class TFRecords:
 
     @property
     def ids(self) -> list[str]:
-        """Each clip's id, or else its file and number.
+        """Each clip's stored id or, if it has none, "file name:record number".
 
         Clips that the choice of classes leaves out are not among them, though `predict` scores
         those too. `Run.predict` gives the ids of its own rows.
@@ -137,24 +137,24 @@ class TFRecords:
         return len(self._clips_with_or_without_labels())
 
     def __bool__(self) -> bool:
-        """Returns True, so that a test of truth does not index the files to count the clips."""
+        """Returns True, so that `if records:` does not index the files to count the clips."""
         return True
 
-    def _only(self, part: opening.Part) -> "TFRecords":
-        """Returns a copy that reads just one part of the records."""
+    def _restricted_to(self, part: opening.Part) -> "TFRecords":
+        """Returns a copy that reads only the training or only the validation side of a split."""
         source = copy.copy(self)
         source._part = part
         source._labelled_clips = None
         return source
 
-    def _require_own_parsing(self) -> None:
-        """Refuses to describe records that the user's function parses."""
+    def _refuse_if_user_parses(self) -> None:
+        """Raises InputError if `parse` was given, since the records' content is then unknown."""
         if self._parse:
             raise InputError("With parse, only that function knows what the records hold.")
 
     def _clips_with_labels(self) -> RecordClips:
         """Returns the clips as they were last read with labels, opening them if need be."""
-        self._require_own_parsing()
+        self._refuse_if_user_parses()
         if not self._labelled_clips:
             self._labelled_clips = opening.open_and_infer(
                 self._paths, self._settings, self._part, labelled=True
@@ -163,14 +163,14 @@ class TFRecords:
 
     def _clips_with_or_without_labels(self) -> RecordClips:
         """Returns the clips with their labels if those can be read, and otherwise without."""
-        self._require_own_parsing()
+        self._refuse_if_user_parses()
         try:
             return self._clips_with_labels()
         except InputError:
             return opening.open_and_infer(self._paths, self._settings, self._part, labelled=False)
 
     def _loader(self, request: Request, training: "ManagedSource | None") -> Loader:
-        """Returns the loader for a request. See `loader_of`."""
+        """Returns a loader, which reads the records as the `training` source did, if given."""
         if self._parse:
             index = Index(self._paths, self._settings)
             return ParseLoader(index, self._part.records(index), self._parse, request)
@@ -186,7 +186,7 @@ class TFRecords:
         return ClipSource(clips, self._settings).loader(request)
 
     def _open_and_infer(self, request: Request, labelled: bool) -> RecordClips:
-        """Returns the clips with a spec of their own, where there is no training data to follow."""
+        """Opens the clips with a spec inferred from these files, not taken from training data."""
         if self._settings.top_labels and request.use == "evaluate":
             log.warning(
                 "top_labels is counted on the evaluated data, so the classes may not be the "
@@ -205,7 +205,7 @@ class TFRecords:
     def _open_like(
         self, spec: DataSpec, training_keywords: dict[str, Any], labelled: bool
     ) -> RecordClips:
-        """Returns the clips, read as the training data was, but for this source's own keywords.
+        """Opens the clips with the training data's spec, overridden by this source's keywords.
 
         Args:
             spec: How the training data was read.
@@ -222,17 +222,16 @@ class TFRecords:
         return opening.open_with_spec(self._paths, self._settings, spec, self._part, labelled)
 
 
-ManagedSource = (
-    TFRecords | ClipSource
-)  # Data that tfloop shuffles, shards, batches and resumes itself.
+# Data that tfloop shuffles, shards, batches and resumes itself.
+ManagedSource = TFRecords | ClipSource
 
 
 def loader_of(source: ManagedSource, request: Request, training: ManagedSource | None) -> Loader:
-    """Returns the loader that gives a source's batches as the trainer asks for them.
+    """Returns the loader that makes a source's batches.
 
     Args:
         source: The data.
-        request: What the trainer asks for.
+        request: What the batches are for, their size, the seed, and this worker's replicas.
         training: The source that the model was trained on, if that is known. `TFRecords` are then
             read in the same way.
     """
@@ -249,7 +248,7 @@ def file_versions_of(source: object) -> object:
 
 
 def _checked_keywords(keywords: DataKeywords, *, with_parse: bool) -> dict[str, Any]:
-    """Returns the keywords of `TFRecords` in the types of their flags, and refuses unknown ones."""
+    """Converts the keywords of `TFRecords` to their flags' types. Unknown ones raise TypeError."""
     allowed = options.options_of(ReadSettings if with_parse else DataSettings)
     checked = {}
     for name, value in keywords.items():
@@ -275,11 +274,11 @@ def _as_flag_value(name: str, value: Any) -> Any:
 
 
 def _completed_by_task(settings: DataSettings, request: Request) -> DataSettings:
-    """Returns the settings, with what the trainer's task knows wherever they are silent."""
+    """Returns the settings with any unset task, num_classes or ignore_label from `request`."""
     ignore_label = None
     if request.ignore_label is not None and not settings.mask_key:
         ignore_label = f"{request.ignore_label:g}"
-    # Where classes are chosen, the task's number is not that of the stored ones.
+    # If classes are selected or merged, the task has fewer classes than the records do.
     num_classes = None if settings.chooses_classes else request.num_classes
     return dataclasses.replace(
         settings,
@@ -290,7 +289,7 @@ def _completed_by_task(settings: DataSettings, request: Request) -> DataSettings
 
 
 def _changes_schema(keywords: dict[str, Any], training_keywords: dict[str, Any]) -> bool:
-    """Returns whether keywords say anything new or different about how records are stored."""
+    """Returns whether `keywords` set a schema option, such as audio_key, unlike training's did."""
     about_schema = options.options_of(SchemaSettings).keys() - options.options_of(ReadSettings)
     for name in about_schema & keywords.keys():
         if name not in training_keywords or keywords[name] != training_keywords[name]:

@@ -37,7 +37,7 @@ def for_labels(kind: str, num_classes: int, **keywords: Any) -> Task:
     """Makes the built-in task for a kind of labels.
 
     Args:
-        kind: The task's `label_kind`.
+        kind: "binary", "multiclass", "multilabel" or "regression".
         num_classes: The width of the model's outputs. `Binary` does not need it.
         **keywords: Further arguments of the task.
     """

@@ -75,7 +75,7 @@ class Task:
     def weighted_losses(
         self, y: Nested, outputs: Nested, weight: Nested | None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns each example's weighted loss, and how many units the example counts for.
+        """Returns each example's weighted loss, and its units: what it adds to the loss's divisor.
 
         A batch's loss is the sum of the losses divided by the sum of the units. By default an
         example is one unit, and an example with any unknown label has no loss and no unit.
@@ -97,10 +97,10 @@ class Task:
         return tf.where(complete.mask, losses, 0.0), complete.units
 
     def loss_units(self, y: Nested) -> tf.Tensor | None:
-        """Returns how many units of the loss's divisor each example is, or None if each is one.
+        """Returns what each example adds to the batch loss's divisor, or None if each adds 1.
 
-        It must equal the second result of `weighted_losses`. `MultiTask` needs that before the
-        model has run.
+        For token prediction, say, that is the example's number of tokens. It must equal the second
+        result of `weighted_losses`. `MultiTask` needs that before the model has run.
 
         Args:
             y: The labels.
@@ -120,7 +120,7 @@ class Task:
         """
         if self.ignore_label is None:
             return None
-        # A user's task with labels of its own kind may handle an attribute of that name itself.
+        # A user's task without a `label_kind` may have an `ignore_label` that it handles itself.
         if not self.label_kind and not _is_nan(self.ignore_label):
             return None
         return unknown.known_mask(y, self.ignore_label)
@@ -146,7 +146,7 @@ class Task:
         return tf.constant(False)
 
     def to_scores(self, outputs: tf.Tensor) -> tf.Tensor:
-        """Turns outputs into scores, which are pooled over a clip's windows and `predict` writes.
+        """Turns outputs into scores, such as probabilities, for pooling and for `predict`.
 
         Args:
             outputs: The model's outputs, such as logits.
@@ -173,7 +173,8 @@ class Task:
         """Returns the task's settings as JSON, to be stored with the run.
 
         A resumed run must find them unchanged, and the later commands rebuild a built-in task from
-        them. A `loss` that is text only names code of the user's, which cannot be stored.
+        them. If the `loss` entry is a string, it is only the name of the user's own loss, whose
+        code cannot be stored.
         """
         return {"loss": type(self).__qualname__}
 
@@ -217,7 +218,7 @@ class Labelwise(Task):
 
 
 def built_in_base(task: Task) -> str:
-    """Returns the name of the nearest public class of tfloop's that a task derives from."""
+    """Returns the name of a task's nearest built-in public base class, such as "MultiLabel"."""
     for base in type(task).__mro__:
         is_built_in = base.__module__.startswith("tfloop.tasks.")
         is_public = base is not Labelwise and not base.__name__.startswith("_")

@@ -27,7 +27,7 @@ _HIGHEST_SCORE = 1 - 2.0**-53
 
 
 class _Classification(Task):
-    """What the tasks with a fixed number of classes share. `MultiLabel` describes the arguments."""
+    """The base of `Binary`, `MultiClass` and `MultiLabel`, which documents the arguments."""
 
     _exclusive = False  # Whether each example has exactly one class.
     _weighs_negatives = False  # Whether `class_weights` is a pair for (negative, positive).
@@ -90,7 +90,7 @@ class _Classification(Task):
         return y, outputs
 
     def invalid_labels(self, y: tf.Tensor, outputs: tf.Tensor) -> tf.Tensor:
-        """Returns a mask of the known labels that are no class index, or not from 0 to 1."""
+        """Returns a mask of the invalid class indices or, for label rows, values outside 0 to 1."""
         values = tf.cast(unknown.zero_unknown(y, self.known_labels(y)), tf.float32)
         if shapes.is_index(y, self.num_classes):
             out_of_range = (values < 0) | (values >= self.num_classes)
@@ -323,12 +323,15 @@ class MultiClass(_Classification):
         return losses * example_weights
 
     def known_labels(self, y: tf.Tensor) -> tf.Tensor | None:
-        """Returns a mask of whole examples, as one unknown value leaves an example's class open."""
+        """Returns a (batch, 1) mask of the examples whose class is known, or None if all are.
+
+        One unknown value in a row is enough to make the example's class unknown.
+        """
         known = super().known_labels(y)
         if known is None:
             return None
         return tf.reduce_all(known, axis=1, keepdims=True)
 
     def finish_pooling(self, scores: tf.Tensor) -> tf.Tensor:
-        """Scales each clip's scores to add up to one, which the maxima of its windows need not."""
+        """Normalizes each clip's scores to sum to one, which they may not after max pooling."""
         return scores / tf.reduce_sum(scores, axis=-1, keepdims=True)

@@ -53,7 +53,7 @@ class MultiTask(Task):
     def weighted_losses(
         self, y: Nested, outputs: Nested, weight: Nested | None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns each example's weighted sum of the heads' losses, and one unit per example."""
+        """Returns each example's weighted sum of the heads' losses, and ones for the divisor."""
         total: tf.Tensor = 0
         for name, task, head_weight in heads(self, weight):
             losses, _ = task.weighted_losses(y[name], outputs[name], head_weight)
@@ -66,12 +66,12 @@ class MultiTask(Task):
         return {name: task.to_scores(outputs[name]) for name, task in self.tasks.items()}
 
     def stored_config(self) -> dict[str, Any]:
-        """Returns the settings of all heads. `loss` names the first loss that is a user's code."""
+        """Returns all heads' settings, and as `loss` the name of the first user-written loss."""
         stored_heads = []
         users_loss = None
         for name, task in self.tasks.items():
             config = task.stored_config()
-            # A list, since a head's name may be one of the keys that comparing configs passes over.
+            # Not a dict by name, since a head could be named like a key that comparisons ignore.
             stored_heads.append([name, built_in_base(task), config, self.loss_weights[name]])
             if users_loss is None and isinstance(config.get("loss"), str):
                 users_loss = config["loss"]
@@ -92,7 +92,7 @@ class MultiTask(Task):
 
 
 def _check_tasks(tasks: object) -> None:
-    """Refuses anything but a dict of one or more tasks, none of which is a `MultiTask`."""
+    """Raises InputError unless given a dict of one or more tasks, none of them a `MultiTask`."""
     if not (isinstance(tasks, Mapping) and tasks and all(map(_is_single_task, tasks.values()))):
         raise InputError("MultiTask takes a dict of tasks, such as {'tags': MultiLabel(50)}.")
 
@@ -102,7 +102,7 @@ def _is_single_task(task: object) -> bool:
 
 
 def _check_loss_weights(loss_weights: Mapping[str, float], tasks: Mapping[str, Task]) -> None:
-    """Refuses a loss weight that is negative or NaN, or whose name is not that of a head."""
+    """Raises InputError for a loss weight that is negative or NaN, or that names no head."""
     for name, weight in loss_weights.items():
         if name in tasks and weight >= 0:
             continue
@@ -141,8 +141,9 @@ def balanced_weights(
     """Rescales a batch's weights, so that each head's loss is a mean over its own units.
 
     A `MultiTask`'s loss is divided by the number of examples. A head with unknown labels, or with
-    tokens, needs another divisor. So its weights are multiplied by examples / units, both counted
-    over the global batch. This runs in a graph, on each replica.
+    tokens, needs another divisor: the sum of its `loss_units`, such as its number of tokens. So its
+    weights are multiplied by examples / units, both counted over the global batch. This runs in a
+    graph, and every replica must call it.
 
     Args:
         multi: The task.

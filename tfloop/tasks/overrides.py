@@ -27,7 +27,8 @@ class Overrides:
     Args:
         loss: The user's loss, or None for the built-in one.
         metrics: The user's metrics, or None for the built-in ones.
-        from_logits: Whether the task's outputs are logits. The loss and the metrics must agree.
+        from_logits: Whether the task's outputs are logits. A loss that expects otherwise raises
+            InputError, and a metric that expects probabilities but gets logits logs a warning.
         label_smoothing: The task's label smoothing, which only the built-in loss applies.
 
     Attributes:
@@ -124,7 +125,7 @@ def _has_users_loss_method(task: Task) -> bool:
 
 
 def _check_loss_agrees(loss: keras.losses.Loss | BatchFunction, from_logits: bool) -> None:
-    """Refuses a loss that takes probabilities where the task has logits, or the reverse."""
+    """Raises InputError if the loss takes probabilities but the task has logits, or the reverse."""
     loss_takes_logits = getattr(loss, "from_logits", None)
     is_function = not isinstance(loss, keras.losses.Loss)
     module = getattr(loss, "__module__", "")
@@ -138,7 +139,7 @@ def _check_loss_agrees(loss: keras.losses.Loss | BatchFunction, from_logits: boo
 
 
 def _unreduced(loss: keras.losses.Loss | BatchFunction) -> BatchFunction:
-    """Returns a function that gives the loss of each example, for labels of any type of number."""
+    """Wraps a loss so that it returns a value for each example, and casts the labels to float32."""
     # `call` comes before Keras's reduction, which weighs uneven replica batches wrongly.
     function = loss.call if isinstance(loss, keras.losses.Loss) else loss
 
@@ -149,11 +150,11 @@ def _unreduced(loss: keras.losses.Loss | BatchFunction) -> BatchFunction:
 
 
 def _resolve_metric(given: MetricLike, from_logits: bool) -> keras.metrics.Metric | str:
-    """Turns an item of `metrics` into a Keras metric. A word for accuracy stays as it is.
+    """Turns an item of `metrics` into a Keras metric. "accuracy" and "acc" stay strings.
 
     It warns if the metric expects probabilities and will get logits.
     """
-    # As in `compile`, the word means the task's accuracy. Keras's class tests for equality.
+    # As in `compile`, these mean the task's accuracy. Keras's `Accuracy` tests for equality.
     if isinstance(given, str) and given.lower() in _ACCURACY_NAMES:
         return given
     metric = keras.metrics.get(given)

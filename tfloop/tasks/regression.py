@@ -78,7 +78,7 @@ class Regression(Labelwise):
         }
 
     def _checked_rows(self, values: Nested, description: str) -> tf.Tensor:
-        """Returns `values` as (batch, num_outputs), or raises an error with their `description`."""
+        """Returns `values` as (batch, num_outputs), or raises InputError naming `description`."""
         if not tf.is_tensor(values) or values.dtype == tf.string:
             raise InputError(f"For Regression, {description} must be one tensor of numbers.")
         if values.shape.rank == 1:

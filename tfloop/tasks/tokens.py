@@ -1,4 +1,4 @@
-"""The task that gives each place in a sequence a token."""
+"""The task that predicts a token at each position in a sequence."""
 
 import functools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from tfloop.tasks.overrides import LossLike, MetricLike, Overrides
 
 
 class TokenPrediction(Task):
-    """The task for predicting a token at each place in a sequence.
+    """The task for predicting a token at each position in a sequence.
 
     The labels are token ids of shape (batch, length), and the outputs have the shape (batch,
     length, vocabulary). The loss is the cross-entropy, averaged over all tokens of the global batch
@@ -75,7 +75,7 @@ class TokenPrediction(Task):
     def align_labels(
         self, y: tf.Tensor | None, outputs: tf.Tensor
     ) -> tuple[tf.Tensor | None, tf.Tensor]:
-        """Checks that there is one label for each place in the outputs, and changes nothing."""
+        """Returns both unchanged, or raises InputError unless each position has one label."""
         if y is not None and not outputs.shape[:-1].is_compatible_with(y.shape):
             raise InputError(f"The model's output has shape {outputs.shape}. {self.label_rule}")
         return y, outputs

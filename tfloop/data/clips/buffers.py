@@ -12,13 +12,13 @@ _MOST_SPARE = 8
 
 
 class Buffers:
-    """Lends out arrays, and keeps their memory for later ones. Any thread may call it."""
+    """A thread-safe pool that allocates arrays, and reuses the memory of those that are freed."""
 
     def __init__(self) -> None:
         self._spare: collections.deque[np.ndarray] = collections.deque(maxlen=_MOST_SPARE)
 
     def array(self, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
-        """Returns an array that is not filled. Its memory comes back once nothing refers to it."""
+        """Returns an uninitialized array, whose memory rejoins the pool once it is unreferenced."""
         size = math.prod(shape) * dtype.itemsize
         memory = self._memory_for(size + _ALIGNMENT)
         address = memory.__array_interface__["data"][0]
@@ -29,7 +29,7 @@ class Buffers:
         return lent.reshape(shape)
 
     def _memory_for(self, size: int) -> np.ndarray:
-        """Returns at least `size` bytes: those that came back last, if they are enough."""
+        """Returns the buffer that was freed last if it can hold `size` bytes, else a new one."""
         try:
             memory = self._spare.pop()
         except IndexError:

@@ -44,7 +44,7 @@ class Clips(abc.ABC):
 
     @abc.abstractmethod
     def cutter(self, access: AccessPlan) -> WindowCutter:
-        """Returns what cuts windows from these clips, which will be read as `access` says."""
+        """Returns a cutter of windows from these clips. `access` is the order of reading them."""
 
     @abc.abstractmethod
     def ids(self) -> list[str]:
@@ -61,14 +61,14 @@ class Clips(abc.ABC):
         """Returns the labels of the window at each start in each clip, with NaN where unknown.
 
         Here every window has the labels of its whole clip. Clips whose labels change over time
-        override this and `label_shape`. Loaders still go by `labels` to tell whether all values
-        are 0 or 1, so that they can travel as bytes or as class indices.
+        override this and `label_shape`. Loaders still check `labels` for whether all values are 0
+        or 1, in which case they are sent to the devices as bytes or as class indices.
         """
         assert self.labels
         return self.labels.dense(clips, dtype)
 
     def fingerprint(self) -> str:
-        """Returns a short text that tells this data from any other, wherever its files are."""
+        """Returns the clip count and a hash of the clips and labels, which ignores file paths."""
         outline = [self.lengths]
         content = [self.checksums]
         if self.labels:
@@ -105,14 +105,14 @@ class RecordClips(Clips):
         return record_cutters.cutter_for(self.index, self.records, self.spec, access)
 
     def subset(self, places: np.ndarray) -> "RecordClips":
-        """Returns the clips with these numbers, which must rise."""
+        """Returns the clips at these indices, which must be in ascending order."""
         subset = RecordClips(self.index, self.spec, self.records[places], labels=None)
         if self.labels:
             subset.labels = self.labels.of_clips(places)
         return subset
 
     def not_finite(self) -> list[str]:
-        """Returns the file and the place of each clip that holds NaN or infinity."""
+        """Describes, for messages, the file and position of each clip with NaN or infinity."""
         peaks = self.index.columns["peak"][self.records]
         return [self.index.where(record) for record in self.records[~np.isfinite(peaks)]]
 
@@ -132,7 +132,8 @@ class FileClips(Clips):
     Args:
         paths: The files, as paths or URLs.
         spec: The run's spec, which must be for waveforms.
-        skip: Whether to leave out files that cannot be read, with a warning, or to refuse them.
+        skip: If true, unreadable files are left out with a warning. Otherwise, or if no file can
+            be read, they raise InputError.
     """
 
     def __init__(self, paths: Sequence[str], spec: DataSpec, *, skip: bool) -> None:
@@ -195,7 +196,7 @@ def _problem_with(path: str, error: InputError) -> str:
 
 
 def _report_unreadable(problems: list[str], *, refuse: bool) -> None:
-    """Lists the files that cannot be read, in an error or in a warning."""
+    """Lists the unreadable files: by raising InputError if `refuse`, and else in a warning."""
     lines = listing(problems, _MOST_LISTED_PROBLEMS, "\n  ")
     message = f"Cannot read {len(problems)} audio file(s):\n  {lines}"
     if refuse:

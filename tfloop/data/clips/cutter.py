@@ -27,7 +27,7 @@ class WindowCutter(abc.ABC):
         shape: The shape of one window.
         dtype: The type of a window's values.
         scale: The factor that turns those values into the model's inputs.
-        reader: What gives the bytes, if the clips are in records.
+        reader: The reader of the records' bytes, or None if the clips are not in records.
         parallel: Whether batches are worth making on several cores.
     """
 
@@ -46,7 +46,7 @@ class WindowCutter(abc.ABC):
         """Returns a window of each clip, placed by that clip's row of uniform draws."""
 
     def keep_recent_clips(self, count: int) -> None:  # noqa: B027
-        """Asks it to keep the last few clips that it decoded, as a long one spans many batches."""
+        """Lets the cutter cache its last `count` clips, since a long one spans many batches."""
 
 
 class SlicingCutter(WindowCutter):
@@ -54,7 +54,7 @@ class SlicingCutter(WindowCutter):
 
     Args:
         spec: Gives the shape of a window.
-        open_clip: Returns the clip with a number: a `windows.SliceableClip` or, where windows are
+        open_clip: Returns a clip, given its index: a `windows.SliceableClip` or, where windows are
             cut at random, a `windows.SizedClip`.
         reader: What that function reads from, if the clips are in records.
         parallel: Whether batches are worth making on several cores.
@@ -95,7 +95,7 @@ class SlicingCutter(WindowCutter):
     def _cut(
         self, clips: np.ndarray, choose_start: Callable[[windows.SizedClip, int], int]
     ) -> np.ndarray:
-        """Returns a window of each clip, at the start that `choose_start(clip, row)` gives."""
+        """Returns a window of each clip, at the start that `choose_start(clip, row)` returns."""
         values = self._buffers.array((len(clips), *self.shape), self.dtype)
         numbers = clips.tolist()
 

@@ -15,11 +15,13 @@ from tfloop.data.rounding import divide_up
 from tfloop.data.spec import DataSpec
 from tfloop.decoding.sound import LEVEL_STEP
 
-# Below this many bytes a clip, threads spend more on taking turns than they gain.
+# Below this many bytes a clip, switching between threads costs more than they gain.
 WORTH_THREADS = 8 << 10
 
-_MOST_GLANCES = 64  # The samples of a window that are looked at first, to see that it has sound.
-_GLANCE_MARGIN = 1.1  # So that rounding cannot pass a window that a close look would refuse.
+_QUICK_CHECK_SAMPLES = (
+    64  # How many of a window's samples the quick check for silence reads, at most.
+)
+_QUICK_CHECK_MARGIN = 1.1  # So that rounding cannot pass a window that the full check rejects.
 _BYTE = np.dtype(np.uint8)
 
 
@@ -69,7 +71,7 @@ class DirectCutter(WindowCutter):
         return values
 
     def cut_at_random(self, clips: np.ndarray, draws: np.ndarray) -> Crops:
-        """Cuts where each first draw says, and then replaces the few windows that are silent."""
+        """Cuts each clip's window at its first draw, and cuts silent ones again at later draws."""
         records = self._records[clips]
         spare = self._columns["frames"][records] - self._window
         starts = windows.uniform_starts(spare, draws[:, 0])
@@ -77,7 +79,7 @@ class DirectCutter(WindowCutter):
         if not self._is_waveform or spare.max() <= 0:
             return crops
 
-        def look_closely(rows: Sequence[int]) -> None:
+        def recut_if_silent(rows: Sequence[int]) -> None:
             for row in rows:
                 clip = self._opener.open(clips[row])
                 start = windows.random_start(clip, self._window, draws[row])
@@ -85,21 +87,22 @@ class DirectCutter(WindowCutter):
                     starts[row] = start
                     crops.values[row] = self.cut_at(clips[row : row + 1], starts[row : row + 1])[0]
 
-        doubtful = (spare > 0) & ~self._surely_audible(crops, records)
-        self.reader.share_out(look_closely, np.flatnonzero(doubtful).tolist())
+        may_be_silent = (spare > 0) & ~self._surely_audible(crops, records)
+        self.reader.share_out(recut_if_silent, np.flatnonzero(may_be_silent).tolist())
         return crops
 
     def _surely_audible(self, crops: Crops, records: np.ndarray) -> np.ndarray:
-        """Returns a mask of the windows that `windows.random_start` is sure to accept.
+        """Returns a mask of the windows that are certainly loud enough for `windows.random_start`.
 
-        A glance at some of the samples that it looks at clears nearly every window.
+        It reads only a few of the samples that that function checks, which is enough for nearly
+        every window. False means that the window needs the full check.
         """
-        spacing = LEVEL_STEP * divide_up(self._window, LEVEL_STEP * _MOST_GLANCES)
-        first_places = -crops.starts % LEVEL_STEP
-        places = first_places[:, None] + np.arange(0, self._window - LEVEL_STEP, spacing)
-        samples = np.take_along_axis(crops.values, places, axis=1)
+        spacing = LEVEL_STEP * divide_up(self._window, LEVEL_STEP * _QUICK_CHECK_SAMPLES)
+        first_indices = -crops.starts % LEVEL_STEP
+        indices = first_indices[:, None] + np.arange(0, self._window - LEVEL_STEP, spacing)
+        samples = np.take_along_axis(crops.values, indices, axis=1)
         peaks = np.abs(samples, dtype=float).max(axis=1, initial=0)
-        return peaks >= _GLANCE_MARGIN * windows.QUIET * self._columns["level"][records]
+        return peaks >= _QUICK_CHECK_MARGIN * windows.QUIET * self._columns["level"][records]
 
     def _read_into(
         self,
@@ -110,14 +113,14 @@ class DirectCutter(WindowCutter):
         silences: np.ndarray,
         counts: np.ndarray,
     ) -> None:
-        """Reads the stored part of each window. The rest of its row is left with any bytes.
+        """Reads the stored part of each window. The rest of its row stays uninitialized.
 
         Args:
             frames: The batch's bytes, as [rows, window, stride].
-            rows: The rows to fill. The further arguments have a number for each.
+            rows: The rows to fill. Each of the arrays below has one entry for each of them.
             records: The record to read from.
-            offsets: The place in the record of the first frame to read, in bytes.
-            silences: The place in the window where that frame goes.
+            offsets: The byte offset in the record of the first frame to read.
+            silences: The index in the window where that frame goes, after any leading silence.
             counts: How many frames to read.
         """
         window = self._window

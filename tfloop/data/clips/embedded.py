@@ -13,16 +13,16 @@ from tfloop.data.rounding import divide_up
 
 
 class EmbeddedClips(Clips):
-    """Clips whose cutter gives the stored embedding of a window instead of its samples.
+    """Clips whose cutter returns the cached embedding of a window instead of its samples.
 
     They equal `clips` in all else, so a run has the same data with or without the cache.
 
     Args:
-        clips: The clips to stand for.
-        places: The number of each of them among all the clips that were embedded.
-        owners: The clip of each embedded window, as `windows.cover` gives them.
-        parts: Arrays that together have a row for each window: its embedding, and then the size
-            of its loudest sample.
+        clips: The original clips.
+        places: The index of each of them among all the clips that were embedded.
+        owners: The index of the clip of each embedded window, as `windows.cover` returns them.
+        parts: Arrays that together have a row for each window: its embedding, and then its peak
+            amplitude.
     """
 
     def __init__(
@@ -94,21 +94,21 @@ class _EmbeddingCutter(WindowCutter):
         )
 
     def cut_at(self, clips: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        places = np.clip(divide_up(starts, self._hop), 0, self._counts[clips] - 1)
-        embeddings = self._look_up(self._first_windows[clips] + places)
+        window_in_clip = np.clip(divide_up(starts, self._hop), 0, self._counts[clips] - 1)
+        embeddings = self._look_up(self._first_windows[clips] + window_in_clip)
         embeddings[clips < 0] = 0
         return embeddings
 
     def cut_at_random(self, clips: np.ndarray, draws: np.ndarray) -> Crops:
-        """Takes the first drawn window of each clip that is not silent, or else the first drawn."""
-        places = (draws * self._counts[clips, None]).astype(int)
-        candidates = self._first_windows[clips, None] + places
+        """Returns the embedding of each clip's first audible drawn window, else of the first."""
+        window_in_clip = (draws * self._counts[clips, None]).astype(int)
+        candidates = self._first_windows[clips, None] + window_in_clip
         first_audible = self._audible[candidates].argmax(axis=1)
         chosen = candidates[np.arange(len(clips)), first_audible]
         return Crops(self._look_up(chosen), self._starts[chosen])
 
     def _look_up(self, numbers: np.ndarray) -> np.ndarray:
-        """Returns the embeddings of the windows with these numbers."""
+        """Returns the embeddings at these indices among the windows of all clips."""
         embeddings = np.empty((len(numbers), *self.shape), self.dtype)
         part_of_window = np.searchsorted(self._part_starts, numbers, "right") - 1
         for part in np.unique(part_of_window).tolist():

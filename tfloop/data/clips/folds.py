@@ -1,6 +1,6 @@
 """Cross-validation: which clips a fold trains on, validates on and is scored on.
 
-Stored runs rest on these very draws. They ignore a run's seed, so that runs can be paired.
+Stored runs depend on these exact draws. They ignore a run's seed, so that runs can be paired.
 """
 
 import re
@@ -26,7 +26,7 @@ class Split(NamedTuple):
         train: The clips to train on.
         valid: The clips that pick the best weights, or None if none were asked for.
         held_out: The clips that the fold is scored on.
-        how: A few words for the user on where the folds came from.
+        how: The folds' origin for the log, such as "stratified, over 120 groups".
     """
 
     train: RecordClips
@@ -50,8 +50,8 @@ def split(
         folds: The number of folds.
         fold: The fold to hold out, counted from 1.
         valid_fraction: The share of the other folds to validate on, taken in whole groups.
-        group_key: The feature that names a clip's group. None means the usual one, if the records
-            have it, and "none" means no feature.
+        group_key: The feature that names a clip's group. None means the feature that `prepare`
+            writes, if the records have it, and "none" means no feature.
         fold_key: The feature that names a clip's fold, given in the same way.
     """
     groups = _group_numbers(clips, group_key)
@@ -82,7 +82,7 @@ def split(
 
 
 def _validation_mask(groups: np.ndarray, strata: Labels, fraction: float) -> np.ndarray:
-    """Marks the clips to validate on. Groups stay whole, unless there is only one."""
+    """Returns a mask of the clips to validate on. Groups stay whole, unless there is only one."""
     distinct, renumbered = np.unique(groups, return_inverse=True)
     if len(distinct) == 1:
         renumbered = np.arange(len(groups))
@@ -94,8 +94,8 @@ def _feature_texts(clips: RecordClips, key: str | None, usual_key: str) -> list[
 
     Args:
         clips: The clips to look up.
-        key: The feature that the user named, "none" for no feature, or None for the usual one.
-        usual_key: The feature that is used unasked if the records have it.
+        key: The feature that the user named, "none" for no feature, or None for `usual_key`.
+        usual_key: The feature that is used by default if the records have it.
     """
     if key == "none":
         return None
@@ -107,8 +107,8 @@ def _feature_texts(clips: RecordClips, key: str | None, usual_key: str) -> list[
 
     is_faulty = feature.counts[clips.records] != 1
     if is_faulty.any():
-        place = clips.index.where(int(clips.records[is_faulty.argmax()]))
-        raise InputError(f"{place}: {key!r} (--{flag}) must hold one value.")
+        location = clips.index.where(int(clips.records[is_faulty.argmax()]))
+        raise InputError(f"{location}: {key!r} (--{flag}) must hold one value.")
 
     record_values = np.zeros(len(feature.counts))
     record_values[feature.rows] = feature.values
@@ -119,7 +119,10 @@ def _feature_texts(clips: RecordClips, key: str | None, usual_key: str) -> list[
 
 
 def _group_numbers(clips: RecordClips, key: str | None) -> np.ndarray:
-    """Numbers each clip's group. Without a feature for that, a group is a recording's segments."""
+    """Returns each clip's group as a number from 0, going by the feature `key` or the default one.
+
+    Without such a feature, the segments of one recording form a group.
+    """
     names = _feature_texts(clips, key, keys.GROUP)
     if not names:
         names = [_SEGMENT_TIMES.sub("", clip_id) for clip_id in clips.ids()]
@@ -145,7 +148,10 @@ def _stored_folds(clips: RecordClips, folds: int, key: str | None) -> np.ndarray
 
 
 def _strata(clips: RecordClips) -> Labels:
-    """Returns what to spread evenly: the classes, or equally full ranges of the first output."""
+    """Returns the labels to stratify the folds by: the classes, or a regression's deciles.
+
+    The deciles are those of the regression's first output.
+    """
     labels = clips.labels
     classes = clips.spec.classes
     assert labels and classes

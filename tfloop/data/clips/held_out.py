@@ -1,7 +1,7 @@
 """Which records `valid_fraction` and `TFRecords.split` hold out for validation.
 
-Stored runs and released programs rest on this very draw. So it cannot be the splitter of
-`prepare`, which balances whole groups.
+Stored runs and released programs depend on this exact random draw. So it cannot be replaced by the
+splitter of `prepare`, which balances whole groups.
 """
 
 import numpy as np
@@ -35,7 +35,7 @@ def held_out_records(index: Index, fraction: float) -> np.ndarray:
 
 
 def _groups_by_id(index: Index) -> np.ndarray:
-    """Returns a number for each record's id, by first appearance. One with no id is alone."""
+    """Returns a group number for each record: one for each id, and one for each record without."""
     group_of_name: dict[str, int] = {}
     groups = []
     for record, stored_id in enumerate(record_columns.ids_in(index.columns)):
@@ -48,6 +48,6 @@ def _strata_by_label(index: Index) -> np.ndarray:
     """Returns a number for each record that stands for its last label, or 0 if it has none."""
     labels = StoredLabels.of(index.columns)
     strata = np.zeros(len(index))
-    # Class indices differ in their values, and the ones of multi-hot rows in their places.
+    # Class indices differ in their values, and the 1s of multi-hot rows in their columns.
     strata[labels.rows] = labels.values + labels.places
     return strata

@@ -29,7 +29,7 @@ class Part:
     Attributes:
         valid_fraction: The share that is held out for validation. 0 means no split.
         held_out: Whether this is the side that is held out.
-        unlabelled_too: Whether to keep the clips that the choice of classes would leave out.
+        unlabelled_too: Whether to keep the clips that have none of the selected classes.
     """
 
     valid_fraction: float = 0.0
@@ -62,7 +62,7 @@ def open_and_infer(
     stored: DataSpec | None = None,
     model_input: ModelInput | None = None,
 ) -> RecordClips:
-    """Returns the clips in some files, with the spec that they and the settings suggest.
+    """Returns the clips in some files, with a `DataSpec` inferred from them and the settings.
 
     The classes and the window follow from the training side of a split, whichever is opened.
 
@@ -84,7 +84,7 @@ def open_and_infer(
     chosen_classes = None
     if schema.label_key:
         chosen_classes = _choose_classes(index, settings, schema.label_key, training_records)
-    # Numbers with neither a rate nor bins may be no waveform, which `choose_window` looks into.
+    # Audio with neither a rate nor bins may not be a waveform. `choose_window` checks that.
     if settings.window_seconds or not window or not (schema.rate or schema.bins):
         lengths = index.columns["length"][training_records]
         window = choose_window(schema, lengths, settings.window_seconds, model_input)
@@ -113,7 +113,7 @@ def open_with_spec(
 def _open_index(
     paths: Sequence[str], settings: ReadSettings, schema: Schema, *, quiet: bool
 ) -> Index:
-    """Returns the files' index, and warns of records whose values cannot be right."""
+    """Returns the files' index, and unless `quiet` warns of NaN, infinity and huge samples."""
     index = Index(paths, settings, schema, quiet=quiet)
     if quiet:
         return index
@@ -127,7 +127,7 @@ def _open_index(
 
 
 def _warn_of_records(index: Index, is_faulty: np.ndarray, fault: str) -> None:
-    """Warns that the records in a mask hold `fault`, if there are any."""
+    """Logs a warning with the number of faulty records, if any. `fault` says what they hold."""
     if is_faulty.any():
         first = index.where(int(is_faulty.argmax()))
         log.warning(f"{is_faulty.sum():,} record(s) hold {fault}. The first is {first}.")
@@ -136,7 +136,7 @@ def _warn_of_records(index: Index, is_faulty: np.ndarray, fault: str) -> None:
 def _choose_classes(
     index: Index, settings: DataSettings, label_key: str, training_records: np.ndarray
 ) -> classes.Classes:
-    """Returns the classes that the settings and the training records' labels suggest."""
+    """Infers the run's classes from the settings and the training records' labels."""
     labels = StoredLabels.of(index.columns)
     mask = _label_mask(index, settings.mask_key)
     settings = dataclasses.replace(settings, label_key=label_key)
@@ -144,7 +144,7 @@ def _choose_classes(
 
 
 def _label_mask(index: Index, mask_key: str | None) -> StoredLabels | None:
-    """Returns the feature that says which labels are known, if one is named."""
+    """Returns the values of the feature that says which labels are known, or None without a key."""
     if not mask_key:
         return None
     return index.feature(mask_key, "mask_key")
@@ -153,7 +153,11 @@ def _label_mask(index: Index, mask_key: str | None) -> StoredLabels | None:
 def _select_clips(
     index: Index, settings: ReadSettings, spec: DataSpec, part: Part, *, labelled: bool, quiet: bool
 ) -> RecordClips:
-    """Returns a part's clips, without those that are skipped or that the classes leave out."""
+    """Returns the clips in a part of the index.
+
+    With `skip_damaged`, those with NaN or infinity are left out. If `labelled`, so are those that
+    the selection of classes drops, unless `part.unlabelled_too` is set.
+    """
     records = part.records(index)
     if settings.skip_damaged and spec.skips_nan:
         records = _finite_records(index, records, quiet=quiet)
@@ -167,7 +171,7 @@ def _select_clips(
 
 
 def _finite_records(index: Index, records: np.ndarray, *, quiet: bool) -> np.ndarray:
-    """Returns those of some records that hold neither NaN nor infinity."""
+    """Returns the `records` without NaN or infinity, and raises InputError if none is left."""
     is_finite = np.isfinite(index.columns["peak"])
     if is_finite.all():
         return records

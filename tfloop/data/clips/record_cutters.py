@@ -15,7 +15,7 @@ from tfloop.data.readers.local import KeepingReader
 from tfloop.data.records.schema import Schema
 from tfloop.data.spec import DataSpec
 
-_MOST_KEPT = 256 << 20  # A set of up to so many bytes stays in memory once it has been read.
+_MOST_KEPT = 256 << 20  # A data set of up to this many bytes is cached in memory once read.
 _BYTES_PER_KEPT_CLIP = 400  # What a kept clip costs beyond its values.
 _FLOAT_BYTES = 4
 _TYPES_SENT_AS_STORED = ("int8", "int16", "float16", "float32")
@@ -24,24 +24,24 @@ _TYPES_SENT_AS_STORED = ("int8", "int16", "float16", "float32")
 def cutter_for(
     index: Index, records: np.ndarray, spec: DataSpec, access: AccessPlan
 ) -> WindowCutter:
-    """Returns the cutter for the clips in some records, which will be read as `access` says."""
+    """Returns the fastest cutter that suits these records. `access` is the order of reading."""
     reader = bucket.reader_for(index, records, access)
     values = int(index.columns["length"][records].sum()) * (spec.schema.bins or 1)
     is_small = _FLOAT_BYTES * values + _BYTES_PER_KEPT_CLIP * len(records) <= _MOST_KEPT
-    if not _can_travel_as_stored(index, records, spec.schema):
+    if not _can_send_as_stored(index, records, spec.schema):
         return _decoding_cutter(index, records, spec, reader, keeps_clips=is_small)
     stored_bytes = index.columns["size"][records].sum()
     if is_small and stored_bytes <= _MOST_KEPT and not index.remote:
-        # Only windows of up to so many bytes are gathered, so none reaches farther beyond a record.
+        # Only windows of up to WORTH_THREADS bytes are gathered, so none overruns a record by more.
         reader = KeepingReader(reader, index, records, WORTH_THREADS)
     if spec.schema.bins_first:
         return BandCutter(index, records, spec, reader)
     return DirectCutter(index, records, spec, reader)
 
 
-def _can_travel_as_stored(index: Index, records: np.ndarray, schema: Schema) -> bool:
-    """Returns whether a cast and a factor turn these records' bytes into the model's inputs."""
-    # Bytes without a sign will do as features, but as samples they would need an offset too.
+def _can_send_as_stored(index: Index, records: np.ndarray, schema: Schema) -> bool:
+    """Returns whether the stored bytes can go to the device as they are, to be cast and scaled."""
+    # uint8 will do for features, but uint8 samples would need an offset as well as a scale.
     is_byte_features = bool(schema.bins) and schema.dtype == np.uint8
     if schema.dtype.name not in _TYPES_SENT_AS_STORED and not is_byte_features:
         return False

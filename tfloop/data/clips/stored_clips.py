@@ -18,7 +18,7 @@ class ClipOpener:
         index: Says where each record's audio lies.
         records: The record of each clip.
         spec: Says how the audio is stored.
-        reader: Gives the bytes.
+        reader: Reads the records' bytes.
     """
 
     def __init__(self, index: Index, records: np.ndarray, spec: DataSpec, reader: Reader) -> None:
@@ -41,7 +41,7 @@ class ClipOpener:
             raise InputError(f"{self._index.where(record)}: {error}") from error
 
     def open(self, number: int) -> SizedClip:
-        """Returns a clip that reads only the slices that are asked for, where its form allows."""
+        """Returns a clip that reads slices lazily if its format allows, else the whole array."""
         record = int(self._records[number])
         columns = self._index.columns
         stored_as = self._spec.schema
@@ -51,7 +51,7 @@ class ClipOpener:
         return self.read_whole(number)
 
     def _decode(self, record: int, data: memoryview, rate: int) -> np.ndarray:
-        """Returns the clip in a record whose values cannot be read where they lie."""
+        """Decodes a clip that is not stored as raw values, such as an audio file or varints."""
         stored_as = self._spec.schema
         start = int(self._index.columns["start"][record])
         span = int(self._index.columns["span"][record])
@@ -69,7 +69,7 @@ class _StoredClip:
     Its frames lie `stride` bytes apart. A waveform's frame is one sample of each channel.
 
     Attributes:
-        level: The size of its loudest sample, if the index knows that.
+        level: Its peak amplitude, or None if the index does not have that.
     """
 
     def __init__(self, index: Index, record: int, spec: DataSpec, reader: Reader) -> None:
@@ -81,10 +81,10 @@ class _StoredClip:
         self._frames = int(index.columns["frames"][record])
         self.ndim = len(spec.input_shape)
         self.level = None
-        # The index has the level of the stored values, which holds for one channel with a sign.
+        # The index has the level of the stored values, which is valid only for signed mono audio.
         dtype = spec.schema.dtype
         if self.ndim == 1 and self._stride == dtype.itemsize and dtype.kind != "u":
-            # It is negated, since only the negative of the loudest level fits the stored type.
+            # It is negated so that full scale fits the stored type: int16 has -32768, not 32768.
             lowest = -index.columns["level"][record : record + 1]
             self.level = np.abs(spec.schema.shaped(lowest.astype(dtype)))[0]
 

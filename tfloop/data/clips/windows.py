@@ -1,6 +1,6 @@
 """Where windows lie in clips: at random for training, and covering each clip otherwise.
 
-A window's *start* is the place in the clip of its first sample or frame. A clip's *spare* length
+A window's *start* is the index in the clip of its first sample or frame. A clip's *spare* length
 is by how much it is longer than a window. Both are negative for a clip that is shorter: a waveform
 then has silence before and after it, while frames begin at once, and repeat.
 """
@@ -24,7 +24,7 @@ Integers = TypeVar("Integers", np.ndarray, tf.Tensor)
 
 
 class SliceableClip(Protocol):
-    """A clip's samples or frames: an array, or an object that reads a slice when asked for it."""
+    """A clip's samples or frames: an array, or an object that reads each slice lazily."""
 
     @property
     def ndim(self) -> int:
@@ -34,13 +34,13 @@ class SliceableClip(Protocol):
 
 
 class SizedClip(SliceableClip, Protocol):
-    """A clip that also knows its length. If it has a `level`, that is its loudest sample's size."""
+    """A sliceable clip with a length. An optional `level` attribute holds its peak amplitude."""
 
     def __len__(self) -> int: ...
 
 
 class Cover(NamedTuple):
-    """The windows that cover some clips, in order: the clip of each, and its start there."""
+    """The windows that cover some clips, in order: each one's clip index and start offset."""
 
     clips: np.ndarray
     starts: np.ndarray
@@ -51,8 +51,8 @@ def window_counts(
 ) -> Integers:
     """Returns how many windows cover each clip.
 
-    This and `window_starts` are the one rule for validation, prediction and export. They use only
-    ops that LiteRT has built in, and no branch on a value.
+    Validation, prediction and exported models all place windows with this and `window_starts`. So
+    both use only ops that LiteRT has built in, and no branch on a value.
 
     Args:
         spare: By how much each clip is longer than a window.
@@ -86,7 +86,7 @@ def window_starts(
 
 
 def cover(lengths: np.ndarray, spec: DataSpec, every: bool = False) -> Cover:
-    """Returns the clip and the start of each window that validation takes from clips so long.
+    """Returns the clip index and start of each validation window, for clips of these lengths.
 
     With `every`, the windows cover the clips even where the pooling takes the centre alone.
     """
@@ -98,7 +98,7 @@ def cover(lengths: np.ndarray, spec: DataSpec, every: bool = False) -> Cover:
 
 
 def places_in_clips(clips: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Returns the number of each window among those of its clip, from 0.
+    """Returns the index of each window among those of its clip, from 0.
 
     Args:
         clips: The clip of each window, in rising order.
@@ -109,9 +109,10 @@ def places_in_clips(clips: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 
 def uniform_starts(spare: Any, draws: Any) -> Any:
-    """Returns the starts that uniform draws pick, of all from 0 to `spare`, both included.
+    """Maps uniform draws in [0, 1) to window starts from 0 to `spare`, both included.
 
-    It takes and gives numbers, or arrays of them.
+    `spare` is the clip's length minus the window's, and is negative for a short clip. Both
+    arguments may be numbers or arrays.
     """
     choices = abs(spare) + 1
     sign = 1 - 2 * (spare < 0)
@@ -122,7 +123,7 @@ def random_start(clip: SizedClip, window: int, draws: np.ndarray) -> int:
     """Returns the start of a training window in a clip.
 
     The first of the uniform `draws` places the window. If that is nearly silent, the next one is
-    tried, and so on. Windows of frames are never taken for silent.
+    tried, and so on. If all are, the last is used. Spectrograms and embeddings are not checked.
     """
     spare = len(clip) - window
     if spare <= 0 or clip.ndim > 1:
@@ -140,7 +141,10 @@ def random_start(clip: SizedClip, window: int, draws: np.ndarray) -> int:
 
 
 def cut(clip: SliceableClip, start: int, window: np.ndarray) -> None:
-    """Fills `window` with the clip from `start` on, and pads it where the clip is too short."""
+    """Fills `window` with the clip from `start` on, and pads it where the clip is too short.
+
+    A negative `start` puts that much silence before a waveform. For frames it counts as 0.
+    """
     first = max(start, 0)
     silence_before = first - start if clip.ndim == 1 else 0
     values = clip[first : first + len(window) - silence_before]
@@ -150,7 +154,7 @@ def cut(clip: SliceableClip, start: int, window: np.ndarray) -> None:
 
 
 def pad(window: np.ndarray, first: int, count: int) -> None:
-    """Fills the rest of a window that holds `count` values from the place `first` on.
+    """Pads a window in place, around the `count` values that it holds from index `first` on.
 
     A waveform gets silence. Frames have no value for silence, so they repeat.
     """

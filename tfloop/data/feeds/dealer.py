@@ -10,17 +10,17 @@ import tensorflow as tf
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch, map_present, rows_of
 
-# With batches of their own, workers number their rows this far apart, so that dropout differs.
+# With `PerWorker` data, the workers' row indices start this far apart, so that dropout differs.
 _ROWS_OF_A_WORKER = 1 << 24
 
-# Numbers of rows. They stay in NumPy where they can, so that a batch of a fixed size has parts of
-# fixed sizes.
+# Row indices or counts. They stay in NumPy where they can, so that a batch of a fixed size has
+# parts of fixed sizes.
 RowNumbers: TypeAlias = int | np.ndarray | tf.Tensor
 AnyTensor: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 
 
 class Delivery(enum.Enum):
-    """What each worker's data set gives it."""
+    """What a worker's data set yields: global batches, its rows of them, or batches of its own."""
 
     WHOLE_BATCHES = "every global batch, of which it uses only its own rows"
     OWN_ROWS = "its own rows of every global batch, with that batch's size in `total`"
@@ -32,7 +32,7 @@ class Dealer:
 
     Args:
         group: The replicas.
-        delivery: What the batches are to this worker.
+        delivery: Whether the batches are global ones, this worker's rows of those, or its own.
         extra_rows: How many rows the batches have beyond this worker's share, for the transforms.
             Each replica gets as many beyond its own share.
     """
@@ -45,8 +45,8 @@ class Dealer:
     def deal(self, batch: Batch) -> list[Batch]:
         """Returns each local replica's rows of a batch. It runs in a graph, on the host.
 
-        A replica for which no row is left gets another's as a stand-in, since not every GPU kernel
-        takes an empty batch.
+        A replica for which no row is left gets another's row as a dummy, with `real` false, since
+        not every GPU kernel takes an empty batch.
         """
         group = self._group
         rows = batch._replace(total=None, real=None)
@@ -79,7 +79,7 @@ class Dealer:
     def _edges(self, batch: Batch) -> np.ndarray | tf.Tensor:
         """Returns the rows at which the local replicas' shares begin, and where the last ends.
 
-        They count in the global batch or, if this worker has batches of its own, in its batch.
+        They are indices into the global batch or, with `PerWorker` data, into this worker's batch.
         """
         group = self._group
         total = batch.total if self._delivery is Delivery.OWN_ROWS else rows_of(batch)

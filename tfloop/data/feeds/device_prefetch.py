@@ -9,7 +9,7 @@ from tensorflow.python.data.ops import multi_device_iterator_ops as multi_device
 from tfloop.data.feeds.python_batches import untuned_options
 from tfloop.util.nested import Nested
 
-# So many batches wait on each device, so that an upload overlaps the steps before it.
+# This many batches wait on each device, so that an upload overlaps the steps before it.
 BATCHES_AHEAD = 2
 
 
@@ -33,7 +33,7 @@ class DevicePrefetcher:
         self._newest: weakref.ref[multi_device.OwnedMultiDeviceIterator] | None = None
 
     def iterator(self, dataset: tf.data.Dataset) -> multi_device.OwnedMultiDeviceIterator:
-        """Returns an iterator whose `get_next` gives one element for each device."""
+        """Returns an iterator whose `get_next` returns one element for each device."""
         if self._must_make_source(dataset):
             self._generators = []
             with tf.device(self._host):
@@ -55,7 +55,7 @@ class DevicePrefetcher:
             components=[self._source, *self._device_iterators(incarnation)],
             element_spec=dataset.element_spec,
         )
-        iterator.dataset = dataset  # Or the Python functions in it would be collected.
+        iterator.dataset = dataset  # Keeps its Python functions from being garbage collected.
         self._newest = weakref.ref(iterator)
         if dataset.options().autotune.enabled is not False:
             # An autotuned pipeline can be slow to end, which only `shutdown.close` can hide.
@@ -64,9 +64,9 @@ class DevicePrefetcher:
         return iterator
 
     def _must_make_source(self, dataset: tf.data.Dataset) -> bool:
-        """Returns whether the kept source, if there is one, cannot serve this data set.
+        """Returns whether this data set needs a new `_source`, the iterator resource on the host.
 
-        A source serves one iterator at a time, and one form of elements for good.
+        It can be reused only for the same element spec, and once its last iterator has been freed.
         """
         if self._source is None or self._element_spec != dataset.element_spec:
             return True

@@ -16,7 +16,7 @@ from tfloop.util.graphs import can_read_clock, plain_variable
 from tfloop.util.nested import Nested
 
 # A `tf.data.Iterator` of whole elements or, where batches are prefetched to the devices,
-# TensorFlow's iterator whose `get_next` gives a list with a `_Upload` for each device.
+# TensorFlow's iterator whose `get_next` returns a list with an `_Upload` for each device.
 BatchIterator: TypeAlias = Any
 # Returns the batch in an element of a data set, or the batch of specs in the element's spec.
 Unpack: TypeAlias = Callable[[Nested], Batch]
@@ -25,18 +25,23 @@ Step: TypeAlias = Callable[[list[Batch]], object]
 
 
 class _Upload(NamedTuple):
-    """What is prefetched to a device: its replica's rows, and the counts for the whole batch."""
+    """What is prefetched to a device.
+
+    Attributes:
+        batch: The rows of that device's replica.
+        counts: For the whole batch, float64 [seconds waited, label checksum, 1 for a dummy batch].
+    """
 
     batch: Batch
     counts: tf.Tensor
 
 
 class _Totals(NamedTuple):
-    """The variables that sum up the batches of a block.
+    """The variables that accumulate statistics over the batches of a block of steps.
 
     Attributes:
         step_wait: The seconds for which steps waited for their batches.
-        counts: The sum of what `BatchDistributor._counts` gives for each batch.
+        counts: The sums of [seconds that uploads waited, label checksum, 1 for a dummy batch].
     """
 
     step_wait: tf.Variable
@@ -44,17 +49,17 @@ class _Totals(NamedTuple):
 
 
 class BatchDistributor:
-    """Brings the elements of data sets of one form to the local replicas, and transforms them.
+    """Divides a data set's batches among the local replicas, and transforms them on the devices.
 
-    Dense numbers are cut in the input pipeline and prefetched to the devices. Anything else, and
-    all that stays on the host anyway, is cut on the host inside the step.
+    Dense numeric batches are divided in the input pipeline and prefetched to the devices. Other
+    batches, and all batches if the host is itself a replica, are divided inside the step.
 
     Args:
         group: The replicas.
-        element_spec: The form of the elements.
+        element_spec: The `element_spec` of the data sets that it will be given.
         unpack: Returns the `Batch` in an element.
-        delivery: What the elements are to this worker.
-        may_end: Whether the end of the data comes unannounced.
+        delivery: Whether the elements are global batches, this worker's rows, or its own batches.
+        may_end: Whether the data has an unknown length, so that any fetch may find its end.
         transforms: What is done to each replica's rows on its device.
 
     Attributes:
@@ -109,19 +114,19 @@ class BatchDistributor:
     def each_batch(self, iterator: BatchIterator, limit: tf.Tensor, step: Step) -> tf.Tensor:
         """Runs `step` on up to `limit` batches, and returns how many there were.
 
-        It runs in a graph. The loop itself is on the host, so that no turn waits for a GPU to tell
-        whether to go on.
+        It runs in a graph. The loop itself is on the host, so that no iteration waits for a GPU to
+        evaluate its condition.
         """
         totals = self._totals  # Its variables must be made outside of the loop.
 
-        def turn(taken: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        def loop_body(taken: tf.Tensor, stop: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             fetched = self._timed_fetch(iterator, totals, after=taken)
             if not self._may_end:
                 self._run_step(step, fetched, totals)
                 return taken + 1, stop
             optionals = fetched if self._prefetches else [fetched]
 
-            def go_on() -> tuple[tf.Tensor, tf.Tensor]:
+            def step_and_continue() -> tuple[tf.Tensor, tf.Tensor]:
                 values = [_value_of(optional) for optional in optionals]
                 self._run_step(step, values if self._prefetches else values[0], totals)
                 return taken + 1, stop
@@ -129,17 +134,18 @@ class BatchDistributor:
             def end_loop() -> tuple[tf.Tensor, tf.Tensor]:
                 return taken, taken
 
-            return tf.cond(_has_value(optionals[0]), go_on, end_loop)
+            return tf.cond(_has_value(optionals[0]), step_and_continue, end_loop)
 
         with tf.device(self._group.host):
-            taken, _ = tf.while_loop(tf.less, turn, (0, limit), parallel_iterations=1)
+            taken, _ = tf.while_loop(tf.less, loop_body, (0, limit), parallel_iterations=1)
         return taken
 
     def report(self, taken: tf.Tensor) -> tf.Tensor:
         """Returns float64 [real batches, seconds spent waiting, checksum] for a block.
 
-        It runs in a graph, after `each_batch` has returned `taken`, and clears the sums for the
-        next block. By the checksum of the labels, workers can tell that they read the same batches.
+        It runs in a graph, after `each_batch` has returned `taken`, and resets the totals for the
+        next block of steps. Real batches are those that are not dummies. By the checksum of the
+        labels, workers can tell that they read the same batches.
         """
         waited = self._totals.step_wait.read_value()
         counts = self._totals.counts.read_value()
@@ -164,9 +170,11 @@ class BatchDistributor:
         """Returns a data set that has, for each batch, an `_Upload` for each replica in turn."""
 
         @tf.autograph.experimental.do_not_convert
-        def deal(asked: tf.Tensor, element: Nested, arrived: tf.Tensor) -> tf.data.Dataset:
+        def deal(
+            requested_at: tf.Tensor, element: Nested, arrived_at: tf.Tensor
+        ) -> tf.data.Dataset:
             batch = self._unpack(element)
-            counts = self._counts(batch, upload_wait=arrived - asked)
+            counts = self._counts(batch, upload_wait=arrived_at - requested_at)
             uploads = [_Upload(part, counts) for part in self._dealer.deal(batch)]
             singles = [tf.data.Dataset.from_tensors(upload) for upload in uploads]
             return functools.reduce(tf.data.Dataset.concatenate, singles)
@@ -175,32 +183,32 @@ class BatchDistributor:
         def read_clock(_: tf.Tensor) -> tf.Tensor:
             return self._now()
 
-        # `zip` asks its parts in order, so the clock is read before and after each element.
+        # `zip` reads its inputs in order, so a timestamp is taken before and after each element.
         clock = tf.data.Dataset.from_tensors(0).repeat().map(read_clock)
         timed = tf.data.Dataset.zip((clock, dataset.prefetch(BATCHES_AHEAD), clock))
         return timed.flat_map(deal)
 
     def _timed_fetch(self, iterator: BatchIterator, totals: _Totals, after: tf.Tensor) -> Nested:
-        """Returns what the iterator has next, and adds the wait for it to the totals.
+        """Returns the iterator's next element, and adds the seconds waited to `totals.step_wait`.
 
         If the data may end, it is wrapped in optionals. Nothing starts until `after` is computed.
         """
         with tf.device(self._group.host):
             with tf.control_dependencies([after]):
-                asked = self._now()
-            with tf.control_dependencies([asked]):
+                requested_at = self._now()
+            with tf.control_dependencies([requested_at]):
                 fetched = iterator.get_next_as_optional() if self._may_end else iterator.get_next()
             with tf.control_dependencies([_first_tensor(fetched)]):
-                arrived = self._now()
-                totals.step_wait.assign_add(arrived - asked, read_value=False)
+                arrived_at = self._now()
+                totals.step_wait.assign_add(arrived_at - requested_at, read_value=False)
             if self._prefetches:
                 return fetched
-            # The step waits for the clock, which might else queue behind it and count its time.
-            with tf.control_dependencies([arrived]):
+            # The step waits for the timestamp, which might else run after it and include its time.
+            with tf.control_dependencies([arrived_at]):
                 return tf.nest.map_structure(_identity, fetched, expand_composites=True)
 
     def _run_step(self, step: Step, fetched: Nested, totals: _Totals) -> None:
-        """Runs a step on what the iterator gave, and adds that batch's counts to the totals."""
+        """Runs `step` on a fetched element, and adds that batch's statistics to `totals.counts`."""
         counts = None
         if self._prefetches:
             batches = [upload.batch for upload in fetched]
@@ -225,7 +233,7 @@ class BatchDistributor:
         return transformed
 
     def _counts(self, batch: Batch, upload_wait: tf.Tensor) -> tf.Tensor:
-        """Returns float64 [the upload's wait for a batch, its checksum, 1 if it is a stand-in]."""
+        """Returns float64 [`upload_wait` in seconds, the labels' checksum, 1 for a dummy batch]."""
         is_stand_in = False if batch.real is None else ~batch.real
         return tf.stack([upload_wait, self._checksum(batch), tf.cast(is_stand_in, tf.float64)])
 
@@ -238,7 +246,7 @@ class BatchDistributor:
         return tf.cast(tf.bitcast(hash_bytes[0, :4], tf.int32), tf.float64)
 
     def _now(self) -> tf.Tensor:
-        """Returns the time in seconds, or NaN where a graph may not read the clock."""
+        """Returns the time in seconds, or NaN if op determinism forbids `tf.timestamp`."""
         if self._reads_clock:
             return tf.timestamp()
         return tf.constant(np.nan, tf.float64)
@@ -264,12 +272,12 @@ def _first_tensor(structure: Nested) -> tf.Tensor:
 
 
 def _has_value(optional: tf.experimental.Optional) -> tf.Tensor:
-    """Returns whether an optional holds a value, asked on the device where it lies."""
+    """Returns whether an optional holds a value, with the op placed on the optional's device."""
     with tf.device(_first_tensor(optional).device):
         return optional.has_value()
 
 
 def _value_of(optional: tf.experimental.Optional) -> Nested:
-    """Returns the value in an optional, unwrapped on the device where it lies."""
+    """Returns the value in an optional, with the op placed on the optional's device."""
     with tf.device(_first_tensor(optional).device):
         return optional.get_value()

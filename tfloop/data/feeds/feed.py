@@ -25,7 +25,7 @@ from tfloop.run_dir.position import Position
 
 
 class Feed(abc.ABC):
-    """Gives the loop iterators that bring batches to the replicas' devices.
+    """Makes the iterators that bring batches to the replicas' devices.
 
     A subclass sets `batches`, `delivery`, `endless` and `transforms` before it calls `__init__`.
 
@@ -33,17 +33,18 @@ class Feed(abc.ABC):
         group: The replicas.
         dataset: One pass over the data.
         unpack: Returns the batch in an element of the data set.
-        running: Whether one stream of batches runs on across epochs. Otherwise an epoch is a pass.
-        make_pass: Makes that data set anew, if it came from a user's function.
+        running: Whether one stream of batches continues across epochs, as with `steps_per_epoch`.
+            Otherwise an epoch is one pass.
+        make_pass: Makes `dataset` anew, if it came from a user's function.
 
     Attributes:
         batch_spec: The tensor specs of a batch as the model gets it.
         batches: How many batches a pass has, if that is known beforehand.
         last_length: How many batches the last whole pass had, if that was noted.
-        delivery: What the data set gives each worker.
+        delivery: Whether the data has global batches, this worker's rows, or its own batches.
         shards: For `PerWorker` data, among how many workers it is divided.
         endless: Whether a pass never ends.
-        fingerprint: A short text by which a resumed run knows the data again.
+        fingerprint: A short string that identifies the data, which a resumed run compares.
         spec: How the clips were read, if the data is clips.
         transforms: What is done to each batch on the devices.
         has_unknown_labels: Whether the records mark some labels as unknown.
@@ -91,20 +92,20 @@ class Feed(abc.ABC):
 
     @property
     def brings_batches(self) -> bool:
-        """Whether the user has made the batches, so that `batch_size` means nothing to them."""
+        """Whether the user's data is already batched, so that `batch_size` does not apply to it."""
         return self.delivery is not Delivery.OWN_ROWS
 
     @functools.cached_property
     def checksum(self) -> str | None:
-        """A checksum of the values that the fingerprint leaves out, if there is one."""
+        """A checksum of the data's values if the data is arrays, and otherwise None."""
         return None
 
     def batches_of_all_workers(self, local_batches: int) -> int:
-        """Returns how many batches a block took, given how many this worker had for it."""
+        """Returns how many global batches a block of steps used, given this worker's count."""
         return local_batches
 
     def most_batches(self, done: int) -> float:
-        """Returns the most batches that a block should ask for, after `done` of this pass."""
+        """Returns a limit on the batches of the next block of steps, after `done` in this pass."""
         return math.inf
 
     def peek(self) -> Batch:
@@ -122,21 +123,24 @@ class Feed(abc.ABC):
 
     @contextlib.contextmanager
     def whole_pass(self, *, again: bool) -> Iterator[BatchIterator]:
-        """Gives an iterator that the caller takes to the end. With `again`, more passes follow."""
+        """Yields an iterator for one pass, which the caller must read to the end of the pass.
+
+        `again` says that more passes will follow, so that a subclass may keep the iterator.
+        """
         iterator = self.one_pass()
         yield iterator
         shutdown.close(iterator)
 
     @abc.abstractmethod
     def key(self, position: Position) -> Hashable:
-        """Returns a value that is equal for two positions if one iterator can serve both."""
+        """Returns a value that is equal for two positions if the same batches follow both."""
 
     @abc.abstractmethod
     def dataset_from(self, position: Position) -> tf.data.Dataset:
         """Returns the training batches from a position on."""
 
     def at(self, position: Position) -> BatchIterator:
-        """Returns an iterator that stands at `position`: the last one, if that has got there."""
+        """Returns a training iterator at `position`, reusing the previous one if it is there."""
         if self._live_key != self.key(position):
             if self._live_iterator is not None:
                 shutdown.close(self._live_iterator)
@@ -146,14 +150,14 @@ class Feed(abc.ABC):
         return self._live_iterator
 
     def reached(self, position: Position) -> None:
-        """Notes that the iterator from `at` now stands at `position`."""
+        """Records that the iterator from `at` has advanced to `position`, so `at` can reuse it."""
         self._live_key = self.key(position)
 
     def catch_up(self, position: Position) -> None:  # noqa: B027
-        """Prepares for a run that is resumed at `position`."""
+        """Brings any state of the data, such as a shuffle's, to where a resumed run left it."""
 
     def raise_python_error(self) -> None:  # noqa: B027
-        """Raises the exception that Python code under the iterator has met, if there is one."""
+        """Re-raises the exception, if any, that Python code raised while loading a batch."""
 
 
 class LoaderFeed(Feed):
@@ -180,7 +184,7 @@ class LoaderFeed(Feed):
 
     @contextlib.contextmanager
     def whole_pass(self, *, again: bool) -> Iterator[BatchIterator]:
-        """Lets one iterator serve pass after pass, so that each finds its first batches ready."""
+        """Yields an iterator for one pass. With `again` it is kept, to prefetch the next."""
         if not again:
             yield self.one_pass()
             return
@@ -217,7 +221,7 @@ class LoaderFeed(Feed):
 
 
 def _spec_of_stack(spec: tf.TensorSpec) -> tf.TensorSpec:
-    """Returns the spec of any number of such tensors, stacked on a new first axis."""
+    """Returns the spec with a new first axis of unknown length."""
     return tf.TensorSpec([None, *spec.shape], spec.dtype)
 
 
@@ -250,13 +254,13 @@ class DatasetFeed(Feed):
         super().__init__(group, dataset, unpack, running, make_pass)
 
     def catch_up(self, position: Position) -> None:
-        """Makes an iterator for each earlier epoch, since each moves a seeded shuffle on."""
+        """Makes and drops an iterator for each earlier epoch, as each advances a seeded shuffle."""
         if not self._make_epoch and not self.running:
             for _ in range(position.epoch - 1):
                 iter(self._dataset)
 
     def key(self, position: Position) -> tuple[int, int]:
-        """Returns the epoch in which the stream began, or 0, and the batches taken from it."""
+        """Returns (epoch, batches taken in it), or (0, all taken) if one stream spans epochs."""
         if self.running and not self._make_epoch:
             return 0, position.in_run
         return position.epoch, position.in_epoch
@@ -274,14 +278,14 @@ class DatasetFeed(Feed):
 
 
 def require_dataset(result: object) -> tf.data.Dataset:
-    """Returns what a user's function gave, having checked that it is a Dataset."""
+    """Returns the result of a user's data function, or raises InputError if it is no Dataset."""
     if not isinstance(result, tf.data.Dataset):
         raise InputError(f"A function given as data must return a Dataset, not {result!r}.")
     return result
 
 
 def require_batches(dataset: tf.data.Dataset, unpack: Unpack) -> None:
-    """Refuses a data set whose elements are not batches."""
+    """Raises InputError if a data set has a scalar or a tensor of unknown rank, so is unbatched."""
     for spec in tf.nest.flatten(unpack(dataset.element_spec)):
         if spec is not None and not spec.shape.rank:
             raise InputError(

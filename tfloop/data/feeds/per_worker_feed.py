@@ -17,7 +17,7 @@ from tfloop.util.nested import Nested
 
 
 def per_worker_feed(group: ReplicaGroup, data: PerWorker, unpack: Unpack, running: bool) -> Feed:
-    """Returns the feed of this worker's shard. A worker that is alone needs no special one."""
+    """Returns the feed of this worker's shard. For a lone worker it is a `DatasetFeed`."""
     context = tf.distribute.InputContext(group.workers, group.index, group.replicas)
 
     def shard(epoch: int) -> tf.data.Dataset:
@@ -31,11 +31,11 @@ def per_worker_feed(group: ReplicaGroup, data: PerWorker, unpack: Unpack, runnin
 
 
 class ShardFeed(Feed):
-    """This worker's batches, and after them a stand-in batch without end.
+    """Feeds this worker's batches, and then repeats a dummy batch, the stand-in, for ever.
 
     So every worker can join every step of a block, and no step needs a message between the hosts.
-    Stand-ins count in nothing, and a step that has only stand-ins changes nothing. After a block
-    the workers compare how many real batches they had, which tells them whether the pass is over.
+    Stand-ins count in no loss or metric, and a step with only stand-ins changes nothing. After a
+    block the workers compare their counts of real batches, to learn whether the pass is over.
 
     Args:
         group: The replicas.
@@ -59,22 +59,24 @@ class ShardFeed(Feed):
         self.shards = group.workers
         first_shard = shard(1)
         require_batches(first_shard, unpack)
-        ends = int(first_shard.cardinality()) != tf.data.INFINITE_CARDINALITY
-        self.endless = not group.exchange.all_true(ends)
+        is_finite = int(first_shard.cardinality()) != tf.data.INFINITE_CARDINALITY
+        self.endless = not group.exchange.all_true(is_finite)
         stand_in = _stand_in(group, first_shard, unpack)
         self._stand_in = stand_in
 
-        def unpack_marked(marked: tuple[Nested, tf.Tensor]) -> Batch:
-            element, real = marked
+        def unpack_with_real_flag(pair: tuple[Nested, tf.Tensor]) -> Batch:
+            element, real = pair
             return unpack(element)._replace(real=real)
 
         def make_pass() -> tf.data.Dataset:
             return _padded(shard(1), stand_in)
 
-        super().__init__(group, _padded(first_shard, stand_in), unpack_marked, running, make_pass)
+        super().__init__(
+            group, _padded(first_shard, stand_in), unpack_with_real_flag, running, make_pass
+        )
 
     def peek(self) -> Batch:
-        """Returns the stand-in, since this worker may have no batch."""
+        """Returns the dummy batch, since this worker may have no batch."""
         return self.unpack((self._stand_in, None))
 
     def key(self, position: Position) -> tuple[int, int]:
@@ -91,9 +93,10 @@ class ShardFeed(Feed):
         return int(self._exchange.largest([local_batches])[0])
 
     def most_batches(self, done: int) -> float:
-        """Stops a block where the last pass ended, since steps beyond the end are wasted.
+        """Returns a limit on the next block's batches, so that it ends where the previous pass did.
 
-        If this pass turns out longer, the blocks start small there, and double in length.
+        Steps beyond the end of a pass are wasted. If this pass turns out longer, the blocks start
+        small there, and double in length. `done` counts the batches of this pass so far.
         """
         if self.running or self.last_length is None:
             return super().most_batches(done)
@@ -101,14 +104,17 @@ class ShardFeed(Feed):
 
 
 def _padded(shard: tf.data.Dataset, stand_in: Nested) -> tf.data.Dataset:
-    """Returns pairs of a batch and whether it is real, with stand-ins after the real ones."""
+    """Returns a data set of (batch, True) for each batch, and then (stand_in, False) for ever."""
     real_pairs = tf.data.Dataset.zip((shard, tf.data.Dataset.from_tensors(True).repeat()))
     stand_in_pairs = tf.data.Dataset.from_tensors((stand_in, False)).repeat()
     return real_pairs.concatenate(stand_in_pairs)
 
 
 def _stand_in(group: ReplicaGroup, shard: tf.data.Dataset, unpack: Unpack) -> Nested:
-    """Returns an element of one row that the model can take, even if this shard is empty."""
+    """Returns a dummy element of one row that the model can take, even if this shard is empty.
+
+    All workers must call it.
+    """
     can_be_made_up = all(_can_be_made_up(spec) for spec in tf.nest.flatten(shard.element_spec))
     if not group.exchange.all_true(can_be_made_up):
         return _borrowed_row(group, shard)
@@ -127,7 +133,7 @@ def _stand_in(group: ReplicaGroup, shard: tf.data.Dataset, unpack: Unpack) -> Ne
 
 
 def _can_be_made_up(spec: tf.TypeSpec) -> bool:
-    """Returns whether a spec is of dense numbers whose rows have a known shape."""
+    """Returns whether a dummy row can be built from a spec: dense, numeric and of known shape."""
     if not isinstance(spec, tf.TensorSpec) or spec.dtype == tf.string:
         return False
     return spec.shape[1:].is_fully_defined()

@@ -15,7 +15,7 @@ from tfloop.data.sampler import Sampler
 from tfloop.errors import InputError
 from tfloop.run_dir.position import Position
 
-_SAMPLED_BATCHES = 4  # So many are read beforehand, to learn their types and shapes.
+_SAMPLED_BATCHES = 4  # This many are read beforehand, to learn their types and shapes.
 _NO_END = 1 << 62  # More batches than any run takes.
 
 
@@ -44,10 +44,12 @@ class PyDatasetFeed(Feed):
         self._python_batches = PythonBatches(self._passes.load)
         # The hooks must not run while another thread reads, and threads share the one object.
         self._threads = 1 if running or data.use_multiprocessing else data.workers
-        super().__init__(group, self._between(0, self._passes.length), restore_nones, running)
+        super().__init__(
+            group, self._dataset_of_range(0, self._passes.length), restore_nones, running
+        )
 
     def key(self, position: Position) -> tuple[int, int]:
-        """Returns the pass at which the stream began, and the batches taken from it."""
+        """Returns the pass, from 0, at which the iterator began, and the batches taken since."""
         if self.running:
             return 0, position.in_run
         return position.epoch - 1, position.in_epoch
@@ -55,21 +57,21 @@ class PyDatasetFeed(Feed):
     def dataset_from(self, position: Position) -> tf.data.Dataset:
         pass_number, taken = self.key(position)
         if self.running:
-            return self._between(taken, _NO_END)
+            return self._dataset_of_range(taken, _NO_END)
         self._passes.advance_to(pass_number)
         pass_start = pass_number * self._passes.length
-        return self._between(pass_start + taken, pass_start + self._passes.length)
+        return self._dataset_of_range(pass_start + taken, pass_start + self._passes.length)
 
     def raise_python_error(self) -> None:
         self._python_batches.raise_error()
 
-    def _between(self, start: int, stop: int) -> tf.data.Dataset:
-        """Returns the batches with the numbers from `start` up to `stop`."""
+    def _dataset_of_range(self, start: int, stop: int) -> tf.data.Dataset:
+        """Returns a data set of the batches numbered from `start` up to `stop`."""
         return self._python_batches.dataset(range(start, stop), self._passes.spec, self._threads)
 
 
 class _Passes:
-    """Reads a `PyDataset` pass after pass, by batch numbers that run on, and calls its hooks.
+    """Reads a `PyDataset` by batch numbers that count across passes, and calls its epoch hooks.
 
     Attributes:
         length: How many batches a pass has.
@@ -90,7 +92,7 @@ class _Passes:
         self.spec = tf.nest.map_structure(_common_spec, *samples)
 
     def load(self, number: int) -> Batch:
-        """Returns the batch with this number, having checked that no float would be cut off."""
+        """Returns the batch with this number. Floats where the spec has none raise InputError."""
         self.advance_to(number // self.length)
         index = int(self._sampler.examples(number)[0])
         batch = self._read(index)
@@ -103,7 +105,10 @@ class _Passes:
         return batch
 
     def advance_to(self, pass_number: int) -> None:
-        """Calls the hooks of all passes up to this, so that a resumed run finds the same state."""
+        """Calls `on_epoch_end` and `on_epoch_begin`, in training, for each new pass up to this one.
+
+        Skipped passes are included, so that a resumed run finds the data set in the same state.
+        """
         for next_pass in range(self._current_pass + 1, pass_number + 1):
             if self._calls_hooks:
                 if next_pass > 0:
@@ -116,7 +121,7 @@ class _Passes:
 
 
 def _common_spec(*samples: np.ndarray | None) -> tf.TensorSpec | None:
-    """Returns the spec that fits one field of several batches. An axis that differs is free."""
+    """Returns a spec that fits all these arrays, with None for the first and any varying axis."""
     arrays = [array for array in samples if array is not None]
     if not arrays:
         return None

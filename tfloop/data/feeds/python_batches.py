@@ -15,7 +15,7 @@ PREFETCHED = 4  # How many loaded elements wait on the host.
 class PythonBatches:
     """Makes data sets that call `load(number)` in TensorFlow's prefetch threads.
 
-    Such a data set works only as long as this object is kept.
+    Such a data set works only as long as the caller keeps a reference to this object.
     """
 
     def __init__(self, load: Callable[[int], Batch]) -> None:

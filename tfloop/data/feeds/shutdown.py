@@ -26,7 +26,7 @@ _threads_in_a_call: set[int] = set()
 
 
 def close(iterator: object) -> None:
-    """Ends an iterator for good, and waits only briefly for its threads.
+    """Destroys a `tf.data` iterator on another thread, and waits only briefly for that.
 
     The pipeline itself ends at once. But on a busy host the thread that autotunes it often misses
     the end, and sleeps on for as long as the pass took, or up to a minute.
@@ -40,7 +40,7 @@ def close(iterator: object) -> None:
 
 
 def guarded(function: Callable[[Argument], Result]) -> Callable[[Argument], Result]:
-    """Wraps a function for a prefetch thread to call, so that it fails once Python is ending."""
+    """Wraps a function for a prefetch thread to call, to raise CancelledError at Python's exit."""
 
     def call(argument: Argument) -> Result:
         _threads_in_a_call.add(threading.get_ident())
@@ -57,7 +57,7 @@ def guarded(function: Callable[[Argument], Result]) -> Callable[[Argument], Resu
 
 @atexit.register
 def _wait_for_prefetch_threads() -> None:
-    """Makes all guarded calls fail, and waits until no more of them come.
+    """At exit, makes the functions that `guarded` wrapped raise, and waits until calls stop.
 
     The failures fill the prefetch buffers as batches would, and then no thread calls again.
     """

@@ -22,11 +22,11 @@ from tfloop.data.transforms.planner import Planner
 
 
 class _ClipLoader(BundleLoader):
-    """What the loaders of clips share: a cutter, and the form in which windows and labels travel.
+    """The base of the loaders of clips. It holds the cutter, and chooses the batches' dtypes.
 
     Args:
         clips: The clips to load.
-        request: What the trainer asked for.
+        request: What the batches are for, their size, and this worker's replicas.
         access: The sampler, and which clips this worker reads for each batch.
         transforms: The augmentations, in the order of applying them.
     """
@@ -60,7 +60,7 @@ class _ClipLoader(BundleLoader):
         all_zero_or_one = bool(labels and not labels.unknown and np.all(labels.values == 1))
         exclusive = bool(clips.spec.classes and clips.spec.classes.kind.exclusive)
         self._sends_indices = all_zero_or_one and exclusive and not self.transforms.changes_labels
-        # With many classes the labels outweigh a small window, so they too travel as bytes.
+        # With many classes the labels outweigh a small window, so they too are sent as bytes.
         self._label_type: np.dtype = np.dtype(np.float32)
         if all_zero_or_one and sent_as_stored:
             self._label_type = np.dtype(np.uint8)
@@ -109,7 +109,7 @@ class _ClipLoader(BundleLoader):
 
 
 class Plan(NamedTuple):
-    """All that is random about some rows of a training batch.
+    """The random choices for some rows of a training batch.
 
     Attributes:
         clips: The clip of each row.
@@ -127,7 +127,7 @@ class TrainingLoader(_ClipLoader):
 
     Args:
         clips: The clips to train on.
-        request: What the trainer asked for.
+        request: The batch size, the seed, and this worker's replicas.
         transforms: The augmentations, in the order of applying them.
         balance: Whether to draw clips so that every class comes equally often.
     """
@@ -156,8 +156,8 @@ class TrainingLoader(_ClipLoader):
         random = self.sampler.crop_random(number)
         crop_draws = random.random((size, windows.CROP_DRAWS))
         transform_plans = self._planner.plan(number, size, random, windows.CROP_DRAWS)
-        read = _with_extra_rows(rows, size, self._extra_rows)
-        return Plan(clips[read], crop_draws[read], transform_plans[read])
+        needed_rows = _with_extra_rows(rows, size, self._extra_rows)
+        return Plan(clips[needed_rows], crop_draws[needed_rows], transform_plans[needed_rows])
 
     def load_stacked(self, numbers: range, rows: slice) -> Batch:
         plans = [self.plan(number, rows) for number in numbers]
@@ -169,7 +169,7 @@ class TrainingLoader(_ClipLoader):
 
 
 def _with_extra_rows(rows: slice, size: int, extra_rows: int) -> slice | np.ndarray:
-    """Returns some rows of a batch and the `extra_rows` after them. The first follows the last."""
+    """Returns an index of `rows` and the next `extra_rows` rows, wrapping around at `size`."""
     if not extra_rows:
         return rows
     start, stop, _ = rows.indices(size)
@@ -183,7 +183,7 @@ def _clips_read(sampler: Sampler, placement: Placement, extra_rows: int, number:
 
 
 class _CoveringOrder:
-    """Says which of the windows that cover some clips are in which batch.
+    """Assigns the windows that cover some clips to batches, for validation and prediction.
 
     Args:
         owners: The clip of each window, in rising order.
@@ -203,7 +203,7 @@ class _CoveringOrder:
             self.sampler = Sampler(len(owners), request.batch_size, seed=None)
 
     def windows_in(self, number: int, rows: slice) -> np.ndarray:
-        """Returns the numbers of the windows in some rows of a batch, or `PADDING`."""
+        """Returns the window index in each of these rows of a batch, or `PADDING` for none."""
         if self._packed is None:
             return self.sampler.examples(number)[rows]
         return self._packed[number].ravel()[rows]
@@ -219,7 +219,7 @@ class CoveringLoader(_ClipLoader):
 
     Args:
         clips: The clips to score.
-        request: What the trainer asked for.
+        request: What the batches are for, their size, and this worker's replicas.
         pooled: Whether a clip's windows will be pooled. Otherwise each is an example of its own.
     """
 

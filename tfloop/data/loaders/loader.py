@@ -17,10 +17,10 @@ from tfloop.errors import InputError
 from tfloop.util.content_hashes import content_hash
 from tfloop.util.nested import Nested
 
-# The first part of the arrays' checksum covers so many rows of each, and so many values of a row.
+# The first part of the arrays' checksum covers this many rows of each, and values of each row.
 _SAMPLED_ROWS = 16
 _SAMPLED_VALUES = 256
-# Its second part covers up to so many bytes of each array.
+# Its second part covers up to about this many bytes of each array.
 _MOST_HASHED_BYTES = 256 << 20
 
 
@@ -33,11 +33,11 @@ class Request:
         batch_size: The size of a global batch.
         seed: The seed of the order and the augmentation, or None for input order.
         placement: Which rows of each batch this worker loads.
-        task: The name of the kind of labels that the trainer's task takes, if it says.
-        num_classes: How many classes that task has, if it says.
+        task: The `label_kind` of the trainer's task, such as "multilabel", or None if it has none.
+        num_classes: How many classes that task has, or None if it does not state that.
         window: The length of the model's input, if that is fixed.
         stored: The spec of the run in the trainer's folder, if there is one.
-        ignore_label: The value that the task takes for an unknown label. By default it is NaN.
+        ignore_label: The value by which the task recognizes an unknown label. None means NaN.
     """
 
     use: str
@@ -60,7 +60,7 @@ class Loader(abc.ABC):
         fingerprint: A short text about the data, which a resumed run must find unchanged.
         batch_spec: The tensor specs of what `load_rows` returns.
         transforms: What has yet to be done to a loaded batch, on the devices.
-        reader: What gives the bytes, if the data is in records.
+        reader: The reader of the records' bytes, or None if the data is not in records.
         parallel: Whether batches are worth making on several cores.
         row_bytes: About how much memory a row takes, or 0 if that is not known.
         has_unknown_labels: Whether the data marks some of its labels as unknown.
@@ -83,11 +83,11 @@ class Loader(abc.ABC):
         return None
 
     def checksum(self) -> str | None:
-        """Returns a checksum of the values that the fingerprint leaves out, if it leaves any."""
+        """Returns a checksum of the data's values, or None if `fingerprint` already covers them."""
         return None
 
     def load(self, number: int) -> Batch:
-        """Returns this worker's share of a batch. The numbers run on into further passes."""
+        """Returns this worker's rows of a global batch. `number` keeps counting across passes."""
         total = self.sampler.rows(number)
         batch = self.load_rows(number, self.placement.rows(total))
         return batch._replace(total=total)
@@ -97,12 +97,12 @@ class Loader(abc.ABC):
         """Returns some rows of a global batch, and any extra rows that the transforms need."""
 
     def finish(self, loaded: tf.data.Dataset) -> tf.data.Dataset:
-        """Adds any further work on the loaded batches, as TensorFlow ops on the host."""
+        """Returns the data set of loaded batches, with any last host ops added, such as parsing."""
         return loaded
 
 
 class BundleLoader(Loader):
-    """A loader that can make several batches of one size at once, which is quicker if small."""
+    """A loader that can make several batches of one size at once, which speeds up small batches."""
 
     @abc.abstractmethod
     def load_stacked(self, numbers: range, rows: slice) -> Batch:
@@ -152,7 +152,7 @@ class ArrayLoader(Loader):
 
 
 def _count_examples(arrays: list[np.ndarray]) -> int:
-    """Returns how many rows the arrays have, having checked that they agree and have some."""
+    """Returns the arrays' common length. It raises InputError if they differ, or are empty."""
     lengths = {len(array) if array.ndim else 0 for array in arrays}
     if len(lengths) != 1 or 0 in lengths:
         shapes = ", ".join(str(array.shape) for array in arrays)
@@ -161,7 +161,7 @@ def _count_examples(arrays: list[np.ndarray]) -> int:
 
 
 def _spec_of_rows(array: np.ndarray) -> tf.TensorSpec:
-    """Returns the spec of any number of an array's rows."""
+    """Returns the array's tensor spec, with a first axis of unknown length."""
     return tf.TensorSpec([None, *array.shape[1:]], dtype_of(array))
 
 
@@ -182,7 +182,7 @@ def _as_arrays(field: Nested) -> Nested:
 
 
 def _is_list_of_arrays(field: Nested) -> bool:
-    """Returns whether this is a list of several inputs, and not a list of the rows of one."""
+    """Returns whether this is a list of arrays, one for each input, and not one array as a list."""
     if not isinstance(field, list) or not field:
         return False
     return np.ndim(field[0]) > 0 and hasattr(field[0], "shape")

@@ -11,7 +11,7 @@ PADDING = -1  # In place of a window's number, for a row that holds none.
 
 
 def pack_by_clip(clips: np.ndarray, replicas: int, rows: int) -> np.ndarray:
-    """Returns the numbers of windows as [batch, replica, row], with each clip on one replica.
+    """Returns window indices of shape [batch, replica, row], with each clip on one replica.
 
     So a replica can pool a clip's windows by itself. Each clip goes to the replica that has the
     fewest windows so far, and may run over several batches. Rows that are left over hold `PADDING`.

@@ -25,7 +25,7 @@ class ParseLoader(Loader):
         index: All the records.
         records: The numbers of those to load.
         parse: Turns one record into `(x, y)` or `(x, y, weight)`, or for prediction into `x`.
-        request: What the trainer asked for.
+        request: What the batches are for, their size, the seed, and this worker's replicas.
     """
 
     reader: Reader
@@ -53,8 +53,8 @@ class ParseLoader(Loader):
         self._parse = tf.function(parse).get_concrete_function(tf.TensorSpec([], tf.string))
         specs = map_present(tf.TensorSpec.from_tensor, self._parse.structured_outputs)
         self._parsed_specs = specs
-        self._gives_labels = isinstance(specs, tuple | list) and len(specs) in (2, 3)
-        if not self._gives_labels and not self._predicts:
+        self._returns_labels = isinstance(specs, tuple | list) and len(specs) in (2, 3)
+        if not self._returns_labels and not self._predicts:
             raise InputError("parse must return (x, y) or (x, y, weight).")
 
     def load_rows(self, number: int, rows: slice) -> Batch:
@@ -76,7 +76,7 @@ class ParseLoader(Loader):
             parsed = tf.map_fn(self._parse, batch.x, fn_output_signature=self._parsed_specs)
             if not self._predicts:
                 return Batch(*parsed)._replace(total=batch.total)
-            if self._gives_labels:
+            if self._returns_labels:
                 return Batch(parsed[0], total=batch.total)
             return Batch(parsed, total=batch.total)
 
@@ -89,7 +89,7 @@ def _examples_read(sampler: Sampler, placement: Placement, number: int) -> np.nd
 
 
 def _fingerprint(index: Index, records: np.ndarray, sampler: Sampler) -> str:
-    """Returns a text that tells these records, and the kind of their shuffle, from any others."""
+    """Returns a string with the records' count and checksum, and any block shuffle's size."""
     content = content_hash([index.columns["checksum"][records].astype(np.int64)])
     fingerprint = f"{len(records)} examples, checksum {content}"
     if sampler.blocks:

@@ -1,4 +1,4 @@
-"""Makes a loader's coming batches in threads: one a core, or more while reads wait."""
+"""Makes a loader's coming batches in threads: one for each core, or more if I/O is slow."""
 
 import threading
 from concurrent.futures import Future
@@ -28,10 +28,10 @@ class BundlePlace(NamedTuple):
 
 
 class ReadAhead:
-    """Gives a loader's batches in numbered bundles, and begins the next ones meanwhile.
+    """Returns a loader's batches in numbered bundles, and loads the next ones in a thread pool.
 
     A bundle is a stack of small batches, or else just one batch. The last batch of a pass may be of
-    another size, so it is always a bundle by itself. The numbers run on into further passes.
+    another size, so it is always a bundle by itself. Bundle numbers keep counting across passes.
 
     Attributes:
         stacked: Whether bundles are stacks, with one more axis in front than a batch.
@@ -41,7 +41,7 @@ class ReadAhead:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._lock = threading.Lock()
-        self._begun: dict[int, Future[Batch]] = {}
+        self._futures: dict[int, Future[Batch]] = {}
         self._pool = Pool(_MOST_THREADS, "tfloop-batch")
 
         rows = loader.placement.rows(loader.sampler.rows(0))
@@ -56,16 +56,16 @@ class ReadAhead:
         self.bundles_per_pass = divide_up(self._full_batches, self._bundle_size) + 1
 
     def locate(self, number: int) -> BundlePlace:
-        """Returns where the batch with this number is."""
-        pass_number, place = divmod(number, self._full_batches + 1)
+        """Returns the bundle that holds the batch with this number, and its offset there."""
+        pass_number, position_in_pass = divmod(number, self._full_batches + 1)
         bundles_before = pass_number * self.bundles_per_pass
-        if place == self._full_batches:
+        if position_in_pass == self._full_batches:
             return BundlePlace(bundles_before + self.bundles_per_pass - 1, offset=0)
-        bundle, offset = divmod(place, self._bundle_size)
+        bundle, offset = divmod(position_in_pass, self._bundle_size)
         return BundlePlace(bundles_before + bundle, offset)
 
     def take(self, bundle: int) -> Batch:
-        """Returns a bundle once it is ready, having begun those that follow it."""
+        """Returns a bundle, blocking until it is loaded, and starts loading those that follow."""
         at_once = self._bundles_at_once()
         reader = self._loader.reader
         if reader:
@@ -73,14 +73,14 @@ class ReadAhead:
         with self._lock:
             self._cancel_far_from(bundle)
             if at_once > 1:
-                self._begin(bundle, at_once)
-            future = self._begun.pop(bundle, None)
+                self._submit(bundle, at_once)
+            future = self._futures.pop(bundle, None)
         if future is None:
             return self._load(bundle)
         return future.result()
 
     def _bundles_at_once(self) -> int:
-        """Returns how many bundles should be under way, which is more while reads wait."""
+        """Returns how many bundles to load concurrently, which is more while reads block on I/O."""
         wanted = self._threads
         reader = self._loader.reader
         if reader and reader.waits:
@@ -88,24 +88,24 @@ class ReadAhead:
         return min(wanted, self._most_at_once)
 
     def _cancel_far_from(self, bundle: int) -> None:
-        """Drops the bundles that were begun for another place in the data than this."""
-        for begun in list(self._begun):
-            if not bundle <= begun < bundle + _MOST_THREADS:
-                self._begun.pop(begun).cancel()
+        """Cancels the submitted bundles that come before this one, or far after it."""
+        for submitted in list(self._futures):
+            if not bundle <= submitted < bundle + _MOST_THREADS:
+                self._futures.pop(submitted).cancel()
 
-    def _begin(self, first: int, count: int) -> None:
-        """Hands `count` bundles to the threads, unless they have them already."""
+    def _submit(self, first: int, count: int) -> None:
+        """Submits `count` bundles from `first` on to the pool, except those already submitted."""
         stop = first + count
         if self._loader.sampler.seed is None:  # Data in input order has only one pass.
             stop = min(stop, self.bundles_per_pass)
         for bundle in range(first, stop):
-            if bundle not in self._begun:
-                self._begun[bundle] = self._pool.submit(self._load, bundle)
+            if bundle not in self._futures:
+                self._futures[bundle] = self._pool.submit(self._load, bundle)
 
     def _batch_numbers(self, bundle: int) -> range:
         """Returns the numbers of the batches in a bundle."""
-        pass_number, place = divmod(bundle, self.bundles_per_pass)
-        first_in_pass = min(place * self._bundle_size, self._full_batches)
+        pass_number, position_in_pass = divmod(bundle, self.bundles_per_pass)
+        first_in_pass = min(position_in_pass * self._bundle_size, self._full_batches)
         count = max(1, min(self._bundle_size, self._full_batches - first_in_pass))
         first = pass_number * (self._full_batches + 1) + first_in_pass
         return range(first, first + count)
@@ -118,7 +118,7 @@ class ReadAhead:
 
 
 def _batches_per_bundle(loader: Loader, batch_bytes: int) -> int:
-    """Returns how many batches of this size are best made together."""
+    """Returns how many batches of `batch_bytes` each to load in one call. 1 means no stacking."""
     if not isinstance(loader, BundleLoader) or loader.parallel:
         return 1
     fitting = _BUNDLE_BYTES // batch_bytes

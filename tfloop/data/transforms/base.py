@@ -37,13 +37,13 @@ class Transform(abc.ABC):
     Attributes:
         changes_labels: Whether `apply` changes `batch.y`. The labels are then float32 rows and
             never class indices, with NaN where a label is unknown.
-        extra_rows: How many of the following examples `apply` needs beside each one. It gets so
+        extra_rows: How many of the following examples `apply` needs beside each one. It gets that
             many rows beyond the replica's share, and must return `x` and `y` without them. The
             first example of the global batch follows its last.
         needs_floats: Whether `apply` needs `batch.x` as float32. Otherwise `x` may still be as it
             is stored, to be multiplied by `batch.scale` later.
-        shared_draws: Only for the transforms whose draws stored runs rest on. Any other has a
-            random stream of its own.
+        shared_draws: The part of the crops' random stream that a built-in transform draws from, as
+            stored runs require. Leave it None, and the transform has a stream of its own.
     """
 
     changes_labels: ClassVar[bool] = False
@@ -53,14 +53,14 @@ class Transform(abc.ABC):
 
     @functools.cached_property
     def name(self) -> str:
-        """The name that picks the random stream. It is the class's name, unless another is set."""
+        """The name that seeds this transform's random stream. By default it is the class's name."""
         return type(self).__name__
 
     @abc.abstractmethod
     def plan(self, random: np.random.Generator, size: int) -> np.ndarray:
         """Returns the random choices for a global batch: a number or an array for each example.
 
-        Several threads may call this at once. The numbers travel as float32.
+        Several threads may call this at once. The result is sent to the devices as float32.
 
         Args:
             random: A generator that follows from the seed, the pass, the batch and `name`.
@@ -71,7 +71,8 @@ class Transform(abc.ABC):
     def apply(self, batch: Batch, plan: tf.Tensor) -> Batch:
         """Returns a replica's batch with the plan carried out.
 
-        It runs in a graph on the replica's device, without AutoGraph, and must read nothing back.
+        It runs in a graph on the replica's device, without AutoGraph, and must copy nothing back to
+        the host.
 
         Args:
             batch: The replica's rows.
@@ -84,6 +85,6 @@ class Transform(abc.ABC):
 
 
 def by_row(values: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    """Returns one value for each row, in a shape that broadcasts over the rows of `like`."""
+    """Reshapes a vector to (rows, 1, ..., 1) with the rank of `like`, to broadcast against it."""
     other_axes = [1] * (like.shape.rank - 1)
     return tf.reshape(values, [-1, *other_axes])

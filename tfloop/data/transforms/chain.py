@@ -25,8 +25,8 @@ class TransformChain:
 
     Attributes:
         transforms: The transforms, in the order of applying them.
-        stored_scale: The factor that turns stored values into the model's inputs, if they do not
-            travel as float32. Label rows may then travel as bytes too.
+        stored_scale: The factor that turns stored values into the model's inputs, or None if they
+            arrive as float32. With a factor, label rows may arrive as uint8 too.
         unknown_label: The value that replaces NaN in the labels after the last transform, if any.
     """
 
@@ -46,7 +46,7 @@ class TransformChain:
 
     @property
     def extra_rows(self) -> int:
-        """How many rows a batch needs beyond its share, all of which `apply` uses up."""
+        """How many rows beyond a replica's share the transforms need. `apply` removes them."""
         return sum(transform.extra_rows for transform in self.transforms)
 
     @property
@@ -98,14 +98,14 @@ class TransformChain:
         return spec
 
     def _split(self, plans: tf.Tensor) -> list[tf.Tensor]:
-        """Returns each transform's own plan, in the shape in which it was drawn."""
+        """Splits the columns of `Batch.plans` by transform, each in the shape that it drew."""
         if not self.transforms:
             return []
         parts = tf.split(plans, self.plan_widths, axis=1)
         return [tf.reshape(part, [-1, *shape]) for part, shape in zip(parts, self._plan_shapes)]
 
     def _mark_unknown_labels(self, batch: Batch) -> Batch:
-        """Replaces NaN in the labels. This comes last, since NaN spreads when labels are mixed."""
+        """Replaces NaN labels with `unknown_label`. It runs last, as mixup must propagate NaN."""
         if self.unknown_label is None:
             return batch
         marked = tf.where(tf.math.is_nan(batch.y), np.float32(self.unknown_label), batch.y)

@@ -24,7 +24,7 @@ class Gain(Transform):
         return 10 ** (decibels / 20)
 
     def apply(self, batch: Batch, plan: tf.Tensor) -> Batch:
-        """Joins the factors to the batch's scale, so that the samples are multiplied only once."""
+        """Multiplies the gains into `batch.scale`, so that the samples are multiplied only once."""
         if batch.scale is None:
             return batch._replace(scale=plan)
         return batch._replace(scale=plan * batch.scale)

@@ -23,7 +23,7 @@ class Mixup(Transform):
 
     changes_labels = True
     extra_rows = 1
-    # A beta takes any number of outputs, so nothing can follow this part of the stream.
+    # Beta sampling uses a varying number of random outputs, so this must be last in the stream.
     shared_draws = SharedDraws(start=13, length=0)
 
     def plan(self, random: np.random.Generator, size: int) -> np.ndarray:
@@ -37,7 +37,7 @@ class Mixup(Transform):
 
 
 def _blend(rows: tf.Tensor, shares: tf.Tensor) -> tf.Tensor:
-    """Returns each row but the last, moved towards the next row by its share."""
+    """Returns `(1 - shares[i]) * rows[i] + shares[i] * rows[i + 1]` for each row but the last."""
     current = rows[:-1]
     following = rows[1:]
     return (following - current) * by_row(shares, like=rows) + current
