@@ -24,9 +24,9 @@ class SpecAugment(keras.layers.Layer, DrawsByExample):
 
     Args:
         masks: How many stretches on each axis, up to 4.
-        time_share: The longest stretch of frames, as a share of all.
-        bin_share: The same for bins.
-        seed: For data that brings no draws of its own.
+        time_share: The longest stretch of frames, as a share of all frames.
+        bin_share: The longest stretch of bins, as a share of all bins.
+        seed: The seed of the masks, for data that does not come from `tfloop.data.TFRecords`.
     """
 
     def __init__(
@@ -51,10 +51,12 @@ class SpecAugment(keras.layers.Layer, DrawsByExample):
         if not training:
             return inputs
         shape = tf.shape(inputs)
-        draws = tf.reshape(self._draws(rows=shape[0]), [-1, _DRAWS_PER_MASK, _MOST_MASKS])
+        draws = tf.reshape(
+            self._get_or_draw_uniforms(rows=shape[0]), [-1, _DRAWS_PER_MASK, _MOST_MASKS]
+        )
         draws = draws[:, :, : self.masks]
-        kept_frames = _outside_stretches(draws[:, 0], draws[:, 1], self.time_share, shape[1])
-        kept_bins = _outside_stretches(draws[:, 2], draws[:, 3], self.bin_share, shape[2])
+        kept_frames = _mask_outside_stretches(draws[:, 0], draws[:, 1], self.time_share, shape[1])
+        kept_bins = _mask_outside_stretches(draws[:, 2], draws[:, 3], self.bin_share, shape[2])
         kept = tf.cast(kept_frames[:, :, None] & kept_bins[:, None, :], inputs.dtype)
         return tf.ensure_shape(inputs * kept, inputs.shape)
 
@@ -70,22 +72,26 @@ class SpecAugment(keras.layers.Layer, DrawsByExample):
             "seed": self.seed,
         }
 
-    def _draws(self, rows: tf.Tensor) -> tf.Tensor:
-        """Returns `DRAWS` uniform numbers for each row: the batch's if it has any, or new ones."""
+    def _get_or_draw_uniforms(self, rows: tf.Tensor) -> tf.Tensor:
+        """Returns uniform random numbers of the shape (rows, DRAWS), from which masks are made.
+
+        They are those that the data pipeline attached to the current batch. If it attached none,
+        they are drawn from this layer's seed generator.
+        """
         batch = current_batch()
         if batch is not None and batch.draws is not None:
             return batch.draws
         return uniform(self.seed_generator, [rows, DRAWS], tf.float32)
 
 
-def _outside_stretches(
+def _mask_outside_stretches(
     width_draws: tf.Tensor, start_draws: tf.Tensor, longest_share: float, size: tf.Tensor
 ) -> tf.Tensor:
-    """Returns a (batch, size) mask that is true at the places of an axis that no stretch covers.
+    """Places random stretches on an axis, and returns a (batch, size) mask, false inside them.
 
     Args:
         width_draws: Uniform numbers, as (batch, masks), that give the width of each stretch.
-        start_draws: The same for where each begins.
+        start_draws: Uniform numbers, as (batch, masks), that give the start of each stretch.
         longest_share: The widest stretch, as a share of the axis.
         size: The length of the axis.
     """

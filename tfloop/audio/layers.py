@@ -9,7 +9,7 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from tfloop.audio.waveforms import Shape, length_of
 
-_SMALLEST_FUSED_EPSILON = 1.001e-5  # TensorFlow raises a smaller one to this, as cuDNN demands.
+_SMALLEST_FUSED_EPSILON = 1.001e-5  # cuDNN's minimum, to which TensorFlow rounds smaller ones up.
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -51,9 +51,11 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         channels = moving_mean.shape[0]
         values_per_channel = tf.cast(tf.size(inputs, tf.int64) // channels, tf.float32)
         batch_variance *= (values_per_channel - 1) / values_per_channel
-        step = 1 - self.momentum
-        self.moving_mean.assign(moving_mean + (batch_mean - moving_mean) * step)
-        self.moving_variance.assign(moving_variance + (batch_variance - moving_variance) * step)
+        new_share = 1 - self.momentum
+        self.moving_mean.assign(moving_mean + (batch_mean - moving_mean) * new_share)
+        self.moving_variance.assign(
+            moving_variance + (batch_variance - moving_variance) * new_share
+        )
         return outputs
 
     def _can_fuse(self, inputs: tf.Tensor, training: bool | None) -> bool:

@@ -1,7 +1,7 @@
 """Builds the built-in models from one window's shape and the number of classes.
 
-All of them give logits. A Keras layer draws its seed when it is constructed, so a seeded run rests
-on the order in which the layers are constructed here, which is not always the order of their use.
+All of them output logits. A Keras layer draws its seed when it is constructed, so a seeded run
+depends on the order in which the layers are constructed here, which is not always that of use.
 """
 
 from collections.abc import Sequence
@@ -43,17 +43,17 @@ def small_cnn(
     """
     inputs = keras.Input(input_shape)
     mels = 40 if (sample_rate or 0) < 16_000 else 64
-    x = _spectrogram_image(inputs, sample_rate, spec_augment, mels=mels, most_frames=128)
-    x = _small_stem(x)
-    # From here on a filter spans all bins, since what a sound is depends on where it lies.
+    x = _to_spectrogram_image(inputs, sample_rate, spec_augment, mels=mels, most_frames=128)
+    x = _apply_small_stem(x)
+    # From here on a filter spans all bins, since what a sound is depends on its frequencies.
     _, frames, bins, channels = x.shape
     x = layers.Reshape((frames, 1, bins * channels))(x)
     x = layers.Dropout(0.1)(x)
-    x = _convolution(x, 128, size=(3, 1))
-    x = _convolution(x, 128, size=(3, 1))
+    x = _apply_convolution(x, 128, size=(3, 1))
+    x = _apply_convolution(x, 128, size=(3, 1))
     x = layers.Reshape((frames, 128))(x)
     x = _mean_and_max_over_frames(x)
-    logits = _logits(x, num_classes, dropout=0.3)
+    logits = _apply_output_layer(x, num_classes, dropout=0.3)
     return keras.Model(inputs, logits, name="small_cnn")
 
 
@@ -65,12 +65,12 @@ def scene_cnn(
     The arguments are those of `small_cnn`.
     """
     inputs = keras.Input(input_shape)
-    x = _spectrogram_image(inputs, sample_rate, spec_augment, mels=64, most_frames=128)
-    x = _small_stem(x)
-    x = _convolution(x, 128)
-    x = _mean_over_bins(x)  # Unlike a word, such a sound is much the same at any pitch.
+    x = _to_spectrogram_image(inputs, sample_rate, spec_augment, mels=64, most_frames=128)
+    x = _apply_small_stem(x)
+    x = _apply_convolution(x, 128)
+    x = _mean_over_bins(x)  # Unlike speech, such a sound is much the same at any pitch.
     x = _mean_and_max_over_frames(x)
-    logits = _logits(x, num_classes, dropout=0.3)
+    logits = _apply_output_layer(x, num_classes, dropout=0.3)
     return keras.Model(inputs, logits, name="scene_cnn")
 
 
@@ -94,11 +94,11 @@ def large_cnn(
         A model from a batch of windows to float32 logits.
     """
     inputs = keras.Input(input_shape)
-    x = _spectrogram_image(inputs, sample_rate, spec_augment, mels=64, most_frames=1024)
+    x = _to_spectrogram_image(inputs, sample_rate, spec_augment, mels=64, most_frames=1024)
     for channels in (64, 128, 256, 512):
         dropout = layers.Dropout(0.2)
-        x = _convolution(x, channels)
-        x = _convolution(x, channels)
+        x = _apply_convolution(x, channels)
+        x = _apply_convolution(x, channels)
         x = _halve(x)
         x = dropout(x)
     x = _mean_over_bins(x)
@@ -106,7 +106,7 @@ def large_cnn(
     hidden = layers.Dense(512, activation="relu")
     x = layers.Dropout(0.3)(x)
     x = hidden(x)
-    logits = _logits(x, num_classes, dropout=0.3)
+    logits = _apply_output_layer(x, num_classes, dropout=0.3)
     return keras.Model(inputs, logits, name="large_cnn")
 
 
@@ -137,7 +137,7 @@ def attention_model(input_shape: Sequence[int], num_classes: int) -> keras.Model
     hidden = layers.Dense(1024, activation="gelu")
     x = layers.Dropout(0.5)(x)
     x = hidden(x)
-    logits = _logits(x, num_classes, dropout=0.5)
+    logits = _apply_output_layer(x, num_classes, dropout=0.5)
     return keras.Model(inputs, logits, name="attention")
 
 
@@ -173,25 +173,28 @@ def join_backbone_and_head(window: int, backbone: keras.Layer, head: keras.Model
     return keras.Model(waveforms, logits, name="on_backbone")
 
 
-def _spectrogram_image(
+def _to_spectrogram_image(
     inputs: KerasTensor, sample_rate: int | None, spec_augment: bool, *, mels: int, most_frames: int
 ) -> KerasTensor:
     """Turns waveforms or spectrograms into normalized images (batch, frames, bins, 1).
 
-    `mels` and `most_frames` apply to waveforms only.
+    `mels` (the number of mel bands) and `most_frames` (the limit on a window's frames) apply to
+    waveforms only. Waveforms without a `sample_rate` raise an InputError.
     """
     x = inputs
     if len(inputs.shape) == 2:
         if not sample_rate:
             raise InputError("A model of waveforms needs their sample_rate.")
-        x = _log_mel(inputs, sample_rate, mels, most_frames)
+        x = _apply_log_mel(inputs, sample_rate, mels, most_frames)
     x = _normalize(x)
     if spec_augment:
         x = SpecAugment()(x)
     return layers.Reshape((*x.shape[1:], 1))(x)
 
 
-def _log_mel(waveforms: KerasTensor, sample_rate: int, mels: int, most_frames: int) -> KerasTensor:
+def _apply_log_mel(
+    waveforms: KerasTensor, sample_rate: int, mels: int, most_frames: int
+) -> KerasTensor:
     """Applies a `LogMel` whose hop is long enough that a window has `most_frames` at most."""
     # Longer windows get longer hops, so that the cost of a window stays bounded.
     window_seconds = waveforms.shape[1] / sample_rate
@@ -213,16 +216,16 @@ def _normalize(x: KerasTensor) -> KerasTensor:
     return normalization(x)
 
 
-def _small_stem(x: KerasTensor) -> KerasTensor:
+def _apply_small_stem(x: KerasTensor) -> KerasTensor:
     """Applies three convolutions, which leave 64 channels and an eighth of the frames and bins."""
-    x = _convolution(x, 16, size=5, strides=2)
-    x = _convolution(x, 32)
+    x = _apply_convolution(x, 16, size=5, strides=2)
+    x = _apply_convolution(x, 32)
     x = _halve(x)
-    x = _convolution(x, 64)
+    x = _apply_convolution(x, 64)
     return _halve(x)
 
 
-def _convolution(
+def _apply_convolution(
     x: KerasTensor, channels: int, size: int | tuple[int, int] = 3, strides: int = 1
 ) -> KerasTensor:
     """Applies a convolution, a batch normalization and a ReLU."""
@@ -250,7 +253,7 @@ def _mean_and_max_over_frames(x: KerasTensor) -> KerasTensor:
     return layers.Concatenate()([means, maxima])
 
 
-def _logits(x: KerasTensor, num_classes: int, dropout: float) -> KerasTensor:
+def _apply_output_layer(x: KerasTensor, num_classes: int, dropout: float) -> KerasTensor:
     """Applies dropout at the rate `dropout`, and then the last layer, which computes in float32."""
     last_layer = layers.Dense(num_classes, dtype="float32", name="logits")
     x = layers.Dropout(dropout)(x)

@@ -13,25 +13,26 @@ from tfloop.util.nested import Nested
 
 
 def serving_module(model: keras.Model, task: Task, spec: DataSpec | Nested) -> tf.Module:
-    """Returns a module whose function `serve` gives a task's scores.
+    """Returns a module whose function `serve` runs the model and returns the task's scores.
 
     Args:
         model: The trained model.
         task: Turns the model's outputs into scores.
-        spec: With a `DataSpec`, `serve` takes a batch of clips of any one length, which it windows
-            and pools as `predict` does. With tensor specs, it takes the model's own inputs.
+        spec: With a `DataSpec`, `serve` takes a batch of equally long clips, cuts each into
+            windows, and pools the windows' scores as `predict` does. With tensor specs, it takes
+            the model's own inputs.
     """
 
-    def scores(inputs: Nested) -> Nested:
+    def compute_scores(inputs: Nested) -> Nested:
         outputs = forward(task, model, Batch(inputs), training=False)
         if tf.is_tensor(outputs) and outputs.shape.rank == 1:
             outputs = outputs[:, None]
         return task.to_scores(outputs)
 
-    def of_clips(audio: tf.Tensor) -> tf.Tensor:
+    def score_clips(audio: tf.Tensor) -> tf.Tensor:
         clip_windows = _cut_windows(audio, spec)
         windows_per_clip = tf.shape(clip_windows)[1]
-        window_scores = scores(tf.reshape(clip_windows, [-1, *spec.input_shape]))
+        window_scores = compute_scores(tf.reshape(clip_windows, [-1, *spec.input_shape]))
         by_clip = tf.reshape(window_scores, [-1, windows_per_clip, window_scores.shape[-1]])
         if pooling.BY_NAME[spec.pooling].takes_maximum:
             return task.finish_pooling(tf.reduce_max(by_clip, axis=1))
@@ -40,9 +41,9 @@ def serving_module(model: keras.Model, task: Task, spec: DataSpec | Nested) -> t
     module = tf.Module()
     if isinstance(spec, DataSpec):
         audio_spec = tf.TensorSpec([None, None, *spec.input_shape[1:]], name="audio")
-        module.serve = tf.function(of_clips, input_signature=[audio_spec], autograph=False)
+        module.serve = tf.function(score_clips, input_signature=[audio_spec], autograph=False)
     else:
-        module.serve = tf.function(scores, input_signature=[spec], autograph=False)
+        module.serve = tf.function(compute_scores, input_signature=[spec], autograph=False)
     # A SavedModel stores only the variables and tables that its module refers to.
     module.weights = [variable.value for variable in model.variables]
     layers = layers_of(model)
@@ -53,16 +54,16 @@ def serving_module(model: keras.Model, task: Task, spec: DataSpec | Nested) -> t
 def _cut_windows(audio: tf.Tensor, spec: DataSpec) -> tf.Tensor:
     """Returns the windows that cover each clip of a batch, as (batch, windows, window, ...).
 
-    It runs in a graph, with no branch on a value, since LiteRT's built-in ops have none.
+    It runs in a graph, and avoids `tf.cond`, since LiteRT's built-in ops have no conditional.
     """
     length = tf.shape(audio)[1]
-    spare = length - spec.window
-    count = windows.window_counts(spare, spec, ops=tf)
-    starts = windows.window_starts(tf.range(count), count, spare, spec, ops=tf)
-    places = tf.maximum(starts, 0)[:, None] + tf.range(spec.window)
+    excess_length = length - spec.window
+    count = windows.window_counts(excess_length, spec, ops=tf)
+    starts = windows.window_starts(tf.range(count), count, excess_length, spec, ops=tf)
+    indices = tf.maximum(starts, 0)[:, None] + tf.range(spec.window)
     if spec.schema.bins:  # Frames have no value for silence, so those of a short clip repeat.
-        return tf.gather(audio, places % length, axis=1)
+        return tf.gather(audio, indices % length, axis=1)
     silence_before = tf.maximum(-starts[0], 0)
-    silence_after = tf.maximum(-spare, 0) - silence_before
+    silence_after = tf.maximum(-excess_length, 0) - silence_before
     padded = tf.pad(audio, [[0, 0], [silence_before, silence_after]])
-    return tf.gather(padded, places, axis=1)
+    return tf.gather(padded, indices, axis=1)

@@ -17,7 +17,7 @@ Shape = tuple[int | None, ...]
 
 
 def exact_samples(waveforms: tf.Tensor, layer: keras.Layer) -> tf.Tensor:
-    """Returns the waveforms as float32, and refuses any that were rounded on the way to `layer`."""
+    """Casts waveforms to float32, or raises an InputError if `layer` got them in half precision."""
     if waveforms.dtype.name in HALF_PRECISION:
         raise InputError(
             f"{type(layer).__name__} got samples rounded to {waveforms.dtype.name}, which spoils "
@@ -28,7 +28,7 @@ def exact_samples(waveforms: tf.Tensor, layer: keras.Layer) -> tf.Tensor:
 
 
 def length_of(sequences: tf.Tensor) -> int | tf.Tensor:
-    """Returns the size of the axis after the batch's, as an int if it is known while tracing."""
+    """Returns the size of axis 1: an int if it is known while tracing, and else a tensor."""
     if sequences.shape[1] is None:
         return tf.shape(sequences)[1]
     return sequences.shape[1]

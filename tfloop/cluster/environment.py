@@ -14,10 +14,11 @@ _TF_CONFIG_FORM = (
 
 @dataclasses.dataclass(frozen=True)
 class Cluster:
-    """The processes of a cluster, and this process's place among them.
+    """The processes of a cluster, and which of them this process is.
 
     Attributes:
-        jobs: The `host:port` addresses of the processes of each job, "chief" or "worker".
+        jobs: The processes' `host:port` addresses by job. As in TF_CONFIG, a job is a role here:
+            "chief" or "worker".
         job: The job that this process belongs to.
         index: This process's number within its job.
         step: The Slurm job step that describes the cluster, or None if TF_CONFIG does.
@@ -40,7 +41,7 @@ class Cluster:
 
     @property
     def is_chief(self) -> bool:
-        """Whether this process is the chief. Without a job of that name, the first worker is."""
+        """Whether this process is the chief. If no job is called "chief", worker 0 is."""
         return self.index == 0 and (self.job == "chief" or not self.jobs.get("chief"))
 
 

@@ -1,7 +1,7 @@
 """Sends messages between the hosts of the workers, by way of TensorFlow's collectives.
 
 A collective takes a vector of the same length from every worker. So a message of bytes travels as
-int64 *words*, padded with zeros, and a long vector travels in *pieces*.
+an int64 vector, padded with zeros, and a long vector is sent in several pieces.
 """
 
 import contextlib
@@ -23,14 +23,14 @@ Arrays: TypeAlias = Mapping[str, np.ndarray]
 
 _CHIEF = 0
 
-# Our keys lie far above those that tf.distribute hands out.
+# Our group and instance keys of collectives lie far above those that tf.distribute assigns.
 _FIRST_KEY = 1 << 29
 _KEYS_OF_A_GROUP = 256
-# A key serves one kind of collective and one length for good, so each kind has its own range.
+# An instance key stays bound to one kind of collective and one length, so each kind has a range.
 _KEY_OFFSETS = {"largest": 0, "total": 64, "bytes": 128, "gather": 192}
 _LONGEST_PIECE = 1 << 21
 _SHORTEST_PIECE = 8
-_BYTES_IN_A_WORD = 8
+_INT64_BYTES = 8
 _POLL_SECONDS = 1.0
 
 
@@ -44,7 +44,7 @@ class Exchange:
     Args:
         workers: How many workers there are.
         index: This worker's number. The chief is worker 0.
-        host: A function that gives the name of this worker's CPU device.
+        host: A function that returns the name of this worker's CPU device.
 
     Attributes:
         seconds: The time spent in exchanges so far, most of which is waiting for slower workers.
@@ -57,33 +57,40 @@ class Exchange:
         self.seconds = 0.0
 
     def meet(self, complaint: str = lost_workers.LOST_WORKER) -> None:
-        """Returns once every worker has come here. `complaint` is the message if one does not."""
+        """Blocks until every worker has called it, as a barrier.
+
+        `complaint` is the error message if a worker is lost or does not arrive in time.
+        """
         self.largest([0], complaint)
 
     def largest(
         self, numbers: Sequence[float], complaint: str = lost_workers.LOST_WORKER
     ) -> list[float]:
-        """Returns, for each place in `numbers`, the largest value that any worker has there."""
+        """Returns the elementwise maximum of all workers' `numbers`. Every worker must call it.
+
+        `complaint` is the error message if a worker is lost or does not arrive in time.
+        """
         values = np.array(numbers, np.float64)
         return self._reduce(values, "largest", complaint=complaint).tolist()
 
     def smallest(self, number: float) -> float:
-        """Returns the smallest `number` of any worker."""
+        """Returns the smallest `number` of any worker. Every worker must call it."""
         return -self.largest([-number])[0]
 
     def all_true(self, flag: bool) -> bool:
-        """Tells whether `flag` is true on every worker."""
+        """Returns whether `flag` is true on all workers. Every worker must call it."""
         return bool(self.smallest(int(flag)))
 
     def total(self, values: np.ndarray) -> np.ndarray:
-        """Returns the sum of all workers' `values`, in float64."""
+        """Returns the elementwise sum of all workers' `values`, in float64. All must call it."""
         flat = np.asarray(values, np.float64).ravel()
         return self._reduce(flat, "total").reshape(values.shape)
 
     def wait_for_all(self, is_done: Callable[[float], bool]) -> None:
         """Returns once every worker has finished some work, however long that takes.
 
-        It waits in short turns, so that no worker takes a busy one for lost.
+        Every worker must call it. The workers synchronize about once a second meanwhile, so that
+        the watchdog does not mistake a busy worker for a lost one.
 
         Args:
             is_done: Waits for this worker's work for at most the given seconds, and tells whether
@@ -93,17 +100,20 @@ class Exchange:
             pass
 
     def json_from(self, sender: int, value: Any) -> Any:
-        """Returns the `value` of the worker numbered `sender`, by way of JSON."""
+        """Broadcasts the `value` of worker `sender` as JSON, and returns it. All must call it."""
         return json.loads(self._bytes_from(sender, json.dumps(value).encode()))
 
     def arrays_from_chief(self, arrays: Arrays) -> Arrays:
-        """Returns the chief's `arrays`."""
+        """Broadcasts the chief's `arrays`, and returns them. Every worker must call it."""
         if self._workers == 1:
             return arrays
         return _unpack_arrays(self._bytes_from(_CHIEF, _pack_arrays(arrays)))
 
     def first_complaint(self, complaint: str | None) -> str | None:
-        """Returns the `complaint` of the first worker that has one, or None if none has."""
+        """Returns the error message `complaint` of the lowest-numbered worker that passes one.
+
+        Every worker must call it, and all get the same result. That is None if none passes one.
+        """
         nobody = self._workers  # A number above that of every worker.
         sender = int(self.smallest(self._index if complaint else nobody))
         if sender == nobody:
@@ -111,13 +121,14 @@ class Exchange:
         return self.json_from(sender, complaint)
 
     def run_on_chief(self, work: Callable[[], Any]) -> Any:
-        """Has the chief alone do `work`, however long that takes.
+        """Calls `work` on the chief alone, while the other workers wait without a timeout.
 
-        Every worker gets its result, by way of JSON, or its InputError.
+        Every worker must call this. Each returns the result of `work`, which is sent as JSON. If
+        `work` raises an InputError, it is raised on every worker.
         """
         if self._workers == 1:
             return work()
-        # The work gets a thread, so that the chief can go on answering the others.
+        # The work gets a thread, so that the chief can keep synchronizing with the others.
         pool = Pool(1)
         future = pool.submit(work if self._index == _CHIEF else _do_nothing)
         pool.shutdown(wait=False)
@@ -133,63 +144,74 @@ class Exchange:
         return outcome["result"]
 
     def arrays_to_chief(self, arrays: Arrays) -> list[Arrays]:
-        """Returns all workers' `arrays` in order on the chief, and an empty list elsewhere."""
+        """Gathers all workers' `arrays` on the chief. Every worker must call it.
+
+        The chief gets a list in the workers' order, and the others get an empty list.
+        """
         if self._workers == 1:
             return [arrays]
         messages = self._bytes_to_chief(_pack_arrays(arrays))
         return [_unpack_arrays(message) for message in messages]
 
     def json_to_chief(self, value: Any) -> list[Any]:
-        """Returns all workers' `value` in order on the chief, and an empty list elsewhere."""
+        """Gathers all workers' `value` on the chief, as JSON. Every worker must call it.
+
+        The chief gets a list in the workers' order, and the others get an empty list.
+        """
         messages = self._bytes_to_chief(json.dumps(value).encode())
         return [json.loads(message) for message in messages]
 
     def arrays_to_all(self, arrays: Arrays) -> list[Arrays]:
-        """Returns all workers' `arrays` in order, on every worker. Their shapes may differ."""
+        """Returns all workers' `arrays` in order, on every worker. Every worker must call it.
+
+        The arrays' shapes may differ between workers.
+        """
         if self._workers == 1:
             return [arrays]
-        words = self._as_words(_pack_arrays(arrays))
-        gathered_pieces = [self._gather(piece) for piece in _pieces(words)]
-        words_by_worker = np.concatenate(gathered_pieces, axis=1)
-        return [_unpack_arrays(_from_words(row)) for row in words_by_worker]
+        encoded = self._encode_as_int64(_pack_arrays(arrays))
+        gathered_pieces = [self._gather(piece) for piece in _split_into_pieces(encoded)]
+        encoded_by_worker = np.concatenate(gathered_pieces, axis=1)
+        return [_unpack_arrays(_decode_int64(row)) for row in encoded_by_worker]
 
     def _bytes_from(self, sender: int, data: bytes) -> bytes:
         """Returns the `data` of the worker numbered `sender`, on every worker."""
         if self._workers == 1:
             return data
         # The sum of one message and many rows of zeros is that message.
-        words = self._as_words(data if self._index == sender else b"")
-        return _from_words(self._reduce(words, "bytes"))
+        encoded = self._encode_as_int64(data if self._index == sender else b"")
+        return _decode_int64(self._reduce(encoded, "bytes"))
 
     def _bytes_to_chief(self, data: bytes) -> list[bytes]:
         """Returns all workers' `data` in order on the chief, and an empty list elsewhere.
 
-        The chief takes one worker at a time, and sums that worker's words with zeros.
+        The chief receives from one worker at a time, by an all-reduce between the two of them to
+        which it contributes zeros.
         """
         if self._workers == 1:
             return [data]
-        words = self._as_words(data)
+        encoded = self._encode_as_int64(data)
         if self._index != _CHIEF:
-            self._reduce(words, "bytes", partner=self._index)
+            self._reduce(encoded, "bytes", partner=self._index)
             return []
         received = [data]
         for worker in range(1, self._workers):
-            worker_words = self._reduce(np.zeros_like(words), "bytes", partner=worker)
-            received.append(_from_words(worker_words))
+            worker_message = self._reduce(np.zeros_like(encoded), "bytes", partner=worker)
+            received.append(_decode_int64(worker_message))
         return received
 
-    def _as_words(self, data: bytes) -> np.ndarray:
-        """Encodes bytes as words: first their length, then the bytes themselves.
+    def _encode_as_int64(self, data: bytes) -> np.ndarray:
+        """Encodes bytes as an int64 vector: their number, then the bytes, eight to an element.
 
-        The workers agree on the number of words, so every worker must call this.
+        The vector is padded with zeros to the same length on all workers. Finding that length takes
+        a collective, so every worker must call this.
         """
         longest = int(self.largest([len(data)])[0])
-        data_words = longest // _BYTES_IN_A_WORD + 1
-        words = np.zeros(1 + data_words, np.int64)
-        words[0] = len(data)
-        payload = words[1:].view(np.uint8)
+        payload_length = longest // _INT64_BYTES + 1
+        encoded = np.zeros(1 + payload_length, np.int64)
+        encoded[0] = len(data)
+        payload = encoded[1:].view(np.uint8)
         payload[: len(data)] = np.frombuffer(data, np.uint8)
-        return words
+        return encoded
 
     def _reduce(
         self,
@@ -198,20 +220,21 @@ class Exchange:
         partner: int = _CHIEF,
         complaint: str = lost_workers.LOST_WORKER,
     ) -> np.ndarray:
-        """Returns the sum or the maximum of a vector over the workers, place by place.
+        """All-reduces a vector: returns its elementwise sum or maximum over the workers.
 
         Args:
             values: This worker's vector.
             kind: "largest" for the maximum, and "total" or "bytes" for the sum.
-            partner: If this is another worker than the chief, only it and the chief take part.
-            complaint: The message if a worker does not take part in time.
+            partner: A worker's index, if only that worker and the chief take part. With the
+                default, which is the chief's index, all workers take part.
+            complaint: The error message if a worker does not take part in time.
         """
         if self._workers == 1 or not values.size:
             return values
         group_size = self._workers if partner == _CHIEF else 2
         merge_op = "Max" if kind == "largest" else "Add"
         results = []
-        for piece in _pieces(values):
+        for piece in _split_into_pieces(values):
             with self._exchanging(complaint):
                 result = tf.raw_ops.CollectiveReduceV2(
                     input=piece,
@@ -226,7 +249,7 @@ class Exchange:
         return np.concatenate(results)[: len(values)]
 
     def _gather(self, piece: np.ndarray) -> np.ndarray:
-        """Returns every worker's `piece` as a row, in the workers' order."""
+        """All-gathers a vector: returns a matrix with each worker's `piece` as a row, in order."""
         # TensorFlow has its own order of the workers, so each row starts with its worker's number.
         numbered = np.concatenate([[self._index], piece])
         with self._exchanging(lost_workers.LOST_WORKER):
@@ -241,7 +264,10 @@ class Exchange:
 
     @contextlib.contextmanager
     def _exchanging(self, complaint: str) -> Iterator[None]:
-        """Places a collective on the host, watches for a lost worker, and adds to `seconds`."""
+        """Runs the `with` block's ops on this worker's CPU, and adds its duration to `seconds`.
+
+        If a worker is lost or stuck meanwhile, the block fails with the error message `complaint`.
+        """
         start = time.perf_counter()
         with lost_workers.watching_workers(complaint), tf.device(self._host()):
             yield
@@ -253,7 +279,7 @@ def _instance_key(kind: str, length: int, partner: int) -> int:
     return _FIRST_KEY + partner * _KEYS_OF_A_GROUP + _KEY_OFFSETS[kind] + length.bit_length()
 
 
-def _pieces(values: np.ndarray) -> Iterator[np.ndarray]:
+def _split_into_pieces(values: np.ndarray) -> Iterator[np.ndarray]:
     """Cuts a vector into pieces whose lengths are powers of two. The last is padded with zeros."""
     for start in range(0, len(values), _LONGEST_PIECE):
         piece = values[start : start + _LONGEST_PIECE]
@@ -262,10 +288,10 @@ def _pieces(values: np.ndarray) -> Iterator[np.ndarray]:
         yield np.pad(piece, (0, length - len(piece)))
 
 
-def _from_words(words: np.ndarray) -> bytes:
-    """Decodes the bytes that `Exchange._as_words` has encoded."""
-    length = words[0]
-    return words[1:].tobytes()[:length]
+def _decode_int64(encoded: np.ndarray) -> bytes:
+    """Returns the bytes in an int64 vector, whose first element says how many bytes follow."""
+    length = encoded[0]
+    return encoded[1:].tobytes()[:length]
 
 
 def _pack_arrays(arrays: Arrays) -> bytes:

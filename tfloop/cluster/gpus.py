@@ -25,7 +25,7 @@ def grow_memory_as_needed() -> None:
     if "TF_FORCE_GPU_ALLOW_GROWTH" in os.environ:
         return
     for gpu in tf.config.get_visible_devices("GPU"):
-        # TensorFlow refuses once it has started, or if the user has configured the GPU.
+        # TensorFlow raises once it is initialized, or if the user has configured the GPU.
         with contextlib.suppress(RuntimeError, ValueError):
             tf.config.experimental.set_memory_growth(gpu, True)
 
@@ -34,8 +34,8 @@ def identities(ordinals: Sequence[int], library: str = "libcuda.so.1") -> list[s
     """Returns the UUID of each GPU, by which workers can tell whether they have the same one.
 
     Args:
-        ordinals: The GPUs' numbers in this process. They identify nothing, as each process's first
-            GPU is 0.
+        ordinals: The GPUs' numbers in this process. They cannot be compared between processes, as
+            each process's first GPU is 0.
         library: The file of the CUDA driver. It is loaded only if there is a GPU.
     """
     if not ordinals:
@@ -46,7 +46,7 @@ def identities(ordinals: Sequence[int], library: str = "libcuda.so.1") -> list[s
 
 def _read_uuid(driver: ctypes.CDLL, ordinal: int) -> str:
     """Asks the CUDA driver for a GPU's UUID, and returns it in hexadecimal."""
-    # The second version tells the instances of a partitioned GPU apart.
+    # The function's second version tells the instances of a partitioned GPU apart.
     get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
     device = ctypes.c_int()
     uuid = ctypes.create_string_buffer(_UUID_BYTES)
@@ -61,10 +61,10 @@ def _read_uuid(driver: ctypes.CDLL, ordinal: int) -> str:
 
 
 def check_assignment(uuids_by_worker: Sequence[Sequence[str]], *, may_share: bool) -> None:
-    """Refuses workers with unequal numbers of GPUs, or with the same GPU.
+    """Raises an InputError if workers have unequal numbers of GPUs, or two have the same GPU.
 
     Args:
-        uuids_by_worker: The `identities` of each worker's GPUs.
+        uuids_by_worker: The UUIDs of each worker's GPUs.
         may_share: Whether two workers may have the same GPU.
     """
     counts = [len(uuids) for uuids in uuids_by_worker]

@@ -17,22 +17,24 @@ _NETWORK_ERRORS = (
     tf.errors.CancelledError,
     tf.errors.DeadlineExceededError,
 )
-# TensorFlow raises FailedPreconditionError for a worker that was restarted, in these words. It
+# TensorFlow raises FailedPreconditionError with such a message for a restarted worker. It
 # raises the same class when cuDNN does not start, or a variable has no value.
 _RESTARTED_WORKER = re.compile(r"incarnation|was restarted|has restarted", re.IGNORECASE)
 
-# What surrounds the cause in TensorFlow's messages: whole lines, marks inside it, and an appendix.
+# What surrounds the cause in TensorFlow's messages: whole lines, inline tags, and an appendix.
 _PREAMBLE_STARTS = ("Graph execution error", "Detected at node", "File ", "<stack traces")
-_MARKS = re.compile(r"\{\{function_node [^}]*\}\}|\d+ root error\(s\) found\.|\(0\) ")
+_INLINE_BOILERPLATE = re.compile(r"\{\{function_node [^}]*\}\}|\d+ root error\(s\) found\.|\(0\) ")
 _APPENDIX_START = re.compile(r"\[\[|\[Op:|Additional GRPC error|=== Source Location")
 _LONGEST_CAUSE = 400
 
 
 @contextlib.contextmanager
 def watching_workers(complaint: str = LOST_WORKER) -> Iterator[None]:
-    """Wraps work that holds a collective, so that a lost worker ends it with `complaint`.
+    """Guards a `with` block that runs a collective, so that a lost worker cannot hang it.
 
-    An error of the network becomes a RunError. If the work hangs, the watchdog ends the process.
+    A network error is raised as a RunError with the message `complaint`. If the block outlasts
+    `worker_timeout`, the watchdog prints that message and ends the process. A
+    FailedPreconditionError also becomes a RunError, which says whether it is this worker's own.
     """
     try:
         with watchdog.waiting(complaint):
@@ -46,9 +48,9 @@ def watching_workers(complaint: str = LOST_WORKER) -> Iterator[None]:
 
 
 def cause_of(error: tf.errors.OpError) -> str:
-    """Returns an error's own words on one line, without TensorFlow's stack and node names."""
+    """Returns an error's message on one line, without TensorFlow's stack trace and node names."""
     lines = [line.strip() for line in error.message.splitlines()]
     text = " ".join(line for line in lines if line and not line.startswith(_PREAMBLE_STARTS))
-    text = _MARKS.sub("", text)
+    text = _INLINE_BOILERPLATE.sub("", text)
     cause = _APPENDIX_START.split(text)[0]
     return cause.strip()[:_LONGEST_CAUSE]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 _SHAPE_OPS = {"Shape", "ShapeN", "Size", "Rank"}
-_MOST_NUMBERS = 16  # In a tensor that is still small enough to be computed on the host.
+_MOST_ELEMENTS = 16  # In a tensor that is still small enough to be computed on the host.
 _COLOCATION = "_class"  # The attribute that ties an op to the device of other ops.
 
 
@@ -14,23 +14,23 @@ _COLOCATION = "_class"  # The attribute that ties an op to the device of other o
 def shapes_on_host(host: str) -> Iterator[None]:
     """Moves the arithmetic on shapes that is traced in the `with` block to the device `host`.
 
-    Shapes live on the host. Yet some of those ops have GPU kernels, whose results are read straight
-    back. TensorFlow's gradient of every mean and sum over a batch of free size has one.
+    Shapes live on the host. Yet some ops on shapes have GPU kernels, whose results must be copied
+    straight back. The gradient of every mean or sum over a batch of unknown size has such an op.
     """
     graph = tf.compat.v1.get_default_graph()
     earlier_op_count = len(graph.get_operations())
     yield
     new_ops = graph.get_operations()[earlier_op_count:]
     shape_arithmetic = _find_shape_arithmetic(new_ops)
-    moved_locations = set()
+    moved_names = set()
     for op in new_ops:
         if op in shape_arithmetic:
             op._set_device(host)
-            moved_locations.add(_location(op))
-        # A moved op must neither be pulled back by its ties, nor pull other ops along.
+            moved_names.add(_colocation_name(op))
+        # Colocation constraints must neither pull a moved op back, nor pull other ops along.
         if _COLOCATION in op.node_def.attr:
-            locations = {_location(op), *op.colocation_groups()}
-            if locations & moved_locations:
+            colocation_names = {_colocation_name(op), *op.colocation_groups()}
+            if colocation_names & moved_names:
                 op._clear_attr(_COLOCATION)
 
 
@@ -38,7 +38,7 @@ def _find_shape_arithmetic(ops: list[tf.Operation]) -> set[tf.Operation]:
     """Picks out the ops that compute a few numbers from nothing but shapes and constants.
 
     Of those that use constants alone, it picks only the ones with integer results. The others are
-    folded, and best stay where they are used.
+    constant-folded, and best stay where they are used.
 
     Args:
         ops: The ops of a graph, in the order in which they were made.
@@ -63,18 +63,18 @@ def _find_shape_arithmetic(ops: list[tf.Operation]) -> set[tf.Operation]:
 
 
 def _is_small(tensor: tf.Tensor) -> bool:
-    """Tells whether a tensor has few numbers, or is an int32 vector of unknown length.
+    """Tells whether a tensor has few elements, or is an int32 vector of unknown length.
 
     A shape may be such a vector.
     """
     size = tensor.shape.num_elements()
     if size is None:
         return tensor.dtype == tf.int32 and tensor.shape.rank in (None, 1)
-    return size <= _MOST_NUMBERS and tensor.dtype.is_numpy_compatible
+    return size <= _MOST_ELEMENTS and tensor.dtype.is_numpy_compatible
 
 
-def _location(op: tf.Operation) -> bytes:
-    """Returns the name by which other ops ask to be placed on the same device as this one."""
+def _colocation_name(op: tf.Operation) -> bytes:
+    """Returns the name of an op in other ops' colocation constraints, such as b"loc:@add"."""
     return f"loc:@{op.name}".encode()
 
 

@@ -1,4 +1,4 @@
-"""This worker's replicas, and their place among those of all workers."""
+"""This worker's replicas, and their indices among those of all workers."""
 
 import contextlib
 import functools
@@ -78,17 +78,17 @@ class ReplicaGroup:
 
     @property
     def on_host(self) -> bool:
-        """Whether the host is itself one of the replicas, so that no value has far to go."""
+        """Whether this worker's first CPU device is one of its replicas, as when it has no GPU."""
         return self.host in self.devices
 
     def run(self, function: Callable[[int], _Result]) -> tuple[_Result, ...]:
-        """Calls a function on each local replica, with that replica's number as its argument.
+        """Calls a function on each local replica, with its index on this worker as the argument.
 
         Returns:
             The result of each local replica.
         """
         with contextlib.ExitStack() as scopes:
-            if self.replicas == 1:  # The default strategy would take the device of the loop.
+            if self.replicas == 1:  # The default strategy would use the enclosing scope's device.
                 scopes.enter_context(tf.device(self.devices[0]))
             if not self.on_host and tf.inside_function():
                 scopes.enter_context(placement.shapes_on_host(self.host))
@@ -96,13 +96,17 @@ class ReplicaGroup:
         return self.strategy.experimental_local_results(results)
 
     def all_sum(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Returns a tensor's sum over all replicas, with a gradient. Call it inside `run`."""
+        """Returns a tensor's sum over the replicas of all workers. The sum is differentiable.
+
+        Every replica must call it, from a function that is passed to `run`.
+        """
         replica_context = tf.distribute.get_replica_context()
         reducer = self._cross_device_ops
         if not isinstance(reducer, CollectiveAllReduce):
             return replica_context.all_reduce("SUM", tensor)
 
-        # The bare collective: `all_reduce` would add copies, and a size worked out on the GPU.
+        # This launches the collective op directly. `replica_context.all_reduce` would add copies,
+        # and compute a size on the GPU.
         def launch(strategy: tf.distribute.Strategy, values: PerReplica) -> PerReplica:
             parts = strategy.experimental_local_results(values)
             sums = [launcher.all_reduce(part) for launcher, part in zip(reducer._launchers, parts)]
@@ -117,7 +121,7 @@ class ReplicaGroup:
 
     @property
     def collective(self) -> str:
-        """Words for the user on how gradients are summed. They are empty for a single replica."""
+        """How gradients are summed, as text such as "NCCL all-reduce", or "" for one replica."""
         reducer = self._cross_device_ops
         if reducer is None:
             return ""
@@ -147,7 +151,7 @@ class ReplicaGroup:
         """Makes a variable whose copies each replica changes by itself, and that is never reduced.
 
         Args:
-            value: The first value of each copy.
+            value: The initial value of each copy.
             shape: The variable's shape, with None for a length that may change. By default it is
                 that of `value`.
         """
@@ -161,7 +165,11 @@ class ReplicaGroup:
             )
 
     def watching_workers(self) -> contextlib.AbstractContextManager[None]:
-        """Returns a context for work that holds a collective, so that no lost worker hangs it."""
+        """Returns a context manager for code that runs a collective, so that it cannot hang.
+
+        Inside it, a lost worker causes a RunError, or the end of the process after a timeout. With
+        one worker it does nothing.
+        """
         if self.workers == 1:
             return contextlib.nullcontext()
         return lost_workers.watching_workers()
@@ -182,9 +190,9 @@ class ReplicaGroup:
 
 
 def _watch_variable_creation(strategy: tf.distribute.Strategy) -> None:
-    """Puts the strategy's making of variables under the watchdog, unless it already is.
+    """Patches the strategy, once, so that creating a variable times out if a worker is lost.
 
-    The chief broadcasts each new variable's value, so making one waits for all workers.
+    The chief broadcasts each new variable's value, so creating one waits for all workers.
     """
     extended = strategy.extended
     if "_create_variable" not in vars(extended):

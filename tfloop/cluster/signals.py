@@ -13,15 +13,16 @@ _pending_signals: list[int] = []
 
 
 def received() -> int:
-    """Returns the number of the first stop signal that waits to be acted on, or 0 if none does."""
+    """Returns the number of the first stop signal that `deferred` has recorded, or 0 if none."""
     return _pending_signals[0] if _pending_signals else 0
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Makes stop signals wait, so that the run can ask `received` and stop at a good moment.
+    """Only records stop signals, such as SIGTERM and SIGINT, inside the `with` block.
 
-    A second Ctrl-C does not wait, and raises KeyboardInterrupt.
+    The run can then poll `received`, and stop at a good moment. A second Ctrl-C raises
+    KeyboardInterrupt at once.
 
     Yields:
         A list that is empty at first. After the `with` block it holds the signals that arrived.
@@ -44,10 +45,12 @@ def deferred() -> Iterator[list[int]]:
 
 @contextlib.contextmanager
 def immediate(when: str = "before training. The same command starts it again.") -> Iterator[None]:
-    """Makes a stop signal raise Interrupted at once, for times when there is nothing to save.
+    """Makes a stop signal, such as SIGTERM, raise Interrupted at once inside the `with` block.
+
+    It is for times when there is nothing to save.
 
     Args:
-        when: The words that follow the signal's name in the message.
+        when: The end of the error's message, which begins like "Stopped by SIGTERM".
     """
 
     def stop(number: int, _frame: FrameType | None) -> None:
@@ -58,13 +61,13 @@ def immediate(when: str = "before training. The same command starts it again.") 
 
 
 def interruption(number: int, when: str) -> Interrupted:
-    """Makes the error for a run that a signal has stopped. `when` ends its message."""
+    """Returns the error for signal `number`, with a message like "Stopped by SIGTERM {when}"."""
     return Interrupted(f"Stopped by {signal.Signals(number).name} {when}")
 
 
 @contextlib.contextmanager
 def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Installs a handler for the stop signals, and afterwards puts back the earlier handlers."""
+    """Installs a handler for the stop signals inside the `with` block, on the main thread only."""
     earlier_handlers = {number: signal.signal(number, handler) for number in _signals_to_handle()}
     try:
         yield

@@ -14,8 +14,8 @@ from tfloop.errors import InputError
 # Slurm numbers its batch, extern and interactive steps from here up.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
-# Ports are taken below Linux's ephemeral range. A step gets a slot, with a port for each task on
-# a node. The strides give the steps and restarts of one job slots that are far apart.
+# Ports are taken below Linux's ephemeral range. A step gets a slot: a run of consecutive ports,
+# one for each task on a node. The strides keep the slots of a job's steps and restarts far apart.
 _FIRST_PORT = 10_000
 _SLOTS = 1373
 _PORTS_IN_A_SLOT = 16
@@ -29,7 +29,7 @@ _COUNT_AND_REPEATS = re.compile(r"(\d+)(?:\(x(\d+)\))?")
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """A job step of several tasks, as one of them sees it.
+    """A Slurm job step (one call of srun) of several tasks (processes), as one task sees it.
 
     Attributes:
         addresses: The `host:port` address of each task.
@@ -63,10 +63,15 @@ class Step:
 
 
 def read_step(env: Mapping[str, str]) -> Step | None:
-    """Returns the job step that this process is a task of, or None if it has nobody to wait for.
+    """Returns the Slurm job step that this process is a task of.
+
+    It returns None outside srun, for a step of one task, and in the shell of `srun --pty`.
 
     Args:
         env: The process's environment variables.
+
+    Raises:
+        InputError: If Slurm's variables are missing or do not fit together.
     """
     try:
         return _read_step(env)
@@ -78,26 +83,31 @@ def read_step(env: Mapping[str, str]) -> Step | None:
 
 
 def _read_step(env: Mapping[str, str]) -> Step | None:
-    """Does the work of `read_step`, and raises a plain error if a variable is missing or wrong."""
+    """Returns the Slurm job step of this process, or None if it is not one of several tasks.
+
+    A variable that is missing or wrong raises a KeyError, a ValueError or an IndexError.
+    """
     launched = _launched_by_srun(env)
-    tasks = int(_first_set(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
+    tasks = int(_first_nonempty(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") or 1)
     if not launched or tasks < 2 or _in_interactive_shell(env):
         return None
-    hostlist = _first_set(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    hostlist = _first_nonempty(env, "SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     hosts = expand_hosts(hostlist)
-    counts = _task_counts(env.get("SLURM_STEP_TASKS_PER_NODE") or env["SLURM_TASKS_PER_NODE"])
-    places: list[tuple[int, int]] = []  # Each task's node, and its number on that node.
+    counts = _parse_task_counts(env.get("SLURM_STEP_TASKS_PER_NODE") or env["SLURM_TASKS_PER_NODE"])
+    task_locations: list[tuple[int, int]] = []  # Each task's node, and its number on that node.
     for node, count in enumerate(counts):
-        places += [(node, local_index) for local_index in range(count)]
-    if len(hosts) != len(counts) or len(places) != tasks:
+        task_locations += [(node, local_index) for local_index in range(count)]
+    if len(hosts) != len(counts) or len(task_locations) != tasks:
         raise ValueError(f"{tasks} tasks do not fit {counts} on {len(hosts)} nodes")
     if "SLURM_NODEID" in env and "SLURM_LOCALID" in env:  # These are right for any --distribution.
-        index = places.index((int(env["SLURM_NODEID"]), int(env["SLURM_LOCALID"])))
+        index = task_locations.index((int(env["SLURM_NODEID"]), int(env["SLURM_LOCALID"])))
     else:
         index = int(env["SLURM_PROCID"])
     first_port = _first_port(env)
-    addresses = [f"{hosts[node]}:{first_port + local_index}" for node, local_index in places]
-    this_node, this_local_index = places[index]
+    addresses = [
+        f"{hosts[node]}:{first_port + local_index}" for node, local_index in task_locations
+    ]
+    this_node, this_local_index = task_locations[index]
     return Step(
         addresses=addresses,
         index=index,
@@ -107,7 +117,7 @@ def _read_step(env: Mapping[str, str]) -> Step | None:
     )
 
 
-def _first_set(env: Mapping[str, str], *names: str) -> str:
+def _first_nonempty(env: Mapping[str, str], *names: str) -> str:
     """Returns the value of the first of these variables that is not empty, or else ""."""
     for name in names:
         if env.get(name):
@@ -116,13 +126,13 @@ def _first_set(env: Mapping[str, str], *names: str) -> str:
 
 
 def _step_id(env: Mapping[str, str]) -> str:
-    return _first_set(env, "SLURM_STEP_ID", "SLURM_STEPID")
+    return _first_nonempty(env, "SLURM_STEP_ID", "SLURM_STEPID")
 
 
 def _launched_by_srun(env: Mapping[str, str]) -> bool:
-    """Tells whether this process is a task of an ordinary step.
+    """Tells whether srun started this process, as a task of an ordinary Slurm job step.
 
-    A batch script is none. It sees the job's count of tasks, but it is a single process.
+    That is false in a batch script, which sees the job's count of tasks but is a single process.
     """
     step_id = _step_id(env)
     if step_id:
@@ -134,9 +144,9 @@ def _first_port(env: Mapping[str, str]) -> int:
     """Returns the port of each node's first task. The node's other tasks take the next ones.
 
     Unless TFLOOP_PORT sets it, it follows from the numbers of the job, the step and the restart.
-    So all tasks agree on it, and other jobs on the same node are unlikely to have it too.
+    So all tasks compute the same port, and other jobs on the node are unlikely to have it too.
     """
-    job_id = int(_first_set(env, "SLURM_JOB_ID", "SLURM_JOBID"))
+    job_id = int(_first_nonempty(env, "SLURM_JOB_ID", "SLURM_JOBID"))
     step_id = int(_step_id(env) or 0)
     restarts = int(env.get("SLURM_RESTART_COUNT", 0))
     if env.get("TFLOOP_PORT"):
@@ -197,7 +207,7 @@ def _expand_ranges(ranges: str) -> list[str]:
     return numbers
 
 
-def _task_counts(text: str) -> list[int]:
+def _parse_task_counts(text: str) -> list[int]:
     """Returns each node's number of tasks. For example, `2(x3),1` gives [2, 2, 2, 1]."""
     counts = []
     for count, repeats in _COUNT_AND_REPEATS.findall(text):

@@ -75,7 +75,8 @@ def local_strategy(cpu_replicas: int | None, nccl: bool = True) -> tf.distribute
 def _mirrored_strategy(devices: tuple[str, ...], collectives: bool) -> tf.distribute.Strategy:
     """Returns a `MirroredStrategy` that sums with collectives, or else on a single device.
 
-    It is made only once, as a second strategy would use the first one's keys for other collectives.
+    The result is cached, as a second strategy would reuse the first one's collective keys for
+    different collectives.
     """
     if collectives:
         return tf.distribute.MirroredStrategy(list(devices))
@@ -91,7 +92,7 @@ def _gpu_devices() -> list[str]:
 
 def _make_cpu_devices(count: int) -> list[str]:
     """Hides the GPUs, splits the CPU into `count` logical devices, and returns their names."""
-    # TensorFlow refuses both once it has started. It may have enough devices all the same.
+    # Both calls raise once TensorFlow is initialized. It may have enough devices all the same.
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices([], "GPU")
         tf.config.set_logical_device_configuration(
@@ -114,7 +115,7 @@ def _join_cluster(cluster: Cluster, *, on_cpu: bool, nccl: bool) -> tf.distribut
     gpus.grow_memory_as_needed()
     _bypass_proxy(cluster.addresses)
     uses_nccl = nccl and bool(worker_gpus)
-    strategy = _multi_worker_strategy(cluster, uses_nccl)
+    strategy = _make_multi_worker_strategy(cluster, uses_nccl)
     exchange = ReplicaGroup(strategy).exchange
     exchange.meet(f"Not every worker arrived of {', '.join(cluster.addresses)}.")
     if not on_cpu:
@@ -137,7 +138,7 @@ def _gpus_of_this_worker(cluster: Cluster) -> list[tf.config.PhysicalDevice]:
 
 
 def _bypass_proxy(addresses: list[str]) -> None:
-    """Keeps gRPC from sending the workers' traffic to a proxy in the environment, and hanging."""
+    """Adds the workers' hosts to `no_grpc_proxy`, since gRPC would hang behind an HTTP proxy."""
     already_direct = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy", "")  # noqa: SIM112
     direct_hosts = [already_direct]
     for address in addresses:
@@ -146,7 +147,7 @@ def _bypass_proxy(addresses: list[str]) -> None:
     os.environ["no_grpc_proxy"] = ",".join(host for host in direct_hosts if host)  # noqa: SIM112
 
 
-def _multi_worker_strategy(cluster: Cluster, nccl: bool) -> tf.distribute.Strategy:
+def _make_multi_worker_strategy(cluster: Cluster, nccl: bool) -> tf.distribute.Strategy:
     """Makes the strategy for a cluster, which starts to listen on this worker's address."""
     # The coordination service takes over SIGTERM and aborts the process when a peer goes; the
     # health check complains when one finishes first. The watchdog does their work.
@@ -179,16 +180,19 @@ def _warn_of_unused_gpus(exchange: Exchange, address: str) -> None:
 def _require_distinct_gpus(
     exchange: Exchange, worker_gpus: list[tf.config.PhysicalDevice], *, may_share: bool
 ) -> None:
-    """Has the chief check all workers' GPUs with `gpus.check_assignment`. All must call it."""
+    """Raises an InputError on all workers if their numbers of GPUs differ, or two share a GPU.
+
+    Sharing is allowed with `may_share`. Every worker must call it.
+    """
     ordinals = [int(gpu.name.rpartition(":")[2]) for gpu in worker_gpus]
     uuids_by_worker = exchange.json_to_chief(gpus.identities(ordinals))
     exchange.run_on_chief(lambda: gpus.check_assignment(uuids_by_worker, may_share=may_share))
 
 
 def communication(nccl: bool) -> tf.distribute.experimental.CommunicationOptions:
-    """Returns the options with which workers sum by NCCL, or else in a ring.
+    """Returns options that choose NCCL for all-reduces, or else TensorFlow's ring algorithm.
 
-    They are spelled out, since TensorFlow's own choice between workers is never NCCL.
+    The choice is explicit, since TensorFlow's own choice between workers is never NCCL.
     """
     implementations = tf.distribute.experimental.CommunicationImplementation
     implementation = implementations.NCCL if nccl else implementations.RING

@@ -24,7 +24,7 @@ _SLURM_GPU_COUNTS = (
     "SLURM_GPUS_PER_NODE",
     "SLURM_GPUS",
 )
-_HIDING_VALUES = ("", "-1", "NoDevFiles", "none")  # Of CUDA_VISIBLE_DEVICES.
+_HIDING_VALUES = ("", "-1", "NoDevFiles", "none")  # As CUDA_VISIBLE_DEVICES, they hide all GPUs.
 _INSTALL = "pip install 'tensorflow[and-cuda]'"
 
 
@@ -40,7 +40,7 @@ def warning(subject: str) -> str | None:
     """Returns a warning if GPUs are present or allotted and TensorFlow has none, else None.
 
     Args:
-        subject: The words that name the process in the warning, such as "This process".
+        subject: How the warning names the process, such as "This process".
     """
     if tf.config.list_physical_devices("GPU"):
         return None
@@ -77,7 +77,7 @@ def _likely_cause() -> str:
     if not tf.test.is_built_with_cuda():
         return f"This TensorFlow was built without CUDA: {_INSTALL}."
     causes = []
-    driver_fault = _driver_fault()
+    driver_fault = _diagnose_driver()
     if driver_fault:
         causes.append(driver_fault)
     missing = [name for name in _LIBRARIES if not _is_installed(name)]
@@ -88,8 +88,8 @@ def _likely_cause() -> str:
     return " ".join([*causes, "TF_CPP_MIN_LOG_LEVEL=0 shows TensorFlow's own log."])
 
 
-def _driver_fault() -> str | None:
-    """Tries to start NVIDIA's driver, and returns a sentence on the failure, or None."""
+def _diagnose_driver() -> str | None:
+    """Initializes NVIDIA's driver. Returns a sentence on why that failed, or None if it worked."""
     try:
         driver = ctypes.CDLL(_DRIVER)
     except OSError:

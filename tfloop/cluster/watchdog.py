@@ -38,7 +38,7 @@ class _Watchdog:
     def waiting(self, complaint: str) -> Iterator[None]:
         """Prints `complaint` and exits with status 1 if the `with` block outlasts the timeout.
 
-        Such blocks may be nested. When an inner one ends, the outer one's time starts again.
+        Such blocks may be nested. When an inner one ends, the outer one's timer restarts from zero.
         """
         if self._thread is None:
             self._thread = threading.Thread(target=self._watch, name="tfloop-watchdog", daemon=True)
@@ -54,7 +54,7 @@ class _Watchdog:
                 self._current_wait = _Wait(time.monotonic(), outer_wait.complaint)
 
     def _watch(self) -> None:
-        """Checks the current wait again and again. It is the body of the background thread."""
+        """Polls forever on the background thread, and ends the process if a wait has timed out."""
         while True:
             time.sleep(_SECONDS_BETWEEN_CHECKS)
             wait = self._current_wait

@@ -24,13 +24,13 @@ _CELLS_AT_ONCE = 1 << 19
 _MOST_CLASSES_NAMED = 20
 
 
-class _Census(NamedTuple):
+class _GlobalCounts(NamedTuple):
     """What the replicas of all workers have counted since the last reset.
 
     Attributes:
         examples: How many examples there were.
         nans: How many scores were NaN.
-        totals: The negatives and the positives of each class, in the shape (2, classes).
+        totals: How many negative (row 0) and positive (row 1) labels each class has.
         local_rows: How many examples each of this worker's replicas has.
         most_positives: The most positive labels that any one replica has.
     """
@@ -44,11 +44,14 @@ class _Census(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Graphs:
-    """The traced functions behind an eager result. In here, they stay out of a saved model."""
+    """The `tf.function`s that compute an AUC's result when it is read eagerly.
+
+    They are held in this object, which Keras does not track, so that they are not saved in a model.
+    """
 
     device_ranking: DeviceRanking
     count_labels: Callable[[], tuple[tf.Tensor, ...]]
-    binned_values: Callable[[], tf.Tensor]
+    approximate_values: Callable[[], tf.Tensor]
 
 
 @keras.saving.register_keras_serializable(package="tfloop")
@@ -95,7 +98,7 @@ class AUC(keras.metrics.Metric):
         self.micro = micro
         self._bins = histogram.choose_bins(num_classes, read_often=not capacity)
         size = histogram.size(num_classes, self._bins)
-        with summed_on_read():  # Checkpoints rest on the order of these two.
+        with summed_on_read():  # Checkpoints depend on the order of these two variables.
             self._counts = self.add_variable((size,), "zeros", dtype="float64", name="counts")
             self._used = self.add_variable((), "zeros", dtype="int64", name="used")
         self._group = ReplicaGroup(tf.distribute.get_strategy())
@@ -107,7 +110,7 @@ class AUC(keras.metrics.Metric):
                     self._group, self._store, num_classes, softmax=softmax and from_logits
                 ),
                 count_labels=traced(self._count_labels),
-                binned_values=traced(self._binned_over_replicas),
+                approximate_values=traced(self._approximate_over_replicas),
             )
         self._result_names = ["auc_roc", "auc_pr"]
         if micro:
@@ -149,11 +152,11 @@ class AUC(keras.metrics.Metric):
         Inside XLA, and in a graph with several replicas, they come from the histogram.
         """
         if not self._store or tf.__internal__.get_enclosing_xla_context():
-            values = self._binned_over_replicas()
+            values = self._approximate_over_replicas()
         elif tf.executing_eagerly():
-            values = self._eager_values(self._store)
+            values = self._compute_eagerly(self._store)
         else:
-            values = self._graph_values(self._store)
+            values = self._compute_in_graph(self._store)
         return {
             name: tf.cast(values[index], tf.float64)
             for index, name in enumerate(self._result_names)
@@ -181,14 +184,17 @@ class AUC(keras.metrics.Metric):
         complements = tf.abs(tf.math.expm1(log_probabilities))
         return log_probabilities - tf.math.log(complements)
 
-    def _binned_over_replicas(self) -> tf.Tensor:
-        """Returns the value of each result, approximated from the histograms of all replicas."""
-        return self._binned_values(tf.convert_to_tensor(self._counts.value))
+    def _approximate_over_replicas(self) -> tf.Tensor:
+        """Returns the AUCs in the order of `_result_names`, from all replicas' histograms."""
+        return self._approximate_from_histogram(tf.convert_to_tensor(self._counts.value))
 
-    def _binned_values(self, counts: tf.Tensor) -> tf.Tensor:
-        """Returns the value of each result, approximated from a histogram's counts."""
+    def _approximate_from_histogram(self, counts: tf.Tensor) -> tf.Tensor:
+        """Returns the AUCs in the order of `_result_names`, from a histogram's flat `counts`.
+
+        They are all NaN if any score was NaN.
+        """
         table = histogram.table(counts, self.num_classes)
-        # Some classes at a time, as the working copies are several times the counts.
+        # Some classes at a time, as the intermediate tensors are several times the counts' size.
         width = _CELLS_AT_ONCE // self._bins
         starts = range(0, self.num_classes, width)
         parts = [histogram.areas(table[..., start : start + width]) for start in starts]
@@ -200,44 +206,46 @@ class AUC(keras.metrics.Metric):
             values += [pooled.auc_roc[0], pooled.average_precision[0]]
         return tf.where(histogram.nan_count(counts) > 0, np.float64("nan"), tf.stack(values))
 
-    def _eager_values(self, store: ScoreStore) -> np.ndarray:
-        """Returns the value of each result over all workers, each of which must call this.
+    def _compute_eagerly(self, store: ScoreStore) -> np.ndarray:
+        """Returns the AUCs over all workers, in the order of `_result_names`.
 
-        The values are exact if the store had room for all examples.
+        Every worker must call it. The values are exact if there are at most `capacity` examples,
+        and else come from the histogram. They are all NaN if any score was NaN.
         """
-        census = self._take_census()
-        if census.nans:
-            self._warn_once("nan", f"{census.nans:,} scores are NaN, so the AUCs are NaN.")
+        counts = self._read_global_counts()
+        if counts.nans:
+            self._warn_once("nan", f"{counts.nans:,} scores are NaN, so the AUCs are NaN.")
             return np.full(len(self._result_names), np.nan)
-        if census.examples:
-            negatives, positives = census.totals
+        if counts.examples:
+            negatives, positives = counts.totals
             self._warn_of_empty_classes(positives, "positive")
             self._warn_of_empty_classes(negatives, "negative")
-        if census.examples > self.capacity:
+        if counts.examples > self.capacity:
             self._warn_once(
                 "capacity",
-                f"{census.examples:,} examples are more than the {self.capacity:,} that are kept "
+                f"{counts.examples:,} examples are more than the {self.capacity:,} that are kept "
                 "for exact AUCs, so these come from a histogram and are approximate. Raise "
                 "auc_capacity.",
             )
             with self._group.watching_workers():
-                return self._graphs.binned_values().numpy()
+                return self._graphs.approximate_values().numpy()
         if self._group.on_host:
-            labels, scores = store.read_local(census.local_rows)
+            labels, scores = store.read_local(counts.local_rows)
             return self._rank_on_host(labels, scores)
         areas = self._graphs.device_ranking.areas(
-            census.local_rows, census.most_positives, census.totals
+            counts.local_rows, counts.most_positives, counts.totals
         )
         return self._values_from_areas(areas)
 
-    def _graph_values(self, store: ScoreStore) -> tf.Tensor:
-        """Returns the value of each result in a graph, as Keras's own `fit` needs it.
+    def _compute_in_graph(self, store: ScoreStore) -> tf.Tensor:
+        """Returns the AUCs in the order of `_result_names`, in a graph, as Keras's `fit` needs.
 
-        With one replica and room for all examples, NumPy ranks the scores exactly.
+        With one replica and room for all examples, NumPy ranks the scores exactly. Otherwise the
+        values come from the histogram.
         """
         used = tf.convert_to_tensor(self._used.value)
         if self._group.replicas > 1:  # A graph can reach only its own replica's scores.
-            return self._binned_over_replicas()
+            return self._approximate_over_replicas()
 
         def rank(rows: np.ndarray) -> np.ndarray:
             labels, scores = store.unpack(rows)
@@ -248,10 +256,13 @@ class AUC(keras.metrics.Metric):
 
         has_nans = histogram.nan_count(tf.convert_to_tensor(self._counts.value)) > 0
         needs_histogram = (used > self.capacity) | has_nans
-        return tf.cond(needs_histogram, self._binned_over_replicas, exact_values)
+        return tf.cond(needs_histogram, self._approximate_over_replicas, exact_values)
 
     def _rank_on_host(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """Returns the exact value of each result, by NumPy. Every worker must call this."""
+        """Returns the exact AUCs in the order of `_result_names`, computed with NumPy.
+
+        Every worker must call it, with its own labels and scores of the shape (examples, classes).
+        """
         areas = host_ranking.areas(
             self._group.exchange,
             labels,
@@ -262,21 +273,25 @@ class AUC(keras.metrics.Metric):
         return self._values_from_areas(areas)
 
     def _values_from_areas(self, areas: np.ndarray) -> np.ndarray:
-        """Returns the value of each result, given the two areas of each class and of all pairs."""
+        """Returns macro AUC-ROC and average precision, followed by the micro ones if wanted.
+
+        `areas` has the shape (2, classes + 1). Its rows are AUC-ROC and average precision, and its
+        last column is over all (example, class) pairs.
+        """
         auc_roc, average_precision = areas
         values = [ranking.macro(auc_roc[:-1]), ranking.macro(average_precision[:-1])]
         if self.micro:
             values += [auc_roc[-1], average_precision[-1]]
         return np.array(values)
 
-    def _take_census(self) -> _Census:
-        """Reads back the counts of `_count_labels`, and sums them over the workers."""
+    def _read_global_counts(self) -> _GlobalCounts:
+        """Returns the counts of examples, NaN scores and labels. Every worker must call it."""
         by_replica = np.stack([counts.numpy() for counts in self._graphs.count_labels()])
         exchange = self._group.exchange
         summed = exchange.total(by_replica.sum(axis=0))
         positives_by_replica = by_replica[:, -self.num_classes :].sum(axis=1)
         most_positives = exchange.largest([positives_by_replica.max()])[0]
-        return _Census(
+        return _GlobalCounts(
             examples=int(summed[0]),
             nans=int(summed[1]),
             totals=summed[2:].reshape(2, self.num_classes),
@@ -287,8 +302,8 @@ class AUC(keras.metrics.Metric):
     def _count_labels(self) -> tuple[tf.Tensor, ...]:
         """Returns a vector of counts for each local replica. It runs as a graph.
 
-        The vector holds the examples, the NaN scores, the negatives of each class, and the
-        positives of each class.
+        The vector holds the number of examples, the number of NaN scores, each class's number of
+        negative labels, and then each class's number of positive labels.
         """
 
         def count(replica: int) -> tf.Tensor:
@@ -302,7 +317,7 @@ class AUC(keras.metrics.Metric):
         return results
 
     def _warn_of_empty_classes(self, counts: np.ndarray, kind: str) -> None:
-        """Names the classes whose count of "positive" or "negative" examples is zero."""
+        """Warns of the classes whose count is zero. `kind` is "positive" or "negative"."""
         empty = np.flatnonzero(counts == 0).tolist()
         if not empty:
             return
@@ -344,15 +359,15 @@ class RunningMetrics(AUC):
             predicted=tf.reduce_sum(confusion[:, 1], axis=0),
             examples=tf.reduce_sum(confusion[..., 0]),
         )
-        aucs = dict(zip(self._result_names, tf.unstack(self._binned_values(cells))))
+        aucs = dict(zip(self._result_names, tf.unstack(self._approximate_from_histogram(cells))))
         return {**aucs, **decision_metrics(counts, exclusive=False)}
 
 
-# The loop needs these three. They are no methods, so that they stay out of AUC's public interface.
+# The loop needs these three. They are functions, to stay out of AUC's public interface.
 
 
 def histogram_of(metric: AUC) -> keras.Variable:
-    """Returns the variable with a metric's counts, which are whole numbers."""
+    """Returns the float64 variable with a metric's histogram, whose values are whole numbers."""
     return metric._counts
 
 

@@ -28,7 +28,7 @@ class Sums(keras.metrics.Metric):
         self._sums = self.add_variable((size,), "zeros", dtype="float64", name="sums")
 
     def add(self, *values: tf.Tensor) -> None:
-        """Adds to the sums. Flattened and joined, the `values` must be as long as the vector."""
+        """Flattens and concatenates the `values`, and adds them elementwise to the state vector."""
         vectors = [tf.reshape(tf.cast(value, tf.float64), [-1]) for value in values]
         self._sums.value.assign_add(tf.concat(vectors, axis=0))
 
@@ -50,7 +50,7 @@ class MeanLoss(Sums):
 
         Args:
             losses: The weighted loss of each example.
-            units: What each example adds to the loss's divisor.
+            units: What each example adds to the denominator of the mean, such as its token count.
             examples: One for each example that counts, and zero for the others.
             bad_labels: Whether the batch has an invalid label.
         """
@@ -72,11 +72,11 @@ class MeanLoss(Sums):
 class LossByStep(Sums):
     """Keeps the mean loss of each single step, for the first steps of a run.
 
-    The state is each step's summed loss, followed by each step's divisor.
+    The state is each step's summed loss, followed by the denominator of each step's mean.
 
     Args:
         steps: How many steps are kept.
-        number: A function that gives, in a graph, the number of the step under way, from 0.
+        number: A function that returns the current step's index, from 0, as a tensor.
     """
 
     def __init__(self, steps: int, number: Callable[[], tf.Tensor]) -> None:
@@ -85,7 +85,7 @@ class LossByStep(Sums):
         self._current_step = number
 
     def update_state(self, losses: tf.Tensor, units: tf.Tensor) -> None:
-        """Adds a batch's losses, and its units of the loss's divisor, to the step under way."""
+        """Adds a batch's losses to the current step, and `units` to its mean's denominator."""
         this_step = tf.one_hot(self._current_step(), self._steps)
         self.add(this_step * tf.reduce_sum(losses), this_step * tf.reduce_sum(units))
 
@@ -102,7 +102,7 @@ class LossByStep(Sums):
 
 
 class ZeroWeights(Sums):
-    """Counts how many weights in the data are zero."""
+    """Counts how many of the data's sample weights are zero."""
 
     def __init__(self) -> None:
         super().__init__(size=1, name="zero_weights")
@@ -116,10 +116,10 @@ class ZeroWeights(Sums):
 
 
 class DecisionCounts(NamedTuple):
-    """The counts from which F1 and accuracy follow. The first three have a value for each class.
+    """The counts from which F1 and accuracy follow. The first three have a count for each class.
 
     Attributes:
-        hits: The examples that have the class and for which it was predicted.
+        hits: The true positives: examples that have the class, and for which it was predicted.
         actual: The examples that have the class.
         predicted: The examples for which the class was predicted.
         examples: All examples, each counted with the share of its labels that is known.
@@ -132,9 +132,10 @@ class DecisionCounts(NamedTuple):
 
 
 class Decisions(Sums):
-    """The macro F1 and, where `decision_metrics` defines it, the accuracy.
+    """The macro F1, and the accuracy too if there is one class or they exclude each other.
 
-    The state is the fields of `DecisionCounts`, one after the other.
+    The state is one vector: each class's true positives, then its actual positives, then its
+    predicted positives, and last the number of examples.
 
     Args:
         classes: How many classes there are.
@@ -161,7 +162,7 @@ class Decisions(Sums):
         hits = tf.cast(is_actual & is_predicted, tf.float32)
         actual = tf.cast(is_actual, tf.float32)
         predicted = tf.cast(is_predicted, tf.float32)
-        # A NaN score decides nothing, and spoils the sums so that it is noticed.
+        # A NaN score is added to `predicted`, so that the results are NaN and it is noticed.
         predicted = tf.where(tf.math.is_nan(scores) & mask, scores, predicted)
         examples = tf.reduce_mean(tf.cast(mask, tf.float64), axis=1)
         totals = [tf.reduce_sum(part, axis=0) for part in (hits, actual, predicted, examples)]
@@ -181,7 +182,7 @@ class Accuracy(Decisions):
 
     Args:
         classes: How many classes there are.
-        threshold: As for `Decisions`.
+        threshold: The score above which a class is predicted, or None to predict the highest.
         result_name: The name under which the accuracy is reported.
     """
 

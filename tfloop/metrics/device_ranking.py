@@ -5,9 +5,9 @@ score at least as high. So the scores never leave their replicas. The replicas s
 of their positives, which serve as thresholds. Each then counts its own scores against those
 thresholds, and the counts are summed.
 
-Memory is bounded twice over. A replica takes its scores a *chunk* at a time, and very many
-positives are taken in several *rounds*. In a round, each replica has a fixed number of *slots* for
-its positives.
+Memory is bounded in two ways. A replica takes its scores a *chunk* of rows at a time, and very
+many positives are taken in several *rounds*. In a round, each replica collects its positives in a
+buffer with a fixed number of rows, which are called *slots*.
 """
 
 import math
@@ -24,8 +24,8 @@ from tfloop.util.graphs import traced
 
 _SCORES_IN_A_CHUNK = 1 << 21
 _POSITIVES_IN_A_ROUND = 1 << 20
-# A CPU works on several numbers at once, and rounds `exp` otherwise for those left over. With a
-# multiple of this many rows none is left over, so equal rows get equal log-probabilities.
+# A CPU's vectorized `exp` rounds differently from the scalar one that handles the remainder. With a
+# multiple of this many rows there is no remainder, so equal rows get equal log-probabilities.
 _ROW_MULTIPLE = 64
 
 # One tensor for each of this worker's replicas.
@@ -47,12 +47,15 @@ class _Chunk(NamedTuple):
 
 
 class _Thresholds(NamedTuple):
-    """The positives of one round, from all replicas. Some slots may be empty.
+    """The positives of one round from all replicas, against which all scores are counted.
+
+    Each field has an element for each slot of every replica's buffer. Some slots may be empty.
 
     Attributes:
-        scores: Their scores in rising order, for the ranking of all classes together.
-        keys: Their keys in rising order, for the ranking of each class. See `_keys`.
-        classes: For each of `keys`, its class. An empty slot has the number after the last class.
+        scores: Their scores in ascending order, for the ranking of all classes together.
+        keys: Their sort keys in ascending order, for the ranking within each class. A key is a
+            whole number that sorts by class first and by score second.
+        classes: For each of `keys`, its class index. An empty slot has the number of classes.
         score_bins: For each of `keys`, the bin that its score falls in among `scores`.
     """
 
@@ -63,7 +66,7 @@ class _Thresholds(NamedTuple):
 
 
 class DeviceRanking:
-    """Ranks the scores in a store. Every worker must call `areas` together.
+    """Computes exact AUCs from a `ScoreStore`, on the devices. Every worker must call `areas`.
 
     The methods whose names begin with `_rank_` are the stages of a round. Each is traced as a graph
     of its own, and `_run_round` calls them in order.
@@ -90,14 +93,15 @@ class DeviceRanking:
         """Returns AUC-ROC and average precision, in an array of shape (2, classes + 1).
 
         The last column is over all (example, class) pairs. Both are NaN for a class that lacks
-        positives or negatives.
+        positives or negatives. Every worker must call it.
 
         Args:
             rows: How many rows of the store each local replica has filled.
             most_positives: The most positive labels that any replica of any worker holds.
-            totals: The negatives and positives of each class on all replicas, as (2, classes).
+            totals: The numbers of negative (row 0) and positive (row 1) labels of each class, over
+                all replicas.
         """
-        slots = self._slots_for(most_positives)
+        slots = self._choose_slot_count(most_positives)
         chunks = self._chunk_bounds(rows)
         sums = np.zeros((2, self._classes + 1))
         for first in range(0, most_positives, slots):
@@ -110,10 +114,11 @@ class DeviceRanking:
         areas[1, defined] = precision_sums / positives[defined]
         return areas
 
-    def _slots_for(self, positives: int) -> int:
-        """Returns how many positives a replica shares in a round.
+    def _choose_slot_count(self, positives: int) -> int:
+        """Returns the size of each replica's buffer for the positives that it shares in a round.
 
-        Below the limit it is a power of two, because each new size is traced again.
+        It is `positives` rounded up to a power of two, because each new size is traced again, but
+        no more than the replica's share of `_POSITIVES_IN_A_ROUND`.
         """
         next_power_of_two = 1 << max(positives - 1, 0).bit_length()
         limit = max(_POSITIVES_IN_A_ROUND // self._group.replicas, 1)
@@ -137,9 +142,11 @@ class DeviceRanking:
     def _run_round(
         self, chunks: list[_ByReplica], first: int, slots: int, totals: np.ndarray
     ) -> np.ndarray:
-        """Ranks `slots` positives of each replica, from its positive numbered `first` on.
+        """Ranks `slots` positives of each replica, skipping the `first` that were ranked before.
 
-        It returns the sums that `_rank_finish` describes.
+        It returns this round's sums, of the shape (2, classes + 1). Row 0 counts the pairs in which
+        a negative outscores a positive, and row 1 sums the precision at each positive. The last
+        column is for all classes together.
         """
         collected, next_slots = self._traced_begin(np.int64(first), slots)
         for bounds in chunks:
@@ -151,9 +158,10 @@ class DeviceRanking:
             return self._traced_finish(thresholds, counts, totals).numpy()
 
     def _rank_begin(self, first: tf.Tensor, slots: int) -> tuple[_ByReplica, _ByReplica]:
-        """Gives each replica empty slots, and the number of the slot to fill next.
+        """Returns each replica's empty buffer for `slots` positives, and its next index to fill.
 
-        That number is `-first`, so that the positives which earlier rounds took get no slot.
+        That index starts at `-first`. Negative indices are dropped, which skips the `first`
+        positives that earlier rounds have ranked.
         """
 
         def begin(replica: int) -> tuple[tf.Tensor, tf.Tensor]:
@@ -164,18 +172,19 @@ class DeviceRanking:
     def _rank_collect(
         self, bounds: _ByReplica, collected: _ByReplica, next_slots: _ByReplica
     ) -> tuple[_ByReplica, _ByReplica]:
-        """Puts a chunk's positives into the next slots, and returns both arguments updated.
+        """Appends a chunk's positives to each replica's buffer `collected`, from `next_slots` on.
 
-        A slot holds a score and its class plus one, so that zeros mean an empty slot. Positives
-        that come before the first slot or after the last belong to other rounds.
+        It returns the new `collected` and `next_slots`. A slot is a row of the buffer. It holds a
+        score and its class index plus one, so that zeros mean an empty slot. Positives whose slot
+        would lie outside the buffer are dropped, as they belong to other rounds.
         """
 
         def collect(replica: int) -> tuple[tf.Tensor, tf.Tensor]:
             chunk = self._read_chunk(replica, bounds[replica])
-            places = tf.where(chunk.positive)  # The row and the class of each positive.
-            classes = tf.cast(places[:, 1], tf.float64)
-            entries = tf.stack([tf.gather_nd(chunk.scores, places), classes + 1], axis=1)
-            ones = tf.ones_like(places[:, 1])
+            positions = tf.where(chunk.positive)  # The row and the class of each positive.
+            classes = tf.cast(positions[:, 1], tf.float64)
+            entries = tf.stack([tf.gather_nd(chunk.scores, positions), classes + 1], axis=1)
+            ones = tf.ones_like(positions[:, 1])
             slot_numbers = next_slots[replica] + tf.cumsum(ones, exclusive=True)
             slots = collected[replica].shape[0]
             # A segment sum drops the entries whose segment is negative.
@@ -186,7 +195,12 @@ class DeviceRanking:
         return self._run_for_pairs(collect)
 
     def _rank_share(self, collected: _ByReplica) -> tuple[Sequence[_Thresholds], _ByReplica]:
-        """Gives each replica the positives of all replicas as thresholds, and empty counts."""
+        """Gathers the positives that all replicas have `collected`, and sorts them on each.
+
+        Returns:
+            For each local replica the sorted positives, which serve as thresholds, and for each the
+            zeros to which `_rank_count` adds.
+        """
 
         def share(replica: int) -> tuple[_Thresholds, tf.Tensor]:
             entries = self._gather_slots(replica, collected[replica])
@@ -195,7 +209,7 @@ class DeviceRanking:
             classes = tf.where(is_filled, classes_plus_one - 1, np.float64(self._classes))
             sorted_scores = tf.sort(scores)
             bin_count = _bin_count(sorted_scores)
-            keys = tf.sort(_keys(classes, _bins(sorted_scores, scores), bin_count))
+            keys = tf.sort(_make_keys(classes, _find_bins(sorted_scores, scores), bin_count))
             whole_keys = tf.cast(keys, tf.int64)
             thresholds = _Thresholds(
                 scores=sorted_scores,
@@ -212,17 +226,17 @@ class DeviceRanking:
     ) -> _ByReplica:
         """Counts a chunk's labels by their bins among the thresholds, and adds that to `counts`.
 
-        The counts have the axes (ranking, label, bin). The first ranking is by score, for all
-        classes together. The second is by key, for each class.
+        The counts have the axes (ranking, label, bin). Ranking 0 is by score, for all classes
+        together. Ranking 1 is by class and then by score. Label 0 is negative, and 1 positive.
         """
 
         def count(replica: int) -> tf.Tensor:
             local_thresholds = thresholds[replica]
             chunk = self._read_chunk(replica, bounds[replica])
             bin_count = _bin_count(local_thresholds.scores)
-            score_bins = _bins(local_thresholds.scores, chunk.scores)
+            score_bins = _find_bins(local_thresholds.scores, chunk.scores)
             classes = tf.range(self._classes, dtype=tf.float64)
-            key_bins = _bins(local_thresholds.keys, _keys(classes, score_bins, bin_count))
+            key_bins = _find_bins(local_thresholds.keys, _make_keys(classes, score_bins, bin_count))
             label_offsets = tf.cast(chunk.positive, tf.int64) * bin_count
             weights = tf.cast(chunk.known, tf.float64)
             new_counts = [
@@ -240,8 +254,8 @@ class DeviceRanking:
     ) -> tf.Tensor:
         """Returns two sums over the round's positives, for each class and then for all together.
 
-        The first is of the negatives that outscore a positive, where a tie counts half. The second
-        is of the precision at a positive's score.
+        The shape is (2, classes + 1). Row 0 sums the number of negatives that outscore each
+        positive, where a tie counts half. Row 1 sums the precision at each positive's score.
         """
 
         def finish(replica: int) -> tf.Tensor:
@@ -249,15 +263,15 @@ class DeviceRanking:
             classes = local_thresholds.classes
             counts_by_score, counts_by_key = tf.unstack(counts[replica])
             pooled_tally = _tally(counts_by_score, local_thresholds.score_bins)
-            key_bins = _bins(local_thresholds.keys, local_thresholds.keys)
+            key_bins = _find_bins(local_thresholds.keys, local_thresholds.keys)
             tallies = tf.stack([pooled_tally, _tally(counts_by_key, key_bins)])
             if self._group.replicas > 1:
                 tallies = self._group.all_sum(tallies)
             pooled_tally, key_tally = tf.unstack(tallies)
             # All keys of the later classes are higher too, and must not count.
             class_tally = key_tally - _tally_of_later_classes(totals, classes)
-            class_sums = self._sum_by_class(_terms(class_tally), classes)
-            pooled_sums = self._sum_by_class(_terms(pooled_tally), classes)
+            class_sums = self._sum_by_class(_area_terms(class_tally), classes)
+            pooled_sums = self._sum_by_class(_area_terms(pooled_tally), classes)
             pooled_sums = tf.reduce_sum(pooled_sums, axis=0, keepdims=True)
             return tf.transpose(tf.concat([class_sums, pooled_sums], axis=0))
 
@@ -277,7 +291,11 @@ class DeviceRanking:
         return firsts, seconds
 
     def _read_chunk(self, replica: int, bounds: tf.Tensor) -> _Chunk:
-        """Reads a chunk of a replica's store. `_chunk_bounds` describes the `bounds`."""
+        """Reads a range of rows from a local replica's store.
+
+        `bounds` holds the first row, the row after the last, and how many rows the store has in
+        use. Logits of exclusive classes are turned into log-probabilities.
+        """
         start, stop, used = tf.unstack(bounds)
         rows = tf.range(start, stop)
         positive, scores = self._store.read_rows(replica, tf.minimum(rows, used))
@@ -291,7 +309,7 @@ class DeviceRanking:
         )
 
     def _gather_slots(self, replica: int, entries: tf.Tensor) -> tf.Tensor:
-        """Returns the slots of all replicas, one after another, given this replica's `entries`."""
+        """All-gathers `entries`: returns those of all replicas, concatenated in replica order."""
         group = self._group
         if group.replicas == 1:
             return entries
@@ -303,15 +321,18 @@ class DeviceRanking:
         return group.all_sum(padded)
 
     def _sum_by_class(self, terms: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
-        """Sums the rows of `terms` by their class, and leaves out those of empty slots."""
+        """Sums the rows of `terms` by their index in `classes`, into one row for each class.
+
+        Rows whose index is the number of classes stand for empty slots, and are dropped.
+        """
         return tf.math.unsorted_segment_sum(terms, classes, self._classes + 1)[:-1]
 
 
-def _bins(thresholds: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """Returns each value's bin among rising thresholds.
+def _find_bins(thresholds: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Returns each value's bin among thresholds that are sorted in ascending order.
 
-    A higher value never has a lower bin. The values that equal a threshold have an odd bin to
-    themselves, and those between two thresholds share an even one.
+    A value that equals a threshold gets an odd bin, and one between thresholds an even bin. With
+    the thresholds [3, 7], the values [1, 3, 5, 7, 9] get the bins [0, 1, 2, 3, 4].
     """
     flat = tf.reshape(values, [-1])
     reached = tf.searchsorted(thresholds, flat, side="right", out_type=tf.int64)
@@ -323,12 +344,12 @@ def _bins(thresholds: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
 
 
 def _bin_count(thresholds: tf.Tensor) -> int:
-    """Returns how many bins `_bins` can give: one at each threshold, and those around them."""
+    """Returns the number of bins: one at each threshold, one in each gap, and one at each end."""
     return 2 * thresholds.shape[0] + 1
 
 
-def _keys(classes: tf.Tensor, score_bins: tf.Tensor, bin_count: int) -> tf.Tensor:
-    """Returns whole numbers that sort by class first and by score second."""
+def _make_keys(classes: tf.Tensor, score_bins: tf.Tensor, bin_count: int) -> tf.Tensor:
+    """Returns sort keys: whole numbers in float64 that order by class, and then by score bin."""
     return classes * bin_count + tf.cast(score_bins, tf.float64)
 
 
@@ -336,7 +357,7 @@ def _tally(counts: tf.Tensor, bins: tf.Tensor) -> tf.Tensor:
     """Looks up how many labels rank at least as high as each positive.
 
     Args:
-        counts: The negatives and the positives in each bin, as two rows.
+        counts: How many negative (row 0) and positive (row 1) labels each bin has.
         bins: The bin of each positive.
 
     Returns:
@@ -349,19 +370,32 @@ def _tally(counts: tf.Tensor, bins: tf.Tensor) -> tf.Tensor:
 
 
 def _tally_of_later_classes(totals: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
-    """Returns a tally of all labels of the classes after each positive's own. None of them ties.
+    """Counts, for each positive, the labels of all classes with a higher index than its own.
 
     Args:
-        totals: The negatives and the positives of each class, as two rows.
-        classes: The class of each positive.
+        totals: How many negative (row 0) and positive (row 1) labels each class has.
+        classes: The class index of each positive.
+
+    Returns:
+        A column for each positive and three rows, as from `_tally`: the negative labels, the
+        positive labels, and the ties, which are always zero.
     """
     padded_totals = tf.pad(totals, [[0, 0], [0, 1]])  # For the class number of empty slots.
     later_totals = tf.cumsum(padded_totals, axis=1, exclusive=True, reverse=True)
     return tf.pad(tf.gather(later_totals, classes, axis=1), [[0, 1], [0, 0]])
 
 
-def _terms(tally: tf.Tensor) -> tf.Tensor:
-    """Returns a row for each positive: the negatives that outscore it, and the precision at it."""
+def _area_terms(tally: tf.Tensor) -> tf.Tensor:
+    """Returns each positive's terms in the sums for AUC-ROC and for average precision.
+
+    Args:
+        tally: A column for each positive and three rows: the numbers of negatives and of positives
+            that score at least as high, and of negatives that tie with it.
+
+    Returns:
+        A row for each positive: the number of negatives that outscore it, with ties counted half,
+        and the precision with its score as the threshold.
+    """
     negatives, positives, tied_negatives = tf.unstack(tally)
     precision = tf.math.divide_no_nan(positives, positives + negatives)
     return tf.stack([negatives - tied_negatives / 2, precision], axis=1)

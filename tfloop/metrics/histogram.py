@@ -52,12 +52,15 @@ def choose_bins(classes: int, *, read_often: bool) -> int:
 
 
 def size(classes: int, bins: int) -> int:
-    """Returns the length of the vector of counts."""
+    """Returns a flat histogram's length: a cell for each (label, bin, class), and two more.
+
+    Those two count the NaN scores and the masked labels.
+    """
     return 2 * bins * classes + _EXTRA_CELLS
 
 
 def cell_indices(positive: tf.Tensor, logits: tf.Tensor, mask: tf.Tensor, bins: int) -> tf.Tensor:
-    """Returns, as one vector, the index of the cell that each (example, class) pair counts in.
+    """Returns, for each (example, class) pair, the index in the flat histogram to increment.
 
     Args:
         positive: True where an example has a class, in the shape (examples, classes).
@@ -82,7 +85,8 @@ def cell_indices(positive: tf.Tensor, logits: tf.Tensor, mask: tf.Tensor, bins: 
 def _bin_numbers(logits: tf.Tensor, bins: int) -> tf.Tensor:
     """Returns each logit's bin, from 0 to `bins - 1`, as a float.
 
-    Exactly the logits above zero fall in the upper half, so the counts give decisions too.
+    The logits above zero, and no others, fall in the upper half of the bins. So the histogram also
+    tells how often a class is predicted at a probability threshold of 0.5.
     """
     finite = tf.clip_by_value(logits, -_LARGEST_LOGIT, _LARGEST_LOGIT)
     squashed = finite / (_SCALE + tf.abs(finite))  # From -1 to 1.
@@ -91,7 +95,10 @@ def _bin_numbers(logits: tf.Tensor, bins: int) -> tf.Tensor:
 
 
 def table(counts: tf.Tensor, classes: int) -> tf.Tensor:
-    """Returns the counts without the extra cells, as a table with the axes (label, bin, class)."""
+    """Reshapes a flat histogram to the axes (label, bin, class), where label 1 is positive.
+
+    The last two cells, which count NaN scores and masked labels, are dropped.
+    """
     return tf.reshape(counts[:-_EXTRA_CELLS], [2, -1, classes])
 
 
@@ -101,7 +108,11 @@ def nan_count(counts: tf.Tensor) -> tf.Tensor:
 
 
 def areas(table: tf.Tensor) -> Areas:
-    """Returns each class's areas from a `table`. They are NaN without positives or negatives."""
+    """Returns each class's approximate AUC-ROC and average precision.
+
+    `table` holds counts with the axes (label, bin, class), where label 1 is positive. Both areas
+    are NaN for a class without positives or without negatives.
+    """
     negatives, positives = tf.unstack(table)
     all_negatives = tf.reduce_sum(negatives, axis=0)
     all_positives = tf.reduce_sum(positives, axis=0)

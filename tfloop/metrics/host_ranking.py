@@ -20,7 +20,7 @@ def areas(
     worker must call this together.
 
     Args:
-        exchange: Reaches the other workers.
+        exchange: The connection to the other workers.
         labels: This worker's boolean labels, in the shape (examples, classes).
         scores: Their scores. A NaN marks an unknown label.
         softmax: Whether the scores are logits that rank by their log-probabilities.
@@ -30,7 +30,7 @@ def areas(
         scores = _log_probabilities(scores)
     unknown = np.isnan(scores)
     known = ~unknown if unknown.any() else None
-    positives_by_class = _positives_of_all_workers(exchange, labels & ~unknown, scores)
+    positives_by_class = _gather_positive_scores(exchange, labels & ~unknown, scores)
     columns = ranking.quiet_columns(labels, scores, known)
     local_ranks = []
     for positives, (_, class_scores) in zip(positives_by_class, columns):
@@ -56,10 +56,10 @@ def _log_probabilities(logits: np.ndarray) -> np.ndarray:
     return values
 
 
-def _positives_of_all_workers(
+def _gather_positive_scores(
     exchange: Exchange, positive: np.ndarray, scores: np.ndarray
 ) -> list[np.ndarray]:
-    """Returns, for each class, the scores of its positive examples on all workers."""
+    """Returns each class's scores of positive examples from all workers. All must call it."""
     class_count = scores.shape[1]
     rows, classes = np.divmod(np.flatnonzero(positive), class_count)
     by_worker = exchange.arrays_to_all({"classes": classes, "scores": scores[rows, classes]})
@@ -71,7 +71,10 @@ def _positives_of_all_workers(
 
 
 def _sum_over_workers(exchange: Exchange, local_ranks: list[Ranks]) -> list[Ranks]:
-    """Turns ranks among this worker's scores into ranks among the scores of all workers."""
+    """Turns ranks among this worker's scores into ranks among the scores of all workers.
+
+    Every worker must call it, with ranks of the same positives.
+    """
 
     def summed(counts: np.ndarray) -> np.ndarray:
         return exchange.total(counts).astype(np.int64)

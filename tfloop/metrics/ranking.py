@@ -13,7 +13,8 @@ import numpy as np
 
 from tfloop.util.progress import progress_bar
 
-# How many values and classes are taken at once: whole cache lines are read, and copies stay small.
+# How many values and classes are taken at once, so that whole cache lines are read, and yet copies
+# stay small.
 _BLOCK_VALUES = 1 << 22
 _BLOCK_CLASSES = 32
 
@@ -59,7 +60,7 @@ class Ranks(NamedTuple):
 
     @classmethod
     def among(cls, positives: np.ndarray, parts: Iterable[np.ndarray]) -> "Ranks":
-        """Finds where the scores `positives` stand among all the scores in `parts`."""
+        """Ranks the scores `positives` among all scores, which `parts` yields as arrays."""
         positives = np.sort(positives)
         below = np.zeros(positives.size, np.int64)
         through = np.zeros(positives.size, np.int64)
@@ -102,7 +103,10 @@ def macro(values: np.ndarray) -> float:
 def columns(
     labels: Matrix, scores: Matrix, known: Matrix | None = None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields each class's labels and scores as `quiet_columns` does, and shows the progress."""
+    """Yields each class's boolean labels and its scores, and shows a progress bar meanwhile.
+
+    The matrices have the shape (examples, classes). Entries where `known` is false are left out.
+    """
     with progress_bar(scores.shape[1], "classes") as advance:
         for column in quiet_columns(labels, scores, known):
             yield column
@@ -112,8 +116,9 @@ def columns(
 def quiet_columns(
     labels: Matrix, scores: Matrix, known: Matrix | None = None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields each class's boolean labels and its scores, without those that are not `known`.
+    """Yields each class's boolean labels and its scores, without a progress bar.
 
+    The matrices have the shape (examples, classes). Entries where `known` is false are left out.
     The arrays may be views of the matrices, so they must not be written to.
     """
     for block in _column_blocks(scores):
@@ -128,7 +133,10 @@ def quiet_columns(
 
 
 def known_parts(matrix: Matrix, known: Matrix | None = None) -> Iterator[np.ndarray]:
-    """Yields a matrix's values some rows at a time, without those that are not `known`."""
+    """Yields a matrix in blocks of rows.
+
+    With the boolean matrix `known`, each block is instead a vector of the values where it is true.
+    """
     for rows in row_blocks(matrix):
         if known is None:
             yield matrix[rows]

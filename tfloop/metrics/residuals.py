@@ -18,8 +18,8 @@ class _Terms(NamedTuple):
         absolute_error: The absolute difference between the output and the label.
         squared_error: The square of that difference.
         label: The label itself.
-        square_high: The high part of the label's square. See `_split_digits`.
-        square_low: The low part of the label's square.
+        square_high: The label's square, cut to its 24 most significant bits.
+        square_low: The rest of the label's square.
     """
 
     known: tf.Tensor
@@ -34,7 +34,7 @@ _TERM_COUNT = len(_Terms._fields)
 
 
 class Residuals(Sums):
-    """The metrics `mae`, `rmse` and `r2`, each a mean over the outputs of scikit-learn's value.
+    """The metrics `mae`, `rmse` and `r2`, computed per output as in scikit-learn, and averaged.
 
     The labels' variance is a small difference of large sums. So each square is split in two parts
     of few digits, whose sums float64 holds exactly, in any order and on any replica.
@@ -50,10 +50,10 @@ class Residuals(Sums):
     def update_state(
         self, y_true: tf.Tensor, y_pred: tf.Tensor, sample_weight: tf.Tensor | None = None
     ) -> None:
-        labels = self._float64_rows(y_true)
-        outputs = self._float64_rows(y_pred)
+        labels = self._to_float64_rows(y_true)
+        outputs = self._to_float64_rows(y_pred)
         mask = shapes.label_mask(sample_weight, labels)
-        square_high, square_low = _split_digits(labels * labels)
+        square_high, square_low = _split_mantissa(labels * labels)
         terms = _Terms(
             known=tf.ones_like(labels),
             absolute_error=tf.abs(outputs - labels),
@@ -77,14 +77,14 @@ class Residuals(Sums):
         zero_or_nan = 0 * tf.reduce_sum(sums.absolute_error)
         return {name: histogram.macro(values) + zero_or_nan for name, values in by_output.items()}
 
-    def _float64_rows(self, values: tf.Tensor) -> tf.Tensor:
+    def _to_float64_rows(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(tf.cast(values, tf.float64), [-1, self._output_count])
 
 
 def _r2(sums: _Terms) -> tf.Tensor:
     """Returns each output's coefficient of determination, or NaN if it has no known label."""
     deviations = _squared_deviations(sums)
-    # For labels that are all the same, scikit-learn gives 1 if they are met, and else 0.
+    # For labels that are all the same, scikit-learn gives 1 if there is no error, and else 0.
     r2_of_constant_labels = tf.cast(sums.squared_error == 0, tf.float64)
     r2 = tf.where(deviations > 0, 1 - sums.squared_error / deviations, r2_of_constant_labels)
     zero_or_nan = 0 * sums.squared_error / sums.known
@@ -95,8 +95,8 @@ def _squared_deviations(sums: _Terms) -> tf.Tensor:
     """Returns, for each output, the sum of its labels' squared distances from their mean."""
     count = sums.known
     # The centre is the mean cut to few digits, so that the products with it are exact too.
-    centre, _ = _split_digits(sums.label / count)
-    centre_square_high, centre_square_low = _split_digits(centre * centre)
+    centre, _ = _split_mantissa(sums.label / count)
+    centre_square_high, centre_square_low = _split_mantissa(centre * centre)
     offset = sums.label - count * centre
     high_difference = sums.square_high - count * centre_square_high
     low_difference = sums.square_low - count * centre_square_low
@@ -104,8 +104,8 @@ def _squared_deviations(sums: _Terms) -> tf.Tensor:
     return about_centre - offset * offset / count
 
 
-def _split_digits(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    """Splits float64 values into a high part with the first 24 binary digits, and the rest.
+def _split_mantissa(values: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Splits float64 values into their 24 most significant bits, and the remainder.
 
     It masks the bits, because XLA may drop a cast to float32 and back.
     """

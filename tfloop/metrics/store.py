@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 
-# Labels are packed as bits into *words*: whole numbers that are stored as float32, since a GPU
-# scatters only floats without the host's help.
-_LABELS_IN_A_WORD = 16
+# Boolean labels are packed 16 at a time into the bits of an integer. That is stored as a float32,
+# since a GPU scatters only floats without the host's help.
+_LABELS_PER_FLOAT = 16
 _FLOAT32_BYTES = 4
 
 
@@ -19,18 +19,20 @@ def row_bytes(classes: int) -> int:
 
 
 def _row_width(classes: int) -> int:
-    return classes + _word_count(classes)
+    """Returns how many float32 values an example takes: its scores, and its packed labels."""
+    return classes + _packed_label_width(classes)
 
 
-def _word_count(classes: int) -> int:
-    return math.ceil(classes / _LABELS_IN_A_WORD)
+def _packed_label_width(classes: int) -> int:
+    """Returns how many float32 values hold an example's labels, at 16 labels to a value."""
+    return math.ceil(classes / _LABELS_PER_FLOAT)
 
 
 class ScoreStore:
     """A buffer on each replica, with one row for each example: its scores, then its packed labels.
 
-    The caller keeps count of the rows in use. The buffer is no Keras variable, so that a saved
-    model does not carry the empty room.
+    The caller keeps count of the rows in use. The buffer is not a Keras variable, so that it is
+    not saved with a model.
 
     Args:
         group: The replicas that get a buffer.
@@ -55,6 +57,8 @@ class ScoreStore:
     ) -> None:
         """Writes a batch to the calling replica's buffer. It runs in a graph.
 
+        Examples beyond the capacity are dropped.
+
         Args:
             used: How many rows are already in use.
             labels: True where an example has a class, in the shape (examples, classes).
@@ -70,7 +74,10 @@ class ScoreStore:
         )
 
     def read_packed(self, used: tf.Tensor) -> tf.Tensor:
-        """Returns the calling replica's first `used` rows, for `unpack`. It runs in a graph."""
+        """Returns the calling replica's first `used` rows, with the labels still packed as bits.
+
+        It runs in a graph. `unpack` splits the rows into labels and scores.
+        """
         row_numbers = tf.range(tf.minimum(used, self._capacity))
         return tf.raw_ops.ResourceGather(
             resource=self._buffer.handle, indices=row_numbers, dtype=tf.float32
@@ -79,14 +86,17 @@ class ScoreStore:
     def read_rows(self, replica: int, row_numbers: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the labels and the scores in some rows of a local replica, on its device."""
         rows = self._group.copies(self._buffer)[replica].sparse_read(row_numbers)
-        words = tf.cast(rows[:, self._classes :], tf.int64)
-        bit_values = 2 ** np.arange(_LABELS_IN_A_WORD, dtype=np.int64)
-        bits = tf.bitwise.bitwise_and(words[..., None], bit_values)
-        padded_labels = tf.reshape(bits > 0, [-1, words.shape[1] * _LABELS_IN_A_WORD])
+        packed_labels = tf.cast(rows[:, self._classes :], tf.int64)
+        bit_values = 2 ** np.arange(_LABELS_PER_FLOAT, dtype=np.int64)
+        bits = tf.bitwise.bitwise_and(packed_labels[..., None], bit_values)
+        padded_labels = tf.reshape(bits > 0, [-1, packed_labels.shape[1] * _LABELS_PER_FLOAT])
         return padded_labels[:, : self._classes], rows[:, : self._classes]
 
     def read_local(self, used: list[int]) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the labels and scores of all this worker's replicas, given their rows in use."""
+        """Returns the labels and the scores of all this worker's replicas, concatenated.
+
+        `used` holds the number of filled rows of each local replica.
+        """
         parts = []
         for copy, row_count in zip(self._group.copies(self._buffer), used):
             parts.append(np.asarray(tf.gather(copy, tf.range(row_count))))
@@ -95,15 +105,20 @@ class ScoreStore:
         return self.unpack(np.concatenate(parts))
 
     def unpack(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Splits rows of the buffer into their labels and their scores, with NumPy."""
-        words = rows[:, self._classes :].astype("<u2", order="C")
-        bits = np.unpackbits(words.view(np.uint8), axis=1, count=self._classes, bitorder="little")
+        """Splits rows of the buffer into boolean labels and scores, each (examples, classes)."""
+        packed_labels = rows[:, self._classes :].astype("<u2", order="C")
+        bits = np.unpackbits(
+            packed_labels.view(np.uint8), axis=1, count=self._classes, bitorder="little"
+        )
         return bits.view(bool), rows[:, : self._classes]
 
     def _pack_labels(self, labels: tf.Tensor) -> tf.Tensor:
-        """Packs each example's boolean labels into words, starting at the lowest bit."""
-        padding = -self._classes % _LABELS_IN_A_WORD
+        """Packs boolean labels (examples, classes) into float32 (examples, ceil(classes / 16)).
+
+        Each value is a whole number whose 16 bits are labels, with the first in the lowest bit.
+        """
+        padding = -self._classes % _LABELS_PER_FLOAT
         bits = tf.pad(tf.cast(labels, tf.float32), [[0, 0], [0, padding]])
-        bits = tf.reshape(bits, [-1, _word_count(self._classes), _LABELS_IN_A_WORD])
-        bit_values = 2.0 ** np.arange(_LABELS_IN_A_WORD)
+        bits = tf.reshape(bits, [-1, _packed_label_width(self._classes), _LABELS_PER_FLOAT])
+        bit_values = 2.0 ** np.arange(_LABELS_PER_FLOAT)
         return tf.reduce_sum(bits * bit_values, axis=2)

@@ -73,7 +73,7 @@ class Callback:
             trainer: The `Trainer` of the run.
 
         Returns:
-            Further metrics by name, or None. They get the prefix `val_`, and can be monitored.
+            Additional metrics by name, or None. They get the prefix `val_`, and can be monitored.
         """
         return None
 
@@ -95,7 +95,7 @@ class Callback:
         """
 
     def get_state(self) -> Any:
-        """Returns what this callback needs in order to continue, as JSON, for a checkpoint."""
+        """Returns what this callback needs in order to resume, as a JSON-serializable value."""
         return None
 
     def set_state(self, state: Any) -> None:

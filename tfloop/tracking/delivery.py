@@ -1,4 +1,4 @@
-"""Sends a run's records to a tracker, in such a way that it can neither stall nor end the run."""
+"""Sends a run's records to a tracker such as MLflow, so that it cannot stall or end the run."""
 
 import math
 import threading
@@ -15,14 +15,18 @@ Record: TypeAlias = Mapping[str, Any]  # A row of `metrics.jsonl`.
 
 _RETRY_SECONDS = 10.0
 _POLL_SECONDS = 0.1
-# How many seconds the end of a run waits for a tracker that makes no headway, by the run's status.
+# How many seconds the end of a run waits for a tracker that accepts nothing, by the run's status.
 _PATIENCE = {"finished": 30.0, "failed": 5.0, "interrupted": 2.0}
 _RECORDS_AT_ONCE = 25
 _LONGEST_CAUSE = 200
 
 
 class Tracker(Protocol):
-    """The connection to a tracker. Its methods run on `Delivery`'s thread, and may fail or hang."""
+    """The connection to an experiment tracker, such as MLflow or TensorBoard.
+
+    Its methods run on `Delivery`'s thread, and may raise or hang. A record is a row of
+    `metrics.jsonl`.
+    """
 
     def connect(self, earlier_records: int) -> int:
         """Opens the tracker's run, and returns how many records the tracker already has.
@@ -32,7 +36,7 @@ class Tracker(Protocol):
         """
 
     def send(self, records: list[Record], total: int) -> None:
-        """Sends the next records. With them, the tracker has `total` records."""
+        """Sends the next records. `total` is how many the tracker has once these have arrived."""
 
     def close(self) -> None:
         """Ends the tracker's run."""
@@ -47,7 +51,7 @@ class Delivery:
         name: The tracker's name, for warnings.
         trainer: The trainer of the run.
         tracker: Where the records go.
-        uri: The tracker's address. Whatever is secret in it stays out of warnings.
+        uri: The tracker's address. Any password in it is removed from warnings.
     """
 
     def __init__(self, name: str, trainer: TrainerView, tracker: Tracker, uri: str = "") -> None:
@@ -57,11 +61,11 @@ class Delivery:
         self._uri = uri
         self._unsent: list[Record] = []
         if trainer.is_chief and trainer.model_dir:
-            # What an outage or a kill kept from the tracker is sent from the run's folder.
+            # Earlier records are queued too, as an outage or a kill may have left some unsent.
             self._unsent += history.read(RunFolder(trainer.model_dir).metrics)
         self._earlier_records = len(self._unsent)
         self._sent_count: int | None = None  # It is None until the tracker is connected.
-        self._last_headway = time.monotonic()
+        self._last_progress_time = time.monotonic()
         self._has_warned = False
         self._wake = threading.Event()
         self._ending = threading.Event()
@@ -76,12 +80,16 @@ class Delivery:
             self._wake.set()
 
     def finish(self) -> None:
-        """Waits until all is sent and the tracker's run is closed, or it stops making headway."""
-        self._last_headway = time.monotonic()
+        """Waits until all records are sent and the tracker's run is closed.
+
+        It gives up with a warning if nothing is sent for some seconds. How many depends on whether
+        the run finished, failed or was interrupted.
+        """
+        self._last_progress_time = time.monotonic()
         patience = _PATIENCE[self._trainer.status]
         self._ending.set()
         self._wake.set()
-        while self._thread.is_alive() and time.monotonic() - self._last_headway < patience:
+        while self._thread.is_alive() and time.monotonic() - self._last_progress_time < patience:
             self._thread.join(_POLL_SECONDS)
         if self._thread.is_alive():
             self._warn_once("does not answer")
@@ -118,7 +126,7 @@ class Delivery:
             self._tracker.send(records, total=self._sent_count + len(records))
             del self._unsent[: len(records)]
             self._sent_count += len(records)
-            self._last_headway = time.monotonic()
+            self._last_progress_time = time.monotonic()
 
     def _warn_once(self, problem: str) -> None:
         """Warns of the first problem with the tracker, and of no later one."""
@@ -130,7 +138,7 @@ class Delivery:
 
 
 def scalars(record: Record) -> dict[str, float]:
-    """Returns the values of a record that a tracker can plot: its finite numbers but the step."""
+    """Returns the values of a record that a tracker can plot: all finite numbers except `step`."""
     return {
         name: float(value)
         for name, value in record.items()

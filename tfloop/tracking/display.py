@@ -41,7 +41,7 @@ class Display:
         return self._in_terminal or (self._enabled and in_notebook)
 
     def say(self, text: str) -> None:
-        """Prints a message under the bar."""
+        """Prints a message below the progress bar, wrapped to the terminal's width."""
         self._print(terminal.wrapped(text, indent=2))
 
     def begin_epoch(self, epoch: int, epochs: int | None, steps: int | None) -> None:
@@ -59,7 +59,7 @@ class Display:
             self.say(self._epoch_title.capitalize())
 
     def advance(self, step: int, seconds_per_step: float) -> None:
-        """Moves the bar to `step` steps of the epoch. Its metrics stay those of the last log."""
+        """Redraws the progress bar at the epoch's `step`, with the last logged metrics."""
         self._move_bar(step, self._epoch_steps, seconds_per_step, self._last_metrics)
 
     def show_training(self, record: Mapping[str, Any], step: int, *, last: bool = False) -> None:
@@ -90,7 +90,11 @@ class Display:
         self._move_bar(batches, batches, seconds_per_batch, shown, last=True)
 
     def summary(self, record: Mapping[str, Any], *, is_best: bool) -> None:
-        """Shows a "valid" or "epoch" record in full: in a terminal in groups, else as one line."""
+        """Prints the whole record of a validation or of an epoch's end.
+
+        In a terminal, the monitored metric, the other validation metrics, the training metrics and
+        the speed are on separate lines. Elsewhere it is all one line. `is_best` adds "(best)".
+        """
         occasion = "done" if record["event"] == "epoch" else "validation"
         position = [f"{self._epoch_title} {occasion}", f"step {record['step']}"]
         best = ["(best)"] if is_best else []
@@ -161,7 +165,7 @@ class Display:
         log.removeFilter(self._end_bar_before_message)
 
     def _end_bar_before_message(self, message: logging.LogRecord) -> bool:
-        """Gives a logged message a line of its own. It is a filter that lets every message pass."""
+        """Ends the progress bar's line before a log message. As a logging filter, it passes all."""
         self.end_bar()
         return True
 
@@ -173,7 +177,11 @@ class Display:
                 print(text, flush=True)
 
     def _metrics_to_show(self, record: Mapping[str, Any]) -> dict[str, float]:
-        """Returns a record's metrics, starting with the monitored one and its twin of training."""
+        """Returns a record's metrics, ordered for display.
+
+        The monitored metric, such as `val_loss`, comes first, and then its training counterpart,
+        such as `loss`.
+        """
         metrics = formatting.metrics_of(record)
         first_names = (self._monitor, self._monitor.removeprefix("val_"))
         ordered = {name: metrics[name] for name in first_names if name in metrics}
@@ -182,9 +190,10 @@ class Display:
 
 
 def _ignoring_closed_terminal() -> contextlib.AbstractContextManager[None]:
-    """Returns a context that ignores errors of printing once a stop signal has arrived.
+    """Returns a context manager that suppresses OSError if a stop signal has already arrived.
 
-    Closing a terminal sends such a signal, and must not end the run before it is saved.
+    Closing a terminal sends SIGHUP and makes printing fail, which must not end the run before it is
+    saved.
     """
     if signals.received():
         return contextlib.suppress(OSError)

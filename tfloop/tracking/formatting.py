@@ -11,7 +11,7 @@ from typing import Any
 from tfloop.run_dir.history import TIMINGS
 from tfloop.util import terminal
 
-SEPARATOR = "  "  # It stands between two fields.
+SEPARATOR = "  "  # It stands between two texts such as "loss 0.2500".
 
 _POSITION = ("event", "step", "epoch")
 _DETAILS = ("learning_rate", "grad_norm", "skipped_steps", "loss_scale", "examples", "tokens")
@@ -29,7 +29,10 @@ _SECONDS_IN_AN_HOUR = 3600
 
 
 def metrics_of(record: Mapping[str, Any]) -> dict[str, float]:
-    """Returns a record's loss and metrics, without its position, timings and counts."""
+    """Returns the loss and the metrics in a row of `metrics.jsonl`.
+
+    It leaves out the event, step and epoch, the timings, the counts, and the optimizer's values.
+    """
     return {
         name: value
         for name, value in record.items()
@@ -38,12 +41,15 @@ def metrics_of(record: Mapping[str, Any]) -> dict[str, float]:
 
 
 def all_fields(record: Mapping[str, Any]) -> list[str]:
-    """Returns the fields of a record's speed, its metrics and its counts, in that order."""
+    """Formats a row of `metrics.jsonl` as texts such as "loss 0.2500".
+
+    The speed comes first, then the metrics, and then the counts.
+    """
     return speed_fields(record) + metric_fields(metrics_of(record)) + count_fields(record)
 
 
 def metric_fields(metrics: Mapping[str, float]) -> list[str]:
-    """Returns a field for each metric. Very small and very large values get an exponent."""
+    """Formats each metric as a text such as "loss 0.2500", with an exponent if tiny or huge."""
     fields = []
     for name, value in metrics.items():
         if value == 0 or not math.isfinite(value) or _SMALLEST_PLAIN < abs(value) < _LARGEST_PLAIN:
@@ -54,7 +60,10 @@ def metric_fields(metrics: Mapping[str, float]) -> list[str]:
 
 
 def speed_fields(record: Mapping[str, Any]) -> list[str]:
-    """Returns the fields of the learning rate and the speed, or none without a timing."""
+    """Formats a record's learning rate and speed as texts such as "lr 0.001" and "8.5 ms/step".
+
+    It returns an empty list if the record has no `ms_per_step`.
+    """
     if "ms_per_step" not in record:
         return []
     fields = [
@@ -70,9 +79,9 @@ def speed_fields(record: Mapping[str, Any]) -> list[str]:
 
 
 def count_fields(record: Mapping[str, Any]) -> list[str]:
-    """Returns the fields of the skipped steps and, except at a log interval, of the examples.
+    """Formats a record's counts as texts such as "skipped_steps 2" and "examples 640".
 
-    Counts of zero are left out.
+    Counts of zero are left out, and so are the counts of examples in a "train" record.
     """
     names = ["skipped_steps"]
     if record["event"] != "train":
@@ -86,7 +95,10 @@ def out_of(number: int, total: int | None) -> str:
 
 
 def fill_lines(fields: Sequence[str], first_indent: str = _INDENT) -> list[str]:
-    """Joins fields into indented lines that fit the terminal, without breaking any field."""
+    """Joins texts such as "loss 0.2500" into indented lines that fit the terminal.
+
+    No text is split over two lines. `first_indent` is the indent of the first line only.
+    """
     lines: list[str] = []
     for field in fields:
         if not lines:

@@ -22,7 +22,7 @@ _NEVER_CALLED = (
     "on_predict_batch_end",
 )
 _CALLED_AT_LOG_INTERVALS = ("on_batch_end", "on_train_batch_end")
-# For some of our hooks, the hooks of Keras's that it calls.
+# Maps a hook of tfloop's to the Keras hooks that it calls.
 _KERAS_HOOKS = {
     "before_epoch": ("on_epoch_begin",),
     "on_record": ("on_epoch_end", *_CALLED_AT_LOG_INTERVALS),
@@ -54,7 +54,7 @@ class KerasAdapter(Callback):
         self._state_to_restore: dict[str, float] = {}
         self._last_logs: dict[str, float] = {}
         self._steps_before_epoch = 0
-        limitations = _limitations(callback)
+        limitations = _describe_limitations(callback)
         if limitations:
             log.warning(
                 f"{type(callback).__name__} will not work as in Keras: {'; '.join(limitations)}. "
@@ -62,12 +62,12 @@ class KerasAdapter(Callback):
             )
 
     def runs_users_code(self, hook: str) -> bool:
-        """Tells whether one of our hooks leads to code that is not Keras's own."""
+        """Tells whether a tfloop hook, such as "on_record", calls a user-defined Keras hook."""
         keras_hooks = _KERAS_HOOKS.get(hook, ())
         return any(_is_users_hook(self._callback, keras_hook) for keras_hook in keras_hooks)
 
     def on_start(self, trainer: TrainerView) -> None:
-        """Begins training for the Keras callback, and then restores its state from a checkpoint."""
+        """Calls `on_train_begin`, and then restores the callback's state from any checkpoint."""
         model = trainer.model
         callback_support.prepare_model(model, trainer.optimizer)
         self._callback.set_model(model)
@@ -85,7 +85,7 @@ class KerasAdapter(Callback):
         self._callback.on_epoch_begin(trainer.progress.epoch - 1, {})  # Keras counts from 0.
 
     def on_record(self, trainer: TrainerView, record: Mapping[str, Any]) -> None:
-        """Reports a log interval as the end of a batch, and an epoch's record as its end."""
+        """Calls `on_train_batch_end` for a "train" record, and `on_epoch_end` for an "epoch"."""
         self._last_logs = {name: record[name] for name in record if name not in _NOT_IN_LOGS}
         if record["event"] == "train":
             batch_index = record["step"] - self._steps_before_epoch - 1
@@ -119,10 +119,10 @@ def _is_users_hook(callback: keras.callbacks.Callback, hook: str) -> bool:
     return not module.startswith("keras.")
 
 
-def _limitations(callback: keras.callbacks.Callback) -> list[str]:
-    """Returns a clause for each way in which a Keras callback will work otherwise than in Keras.
+def _describe_limitations(callback: keras.callbacks.Callback) -> list[str]:
+    """Returns a clause for each way in which a Keras callback will behave differently in tfloop.
 
-    Only the user's own hooks count, since Keras's classes do mere bookkeeping in these.
+    Only the user's own hooks count, since Keras's classes do mere bookkeeping in those checked.
     """
     limitations = []
     for hook in _NEVER_CALLED:

@@ -74,7 +74,7 @@ class MLflow(Callback):
 
     def on_start(self, trainer: TrainerView) -> None:
         if trainer.is_chief and trainer.model_dir:
-            # It has a file of its own, since a run may be killed before its first checkpoint.
+            # The id has a file of its own, since a run may be killed before its first checkpoint.
             path = RunFolder(trainer.model_dir).identity
             if not path.exists():
                 stored_files.write_json(path, {"id": self._identity})
@@ -115,14 +115,14 @@ class _MLflowRun:
         return int(run.data.tags.get(_RECORD_COUNT_TAG, 0))
 
     def send(self, records: list[Record], total: int) -> None:
-        """Logs the records' metrics, and with them the `total` of records that the run then has."""
+        """Logs the records' metrics, and sets a tag to `total`, the count of records so far."""
         milliseconds = int(time.time() * 1000)
         # An epoch's record may repeat the step of a log interval's. The later value counts.
         metrics = {}
         for record in records:
             step = record["step"]
             for name, value in scalars(record).items():
-                key = _valid_key(name)
+                key = _sanitize_key(name)
                 metrics[key, step] = self._entities.Metric(key, value, milliseconds, step)
         count_tag = self._entities.RunTag(_RECORD_COUNT_TAG, str(total))
         self._client.log_batch(self._run_id, metrics=list(metrics.values()), tags=[count_tag])
@@ -135,7 +135,11 @@ class _MLflowRun:
         self._client.update_run(self._run_id, status=_MLFLOW_STATUS[trainer.status])
 
     def _find_or_create_run(self) -> "Run":
-        """Returns the run that MLFLOW_RUN_ID names, else that of our identity, else a new one."""
+        """Returns the MLflow run to log to.
+
+        That is the one which MLFLOW_RUN_ID names, or else the one tagged with this tfloop run's
+        random id. If there is none, it is created with that tag.
+        """
         name = self._settings.run_name or None
         if not name and self._trainer.model_dir:
             name = self._trainer.model_dir.resolve().name
@@ -181,14 +185,14 @@ class _MLflowRun:
             optimizer_name = type(self._trainer.optimizer).__name__
             params = {**vars(self._trainer.config), "optimizer": optimizer_name}
         return {
-            _valid_key(name): without_passwords(str(value))[:_LONGEST_PARAM]
+            _sanitize_key(name): without_passwords(str(value))[:_LONGEST_PARAM]
             for name, value in params.items()
         }
 
     def _upload_files(self, folder: RunFolder) -> None:
         """Uploads the report, the settings and the model, with its best or else newest weights.
 
-        They are laid out as in the run's folder, so that `load_model` opens a download.
+        They are laid out as in the run's folder, so that `load_model` can open a downloaded copy.
         """
         paths: list[Path] = [
             folder.report,
@@ -208,6 +212,6 @@ class _MLflowRun:
                 self._client.log_artifact(self._run_id, str(path), artifact_path=subfolder)
 
 
-def _valid_key(name: str) -> str:
+def _sanitize_key(name: str) -> str:
     """Replaces the characters that MLflow does not allow in the name of a metric or parameter."""
     return re.sub(r"[^\w./ -]", "_", name)

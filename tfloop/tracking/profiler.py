@@ -31,7 +31,10 @@ class Profiler(Callback):
             raise InputError("Profiler needs a Trainer with a model_dir.")
 
     def before_steps(self, trainer: TrainerView) -> int | None:
-        """Starts or stops the profiler, and makes the block end where that is next due."""
+        """Starts or stops the profiler, and returns the number of steps until the next switch.
+
+        That number limits the next block of steps. It is None after the last profiled step.
+        """
         steps_done = trainer.progress.step
         is_in_range = self._start_after <= steps_done < self._stop_after
         self._switch_profiler(trainer, on=trainer.is_chief and is_in_range)

@@ -49,8 +49,8 @@ class TensorBoard(Callback):
 class _EventFile:
     """The event file of one `fit`, as a `delivery.Tracker`.
 
-    It is written as plain records, so that no TensorFlow op runs on the background thread, and
-    the `tensorboard` package is not needed.
+    It is written with a plain TFRecord writer, so that no TensorFlow op runs on the background
+    thread, and the `tensorboard` package is not needed.
 
     Args:
         folder: Where the file is made.
@@ -62,7 +62,10 @@ class _EventFile:
         self._first_step = first_step
 
     def connect(self, earlier_records: int) -> int:
-        """Starts a new file. Any older file in the folder is taken to hold the earlier records."""
+        """Starts a new event file, and returns how many records TensorBoard already has.
+
+        That is taken to be `earlier_records` if the folder has an older event file, and else 0.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         has_older_files = any(self._folder.glob(f"{_FILE_PREFIX}*"))
         path = self._folder / f"{_FILE_PREFIX}{time.time():.6f}.tfloop"

@@ -27,7 +27,7 @@ class Backbone(ExactInputLayer):
         longest: The most samples that it takes at once, or None if there is no limit.
         revision: The commit on Hugging Face that the weights are from, if they are from there.
         ignores_silence: Whether to take frames of digital silence for padding, and leave them out
-            of the means over time. A backbone that cannot do so disregards this.
+            of the means over time. A backbone that cannot do so ignores this setting.
         uses_fft: Whether the front end may use an FFT of any length. It is False while a model is
             exported to LiteRT, which runs only powers of two.
     """
@@ -48,15 +48,24 @@ class Backbone(ExactInputLayer):
 
     @property
     def compute_dtype(self) -> str:
-        """The type in which Keras passes the inputs. The inner layers follow the policy instead."""
+        """The dtype to which Keras casts the inputs: always float32.
+
+        The inner layers still follow the mixed precision policy.
+        """
         return "float32"
 
     def embed(self, waveforms: tf.Tensor, training: bool) -> tf.Tensor:
-        """Returns the embeddings of float32 waveforms, in any float type. It runs in a graph."""
+        """Returns the embeddings (batch, width) of float32 waveforms (batch, samples).
+
+        It runs in a graph. The result may have any float dtype.
+        """
         raise NotImplementedError
 
     def tokens(self, samples: int) -> int:
-        """Returns how many tokens a window of `samples` becomes, as a measure of its memory."""
+        """Returns how many transformer tokens a window of `samples` samples becomes.
+
+        The number serves to estimate the memory that embedding the window takes.
+        """
         return samples // _USUAL_SAMPLES_PER_TOKEN
 
     def windows_at_once(self, samples: int) -> int:
@@ -65,7 +74,7 @@ class Backbone(ExactInputLayer):
         return min(max(windows, 1), _MOST_WINDOWS_AT_ONCE)
 
     def thaw(self) -> None:
-        """Makes every weight trainable again that was so when the backbone was loaded."""
+        """Unfreezes the weights, except any that were not trainable when the model was loaded."""
         self.trainable = True
 
     def call(self, waveforms: tf.Tensor, training: bool = False) -> tf.Tensor:
@@ -76,7 +85,7 @@ class Backbone(ExactInputLayer):
         return tf.ensure_shape(tf.cast(embeddings, tf.float32), output_shape)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        """Returns (batch, width), having checked that the backbone takes such waveforms."""
+        """Returns (batch, width), or raises an InputError for a wrong input rank or length."""
         if len(input_shape) != 2:
             raise InputError(
                 f"A backbone takes waveforms (batch, samples), not {tuple(input_shape)}."

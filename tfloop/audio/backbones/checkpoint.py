@@ -36,7 +36,7 @@ class CheckpointBackbone(Backbone):
     - `embed`, which computes the embeddings.
 
     Attributes:
-        title: What a sentence calls the architecture.
+        title: The architecture's name in messages, such as "Whisper".
         prefixes: What may come before the names of its weights, since a checkpoint may hold a
             larger model of which the backbone is a part. The first that fits is used.
         sizes: What `read_sizes` returned. It is stored with a run, which then needs no checkpoint.
@@ -53,7 +53,7 @@ class CheckpointBackbone(Backbone):
     def read_sizes(config: CheckpointConfig) -> dict[str, Any]:
         """Returns all that `__init__` needs to know of a checkpoint, as values that fit in JSON.
 
-        A KeyError from here is reported as a key that config.json lacks.
+        If it raises a KeyError, the user is told that config.json lacks that key.
         """
         raise NotImplementedError
 
@@ -67,7 +67,10 @@ class CheckpointBackbone(Backbone):
         self.trainable = self.trainable  # Keras does not pass the keyword on to inner layers.
 
     def load_checkpoint(self, files: ModelFiles) -> None:
-        """Sets every weight to its value in a checkpoint."""
+        """Sets every weight to its value in a checkpoint.
+
+        It raises an InputError if a tensor is missing or has the wrong shape.
+        """
         weight_names = list(self.weight_names())
         prefix = self._find_prefix(weight_names[0].name, files)
         for weight, name, axes in weight_names:
@@ -89,7 +92,7 @@ class CheckpointBackbone(Backbone):
         return {**super().get_config(), "sizes": dict(self.sizes)}
 
     def _find_prefix(self, name: str, files: ModelFiles) -> str:
-        """Returns the first of `prefixes` behind which the checkpoint has `name`, or else ""."""
+        """Returns the first prefix for which the checkpoint has `prefix + name`, or else ""."""
         for prefix in self.prefixes:
             if prefix + name in files.tensors:
                 return prefix

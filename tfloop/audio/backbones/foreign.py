@@ -31,7 +31,8 @@ class _ForeignBackbone(Backbone):
     one clip, it is called for each clip in turn.
 
     Args:
-        interface: The fields of an `Interface`.
+        interface: An `Interface` as a dict: the model's input shape, the name and width of its
+            embedding output, and its sample rate.
     """
 
     def __init__(self, interface: Mapping[str, Any], **keywords: Any) -> None:
@@ -44,7 +45,7 @@ class _ForeignBackbone(Backbone):
         self.longest = self._interface.samples
 
     def run(self, inputs: tf.Tensor, training: bool) -> tf.Tensor:
-        """Calls the model on inputs of its own shape, and returns the output that is wanted."""
+        """Calls the wrapped model on inputs in the shape it takes, and returns its embedding."""
         raise NotImplementedError
 
     def embed(self, waveforms: tf.Tensor, training: bool) -> tf.Tensor:
@@ -84,7 +85,7 @@ class KerasBackbone(_ForeignBackbone):
     Args:
         model: The model, or its serialized form.
         fixed: The indices in `layers_of(model)` of the layers that stay frozen when the backbone
-            thaws, because the model's file had them so.
+            thaws, because they were frozen in the model's file.
     """
 
     def __init__(
@@ -143,7 +144,7 @@ class GraphBackbone(_ForeignBackbone):
             )
             function = imported.prune(input_name, output_name)
         self._graph = graph
-        # It is kept as a plain callable, which Keras does not take for a part to be saved.
+        # Only the bound method is kept, so that Keras does not track the function and save it.
         self._function = function.__call__
 
     def run(self, inputs: tf.Tensor, training: bool) -> tf.Tensor:
@@ -152,11 +153,14 @@ class GraphBackbone(_ForeignBackbone):
         return tf.stop_gradient(self._function(inputs))
 
     def save_assets(self, folder: str) -> None:
-        """Writes the graph into a folder. Keras calls this when it saves the model."""
+        """Writes the serialized GraphDef to the file graph.pb in `folder`.
+
+        Keras calls this when it saves the model.
+        """
         Path(folder, _GRAPH_FILE).write_bytes(self._graph)
 
     def load_assets(self, folder: str) -> None:
-        """Reads the graph that `save_assets` wrote."""
+        """Reads the serialized GraphDef from graph.pb in `folder`, when Keras loads the model."""
         self.set_graph(Path(folder, _GRAPH_FILE).read_bytes())
 
     def get_config(self) -> dict[str, Any]:
@@ -164,7 +168,10 @@ class GraphBackbone(_ForeignBackbone):
 
 
 def from_keras_file(path: str, output: str | None) -> KerasBackbone:
-    """Loads a .keras file as a backbone. `output` names the embedding, or is None to guess it."""
+    """Loads a .keras file as a backbone.
+
+    `output` is the name of the model's output that is the embedding, or None to guess which it is.
+    """
     try:
         model = keras.saving.load_model(path, compile=False, safe_mode=True)
     except Exception as error:  # Any layer's code may fail.
@@ -172,13 +179,16 @@ def from_keras_file(path: str, output: str | None) -> KerasBackbone:
     inputs = getattr(model, "inputs", None) or [keras.Input([None])]
     input_shape = waveform_shape(path, inputs)
     outputs = outputs_by_name(model(inputs[0]))
-    interface = infer_interface(path, input_shape, outputs, output, _rate_of_layers(model))
+    interface = infer_interface(path, input_shape, outputs, output, _find_sample_rate(model))
     fixed = [index for index, layer in enumerate(layers_of(model)) if not layer.trainable]
     return KerasBackbone(model, fixed, interface=dataclasses.asdict(interface), name="backbone")
 
 
 def from_saved_model(path: str, output: str | None) -> GraphBackbone:
-    """Loads a SavedModel as a backbone. `output` names the embedding, or is None to guess it."""
+    """Loads a SavedModel as a backbone, with its weights turned into constants.
+
+    `output` is the name of the model's output that is the embedding, or None to guess which it is.
+    """
     with Pool(1) as pool:  # Another thread is outside the strategy's scope, so nothing is mirrored.
         graph = pool.submit(saved_models.freeze, path, output).result()
     backbone = GraphBackbone(
@@ -190,8 +200,8 @@ def from_saved_model(path: str, output: str | None) -> GraphBackbone:
     return backbone
 
 
-def _rate_of_layers(model: keras.Model) -> int | None:
-    """Returns the `sample_rate` of the first layer in a model that has one, such as a `LogMel`."""
+def _find_sample_rate(model: keras.Model) -> int | None:
+    """Returns the `sample_rate` of the first layer that has one, such as a `LogMel`, or None."""
     for layer in layers_of(model):
         sample_rate = getattr(layer, "sample_rate", None)
         if sample_rate:

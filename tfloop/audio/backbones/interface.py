@@ -17,7 +17,8 @@ class _KnownModel(NamedTuple):
     """A published model that does not state its sample rate, and is recognized by its sizes.
 
     Attributes:
-        sizes: The samples that it takes, or None for any number, and the widths of some outputs.
+        sizes: One set that holds its input length in samples (None if it takes any length) and
+            the widths of some of its outputs.
     """
 
     sizes: set[int | None]
@@ -59,9 +60,10 @@ class Interface:
 
 
 def outputs_by_name(outputs: Any) -> dict[str, TensorLike]:
-    """Returns a model's outputs, however they are nested, by the names that a signature would give.
+    """Returns a model's outputs as a dict, named as a SavedModel's signature would name them.
 
-    They are in the order of `tf.nest.flatten`.
+    A mapping keeps its keys. Other outputs become "output_0", "output_1" and so on. They are in the
+    order of `tf.nest.flatten`.
     """
     if isinstance(outputs, Mapping):
         return {name: outputs[name] for name in sorted(outputs)}
@@ -69,7 +71,10 @@ def outputs_by_name(outputs: Any) -> dict[str, TensorLike]:
 
 
 def waveform_shape(path: str, inputs: Sequence[TensorLike]) -> list[int | None]:
-    """Returns the shape of a model's only input, and refuses a model that takes no waveforms."""
+    """Returns the shape of a model's only input, which must be float32 mono waveforms.
+
+    Otherwise it raises an InputError, whose message names the model by its `path`.
+    """
     if len(inputs) == 1 and inputs[0].dtype == "float32":
         stated_shape = tf.TensorShape(inputs[0].shape)
         shape = [None] if stated_shape.rank is None else stated_shape.as_list()
@@ -96,12 +101,15 @@ def infer_interface(
 
     Args:
         path: The model's path, for messages.
-        input_shape: What `waveform_shape` returned.
-        outputs: What `outputs_by_name` returned.
+        input_shape: The shape of the model's input.
+        outputs: The model's outputs by name.
         output_name: The output that the user chose as the embedding, if any.
         sample_rate: The sample rate that the model states, if any.
+
+    Raises:
+        InputError: If it is unclear which output is the embedding, or that has no fixed width.
     """
-    widths = {name: _last_size(output) for name, output in outputs.items()}
+    widths = {name: _last_axis_size(output) for name, output in outputs.items()}
     output_name = output_name or _guess_embedding(list(outputs))
     if output_name not in outputs:
         descriptions = [f"{name} {output.shape}" for name, output in outputs.items()]
@@ -121,7 +129,7 @@ def infer_interface(
     return dataclasses.replace(interface, sample_rate=known_rate)
 
 
-def _last_size(output: TensorLike) -> int | None:
+def _last_axis_size(output: TensorLike) -> int | None:
     """Returns the size of an output's last axis, or None if it has none or that is unknown."""
     shape = tf.TensorShape(output.shape)
     return shape[-1] if shape.rank else None
@@ -140,7 +148,10 @@ def _guess_embedding(names: list[str]) -> str:
 
 
 def _rate_of_known_model(sizes: set[int | None]) -> int | None:
-    """Returns the sample rate of the published model that has these sizes, if there is one."""
+    """Returns the sample rate of a published model such as YAMNet, or None if none matches.
+
+    The model is recognized by `sizes`: its input length in samples and the widths of its outputs.
+    """
     for model in _KNOWN_MODELS:
         if model.sizes <= sizes:
             return model.sample_rate

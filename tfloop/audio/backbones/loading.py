@@ -66,7 +66,10 @@ def pretrained(
 
 
 def _from_checkpoint(name: str, on_hub: bool, revision: str | None) -> CheckpointBackbone:
-    """Makes a checkpoint's backbone on every worker, while only the chief reads the files."""
+    """Builds a backbone from a Hugging Face checkpoint. Every worker must call it.
+
+    Only the chief reads the files. It then broadcasts the architecture and the weights.
+    """
     group = ReplicaGroup(tf.distribute.get_strategy())
 
     @functools.cache
@@ -85,7 +88,7 @@ def _from_checkpoint(name: str, on_hub: bool, revision: str | None) -> Checkpoin
 
 
 def _read_architecture(files: ModelFiles) -> dict[str, Any]:
-    """Returns a checkpoint's model type, sizes and commit, as JSON for the other workers."""
+    """Returns a checkpoint's model type, sizes and commit, as a dict that can be sent as JSON."""
     model_config = files.read_json("config.json")
     model_type = model_config.get("model_type")
     if model_type not in MODEL_TYPES:
@@ -103,7 +106,7 @@ def _read_architecture(files: ModelFiles) -> dict[str, Any]:
 
 
 def _copy_weights_from_chief(backbone: Backbone, group: ReplicaGroup) -> None:
-    """Gives every worker the chief's values of the backbone's weights, one weight at a time."""
+    """Broadcasts the chief's backbone weights, one at a time. Every worker must call it."""
     for weight in backbone.weights:
         sent = {"value": weight.numpy()} if group.is_chief else {}
         received = group.exchange.arrays_from_chief(sent)

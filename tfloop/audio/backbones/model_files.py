@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _WEIGHTS_FILE = "model.safetensors"
 _SHARD_INDEX_FILE = "model.safetensors.index.json"
 
-# How much of another library's error message is quoted.
+# How many characters of another library's error message are quoted.
 LONGEST_CAUSE = 300
 
 
@@ -87,13 +87,13 @@ class ModelFiles:
         return shard_by_tensor
 
     def read_tensor(self, name: str) -> np.ndarray:
-        """Returns the value of one of the `tensors`, as float32."""
+        """Reads the checkpoint's tensor of that name, and returns it as float32."""
         with self._open_safetensors(self.tensors[name]) as file:
             return file.get_tensor(name).astype(np.float32)
 
     @contextlib.contextmanager
     def _open_safetensors(self, file_name: str) -> Iterator["safe_open"]:
-        """Opens a file of weights. Damage that shows while it is open becomes an InputError."""
+        """Opens a safetensors file. A read error inside the `with` block becomes an InputError."""
         library = lazy.require("safetensors", extra="pretrained", purpose="A pretrained model")
         path = self._locate(file_name)
         if path is None:
@@ -112,7 +112,7 @@ class ModelFiles:
         return path if path.is_file() else None
 
     def _download(self, file_name: str) -> Path | None:
-        """Fetches a file into the hub's cache and returns its path, or None if there is none."""
+        """Downloads a file to the hub's cache. Returns its path, or None if the model lacks it."""
         hub = lazy.require("huggingface_hub", extra="pretrained", purpose="A Hugging Face name")
         cache_entry = None
         if self.revision:
@@ -129,7 +129,7 @@ class ModelFiles:
             raise self._download_error(file_name, error) from error
 
     def _download_error(self, file_name: str, cause: BaseException) -> InputError:
-        """Returns the error for a file that the hub did not give."""
+        """Returns the error for a file that could not be downloaded from Hugging Face."""
         return InputError(
             f"{self.name} is no local path, and Hugging Face did not give its {file_name}. Check "
             "the name and the connection, or copy the model into a folder. The cause: "

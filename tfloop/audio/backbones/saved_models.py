@@ -36,7 +36,7 @@ class FrozenGraph(NamedTuple):
 
 
 def freeze(path: str, output: str | None) -> FrozenGraph:
-    """Loads a SavedModel, and returns the part of it that computes the embedding.
+    """Loads a SavedModel, and returns the subgraph of its embedding, with weights as constants.
 
     `output` names the embedding among the model's outputs. If it is None, that is guessed.
     """
@@ -46,11 +46,11 @@ def freeze(path: str, output: str | None) -> FrozenGraph:
     except Exception as error:  # Damage and unknown ops show as errors of many kinds.
         cause = one_line(error)[:LONGEST_CAUSE]
         raise InputError(f"TensorFlow cannot load {path}: {cause}") from error
-    function = _main_function(path, loaded)
+    function = _find_main_function(path, loaded)
     arguments = tf.nest.flatten(function.structured_input_signature)
     inputs = [argument for argument in arguments if isinstance(argument, tf.TensorSpec)]
     outputs = outputs_by_name(function.structured_outputs)
-    sample_rate = _stated_rate(path, loaded)
+    sample_rate = _read_sample_rate(path, loaded)
     interface = infer_interface(path, waveform_shape(path, inputs), outputs, output, sample_rate)
 
     try:
@@ -68,8 +68,8 @@ def freeze(path: str, output: str | None) -> FrozenGraph:
     return FrozenGraph(interface, input_name, output_name, serialized)
 
 
-def _main_function(path: str, loaded: _LoadedModel) -> tf.types.experimental.ConcreteFunction:
-    """Returns the function by which a SavedModel is meant to be called."""
+def _find_main_function(path: str, loaded: _LoadedModel) -> tf.types.experimental.ConcreteFunction:
+    """Returns a SavedModel's default or first signature, or else its `infer_tf` or `__call__`."""
     signatures = dict(loaded.signatures)
     if "serving_default" in signatures:
         return signatures["serving_default"]
@@ -83,7 +83,7 @@ def _main_function(path: str, loaded: _LoadedModel) -> tf.types.experimental.Con
     raise InputError(f"{path} has no signature. Save it with one that takes float32 waveforms.")
 
 
-def _stated_rate(path: str, loaded: _LoadedModel) -> int | None:
+def _read_sample_rate(path: str, loaded: _LoadedModel) -> int | None:
     """Returns the sample rate in a SavedModel's `sample_rate` or its metadata.json, if any."""
     if tf.is_tensor(getattr(loaded, "sample_rate", None)):
         return int(loaded.sample_rate.numpy())
@@ -96,7 +96,8 @@ def _stated_rate(path: str, loaded: _LoadedModel) -> int | None:
 
 def _prune(graph: tf.compat.v1.GraphDef, output_name: str) -> tf.compat.v1.GraphDef:
     """Returns the part of a graph that one output needs, placed on no particular device."""
-    # Edges that carry no data tie in the other outputs' tables. Only old-style loops need them.
+    # Control dependencies would pull in the lookup tables of the other outputs, so they are
+    # removed. Only TensorFlow 1's control flow needs them.
     has_old_style_loops = any(node.op in ("Enter", "Switch") for node in graph.node)
     if not has_old_style_loops:
         for node in graph.node:

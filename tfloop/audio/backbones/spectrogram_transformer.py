@@ -39,7 +39,7 @@ _MODEL_DEFAULTS = {
     "max_length": 1024,  # In frames.
     "num_mel_bins": 128,
 }
-# The same for preprocessor_config.json.
+# The keys that are read from preprocessor_config.json, with their defaults.
 _PREPROCESSOR_DEFAULTS = {
     "sampling_rate": 16_000,
     "do_normalize": True,
@@ -64,7 +64,7 @@ class SpectrogramTransformer(CheckpointBackbone):
     """A backbone that runs a transformer over the patches of a log-mel spectrogram.
 
     The spectrogram is padded to the length that the model was trained on. The embedding is the mean
-    of the two summary tokens, which is what the model's own classifier takes.
+    of the class token and the distillation token, which is what the model's own classifier takes.
     """
 
     title = "the Audio Spectrogram Transformer"
@@ -93,7 +93,7 @@ class SpectrogramTransformer(CheckpointBackbone):
         _, patch_rows, patch_columns, _ = patches.compute_output_shape(image_shape)
         self._patch_count = patch_rows * patch_columns
 
-        # Stored models rest on the names and the order of these weights and layers.
+        # Saved models depend on the names and the order of these weights and layers.
         self.class_token = self._add_tokens("class", count=1)
         self.distillation_token = self._add_tokens("distillation", count=1)
         self.positions = self._add_tokens("positions", count=_SUMMARY_TOKENS + self._patch_count)
@@ -160,7 +160,7 @@ class SpectrogramTransformer(CheckpointBackbone):
         return (log_mel - self.sizes["mean"]) / (2 * self.sizes["std"])
 
     def _add_tokens(self, name: str, count: int) -> keras.Variable:
-        """Adds a weight that holds `count` tokens, and returns it."""
+        """Adds a weight of the shape (1, count, width) to this layer, and returns it."""
         return self.add_weight((1, count, self.width), "zeros", name=name)
 
     def _build_block(self, name: str) -> EncoderBlock:

@@ -13,7 +13,7 @@ from tfloop.errors import InputError
 
 
 def require_gelu(config: CheckpointConfig, key: str) -> None:
-    """Refuses a checkpoint whose config.json names, under `key`, another activation than GELU."""
+    """Raises an InputError if config.json names, under `key`, an activation other than GELU."""
     activation = config.model.get(key) or "gelu"
     if activation != "gelu":
         raise InputError(f"{config.name} has the activation {activation!r}, where tfloop has gelu.")
@@ -31,13 +31,13 @@ def build_layer_norm(
 class EncoderBlock(keras.layers.Layer):
     """One block of a transformer: self-attention, and then two dense layers with a GELU between.
 
-    Each of the two parts takes a normalized input, and its result is added to its input.
+    Each of the two parts has a layer normalization before it, and a residual connection around it.
 
     Args:
         width: The size of a token.
         heads: The number of attention heads.
         inner_width: The size of a token between the two dense layers.
-        epsilon: That of the layer normalizations.
+        epsilon: The epsilon of the layer normalizations.
         query_bias: Whether the projection to queries has a bias.
         key_bias: Whether the projection to keys has one.
         value_bias: Whether the projection to values has one.
@@ -59,7 +59,7 @@ class EncoderBlock(keras.layers.Layer):
         self._width = width
         self._heads = heads
         self._head_width = width // heads
-        # Stored models rest on the names and the order of these layers.
+        # Saved models depend on the names and the order of these layers.
         self.first_norm = build_layer_norm(width, epsilon, "first_norm", self.dtype_policy)
         self.query = self._build_dense("query", width, width, use_bias=query_bias)
         self.key = self._build_dense("key", width, width, use_bias=key_bias)
@@ -72,12 +72,12 @@ class EncoderBlock(keras.layers.Layer):
 
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         """Transforms tokens (batch, tokens, width) into others of the same shape."""
-        tokens = length_of(inputs)
-        attended = self._attend(self._as_matrix(self.first_norm(inputs)), tokens)
-        x = tf.reshape(self._as_matrix(inputs) + attended, [-1, tokens, self._width])
+        token_count = length_of(inputs)
+        attended = self._attend(self._as_matrix(self.first_norm(inputs)), token_count)
+        x = tf.reshape(self._as_matrix(inputs) + attended, [-1, token_count, self._width])
         normalized = self._as_matrix(self.second_norm(x))
         hidden = tf.nn.gelu(self.widen(normalized))
-        return x + tf.reshape(self.narrow(hidden), [-1, tokens, self._width])
+        return x + tf.reshape(self.narrow(hidden), [-1, token_count, self._width])
 
     def weight_names(self, prefix: str, module_names: Mapping[str, str]) -> Iterator[WeightName]:
         """Yields the block's weights with their names in a checkpoint.
@@ -89,14 +89,14 @@ class EncoderBlock(keras.layers.Layer):
         for attribute, module_name in module_names.items():
             yield from weight_names_of(getattr(self, attribute), f"{prefix}.{module_name}")
 
-    def _attend(self, matrix: tf.Tensor, tokens: int | tf.Tensor) -> tf.Tensor:
+    def _attend(self, matrix: tf.Tensor, token_count: int | tf.Tensor) -> tf.Tensor:
         """Applies multi-head self-attention to (batch * tokens, width), and keeps that shape."""
-        queries = self._split_heads(self.query(matrix) * self._head_width**-0.5, tokens)
-        keys = self._split_heads(self.key(matrix), tokens)
+        queries = self._split_heads(self.query(matrix) * self._head_width**-0.5, token_count)
+        keys = self._split_heads(self.key(matrix), token_count)
         scores = tf.matmul(queries, keys, transpose_b=True)
         weights = tf.nn.softmax(tf.cast(scores, tf.float32))
         weights = tf.cast(weights, scores.dtype)
-        values = self._split_heads(self.value(matrix), tokens)
+        values = self._split_heads(self.value(matrix), token_count)
         attended = tf.transpose(weights @ values, [0, 2, 1, 3])
         return self.merge(self._as_matrix(attended))
 
@@ -104,21 +104,21 @@ class EncoderBlock(keras.layers.Layer):
         """Reshapes to (batch * tokens, width), in which products and gradients are quicker."""
         return tf.reshape(x, [-1, self._width])
 
-    def _split_heads(self, matrix: tf.Tensor, tokens: int | tf.Tensor) -> tf.Tensor:
+    def _split_heads(self, matrix: tf.Tensor, token_count: int | tf.Tensor) -> tf.Tensor:
         """Rearranges (batch * tokens, width) into (batch, heads, tokens, width of a head)."""
-        by_token = tf.reshape(matrix, [-1, tokens, self._heads, self._head_width])
+        by_token = tf.reshape(matrix, [-1, token_count, self._heads, self._head_width])
         return tf.transpose(by_token, [0, 2, 1, 3])
 
     def _build_dense(
-        self, name: str, inputs: int, outputs: int, use_bias: bool = True
+        self, name: str, input_width: int, output_width: int, use_bias: bool = True
     ) -> keras.Layer:
         """Returns a dense layer that already has its weights, all zero."""
         layer = keras.layers.Dense(
-            outputs,
+            output_width,
             use_bias=use_bias,
             kernel_initializer="zeros",
             name=name,
             dtype=self.dtype_policy,
         )
-        layer.build((None, inputs))
+        layer.build((None, input_width))
         return layer

@@ -25,7 +25,7 @@ _HOP = 160
 _FRAMES_PER_TOKEN = 2
 _SAMPLES_PER_TOKEN = _FRAMES_PER_TOKEN * _HOP
 _POWER_FLOOR = 1e-10
-_DECADES_KEPT = 8  # The spectrogram is cut off this far below a window's loudest band.
+_DECADES_KEPT = 8  # The power is floored this many factors of ten below a window's loudest band.
 _NORM_EPSILON = 1e-5
 # A silent token gets this much weight, so that a window of nothing but silence has a plain mean.
 _WEIGHT_OF_SILENCE = 1e-12
@@ -77,7 +77,7 @@ class WhisperEncoder(CheckpointBackbone):
         self.width = (sizes["depth"] + 1) * channels
         self._filters = _slaney_filters(sizes["mels"])
 
-        # Stored models rest on the names and the order of these weights and layers.
+        # Saved models depend on the names and the order of these weights and layers.
         self.positions = self.add_weight((sizes["positions"], channels), "zeros", name="positions")
         self.first = self._build_convolution("conv1", sizes["mels"], stride=1)
         self.second = self._build_convolution("conv2", channels, stride=_FRAMES_PER_TOKEN)
@@ -132,7 +132,11 @@ class WhisperEncoder(CheckpointBackbone):
         return (tf.maximum(decades, floor) + 4) / 4
 
     def _token_weights(self, frames: tf.Tensor) -> tf.Tensor:
-        """Returns each token's share in the means over time, as (batch, tokens, 1)."""
+        """Returns weights (batch, tokens, 1) that sum to 1, for averaging the tokens over time.
+
+        They are equal, except that with `ignores_silence` a token of digital silence gets next to
+        no weight.
+        """
         if self.ignores_silence:
             peaks = tf.reduce_max(tf.abs(frames[:, ::_FRAMES_PER_TOKEN]), axis=2)
             weights = tf.cast(peaks > 0, tf.float32) + _WEIGHT_OF_SILENCE
@@ -171,7 +175,10 @@ class WhisperEncoder(CheckpointBackbone):
 
 
 def _centred_frames(waveforms: tf.Tensor) -> tf.Tensor:
-    """Cuts waveforms into frames that are centred on every hop, without the last, as in Whisper."""
+    """Cuts waveforms into frames centred on each multiple of the hop.
+
+    The last frame is dropped, as Whisper does.
+    """
     waveforms = pad_to_length(waveforms, _FRAME_LENGTH)
     margin = _FRAME_LENGTH // 2
     padded = tf.pad(waveforms, [[0, 0], [margin, margin]], "REFLECT")
