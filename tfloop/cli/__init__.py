@@ -1,1 +1,1 @@
-"""Flags and flagfiles in, settings out; errors to messages and exit statuses."""
+"""The command line: parses flags, runs a command, and turns errors into exit statuses."""

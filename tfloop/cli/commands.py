@@ -1,4 +1,4 @@
-"""Each command: one call with the parsed settings, and what is printed of the result.
+"""A function for each command, which takes the parsed settings and prints the result.
 
 The modules that need TensorFlow are imported inside the commands, after the flags are checked.
 """
@@ -65,7 +65,7 @@ def evaluate(settings: EvaluateSettings) -> None:
     from tfloop.report import tables
 
     evaluating.check_outputs(settings)
-    with _stdout_kept_clean():
+    with _redirect_stdout_to_stderr():
         predictor = _load_predictor(settings)
         result = evaluating.evaluate(predictor, settings)
     if settings.json:
@@ -87,11 +87,11 @@ def evaluate(settings: EvaluateSettings) -> None:
 
 
 def compare(settings: CompareSettings) -> None:
-    """Prints how far two sides differ, and writes the page of the comparison."""
+    """Prints how the metrics of two runs, or two sets of runs, differ, and writes an HTML page."""
     from tfloop.experiment.inference import comparing
     from tfloop.report import comparison_page
 
-    with _stdout_kept_clean():
+    with _redirect_stdout_to_stderr():
         side_a, side_b, comparison = comparing.compare(settings)
     if settings.json:
         differences = {}
@@ -110,7 +110,7 @@ def predict(settings: PredictSettings) -> None:
     from tfloop.experiment.inference import predicting
 
     settings = options.with_defaults(settings, {"output": "-"})
-    with _stdout_kept_clean():
+    with _redirect_stdout_to_stderr():
         predictor = _load_predictor(settings)
     if settings.embeddings:
         verb = "Embedded"
@@ -119,8 +119,8 @@ def predict(settings: PredictSettings) -> None:
         verb = "Scored"
         result = predicting.predict(predictor, settings)
     if settings.output != "-":
-        rows = "clips" if result.spans is None else "windows"
-        print(f"{verb} {len(result.ids):,} {rows}: {settings.output}")
+        noun = "clips" if result.spans is None else "windows"
+        print(f"{verb} {len(result.ids):,} {noun}: {settings.output}")
 
 
 def export(settings: ExportSettings) -> None:
@@ -129,7 +129,7 @@ def export(settings: ExportSettings) -> None:
 
     from tfloop.experiment.inference import export_destination, exporting
 
-    # An export needs no GPU. TensorFlow refuses to hide them once it has started.
+    # An export needs no GPU. Hiding the GPUs raises if TensorFlow has already initialized them.
     with contextlib.suppress(RuntimeError):
         tf.config.set_visible_devices([], "GPU")
     output = exporting.export(StoredRun.at(settings.model_dir), settings)
@@ -145,11 +145,14 @@ def _load_predictor(settings: ScoreSettings) -> "StoredPredictor":
     return StoredPredictor(run, settings.weights, local_strategy(settings.cpu_replicas))
 
 
-def _stdout_kept_clean() -> contextlib.AbstractContextManager[object]:
-    """Sends what a user's model file prints to stderr, since a program may be reading stdout."""
+def _redirect_stdout_to_stderr() -> contextlib.AbstractContextManager[object]:
+    """Returns a context manager inside which `print` writes to stderr.
+
+    The user's model file may print, and that must not mix with the JSON or CSV on stdout.
+    """
     return contextlib.redirect_stdout(sys.stderr)
 
 
 def _stream_for_remarks(prints_json: bool) -> TextIO:
-    """Returns stdout, unless that is promised to one JSON object."""
+    """Returns stderr if stdout must hold nothing but the JSON result, and otherwise stdout."""
     return sys.stderr if prints_json else sys.stdout

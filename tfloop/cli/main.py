@@ -17,13 +17,13 @@ from tfloop.util import startup, terminal
 
 _HELP_FLAGS = {"--help", "-h", "-help", "--helpfull", "--helpshort"}
 
-# The exit statuses. The last two are a shell's for SIGINT and SIGPIPE.
+# The exit statuses. The last two are those that a shell reports for SIGINT and SIGPIPE.
 _DONE = 0
 _FAILED = 1
 _BAD_INPUT = 2
 _STOPPED_AFTER_SAVING = 75
 _QUIT = 130
-_READER_LEFT = 141
+_BROKEN_PIPE = 141
 
 # How long the process may take to end, after a failure and otherwise.
 _SECONDS_AFTER_FAILURE = 5
@@ -45,7 +45,8 @@ def run(
         settings_class: The dataclass of the command's flags.
         command_name: The function in `commands` that does the work.
         tensorflow: Whether to load TensorFlow first. Otherwise the command does, after its checks.
-        earlier: Gives defaults from the run that the command would continue.
+        earlier: A function from the given flags to the stored flags of the run that they would
+            continue. Those then serve as defaults.
     """
     argv = sys.argv[1:]
     if _HELP_FLAGS.intersection(argv):
@@ -76,7 +77,7 @@ def _exit_status_of(command: Callable[[], None]) -> int:
         return _STOPPED_AFTER_SAVING
     except BrokenPipeError:  # As in `predict | head`.
         _discard_output(sys.stdout)
-        return _READER_LEFT
+        return _BROKEN_PIPE
     except (RunError, OSError) as error:
         _print_error(f"Error: {error}")
         return _FAILED
@@ -90,10 +91,13 @@ def _exit_status_of(command: Callable[[], None]) -> int:
 
 
 def _end_process(status: int) -> NoReturn:
-    """Ends the process for certain, since a job that hangs at its exit would keep its GPUs."""
+    """Calls `sys.exit(status)`, and forces the process to end if Python's shutdown then hangs.
+
+    A job that hangs at its exit would keep its GPUs.
+    """
 
     def set_deadlines() -> None:
-        # The first ends a wait for a stuck thread; the second works when no Python code can run.
+        # The timer ends a wait for a stuck thread. faulthandler works even if no Python can run.
         seconds = _SECONDS_TO_EXIT if status == _DONE else _SECONDS_AFTER_FAILURE
         timer = threading.Timer(seconds, os._exit, [status])
         timer.daemon = True
@@ -120,12 +124,15 @@ def _print_error(message: str) -> None:
 
 
 def _discard_output(stream: TextIO) -> None:
-    """Points a broken stream at /dev/null. Failing to flush it would change the exit status."""
+    """Redirects a broken stream to /dev/null.
+
+    Python flushes the stream at exit, and a failure then would change the exit status.
+    """
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 class _Formatter(logging.Formatter):
-    """Marks warnings as such, and leaves lines of progress as they are."""
+    """Prefixes warnings and errors with "Warning:" and wraps them. Other messages are unchanged."""
 
     def format(self, record: logging.LogRecord) -> str:
         if record.levelno < logging.WARNING:
@@ -134,8 +141,9 @@ class _Formatter(logging.Formatter):
 
 
 def _set_up_output() -> None:
-    """Sends tfloop's log to stderr, and makes stdout fit for a job's log file."""
-    # A job's log is read while the job runs, and must survive any name in any locale.
+    """Sends tfloop's log to stderr, and makes stdout line-buffered and safe for any character."""
+    # Each line is flushed, since a job's log file is read while the job runs. Characters that the
+    # locale cannot encode, as in a file or class name, are escaped so that printing does not raise.
     sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())

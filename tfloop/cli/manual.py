@@ -23,12 +23,12 @@ class Entry(NamedTuple):
 
 def entries(settings_class: type) -> list[Entry]:
     """Returns an entry for each flag, with the required ones first."""
-    rules = options_of(settings_class)
+    options_by_name = options_of(settings_class)
     types = flag_types(settings_class)
     listed = []
-    for name in sorted(rules, key=lambda name: not rules[name].required):
-        usage = _usage(name, rules[name], types[name])
-        meaning = _meaning(rules[name], default=getattr(settings_class, name))
+    for name in sorted(options_by_name, key=lambda name: not options_by_name[name].required):
+        usage = _usage(name, options_by_name[name], types[name])
+        meaning = _meaning(options_by_name[name], default=getattr(settings_class, name))
         listed.append(Entry(name, usage, meaning))
     return listed
 
@@ -44,22 +44,22 @@ def help_text(introduction: str, settings_class: type) -> str:
     return "\n".join([*lines, "", _FOOTER])
 
 
-def _usage(name: str, rule: Option, flag_type: FlagType) -> str:
+def _usage(name: str, option: Option, flag_type: FlagType) -> str:
     """Returns how a flag is written, such as `--epochs=N`."""
     if flag_type.item is bool:
         return f"--{name}"
-    placeholder = "PATH" if rule.path else _PLACEHOLDERS[flag_type.item]
+    placeholder = "PATH" if option.path else _PLACEHOLDERS[flag_type.item]
     if flag_type.is_list:
         placeholder += ",..."
     return f"--{name}={placeholder}"
 
 
-def _meaning(rule: Option, default: Any) -> str:
+def _meaning(option: Option, default: Any) -> str:
     """Returns a flag's help, followed by its choices and its default."""
-    text = rule.help
-    if rule.choices:
-        text += f" One of: {', '.join(rule.choices)}."
-    if rule.required:
+    text = option.help
+    if option.choices:
+        text += f" One of: {', '.join(option.choices)}."
+    if option.required:
         return f"{text} Required."
     if default in (None, (), "") or default is False:
         return text

@@ -1,5 +1,5 @@
 """Whole runs, from flags or keywords: preparing, training, evaluating, predicting and exporting.
 
-`run.py` is the front door. `training/` makes a run, `stored/` turns its folder into a `Predictor`,
-and `inference/` uses that.
+`run.py` is the Python API. `training/` makes a run, `stored/` turns its folder into a `Predictor`,
+and `inference/` uses that predictor.
 """

@@ -21,10 +21,10 @@ _CLASSIFYING_LAYERS = (
 
 
 class ClassifierInputs(Task):
-    """Wraps a task, so that its outputs are the inputs of the last dense or convolutional layer.
+    """A task whose `forward` returns the inputs of the model's last dense or convolutional layer.
 
-    That layer is found by watching the forward pass, so that a subclassed model serves too. Any
-    axes between the batch and the channels are averaged.
+    That layer is found by recording the layers' calls in the wrapped task's forward pass, which
+    also works for a subclassed model. Any axes between the batch and the channels are averaged.
     """
 
     def __init__(self, task: Task) -> None:
@@ -33,15 +33,17 @@ class ClassifierInputs(Task):
     def forward(self, model: keras.Model, x: Any, training: bool) -> tf.Tensor:
         inputs_seen: list[tf.Tensor] = []
 
-        def watched(call: Callable[..., Any], inputs: tf.Tensor, *args: Any, **kwargs: Any) -> Any:
+        def record_and_call(
+            call: Callable[..., Any], inputs: tf.Tensor, *args: Any, **kwargs: Any
+        ) -> Any:
             inputs_seen.append(inputs)
             return call(inputs, *args, **kwargs)
 
         with contextlib.ExitStack() as stack:
             for layer in layers_of(model):
                 if isinstance(layer, _CLASSIFYING_LAYERS):
-                    watched_call = functools.partial(watched, layer.call)
-                    stack.enter_context(temporary_attributes(layer, call=watched_call))
+                    recording_call = functools.partial(record_and_call, layer.call)
+                    stack.enter_context(temporary_attributes(layer, call=recording_call))
             self._task.forward(model, x, training)
         if not inputs_seen:
             raise InputError(

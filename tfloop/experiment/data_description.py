@@ -21,12 +21,15 @@ from tfloop.settings import flagfile, options
 from tfloop.util.console import say
 from tfloop.util.formats import printable
 
-_MOST_CLASSES = 20
-_MOST_DAMAGE = 20
+_MAX_CLASSES_SHOWN = 20
+_MAX_DAMAGE_SHOWN = 20
 
 
 def describe(given: DescribeSettings) -> None:
-    """Prints the description, part by part, since indexing the files may take a while."""
+    """Prints the features, audio, labels and damage of TFRecords, and the flags to train on them.
+
+    Each section is printed as soon as it is known, since indexing the files may take a while.
+    """
     file_names = paths.expand(given.files, "--files")
     settings = DataSettings(**options.pick(given, SchemaSettings))
     settings = dataclasses.replace(settings, skip_damaged=True)
@@ -43,17 +46,17 @@ def describe(given: DescribeSettings) -> None:
         index = Index(file_names, settings, quiet=True)
         records = f"{len(index):,} in {len(file_names):,} file(s)"
         say("\n" + data_summary.with_headings({"Records": records, "Unclear": str(error)}))
-        say(_damage(index))
+        say(_damage_text(index))
         return
     say("\n" + _overview(clips, len(file_names)))
-    say(_damage(clips.index))
+    say(_damage_text(clips.index))
     say("\n" + _label_table(clips))
     say("\nFlags to train on these files, with a --model_dir:")
     say(_flags_to_train(given, clips, file_names).rstrip("\n"))
 
 
 def _feature_line(feature: schema_inference.Feature) -> str:
-    """Says which type a feature has, and how large it is."""
+    """Returns a feature's type and size as text, such as "float_list, 800 to 16,000 values"."""
     smallest = min(feature.sizes)
     largest = max(feature.sizes)
     size = f"{largest:,}"
@@ -82,12 +85,12 @@ def _overview(clips: RecordClips, file_count: int) -> str:
     return data_summary.with_headings(lines)
 
 
-def _damage(index: Index) -> str:
-    """Counts the damaged places in the files, and lists the first."""
+def _damage_text(index: Index) -> str:
+    """Returns text that counts the damaged places in the files, and lists the first few."""
     if not index.damage:
         return data_summary.with_headings({"Damage": "none"})
     count = data_summary.with_headings({"Damage": f"{len(index.damage):,} place(s)"})
-    return count + "\n  " + listing(index.damage, _MOST_DAMAGE, "\n  ")
+    return count + "\n  " + listing(index.damage, _MAX_DAMAGE_SHOWN, "\n  ")
 
 
 def _label_table(clips: RecordClips) -> str:
@@ -99,26 +102,29 @@ def _label_table(clips: RecordClips) -> str:
 
 
 def _clips_per_class(labels: Labels, names: list[str]) -> str:
-    """Lists the classes from the most frequent to the rarest. Of many, it leaves out the middle."""
+    """Returns a text table of each class's number of clips, most frequent class first.
+
+    If there are many classes, those in the middle are left out.
+    """
     clip_count = labels.shape[0]
     counts = labels.per_class()
     lines = []
     for column in np.argsort(-counts, kind="stable"):
         share = counts[column] / clip_count
         lines.append(f"  {counts[column]:>9,.0f} {share:>7.2%}  {names[column]!r}")
-    if len(lines) > _MOST_CLASSES:
-        half = _MOST_CLASSES // 2
-        lines[half:-half] = [f"  ... {len(lines) - _MOST_CLASSES:,} more"]
+    if len(lines) > _MAX_CLASSES_SHOWN:
+        half = _MAX_CLASSES_SHOWN // 2
+        lines[half:-half] = [f"  ... {len(lines) - _MAX_CLASSES_SHOWN:,} more"]
     per_clip = labels.per_clip()
     spread = f"{per_clip.mean():.2f} labels a clip, {np.sum(per_clip == 0):,} clips with none"
     return "\n".join([f"Clips per class ({spread}):", *lines])
 
 
 def _value_ranges(labels: Labels, names: list[str]) -> str:
-    """Lists the range and the mean of the known values, for each output of a regression."""
+    """Returns text with the range and mean of the known labels, for each output of a regression."""
     matrix = labels.dense(np.arange(labels.shape[0]))
     lines = ["Values:"]
-    for name, column in zip(names[:_MOST_CLASSES], matrix.T):
+    for name, column in zip(names[:_MAX_CLASSES_SHOWN], matrix.T):
         known = column[~np.isnan(column)]
         if len(known):
             mean = known.mean(dtype=float)

@@ -1,4 +1,4 @@
-"""The lines in which `describe` and `train` say what they found in the data."""
+"""Formats the lines of text about the data that `describe` and `train` print."""
 
 from collections.abc import Mapping
 
@@ -37,13 +37,13 @@ def with_headings(texts: Mapping[str, str]) -> str:
 
 
 def size(clips: Clips, file_count: int) -> str:
-    """Says how many clips and files there are."""
+    """Returns text such as "1,200 clips in 3 files"."""
     noun = "files" if file_count > 1 else "file"
     return f"{len(clips):,} clips in {file_count:,} {noun}"
 
 
 def audio(spec: DataSpec) -> str:
-    """Says which feature holds the audio, what kind of audio it is, and how it is stored."""
+    """Returns text on which feature holds the audio, what kind it is, and how it is stored."""
     schema = spec.schema
     stored_as = _AUDIO_FORMATS.get(schema.audio_format, f"{schema.audio_format} bytes")
     if schema.kind != "waveform":
@@ -63,7 +63,7 @@ def audio(spec: DataSpec) -> str:
 
 
 def lengths(clips: Clips) -> str:
-    """Says how long the clips are: in seconds, if their rate is known."""
+    """Returns text on the clips' lengths, which are in seconds if the rate is known."""
     rate = clips.spec.schema.rate
     if rate:
         unit = "s"
@@ -79,7 +79,7 @@ def lengths(clips: Clips) -> str:
 
 
 def window(spec: DataSpec) -> str:
-    """Says how much of a clip the model sees at once, and how a longer clip is scored."""
+    """Returns text on the shape of the model's input, and on how a longer clip is scored."""
     text = str(spec.input_shape)
     if spec.schema.rate:
         text += f", {spec.window / spec.schema.rate:.3g} s"
@@ -87,7 +87,7 @@ def window(spec: DataSpec) -> str:
 
 
 def labels(spec: DataSpec) -> str:
-    """Says how the labels are stored, which task they make, and what the classes are."""
+    """Returns text on how the labels are stored, the kind of task, and the class names."""
     classes = spec.classes
     assert classes
     count = len(classes.names)
@@ -97,7 +97,7 @@ def labels(spec: DataSpec) -> str:
 
 
 def unknown_labels(clips: Clips) -> str:
-    """Says how many labels are unknown. It is empty if none is."""
+    """Returns text with the count and share of the labels that are unknown, or "" if none is."""
     if not clips.labels or not clips.labels.unknown:
         return ""
     count = len(clips.labels.unknown.rows)

@@ -22,11 +22,19 @@ _CNNS = {"small": models.small_cnn, "scene": models.scene_cnn, "large": models.l
 def whole_model(
     name: str, spec: DataSpec, *, spec_augment: bool, function: ModelFunction | None = None
 ) -> keras.Model:
-    """Builds a model from windows to logits. `function` is the one of that name, if at hand."""
+    """Builds a model from windows to logits, with fresh weights.
+
+    Args:
+        name: The value of `--model`: a built-in model, or the user's `file.py:function`.
+        spec: Describes the data, and so sets the input shape and the number of classes.
+        spec_augment: Whether a built-in CNN masks its spectrograms in training.
+        function: The user's model function, if it was given as an object. Otherwise it is imported
+            by `name`.
+    """
     shape = spec.input_shape
     num_classes = _num_classes(spec)
     if user_code.is_code(name):
-        return _users_model(name, function, shape, num_classes)
+        return _build_users_model(name, function, shape, num_classes)
     sample_rate = spec.schema.sample_rate
     if len(shape) == 1 and not sample_rate:
         raise unknown_rate_error(spec.schema)
@@ -38,9 +46,17 @@ def whole_model(
 def head(
     name: str, spec: DataSpec, *, width: int, function: ModelFunction | None = None
 ) -> keras.Model:
-    """Builds a model from embeddings of `width` values to logits. The rest is as above."""
+    """Builds the head for a backbone: a model from embeddings to logits, with fresh weights.
+
+    Args:
+        name: The value of `--model`: "linear", or the user's `file.py:function`.
+        spec: Describes the data, and so sets the number of classes.
+        width: The number of values in an embedding.
+        function: The user's model function, if it was given as an object. Otherwise it is imported
+            by `name`.
+    """
     if user_code.is_code(name):
-        classifier = _users_model(name, function, (width,), _num_classes(spec))
+        classifier = _build_users_model(name, function, (width,), _num_classes(spec))
     else:
         classifier = models.linear_head((width,), _num_classes(spec))
     return models.build_head(width, classifier)
@@ -68,7 +84,7 @@ def warn_of_other_rate(model: keras.Model, spec: DataSpec) -> None:
 
 @contextlib.contextmanager
 def precision_policy(policy: str) -> Iterator[None]:
-    """Sets Keras's global precision policy for a while. Layers take it when they are made."""
+    """Sets Keras's global precision policy inside a `with` block, for the layers made there."""
     before = keras.mixed_precision.global_policy()
     keras.mixed_precision.set_global_policy(policy)
     try:
@@ -82,7 +98,7 @@ def _num_classes(spec: DataSpec) -> int:
     return len(spec.classes.names)
 
 
-def _users_model(
+def _build_users_model(
     name: str, function: ModelFunction | None, shape: tuple[int, ...], num_classes: int
 ) -> keras.Model:
     """Calls the user's function, checks the model that it returns, and builds its weights."""
@@ -99,7 +115,10 @@ def _users_model(
 
 
 def _require_input_shape(name: str, model: keras.Model, shape: tuple[int, ...]) -> None:
-    """Refuses a model for other inputs. Keras lets a Sequential model take any shape that works."""
+    """Raises InputError unless the model's input shape is `shape`, with or without a channel axis.
+
+    Keras does not check this itself: a Sequential model takes any shape that its layers accept.
+    """
     batch_shape = getattr(model, "input_shape", None)
     if not isinstance(batch_shape, tuple):
         return

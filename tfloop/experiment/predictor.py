@@ -40,14 +40,15 @@ class Predictor:
     """Runs a model over data without training it.
 
     Evaluation, prediction, comparison, export and the end of training all go through this class.
-    Each first makes a `feed` of its data, and then asks for what it wants of one pass over that.
+    A caller turns its data into batches with `feed`, and passes the result to `outputs`, `metrics`
+    or `score`. Each of those makes one pass over the data.
 
     Args:
         model: The model, with its weights.
-        task: Turns the model's outputs into scores, and judges them.
+        task: Turns the model's outputs into scores, and defines the loss and the metrics.
         group: The replicas that hold the model.
         spec: How the training clips were read, if tfloop read them itself.
-        folder: The model's run, by whose spec `TFRecords` are read.
+        folder: The folder of the model's run. `TFRecords` are read with the spec stored there.
         tf32: False makes GPUs compute without TF32, whatever the process allows.
     """
 
@@ -71,12 +72,12 @@ class Predictor:
 
     @property
     def kind(self) -> LabelKind | None:
-        """What the task's labels mean, or None for a task with labels of its own kind."""
+        """The kind of labels, such as multilabel, or None if the task has no built-in kind."""
         return label_kinds.BY_NAME.get(self.task.label_kind or "")
 
     @property
     def gives_values(self) -> bool:
-        """Whether the scores are measured values, as of a regression, and not of classes."""
+        """Whether the scores are a regression's values, and not class probabilities."""
         return self.kind is not None and not self.kind.has_classes
 
     @property
@@ -93,7 +94,10 @@ class Predictor:
     def outputs(
         self, feed: Feed, between_blocks: Callable[[], None] = lambda: None
     ) -> Iterator[Any]:
-        """Yields the model's outputs as arrays, for some examples at a time, in input order."""
+        """Yields the model's outputs as arrays, for some examples at a time, in input order.
+
+        `between_blocks` is called between the compiled calls, and may raise to end the pass.
+        """
         for rows in self._evaluator.predict(feed, between_blocks):
             yield rows.outputs
 
@@ -104,14 +108,14 @@ class Predictor:
         return np.asarray(self.task.to_scores(tf.constant(outputs, tf.float64)))
 
     def metrics(self, feed: Feed) -> dict[str, float]:
-        """Returns the task's own metrics over a labelled feed."""
+        """Returns the loss and the task's Keras metrics by name, over a labelled feed."""
         with out_of_memory.explained_for_inference():
             return self._evaluator.evaluate(feed, Display(enabled=False))
 
     def score(self, feed: Feed) -> ScoresAndLoss:
-        """Scores a labelled feed, leaving out the clips of which no label is known.
+        """Returns the scores, labels and mean loss of a labelled feed's clips.
 
-        The task must have a `kind`.
+        Clips of which no label is known are left out. `self.kind` must not be None.
         """
         assert self.kind
         ids = ids_of(feed)
@@ -123,7 +127,7 @@ class Predictor:
         return table.result(ids)
 
     def embedder(self) -> "Predictor":
-        """Returns a predictor whose outputs are what this model's classifying layer takes."""
+        """Returns a predictor that outputs embeddings: the inputs of the classifying layer."""
         embedder = copy.copy(self)
         embedder.task = ClassifierInputs(self.task)
         embedder._evaluator = Evaluator(self.group, self.model, embedder.task, tf32=self._tf32)
@@ -136,12 +140,12 @@ class Predictor:
     def with_weights(
         self, weights: Sequence[np.ndarray]
     ) -> contextlib.AbstractContextManager[None]:
-        """Gives the model other weights for a while."""
+        """Returns a context manager inside which the model has `weights` in place of its own."""
         return self._evaluator.variables.with_weights(weights)
 
 
 def ids_of(feed: Feed) -> list[str] | None:
-    """Returns the names of a feed's examples, if they have any."""
+    """Returns the ids of a feed's examples in order, or None if they have none."""
     if isinstance(feed, LoaderFeed):
         return feed.loader.ids()
     return None
@@ -165,7 +169,7 @@ class _ScoreTable:
         self._loss_units = 0.0
 
     def add(self, rows: Rows, scores: np.ndarray) -> None:
-        """Adds the next clips."""
+        """Appends some clips' labels, scores and losses, skipping clips with no known label."""
         labels = tf.constant(rows.y)
         known = self._task.known_labels(labels)
         labels = unknown.zero_unknown(labels, known)
@@ -183,13 +187,16 @@ class _ScoreTable:
         self._loss_units += rows.units.sum(dtype=float)
 
     def result(self, ids: Sequence[str] | None) -> ScoresAndLoss:
-        """Returns all that was added. Without `ids`, the clips are named by their numbers."""
+        """Returns the collected scores and the mean loss. Raises InputError if there are none.
+
+        `ids` has an id for every clip, skipped ones too. Without it, a clip's index is its id.
+        """
         if not self._kept:
             raise InputError("The data to evaluate on holds no batch.")
         if not len(self._scores):
             raise InputError("The data to evaluate on holds no known label.")
-        numbers = np.flatnonzero(np.concatenate(self._kept)).tolist()
-        kept_ids = [ids[number] if ids else str(number) for number in numbers]
+        kept_indices = np.flatnonzero(np.concatenate(self._kept)).tolist()
+        kept_ids = [ids[index] if ids else str(index) for index in kept_indices]
         scores = Scores(
             self._kind.name, self._class_names, kept_ids, self._labels, self._scores, self._known
         )

@@ -1,4 +1,4 @@
-"""The way in to `prepare`, from the command and from Python. `corpus/` does the work."""
+"""The entry points of `prepare`, for the command and for Python. `corpus/` does the work."""
 
 import dataclasses
 from pathlib import Path
@@ -39,7 +39,7 @@ def run(settings: PrepareSettings) -> None:
 
 
 def _check_inputs(settings: PrepareSettings) -> None:
-    """Refuses settings that name no input, or one that is not on a file system."""
+    """Raises InputError if neither `audio_dir` nor `manifest` is given, or if one is a URL."""
     if not settings.audio_dir and not settings.manifest:
         raise InputError(
             "Give --audio_dir, a folder with one subfolder per class, or --manifest, a CSV file "
@@ -53,8 +53,8 @@ def _check_inputs(settings: PrepareSettings) -> None:
             _refuse_url("manifest", pattern)
 
 
-def _refuse_url(flag: str, place: str) -> None:
-    if storage.is_url(place):
+def _refuse_url(flag: str, path: str) -> None:
+    if storage.is_url(path):
         raise InputError(
             f"--{flag} must be on a mounted file system. Copy the recordings there; only "
             "--output_dir may be a URL."

@@ -1,6 +1,6 @@
 """`Run`: all that the commands do, from Python.
 
-TensorFlow is imported where it is first needed, so that a finished run is known at once.
+TensorFlow is imported where it is first needed, so `Run.train` returns at once for a finished run.
 """
 
 import math
@@ -68,7 +68,7 @@ class Run:
     ) -> None:
         self._run = StoredRun.at(model_dir)
         self._given = Objects(model, task)
-        # The last predictor is kept, with all that it depends on.
+        # The last predictor is cached. Its key holds the settings and file versions that made it.
         self._predictor: StoredPredictor | None = None
         self._predictor_key: object = None
 
@@ -110,7 +110,7 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Every flag as it was resolved; or for the run of a `Trainer`, its options."""
+        """The run's flags by name, defaults included; or the options of its `Trainer`."""
         return self._run.refreshed().settings_by_name()
 
     @property
@@ -131,10 +131,10 @@ class Run:
 
         settings = self._parse(EvaluateSettings, data, flags)
         evaluating.check_outputs(settings)
-        return evaluating.evaluate(self._load_predictor(settings), settings, _unless_paths(data))
+        return evaluating.evaluate(self._load_predictor(settings), settings, _none_if_paths(data))
 
     def predict(self, data: Any, **flags: Unpack[PredictKeywords]) -> "Predictions":
-        """Returns an object with `ids` and `scores`: a row of probabilities a clip, in input order.
+        """Returns an object with `ids` and `scores`: each clip's probabilities, in input order.
 
         Args:
             data: Audio or TFRecord files, folders or globs, or what `Trainer.predict` takes.
@@ -146,7 +146,7 @@ class Run:
         settings = self._parse(PredictSettings, data, flags)
         if settings.embeddings:
             raise InputError("From Python, Run.embed gives the embeddings.")
-        return predicting.predict(self._load_predictor(settings), settings, _unless_paths(data))
+        return predicting.predict(self._load_predictor(settings), settings, _none_if_paths(data))
 
     def embed(self, data: Any, **flags: Unpack[PredictKeywords]) -> "Embeddings":
         """Returns an object with `ids` and `embeddings`: the classifying layer's input for a clip.
@@ -158,7 +158,7 @@ class Run:
         from tfloop.experiment.inference import predicting
 
         settings = self._parse(PredictSettings, data, flags)
-        return predicting.embed(self._load_predictor(settings), settings, _unless_paths(data))
+        return predicting.embed(self._load_predictor(settings), settings, _none_if_paths(data))
 
     def export(self, output: str | os.PathLike[str], **flags: Unpack[ExportKeywords]) -> Path | str:
         """Writes the model for use without tfloop, and returns its path or URL.
@@ -209,13 +209,13 @@ class Run:
         return page.fragment(str(self.model_dir), self._run.refreshed().records())
 
     def _parse(self, kind: type[Settings], data: Any, flags: Mapping[str, object]) -> Settings:
-        """Returns the settings of a command that takes this run and `--files`."""
-        # That flag is required, so data from Python gets a name that is never opened.
+        """Returns settings of the class `kind`, from `flags`, this run's folder and `data`."""
+        # `files` is required, so arrays or a Dataset get a dummy file name that is never opened.
         files = data if _are_paths(data) else "data"
         return parser.from_keywords(kind, {**flags, "model_dir": self.model_dir, "files": files})
 
     def _load_predictor(self, settings: ScoreSettings) -> "StoredPredictor":
-        """Returns the run's predictor. The last one serves again if nothing has changed."""
+        """Returns the run's predictor, which is reused while settings and weights are unchanged."""
         from tfloop.cluster.strategy import local_strategy
         from tfloop.experiment.stored.load_predictor import StoredPredictor
 
@@ -223,7 +223,7 @@ class Run:
         archives = [run.folder.best, *run.folder.checkpoints.paths()[:1]]
         versions = storage.file_versions([str(path) for path in archives if path.exists()])
         key = (settings.weights, settings.cpu_replicas, versions)
-        # A model of the user's may have been given other weights in between.
+        # The user may have changed the weights of their own Keras model since the last call.
         is_users_model = hasattr(self._given.model, "weights")
         if self._predictor is None or key != self._predictor_key or is_users_model:
             strategy = local_strategy(settings.cpu_replicas)
@@ -261,7 +261,10 @@ def _separate_objects(
 
 
 def _check_objects(model: object = None, task: object = None) -> None:
-    """Refuses a model or a task that `Run.train` cannot use, without importing TensorFlow."""
+    """Raises InputError unless `model` is a function and `task` a `Task` object, or None.
+
+    It looks at attributes and not at classes, so that it need not import TensorFlow.
+    """
     if model is not None and (hasattr(model, "weights") or not callable(model)):
         raise InputError(
             "model= takes a name or a function (input_shape, num_classes), which builds the model "
@@ -289,6 +292,6 @@ def _are_paths(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def _unless_paths(data: Any) -> Any:
-    """Returns data from Python as it is, and None for paths, which the settings hold."""
+def _none_if_paths(data: Any) -> Any:
+    """Returns `data`, or None if it is file paths, which are passed as `settings.files` instead."""
     return None if _are_paths(data) else data

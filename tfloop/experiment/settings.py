@@ -35,7 +35,7 @@ _CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings(TrainerConfig, DataSettings):
-    """The flags of `train`. Those that are left to the data are decided in `training/defaults`."""
+    """The flags of `train`. `training/defaults.py` decides those that depend on the data."""
 
     train_files: tuple[str, ...] = option((), _FILES, required=True, path=True, free=True)
     model_dir: str = option(

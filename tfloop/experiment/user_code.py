@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tfloop.tasks import Task
     from tfloop.tracking.callback import Callback
 
-# In flags.cfg, this stands for the module of something that no later process can import.
+# In flags.cfg, this replaces the module's name for an object that no later process can import.
 FROM_PYTHON = "<python>"
 
 # It is called as `function(input_shape, num_classes)`.
@@ -33,7 +33,7 @@ ModelFunction = Callable[[tuple[int, ...], int], "keras.Model"]
 
 @dataclasses.dataclass(frozen=True)
 class Objects:
-    """The Python objects that `Run` was given in place of names."""
+    """The model, task and callbacks that the user gave `Run` as Python objects, not as flags."""
 
     model: "ModelFunction | keras.Model | None" = None
     task: "Task | None" = None
@@ -41,17 +41,20 @@ class Objects:
 
 
 def is_code(name: str | None) -> TypeGuard[str]:
-    """Tells whether a flag's value names code of the user's, and not something built in."""
+    """Tells whether a flag's value names the user's code, as in `file.py:function`."""
     return name is not None and ":" in name
 
 
 def came_from_python(name: str) -> bool:
-    """Tells whether a name stands for an object that only the user's program can give."""
+    """Tells whether a name is `<python>:name`, the name of an object that cannot be imported."""
     return name.startswith(FROM_PYTHON)
 
 
 def name_of(thing: object) -> str:
-    """Returns the name under which a function or an object is noted in flags.cfg."""
+    """Returns `module:name` for a function or an object, to be stored in flags.cfg.
+
+    The module is `<python>` if a later process could not import the object by that name.
+    """
     module = getattr(thing, "__module__", "")
     name = getattr(thing, "__name__", type(thing).__name__)
     is_in_module = getattr(sys.modules.get(module), name, None) is thing
@@ -62,7 +65,7 @@ def name_of(thing: object) -> str:
 
 
 def with_absolute_path(name: str) -> str:
-    """Returns the name with an absolute path, if it names a file."""
+    """Makes the path in `file.py:function` absolute. Other names are returned unchanged."""
     if storage.is_url(name):
         raise InputError("Code is not run from a URL. Copy the file, and give its local path.")
     file, _, function = name.rpartition(":")
@@ -72,7 +75,10 @@ def with_absolute_path(name: str) -> str:
 
 
 def source_hash(name: str | None) -> str | None:
-    """Returns a hash of the file that holds the named code, or None if there is no such file."""
+    """Returns the SHA-256 of the file behind `file.py:function` or `module:function`.
+
+    Returns None for a built-in name, a missing file, or a module that has not been imported.
+    """
     if not is_code(name):
         return None
     path = name.rpartition(":")[0]
@@ -90,7 +96,7 @@ def call(flag: str, name: str, *arguments: object) -> Any:
 
 
 def make_task(name: str, num_classes: int) -> "Task":
-    """Returns the task that `--task=name` builds."""
+    """Calls the function that `--task=name` names, and returns the `Task` that it makes."""
     from tfloop.tasks import Task  # It imports TensorFlow.
 
     task = call("task", name, num_classes)
@@ -101,7 +107,10 @@ def make_task(name: str, num_classes: int) -> "Task":
 
 @contextlib.contextmanager
 def errors_explained(flag: str, name: str, arguments: Sequence[object]) -> Iterator[None]:
-    """Turns an error in the user's code into a message that says where it is."""
+    """Re-raises an exception from the `with` block as an InputError about the user's function.
+
+    The message has the flag, the function's `name`, its `arguments` and where it failed.
+    """
     try:
         yield
     except InputError:
@@ -137,7 +146,7 @@ def _import(flag: str, source: str) -> ModuleType:
         return importlib.import_module(source)
     if not os.path.isfile(source):
         raise InputError(f"--{flag}: there is no file {source}.")
-    # As for a script, so that the file can import its neighbours.
+    # The file can then import the modules in its folder, as a script can.
     sys.path.append(os.path.dirname(source))
     spec = importlib.util.spec_from_file_location("tfloop_user_model", source)
     assert spec and spec.loader

@@ -1,4 +1,7 @@
-"""The compare command: scores the runs of two sides on the same clips, and compares them."""
+"""The compare command: scores two sides on the same clips, and compares their metrics.
+
+A side is one run, or several runs that differ only in their seed.
+"""
 
 import glob
 import os
@@ -25,7 +28,10 @@ from tfloop.report.series import History
 
 
 def compare(settings: CompareSettings) -> tuple[Side, Side, Comparison]:
-    """Returns side A, side B, and how far they differ."""
+    """Scores the runs of both entries of `--model_dirs` on the same files.
+
+    Returns the results of the first entry's runs, those of the second's, and their differences.
+    """
     if len(settings.model_dirs) != 2:
         raise InputError(
             "--model_dirs takes two sides, as A,B. Each is a run, or a quoted glob of runs that "
@@ -48,15 +54,15 @@ def _find_runs(pattern: str) -> list[StoredRun]:
     """Opens the run that a path or URL names, or all that a glob matches."""
     if not glob.has_magic(pattern) or os.path.isdir(pattern):
         return [StoredRun.at(pattern, "--model_dirs")]
-    descriptions = f"{pattern.rstrip('/')}/model.json"
-    if storage.is_url(descriptions):
-        matches = storage.glob(descriptions)
+    json_pattern = f"{pattern.rstrip('/')}/model.json"
+    if storage.is_url(json_pattern):
+        matches = storage.glob(json_pattern)
     else:
-        matches = glob.glob(descriptions)
+        matches = glob.glob(json_pattern)
     if not matches:
         raise InputError(f"--model_dirs: {pattern} matches no run.")
-    places = sorted(os.path.dirname(match) for match in matches)
-    return [StoredRun.at(place, "--model_dirs") for place in places]
+    folders = sorted(os.path.dirname(match) for match in matches)
+    return [StoredRun.at(folder, "--model_dirs") for folder in folders]
 
 
 def _score_side(
@@ -69,7 +75,7 @@ def _score_side(
 
 
 def _settings_of_side(name: str, runs: Sequence[StoredRun]) -> dict[str, str]:
-    """Returns each setting's values among a side's runs. Warns if more than the seed varies."""
+    """Returns each flag's distinct values in `runs`, as text. Warns if any but `seed` varies."""
     settings_by_run = [stored_flags.for_display(run.settings_by_name()) for run in runs]
     flags = dict.fromkeys(flag for settings in settings_by_run for flag in settings)
     flags.pop("model_dir", None)
@@ -99,7 +105,7 @@ def _score_run(run: StoredRun, file_names: list[str], settings: CompareSettings)
 
 
 def _why_not_comparable(first: Scores, other: Scores) -> str | None:
-    """Says how the classes, clips or labels of `other` differ from the first's, if they do."""
+    """Returns how the classes, clips or labels of `other` differ from `first`'s, or else None."""
     if first.task != other.task or first.classes != other.classes:
         return f"it is {_task_and_classes(other)}, not {_task_and_classes(first)}"
     if first.ids != other.ids:

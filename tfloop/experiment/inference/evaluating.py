@@ -29,9 +29,11 @@ class EvaluationResult(dict[str, float]):
     """The metrics by name, with the ends of their intervals as `NAME_low` and `NAME_high`.
 
     Attributes:
-        assessment: The details behind them. None for a task with labels of its own kind.
-        scored_on: Says in words which data they are of.
-        best: The `step` of the weights; for the best, also why they are the best.
+        assessment: The full evaluation, with each class's results. It is None for a task whose
+            labels are of no built-in kind.
+        scored_on: A description of the evaluated data, such as its file names.
+        best: The header of the evaluated weights. It has their `step`, and for the best weights
+            also the monitored metric's name (`monitor`) and `value`.
     """
 
     def __init__(
@@ -57,7 +59,10 @@ class EvaluationResult(dict[str, float]):
 
 
 def check_outputs(settings: EvaluateSettings) -> None:
-    """Refuses a folder where a file is to be written. It is called before the model is loaded."""
+    """Raises InputError if `--per_class` or `--report` names a folder and not a file.
+
+    It is called before the model is loaded, so that the error comes early.
+    """
     for flag, path in {"per_class": settings.per_class, "report": settings.report}.items():
         if path and storage.names_folder(path):
             raise InputError(f"--{flag}={path} is a folder. Name a file.")
@@ -66,9 +71,9 @@ def check_outputs(settings: EvaluateSettings) -> None:
 def evaluate(
     predictor: StoredPredictor, settings: EvaluateSettings, data: Any = None
 ) -> EvaluationResult:
-    """Evaluates on `data` from Python, or without it on the files that the settings name.
+    """Returns the model's metrics on `data`, or on `settings.files` if `data` is None.
 
-    It also writes the table and the page, if the settings name files for them.
+    It also writes the per-class CSV file and the HTML report, if the settings name files for them.
     """
     if data is None:
         scored_on = ", ".join(settings.files)
@@ -100,13 +105,13 @@ def evaluate(
 def write_report(
     run: StoredRun, result: EvaluationResult, output: str | os.PathLike[str] | None
 ) -> Path | str:
-    """Writes the run's page with this result, by default into its folder. Returns where it is."""
+    """Writes the HTML report to `output`, or else to the run's folder. Returns its path or URL."""
     html = run_report.render(run, result.best, result.assessment, result.scored_on)
     return run_report.write(run, html, output)
 
 
 def _open_files(run: StoredRun, settings: EvaluateSettings) -> ClipSource:
-    """Opens the files as the run's were read, but for a label or mask feature that is named."""
+    """Opens `--files` with the run's data spec, which `--label_key` and `--mask_key` override."""
     file_names = paths.expand(settings.files, "--files")
     spec = run.spec_for_files()
     schema = spec.schema
@@ -146,7 +151,11 @@ def _evaluate_scores(
 def _choose_thresholds(
     predictor: StoredPredictor, feed: Feed, scores: Scores, settings: EvaluateSettings
 ) -> Thresholds | None:
-    """Returns the run's thresholds, or new ones that are tuned on `scores` if that is asked for."""
+    """Returns the decision thresholds to evaluate with, or None if there are none.
+
+    `--tune_thresholds` tunes them on `scores`. Otherwise they are the run's stored ones, or else
+    they are tuned on its validation data. A regression has none.
+    """
     if predictor.gives_values:
         if settings.tune_thresholds:
             raise InputError("A regression has no thresholds to tune.")
@@ -157,7 +166,7 @@ def _choose_thresholds(
 
 
 def _tune_on_validation_data(predictor: StoredPredictor, batch_size: int) -> Thresholds | None:
-    """Tunes thresholds for a run that has none stored, if its validation data can be found."""
+    """Tunes and stores thresholds on the run's validation data. Returns None without that data."""
     flags = predictor.run.settings
     if not flags or flags.folds or not (flags.valid_files or flags.valid_fraction):
         return None
@@ -187,7 +196,7 @@ def _were_tuned_on(tuned: Thresholds | None, feed: Feed) -> bool:
 
 
 def _fingerprint(feed: Feed) -> str:
-    """Returns a text by which a feed's data is known again. It is empty for a user's Dataset."""
+    """Returns a string that identifies a feed's data. It is empty for a user's Dataset."""
     parts = [part for part in (feed.fingerprint, feed.checksum) if part]
     return " ".join(parts)
 

@@ -12,12 +12,12 @@ from tfloop.errors import InputError, listing, log
 from tfloop.experiment.inference.predictions import Predictions
 from tfloop.storage import atomic
 
-# As an output, this stands for stdout.
+# This value of `--output` means stdout.
 STDOUT = "-"
 
 
 def table_paths(recordings: Sequence[str], layout: str, output: str | None) -> dict[str, str]:
-    """Returns where the table of each recording goes, having checked that none is there yet.
+    """Maps each recording to the path of its event table. Raises InputError if one exists already.
 
     Args:
         recordings: The paths of the recordings.
@@ -51,7 +51,7 @@ def write(
         thresholds: One for each class.
         layout: "raven" or "audacity".
         rate: The model's sample rate in Hz.
-        tables: What `table_paths` returned.
+        tables: Maps each recording to the path or URL of its table, or to "-" for stdout.
     """
     assert windows.spans is not None
     rows = zip(windows.ids, windows.spans, windows.each_row())

@@ -20,7 +20,10 @@ class Destination(NamedTuple):
 
 
 def choose(settings: ExportSettings) -> Destination:
-    """Returns the destination that `--output` and `--format` describe."""
+    """Returns the path or URL and the format of an export, from `--output` and `--format`.
+
+    Raises InputError if the two disagree, or if a SavedModel would replace other files.
+    """
     path = Path(storage.checked(settings.output))
     formats_by_suffix = {suffix: name for name, suffix in SUFFIXES.items()}
     format_of_suffix = formats_by_suffix.get(path.suffix.lower())
@@ -31,53 +34,58 @@ def choose(settings: ExportSettings) -> Destination:
             f"{chosen}."
         )
     if storage.is_url(settings.output):
-        return Destination(_place_in_bucket(settings.output, chosen), chosen)
-    return Destination(_place_on_disk(path, chosen), chosen)
+        return Destination(_choose_url(settings.output, chosen), chosen)
+    return Destination(_choose_local_path(path, chosen), chosen)
 
 
 def metadata_path(export: Path | str) -> str:
-    """Returns where the classes, the rate and the thresholds of a written export are."""
+    """Returns the path of the JSON file with an export's classes, sample rate and thresholds.
+
+    The export must exist already, since the path depends on whether it is a file or a folder.
+    """
     if storage.is_file(export):
         return f"{export}.json"
     return f"{export}/metadata.json"
 
 
-def _place_on_disk(path: Path, export_format: str) -> Path:
+def _choose_local_path(path: Path, export_format: str) -> Path:
+    """Returns the path to export to, for a local `--output`. Raises InputError if it is unfit."""
     if export_format == "saved_model":
         names = {entry.name for entry in path.glob("*")}
         is_earlier_export = "saved_model.pb" in names and names <= _SAVED_MODEL_FILES
         if path.is_file() or (names and not is_earlier_export):
-            raise _taken(path)
+            raise _occupied_error(path)
         if path.name in ("", ".."):  # As in --output=., which cannot be replaced by that name.
             return path.resolve()
         return path
     if path.is_dir():
         return path / f"model{SUFFIXES[export_format]}"
     if export_format == "keras" and path.suffix != ".keras":
-        raise _not_keras(path)
+        raise _keras_suffix_error(path)
     return path
 
 
-def _place_in_bucket(url: str, export_format: str) -> str:
+def _choose_url(url: str, export_format: str) -> str:
+    """Returns the URL to export to, for an `--output` in a bucket. Raises InputError if unfit."""
     folder = url.rstrip("/")
     names = {Path(entry.url).name for entry in storage.entries(f"{folder}/", deep=False)}
     if export_format == "saved_model":
-        # An upload that was cut short has the fingerprint, and not yet the graph.
+        # An interrupted upload has left fingerprint.pb, but not yet saved_model.pb.
         has_graph_or_fingerprint = bool(names & {"saved_model.pb", "fingerprint.pb"})
         is_earlier_export = has_graph_or_fingerprint and names <= _SAVED_MODEL_FILES
         if storage.is_file(folder) or (names and not is_earlier_export):
-            raise _taken(url)
+            raise _occupied_error(url)
         return folder
     if names or storage.names_folder(url):
         return f"{folder}/model{SUFFIXES[export_format]}"
     if export_format == "keras" and not url.endswith(".keras"):
-        raise _not_keras(url)
+        raise _keras_suffix_error(url)
     return url
 
 
-def _taken(output: Path | str) -> InputError:
+def _occupied_error(output: Path | str) -> InputError:
     return InputError(f"--output={output} holds something other than an earlier export.")
 
 
-def _not_keras(output: Path | str) -> InputError:
+def _keras_suffix_error(output: Path | str) -> InputError:
     return InputError(f"--output must end in .keras for --format=keras, unlike {output}.")

@@ -22,12 +22,15 @@ from tfloop.experiment.user_code import Objects
 from tfloop.keras_internals.layers import layers_of, temporary_attributes
 from tfloop.storage import atomic, stored_files
 
-# The format of an export's metadata, which does not follow that of runs.
+# The format version of an export's metadata. It is independent of the format version of runs.
 _METADATA_FORMAT = 1
 
 
 def export(run: StoredRun, settings: ExportSettings, given: Objects | None = None) -> Path | str:
-    """Exports a run's model, and returns its path or URL. `given` is as for `StoredPredictor`."""
+    """Exports a run's model, and returns the export's path or URL.
+
+    `given` holds the user's model or task, for a run that could not store them.
+    """
     place, export_format = export_destination.choose(settings)
     with tf.device("CPU:0"):
         predictor = StoredPredictor(run, settings.weights, tf.distribute.get_strategy(), given)
@@ -55,7 +58,7 @@ def _export_to_disk(predictor: StoredPredictor, export_format: str, output: Path
 
 
 def _upload(local: Path, url: str) -> None:
-    """Uploads an export so that no server ever loads a part of it."""
+    """Uploads an export, with its model file last so that no server loads an incomplete one."""
     if local.is_file():
         storage.upload(Path(metadata_path(local)), f"{url}.json")
         storage.upload(local, url)
@@ -66,8 +69,8 @@ def _upload(local: Path, url: str) -> None:
             uploads[f"{url}/{path.relative_to(local)}"] = path
     graph = f"{url}/saved_model.pb"
     fingerprint = f"{url}/fingerprint.pb"
-    # The old graph is deleted first, and the new one is sent last. In between, the fingerprint
-    # shows a later export that the folder is one of ours.
+    # The old graph is deleted first, and the new one is sent last. The fingerprint is sent first,
+    # so that a later export recognizes an interrupted upload and may replace it.
     outdated = [name for name in storage.find(url) if name not in uploads]
     for name in [graph, *outdated]:
         storage.delete(name)
@@ -86,7 +89,7 @@ def _write_keras(predictor: StoredPredictor, path: Path) -> None:
 
 
 def _write_saved_model(predictor: StoredPredictor, path: Path) -> None:
-    # Beside a GPU, recurrent layers would trace an op of cuDNN's, which no CPU can load.
+    # On a machine with a GPU, recurrent layers would trace a cuDNN op, which no CPU can load.
     with _switched_off(predictor.model, "use_cudnn"):
         module = predictor.serving_module()
         signatures = {"serving_default": module.serve, "serve": module.serve}
@@ -94,7 +97,7 @@ def _write_saved_model(predictor: StoredPredictor, path: Path) -> None:
 
 
 def _write_litert(predictor: StoredPredictor, path: Path) -> None:
-    # LiteRT has no cuDNN, and its FFT lacks most lengths.
+    # LiteRT has no cuDNN, and its FFT does not support most lengths.
     with _switched_off(predictor.model, "use_cudnn"), _switched_off(predictor.model, "uses_fft"):
         converter = _litert_converter(predictor.serving_module())
         try:
@@ -113,7 +116,7 @@ _WRITERS = {"keras": _write_keras, "saved_model": _write_saved_model, "litert": 
 
 @contextlib.contextmanager
 def _switched_off(model: keras.Model, attribute: str) -> Iterator[None]:
-    """Sets an attribute to False for a while, in every layer that has it."""
+    """Sets an attribute to False inside a `with` block, in every layer that has it."""
     with contextlib.ExitStack() as stack:
         for layer in layers_of(model):
             if hasattr(layer, attribute):
@@ -155,8 +158,8 @@ def _metadata(predictor: StoredPredictor, export_format: str) -> dict[str, Any]:
         "class_names": predictor.class_names,
         "thresholds": thresholds,
         "thresholds_tuned": tuned is not None,
-        "input": _what_it_takes(predictor, export_format),
-        "output": _what_it_gives(predictor, export_format),
+        "input": _input_kind(predictor, export_format),
+        "output": _output_kind(predictor, export_format),
     }
     spec = predictor.spec
     if spec:
@@ -167,7 +170,7 @@ def _metadata(predictor: StoredPredictor, export_format: str) -> dict[str, Any]:
     return metadata
 
 
-def _what_it_takes(predictor: StoredPredictor, export_format: str) -> str:
+def _input_kind(predictor: StoredPredictor, export_format: str) -> str:
     if not predictor.spec:
         return "examples"
     if export_format == "keras":
@@ -175,7 +178,7 @@ def _what_it_takes(predictor: StoredPredictor, export_format: str) -> str:
     return "clips"
 
 
-def _what_it_gives(predictor: StoredPredictor, export_format: str) -> str:
+def _output_kind(predictor: StoredPredictor, export_format: str) -> str:
     if not predictor.kind:
         return "outputs"
     if predictor.gives_values:

@@ -32,7 +32,7 @@ from tfloop.util.progress import progress_bar
 
 
 def predict(predictor: StoredPredictor, settings: PredictSettings, data: Any = None) -> Predictions:
-    """Scores `data` from Python, or without it the files that the settings name.
+    """Returns the model's scores for `data`, or for `settings.files` if `data` is None.
 
     It also writes the CSV file or the tables of events, if the settings name an output.
     """
@@ -41,7 +41,7 @@ def predict(predictor: StoredPredictor, settings: PredictSettings, data: Any = N
         raise InputError("--top_k, --thresholded and --events are for classes, not a regression.")
     if settings.events:
         return _find_events(predictor, settings, data)
-    # A user's model may print, and stdout may be taken by the table.
+    # A user's model may print, and that must not mix with a CSV table on stdout.
     with _text_output(settings.output) as file, contextlib.redirect_stdout(sys.stderr):
         predictions = _score(predictor, _open_inputs(predictor, predictor.run, settings, data))
         if file and not predictions.class_names:
@@ -55,9 +55,10 @@ def predict(predictor: StoredPredictor, settings: PredictSettings, data: Any = N
 
 
 def embed(predictor: StoredPredictor, settings: PredictSettings, data: Any = None) -> Embeddings:
-    """Embeds `data` from Python, or without it the files that the settings name.
+    """Returns the model's embeddings of `data`, or of `settings.files` if `data` is None.
 
-    A clip of several windows gets the mean of their embeddings.
+    A clip of several windows gets the mean of their embeddings. The .npz file is written if the
+    settings name an output.
     """
     if settings.top_k or settings.thresholded or settings.with_labels or settings.events:
         raise InputError(
@@ -102,19 +103,19 @@ def _with_mean_pooling(feed: Feed) -> Feed:
 
 
 def _score(predictor: Predictor, inputs: Inputs) -> Predictions:
-    """Runs the model over the inputs. Rows of numbers go to the disk as they come."""
-    parts = (outputs for feed in inputs.feeds for outputs in predictor.outputs(feed))
-    first = next(parts, None)
+    """Runs the model over the inputs. Scores of shape [rows, classes] go to a `DiskMatrix`."""
+    chunks = (outputs for feed in inputs.feeds for outputs in predictor.outputs(feed))
+    first = next(chunks, None)
     if first is None:
         raise InputError("The data set to predict on holds no batch.")
-    all_parts = itertools.chain([first], parts)
+    all_chunks = itertools.chain([first], chunks)
     if not isinstance(first, np.ndarray) or first.ndim > 2:
-        return _structured_predictions(predictor, inputs, join_outputs(list(all_parts)))
+        return _structured_predictions(predictor, inputs, join_outputs(list(all_chunks)))
 
     width = first[0].size
     scores = DiskMatrix(width, float)
     with progress_bar(len(inputs.rows.ids) or None, "rows scored") as advance:
-        for outputs in all_parts:
+        for outputs in all_chunks:
             scores.append(predictor.to_scores(outputs))
             advance(len(outputs))
     names = predictor.class_names
@@ -125,7 +126,10 @@ def _score(predictor: Predictor, inputs: Inputs) -> Predictions:
 
 
 def _structured_predictions(predictor: Predictor, inputs: Inputs, outputs: Any) -> Predictions:
-    """Returns outputs that are no matrix as they are, and those of a `MultiTask` as scores."""
+    """Returns `Predictions` for outputs that are nested or have more than two axes.
+
+    Those of a `MultiTask` become scores for each head. Any others are kept unchanged.
+    """
     if isinstance(predictor.task, MultiTask):
         scores = predictor.task.to_scores(tf.nest.map_structure(tf.constant, outputs))
         outputs = {head: np.asarray(head_scores) for head, head_scores in scores.items()}
@@ -154,7 +158,7 @@ def _find_events(predictor: StoredPredictor, settings: PredictSettings, data: An
 
 
 def _thresholds(predictor: StoredPredictor) -> np.ndarray:
-    """Returns the tuned threshold of each class, or with a warning, one half for all."""
+    """Returns each class's tuned threshold. If there are none, it warns and returns 0.5 for all."""
     tuned = predictor.thresholds()
     if tuned:
         return tuned.values
@@ -164,7 +168,7 @@ def _thresholds(predictor: StoredPredictor) -> np.ndarray:
 
 @contextlib.contextmanager
 def _text_output(path: str | None) -> Iterator[IO[str] | None]:
-    """Opens `--output` for text. It gives None if there is none."""
+    """Yields a text stream that writes to `path`: stdout for "-", and None if `path` is None."""
     if path == event_files.STDOUT:
         yield sys.stdout
         return
@@ -179,7 +183,10 @@ def _text_output(path: str | None) -> Iterator[IO[str] | None]:
 
 @contextlib.contextmanager
 def _binary_output(path: str | None) -> Iterator[IO[bytes] | None]:
-    """Opens `--output` for bytes. A file appears only once it is whole."""
+    """Yields a binary stream that writes to a path or URL, or None if `path` is None.
+
+    A regular file is replaced atomically when the `with` block ends.
+    """
     if path is None:
         yield None
         return

@@ -26,15 +26,15 @@ class Inputs:
     """Data that is ready to be scored.
 
     Attributes:
-        feeds: Together they give all rows, in order.
-        rows: What is known of each row. It has no ids if the examples have no names.
+        feeds: The batches to score. One feed after the other, they yield all examples in order.
+        rows: The id, time span and labels of each example. Its `ids` are empty if there are none.
     """
 
     feeds: Iterable[Feed]
     rows: RowInfo
 
     def rows_with_ids(self, count: int) -> RowInfo:
-        """Returns `rows`, with the numbers up to `count` as ids if it has none."""
+        """Returns `self.rows`. If that has no ids, it gets "0", "1" and so on, for `count` rows."""
         if self.rows.ids:
             return self.rows
         return dataclasses.replace(self.rows, ids=[str(row) for row in range(count)])
@@ -51,15 +51,15 @@ def from_python(predictor: Predictor, data: Any, settings: PredictSettings) -> I
 def from_files(
     predictor: Predictor, file_names: list[str], spec: DataSpec, settings: PredictSettings
 ) -> Inputs:
-    """Opens recordings and TFRecords, which may be mixed, as `spec` says."""
+    """Opens a mix of audio files and TFRecords, and reads them as the run's data `spec` says."""
     if settings.output and storage.absolute(settings.output) in map(storage.absolute, file_names):
         raise InputError(f"--output={settings.output} is one of the input files.")
     clip_sets: list[Clips] = []
-    for are_recordings, neighbours in itertools.groupby(file_names, formats.is_recording):
+    for are_recordings, consecutive_files in itertools.groupby(file_names, formats.is_recording):
         if are_recordings:
-            clip_sets.append(FileClips(list(neighbours), spec, skip=settings.skip_damaged))
+            clip_sets.append(FileClips(list(consecutive_files), spec, skip=settings.skip_damaged))
         else:
-            clip_sets.append(_open_records(list(neighbours), spec, settings))
+            clip_sets.append(_open_records(list(consecutive_files), spec, settings))
 
     ids = [name for clips in clip_sets for name in clips.ids()]
     rows = RowInfo(ids, labels_of=_label_reader(clip_sets) if settings.with_labels else None)
@@ -94,7 +94,7 @@ def _open_records(file_names: list[str], spec: DataSpec, settings: PredictSettin
 
 
 def _label_reader(clip_sets: Sequence[Clips]) -> Callable[[int], np.ndarray]:
-    """Returns a function from a clip's number to its true labels."""
+    """Returns a function from a clip's index to its true labels, with a value for each class."""
     labels = clip_sets[0].labels
     # There are several sets only if some of the files are recordings.
     if len(clip_sets) > 1 or not labels:
@@ -103,7 +103,11 @@ def _label_reader(clip_sets: Sequence[Clips]) -> Callable[[int], np.ndarray]:
 
 
 def _rows_of_windows(clip_rows: RowInfo, lengths: np.ndarray, spec: DataSpec) -> RowInfo:
-    """Turns a row for each clip into a row for each of its windows, with that window's span."""
+    """Returns the id, start, end and labels of each window, from the ids and labels of the clips.
+
+    `lengths` has each clip's length in samples or frames. Starts and ends are in seconds if the
+    rate is known.
+    """
     clips, starts = windows.cover(lengths, spec, every=True)
     # A window that is longer than its clip is padded, and the padding is no part of the span.
     ends = np.minimum(starts + spec.window, lengths[clips])

@@ -18,14 +18,14 @@ from tfloop.storage.text import escape_formula
 
 @dataclasses.dataclass(frozen=True)
 class RowInfo:
-    """What is known of each row of predictions, besides its scores.
+    """The ids, time spans and true labels that go with predictions. A row is a clip or a window.
 
     Attributes:
         ids: The name of each row's clip.
         spans: For windows, [rows, 2] of their starts and ends.
         span_names: The headings of those two columns.
-        labels_of: Gives the true labels of a row by its number, with NaN where one is unknown.
-        more_columns: Further columns of the CSV file, by their headings.
+        labels_of: A function from a row's index to its true labels, with NaN where one is unknown.
+        more_columns: Extra CSV columns, such as "fold", by their headings.
     """
 
     ids: list[str]
@@ -40,14 +40,14 @@ class Predictions:
 
     Attributes:
         ids: A record's id, a file's path, or else the row's number.
-        class_names: The columns of `scores`. There are none if the outputs are no matrix.
+        class_names: The columns of `scores`. It is empty unless the outputs are a matrix.
         spans: With `per_window`, each row's start and end: in seconds if the rate is known.
     """
 
     def __init__(
         self, rows: RowInfo, class_names: list[str], scores: Any, *, are_values: bool = False
     ) -> None:
-        """`scores` may lie on the disk. `are_values` tells that they are no probabilities."""
+        """`scores` may be a `DiskMatrix`. `are_values` is true for the values of a regression."""
         self.ids = rows.ids
         self.class_names = class_names
         self.spans = rows.spans
@@ -57,7 +57,10 @@ class Predictions:
 
     @functools.cached_property
     def scores(self) -> Any:
-        """The probabilities, as float64 [rows, classes]; for a task without classes, outputs."""
+        """The probabilities, or a regression's values, as float64 [rows, classes].
+
+        Outputs that are not a matrix keep their own structure, such as a dict of arrays.
+        """
         if not self.class_names:
             return self._scores
         return self._scores[:]
@@ -125,20 +128,27 @@ class Predictions:
         return cells
 
     def _label_cells(self, labels: np.ndarray) -> list[str]:
-        """Returns a cell for each true value, or one that lists the classes, with ? if unknown."""
+        """Returns the CSV cells for one row's true labels.
+
+        A regression has a cell for each value. Otherwise one cell lists the classes that are
+        present or unknown, as in "dog;cat?", where "?" means unknown.
+        """
         if self._are_values:
             return ["" if np.isnan(value) else str(np.float32(value)) for value in labels]
         listed = []
         for column in np.flatnonzero(np.isnan(labels) | (labels >= 0.5)):
-            mark = "?" if np.isnan(labels[column]) else ""
-            listed.append(self.class_names[column] + mark)
+            suffix = "?" if np.isnan(labels[column]) else ""
+            listed.append(self.class_names[column] + suffix)
         return [escape_formula(";".join(listed))]
 
 
 def _ranked_cells(
     scores: np.ndarray, names: list[str], top_k: int | None, thresholds: np.ndarray | None
 ) -> list[list[object]]:
-    """Returns the rank, name and score of each chosen class, or empty cells if none is chosen."""
+    """Returns `[rank, name, score]` for each of the `top_k` best classes that reach `thresholds`.
+
+    A limit that is None does not apply. If no class remains, it returns one line of empty cells.
+    """
     chosen = np.argsort(-scores, kind="stable")
     if thresholds is not None:
         chosen = chosen[scores[chosen] >= thresholds[chosen]]
@@ -149,7 +159,7 @@ def _ranked_cells(
 
 
 def from_scores(scores: Scores, more_columns: Mapping[str, Sequence[object]]) -> Predictions:
-    """Returns scores as predictions with their true labels, and with further CSV columns."""
+    """Converts labelled `Scores` to `Predictions`. `more_columns` are extra columns for the CSV."""
     labels = scores.labels[:]
     if scores.known is None:
         known = np.broadcast_to(True, labels.shape)

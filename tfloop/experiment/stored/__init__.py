@@ -1,1 +1,1 @@
-"""From a stored run's folder to a model that scores clips, for every format."""
+"""Reads a stored run, of any format version, and rebuilds its model and task."""

@@ -16,10 +16,10 @@ from tfloop.storage import stored_files
 
 @dataclasses.dataclass(frozen=True)
 class _Finished:
-    """What was so when the last command finished. The field names are stored.
+    """A run's state when `train` last finished. The field names are stored in command.json.
 
     Attributes:
-        data: The `data_version` of its files.
+        data: The hash of the data files' versions, from `data_version`.
         checkpoint: The name of the newest checkpoint.
         epochs: How many epochs were asked for.
         patience: The patience that was asked for.
@@ -38,7 +38,7 @@ class _Finished:
 
 
 def data_version(train_files: Sequence[str], valid_files: Sequence[str]) -> str:
-    """Returns a text that changes whenever one of the files does."""
+    """Returns a hash of the files' metadata, which changes whenever one of the files does."""
     versions = []
     for paths in (train_files, valid_files):
         versions.append([tuple(version) for version in storage.file_versions(paths)])
@@ -46,14 +46,14 @@ def data_version(train_files: Sequence[str], valid_files: Sequence[str]) -> str:
 
 
 def note_start(folder: RunFolder, model_source_hash: str | None) -> None:
-    """Notes that a command has begun, with a hash of the file that holds the user's model."""
+    """Writes command.json, with the run marked unfinished and a hash of the user's model file."""
     stored_files.write_json(folder.command, {"model_source": model_source_hash, "finished": None})
 
 
 def note_finish(
     folder: RunFolder, *, data: str, epochs: int, patience: int | None, trained_epochs: int
 ) -> None:
-    """Notes that the command has done all that it was asked. `data` is the `data_version`."""
+    """Marks the run as finished in command.json. `data` is the hash from `data_version`."""
     finished = _Finished(
         data=data,
         checkpoint=_newest_checkpoint(folder),
@@ -69,14 +69,15 @@ def note_finish(
 
 
 def model_source_hash(folder: RunFolder) -> str | None:
-    """Returns the hash that the file of the user's model had when the run was last trained."""
+    """Returns the hash of the user's model file at the last training, or None if it has none."""
     return _read(folder).get("model_source")
 
 
 def message_if_done(folder: RunFolder, settings: TrainSettings, data: str) -> str | None:
-    """Returns what to tell the user, if the last command finished all that `settings` ask for.
+    """Returns a message that the run is done, if command.json shows that `settings` need no work.
 
-    None leaves it to the loop to find out what remains. `data` is the files' `data_version`.
+    None means that work may remain, which the loop then finds out. `data` is the present hash of
+    the data files, from `data_version`.
     """
     stored = _read(folder).get("finished")
     if not stored:
@@ -101,7 +102,7 @@ def message_if_done(folder: RunFolder, settings: TrainSettings, data: str) -> st
 
 
 def _has_whole_weights(folder: RunFolder, settings: TrainSettings, finished: _Finished) -> bool:
-    """Tells whether every archive that the run finished with is there and undamaged."""
+    """Tells whether the newest checkpoint, and any best and frozen weights, exist undamaged."""
     has_best = finished.has_best
     if has_best is None:
         has_best = bool(settings.valid_files or settings.valid_fraction)

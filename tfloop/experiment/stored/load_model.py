@@ -20,7 +20,7 @@ from tfloop.loop.state import layer_state
 from tfloop.run_dir import resuming
 from tfloop.run_dir.folder import RunFolder, Weights
 
-# Any length will do for a free axis of blank inputs, if convolutions and pooling have room.
+# The size of a dummy input's axis of unknown size. It need only suffice for convolutions and pools.
 _FREE_LENGTH = 256
 
 
@@ -45,7 +45,7 @@ def load_model(
 
 
 def restore_weights(model: keras.Model, run: StoredRun, weights: Weights) -> None:
-    """Puts a run's weights into a model, having built it and checked that they fit."""
+    """Loads a run's weights into a model, building it if needed. A mismatch raises InputError."""
     keep_inputs_exact(model)
     if not model.weights:
         model(blank_inputs(run))
@@ -74,7 +74,7 @@ def rebuild(run: StoredRun, *, float32: bool = False) -> keras.Model:
 
 
 def rebuild_layer(run: StoredRun, name: str) -> keras.Layer:
-    """Builds one named layer of a run's model, in the present precision, with fresh weights."""
+    """Builds one named layer of a run's model, with fresh weights, in the global precision."""
     model_config = run.description.keras or {}
     for layer_config in model_config.get("config", {}).get("layers", ()):
         if layer_config["name"] == name:
@@ -85,7 +85,10 @@ def rebuild_layer(run: StoredRun, name: str) -> keras.Layer:
 
 
 def input_specs(run: StoredRun) -> Any:
-    """Returns the tensor specs of a batch of the training inputs, nested as those were."""
+    """Returns the `TensorSpec`s of the run's model inputs, in their nested structure.
+
+    The batch size is None.
+    """
 
     def parse(text: str) -> tf.TensorSpec:
         dtype, shape = json.loads(text)
@@ -122,10 +125,11 @@ def warn_if_edited(run: StoredRun, name: str, model: keras.Model) -> None:
 
 
 def _from_config(run: StoredRun, config: dict[str, Any] | None) -> keras.Layer:
+    """Builds a layer or model from a Keras config. Raises InputError on failure or for None."""
     try:
         if config is None:
             raise ValueError("it has none")
-        # The description is read only once, and Keras may change the config that it is given.
+        # The config is copied, since `run.description` caches it and Keras may modify it.
         return keras.saving.deserialize_keras_object(copy.deepcopy(config), safe_mode=True)
     except Exception as error:
         raise InputError(

@@ -33,8 +33,9 @@ class StoredPredictor(Predictor):
 
     Attributes:
         run: The run.
-        weights_header: The `step` of the weights; for the best, also why they are the best.
-        has_loss: False if the run's loss was code of the user's that is not at hand.
+        weights_header: Has the weights' `step`, and for the best weights also the monitored
+            metric's name (`monitor`) and `value`.
+        has_loss: False if the run had a custom loss, which is not stored and was not given again.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class StoredPredictor(Predictor):
         self._is_best = which == "best"
 
     def feed(self, use: str, data: Any, batch_size: int) -> Feed:
-        """Makes a feed as the base class does, with no more windows than a backbone can take."""
+        """Makes a feed of `data`, with the batch size capped at what a backbone can take."""
         backbone = backbone_of(self.model)
         if self.spec and backbone:
             most_windows = backbone.windows_at_once(self.spec.window) * self.group.replicas
@@ -74,7 +75,7 @@ class StoredPredictor(Predictor):
         return super().feed(use, data, batch_size)
 
     def thresholds(self) -> Thresholds | None:
-        """Returns the thresholds that were tuned for these weights. Only the best have any."""
+        """Returns the stored decision thresholds, or None. Only the best weights can have any."""
         if not self._is_best:
             return None
         return self.run.thresholds(self.weights_header["step"])
@@ -102,7 +103,11 @@ def _strategy_of(model: keras.Layer) -> tf.distribute.Strategy:
 
 
 def _build_model(run: StoredRun, given: ModelFunction | keras.Model | None) -> keras.Model:
-    """Builds a run's model: as the user gives it, by the code that the run names, or by Keras."""
+    """Returns a run's model, without loading the stored weights.
+
+    It comes from `given`, which is a model or a function that builds one. Otherwise it comes from
+    the user's code that the run's `--model` names, or else from the stored Keras config.
+    """
     settings = run.settings
     spec = run.data_spec
     if isinstance(given, keras.Layer):
@@ -139,7 +144,10 @@ def _call_users_code(
 
 
 def _rebuild_without_code(run: StoredRun, name: str, failure: InputError) -> keras.Model:
-    """Falls back on the stored config, after the code of `--model=name` has failed."""
+    """Rebuilds the model from its stored config, after the code of `--model=name` has failed.
+
+    If that fails too, it raises an InputError with the message of `failure`.
+    """
     was_importable = not user_code.came_from_python(name)
     try:
         model = load_model.rebuild(run, float32=True)

@@ -1,4 +1,4 @@
-"""Makes a run's task again from what was stored of it, in any format."""
+"""Rebuilds the task of a stored run, of any format version."""
 
 import copy
 import math
@@ -15,7 +15,7 @@ from tfloop.experiment.stored.stored_run import StoredRun
 
 
 class LoadedTask(NamedTuple):
-    """A run's task. `has_loss` is false if its loss was the user's code, which is not at hand."""
+    """A run's task. `has_loss` is false if the run had a custom loss that could not be restored."""
 
     task: tasks.Task
     has_loss: bool
@@ -26,11 +26,11 @@ def load_task(run: StoredRun, model: keras.Model, given: tasks.Task | None) -> L
 
     Args:
         run: The run.
-        model: Its model, whose outputs may have to tell the number of classes.
-        given: The user's own task object, which comes before what is stored.
+        model: Its model. If the number of classes is not stored, it is read from the outputs.
+        given: The user's own task object, which takes precedence over the stored one.
     """
     if given:
-        return LoadedTask(_as_trained(given, run), has_loss=True)
+        return LoadedTask(_with_stored_ignore_label(given, run), has_loss=True)
     classes = run.data_spec.classes if run.data_spec else None
     name = run.settings.task if run.settings else None
     if classes and user_code.is_code(name) and not user_code.came_from_python(name):
@@ -55,13 +55,13 @@ def load_task(run: StoredRun, model: keras.Model, given: tasks.Task | None) -> L
         class_name, config = _task_for_logged_metrics(run, model)
     if "loss" not in config and not run.settings:
         log.warning(f"{run.place} does not record its loss. The built-in one is assumed.")
-    # A loss that is text only names code of the user's.
+    # A custom loss is stored only as a string with its name, from which it cannot be rebuilt.
     has_loss = not isinstance(config.get("loss"), str)
     return LoadedTask(tasks.from_stored(class_name, config), has_loss)
 
 
-def _as_trained(task: tasks.Task, run: StoredRun) -> tasks.Task:
-    """Returns the task, or a copy that ignores NaN labels if the loop trained with such a copy."""
+def _with_stored_ignore_label(task: tasks.Task, run: StoredRun) -> tasks.Task:
+    """Returns the task, or a copy with `ignore_label` set to NaN if the run was trained so."""
     if task.ignore_label is None and run.description.task.get("ignore_label") == "nan":
         task = copy.copy(task)
         task.ignore_label = math.nan
@@ -76,9 +76,9 @@ def _task_for_labels(classes: Classes, config: dict[str, Any]) -> tuple[str, dic
 
 
 def _task_for_logged_metrics(run: StoredRun, model: keras.Model) -> tuple[str, dict[str, Any]]:
-    """Returns the class name and the config of the task that logs the metrics that a run logged.
+    """Infers a task's class name and config from the names of the metrics that the run logged.
 
-    Nothing else tells the task of a run of format 1 on the user's own data.
+    A run of format version 1 on the user's own data stores nothing else that identifies its task.
     """
     config = run.description.task
     logged = {name for record in run.records() for name in record}

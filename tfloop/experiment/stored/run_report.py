@@ -13,7 +13,8 @@ from tfloop.report import page
 from tfloop.run_dir import time_use
 from tfloop.storage import atomic
 
-# It follows the name of some data, where metrics at the tuned thresholds are optimistic.
+# This is appended to the description of the evaluated data if the thresholds were tuned on that
+# data, since the metrics at those thresholds are then optimistic.
 TUNED_HERE = ", on which the thresholds were tuned"
 
 
@@ -23,13 +24,13 @@ def render(
     evaluation: Evaluation | None = None,
     scored_on: str = "",
 ) -> str:
-    """Returns the page of a run.
+    """Returns the HTML of a run's report.
 
     Args:
         run: The run, whose history and settings are shown.
         weights_header: The header of the weights that were evaluated.
         evaluation: How well those did. Without it, the page has only the training.
-        scored_on: Says in words which data the evaluation is of.
+        scored_on: A description of the evaluated data, such as "the validation data".
     """
     is_best = weights_header is not None and "monitor" in weights_header
     return page.render(

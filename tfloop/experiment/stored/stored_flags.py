@@ -16,7 +16,7 @@ from tfloop.util.model_names import is_on_hub
 
 # The flags that all folds of a cross-validation share are in a file of this name.
 FOLDS_FLAGS = "folds.cfg"
-# These belong to one job, not to the run. A host is contacted only if this command names it.
+# These belong to one job, not to the run. An MLflow server is contacted only if this job names it.
 _NOT_INHERITED = ("cpu_replicas", "nccl", "profile_steps", "mlflow_uri", "verbose")
 _HEADER = "# Every setting of this run. Give another --model_dir to repeat it.\n"
 
@@ -37,7 +37,10 @@ def read_for_folds(parent: str) -> TrainSettings | None:
 
 
 def inherited(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the flags of the run that the `given` ones would continue. They serve as defaults."""
+    """Returns the stored flags of the run in `given["model_dir"]`, to be defaults when it resumes.
+
+    Flags that belong to one job, such as `verbose`, are left out. It is empty for a new run.
+    """
     if not given.get("model_dir"):
         return {}
     folder = RunFolder(given["model_dir"])
@@ -78,7 +81,7 @@ def for_display(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def with_absolute_paths(settings: TrainSettings) -> TrainSettings:
-    """Returns the settings with paths that hold in any working directory."""
+    """Returns the settings with every path made absolute, so they work in any working directory."""
     changes: dict[str, Any] = {
         "train_files": tuple(map(storage.absolute, settings.train_files)),
         "valid_files": tuple(map(storage.absolute, settings.valid_files)),
@@ -89,7 +92,7 @@ def with_absolute_paths(settings: TrainSettings) -> TrainSettings:
         changes["init_from"] = storage.absolute(settings.init_from)
     if settings.backbone and not is_on_hub(settings.backbone):
         changes["backbone"] = storage.absolute(settings.backbone)
-    # The flag is a list, so a path with commas in it has been cut at those.
+    # --class_names is parsed as a list, so a file's path has been split at any commas in it.
     class_file = ",".join(settings.class_names)
     if os.path.isfile(class_file):
         changes["class_names"] = (os.path.abspath(class_file),)

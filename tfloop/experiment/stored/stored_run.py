@@ -34,7 +34,7 @@ class Thresholds:
 
 
 class StoredRun:
-    """The typed description of a run. Its settings, model and data spec are each read once.
+    """Reads a run's folder into typed objects. Settings, description and data spec are cached.
 
     Attributes:
         folder: The run's files, its weights among them.
@@ -51,7 +51,7 @@ class StoredRun:
         return cls(folder)
 
     def refreshed(self) -> "StoredRun":
-        """Returns the run as it is by now, since training may have gone on."""
+        """Returns a new `StoredRun` that rereads the folder, since training may have gone on."""
         self.folder.refresh()
         return StoredRun(self.folder)
 
@@ -78,17 +78,17 @@ class StoredRun:
         return DataSpec.of_run(self.folder)
 
     def spec_for_files(self) -> "DataSpec":
-        """Returns how new files are to be read for this run's model."""
+        """Returns the run's data spec, for reading new files. Raises InputError if it has none."""
         if not self.data_spec:
             raise InputError(
                 f"{self.place} was not trained on TFRecords that tfloop read itself, so it cannot "
                 "read files. From Python, give tfloop.Run data like its training data."
             )
-        # A run of format 1 keeps its clips with NaN, but that need not hold for new files.
+        # A run of format version 1 did not skip clips with NaN. That need not hold for new files.
         return dataclasses.replace(self.data_spec, skips_nan=True)
 
     def class_names(self) -> list[str] | None:
-        """Returns the names of the classes, or their numbers; None if only the model can tell."""
+        """Returns the class names, or "0", "1" and so on. None if their count is not stored."""
         if self.folder.data_spec.exists():
             return stored_files.read_json(self.folder.data_spec)["classes"]["names"]
         num_classes = self.description.task.get("num_classes")
@@ -97,7 +97,7 @@ class StoredRun:
         return [str(number) for number in range(num_classes)]
 
     def settings_by_name(self) -> dict[str, Any]:
-        """Returns the run's flags or, if a `Trainer` made it, the options of that."""
+        """Returns the run's flags or, if a `Trainer` made the run, that trainer's options."""
         if self.settings:
             return stored_flags.to_store(self.settings)
         if self.description.options:

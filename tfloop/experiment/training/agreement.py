@@ -23,16 +23,19 @@ _MAY_DIFFER = (
 
 
 def require_same(group: ReplicaGroup, settings: TrainSettings, facts: dict[str, Any]) -> None:
-    """Raises on every worker if any has other flags or other `facts` than the chief."""
+    """Raises on every worker if any has other flags or other `facts` than the chief.
+
+    Every worker must call it. `facts` maps a name for the message, such as "the data", to a value.
+    """
     run_description.require_agreement(group, {**_flags_to_compare(settings), **facts})
 
 
 def _flags_to_compare(settings: TrainSettings) -> dict[str, Any]:
     """Returns the flags without paths, since the same files may lie elsewhere on another node."""
-    rules = options_of(settings)
+    options_by_name = options_of(settings)
     flags = {}
     for name, value in dataclasses.asdict(settings).items():
-        if not rules[name].path and name not in _MAY_DIFFER:
+        if not options_by_name[name].path and name not in _MAY_DIFFER:
             flags[f"--{name}"] = value
     flags["--model"] = os.path.basename(settings.model or "")
     flags["--task"] = os.path.basename(settings.task or "")

@@ -34,22 +34,25 @@ class Approach(abc.ABC):
 
     @property
     def model_input(self) -> ModelInput | None:
-        """What the model asks of the audio, or None if the model is made to fit the audio."""
+        """The sample rate and lengths that the backbone requires, or None if there is none."""
         return None
 
     def adapt_to_data(self, given: TrainSettings, data: TrainingData) -> TrainSettings:
-        """Adapts this approach to the data, and returns the settings with its own defaults."""
+        """Adapts to the data, and returns `given` with this approach's defaults for unset flags."""
         return given
 
     @abc.abstractmethod
     def new_classifier(
         self, settings: ResolvedSettings, spec: DataSpec, function: ModelFunction | None
     ) -> keras.Model:
-        """Builds the classifier. `function` is the user's, if it was given as an object."""
+        """Builds the part of the model that `--model` names: a backbone's head, or the whole model.
+
+        `function` is the user's model function, if it was given as an object.
+        """
 
     @abc.abstractmethod
     def stored_classifier(self, run: StoredRun) -> keras.Model:
-        """Builds the classifier from a run's stored config, with fresh weights."""
+        """Rebuilds a backbone's head or the whole model from a run's config, with fresh weights."""
 
     def whole_model(self, classifier: keras.Model, spec: DataSpec) -> keras.Model:
         """Returns the model from windows to outputs that ends in `classifier`."""
@@ -62,16 +65,16 @@ class Approach(abc.ABC):
         settings: ResolvedSettings,
         data: TrainingData,
     ) -> FitData:
-        """Makes the clips ready for `fit`. Every worker must call it."""
+        """Returns the training and validation data for `Trainer.fit`. Every worker must call it."""
         valid = ClipSource(data.valid) if data.valid else None
         return FitData(ClipSource(data.train, settings.data), valid)
 
     def parameter_groups(self, settings: ResolvedSettings) -> list[ParameterGroup]:
-        """Returns the layers that have a learning rate or a first step of their own."""
+        """Returns the groups of layers that have their own learning rate, or are thawed later."""
         return []
 
     def summary(self, settings: ResolvedSettings) -> dict[str, str]:
-        """Returns further lines for the summary that a job begins with, by their headings."""
+        """Returns extra lines, by heading, for the summary that is printed before training."""
         return {}
 
 

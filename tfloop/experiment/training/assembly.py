@@ -1,4 +1,4 @@
-"""Makes all that a `Trainer` needs from a request: the data, the model, the task and the plan."""
+"""Makes all that a `Trainer` needs from a `TrainingRequest`: the settings, data, model and task."""
 
 import contextlib
 import dataclasses
@@ -48,9 +48,9 @@ class Parts:
     Attributes:
         settings: The settings, with every decision made.
         strategy: The strategy that the model was made in.
-        model: The model, with its first weights.
+        model: The model, with its initial weights.
         task: The loss and the metrics.
-        parameter_groups: The layers with a rate or a first step of their own.
+        parameter_groups: The layers that have their own learning rate, or start to train later.
         clips: The clips, as they were read.
         fit_data: The same clips, as `fit` takes them.
     """
@@ -78,7 +78,7 @@ class Parts:
         model_dir: str | None,
         verbose: bool,
     ) -> Trainer:
-        """Makes the trainer for these parts."""
+        """Makes a `Trainer` for this model and task, in the strategy's scope."""
         with self.strategy.scope():
             return Trainer(
                 self.model,
@@ -92,8 +92,8 @@ class Parts:
             )
 
 
-class _FirstModel(NamedTuple):
-    """A job's model, and a few words on where its weights are from."""
+class _InitialModel(NamedTuple):
+    """A model before training. `origin` is text for the summary, such as ", from runs/a"."""
 
     model: keras.Model
     origin: str = ""
@@ -101,24 +101,25 @@ class _FirstModel(NamedTuple):
 
 @contextlib.contextmanager
 def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[Parts]:
-    """Gives the parts of a job, having printed a summary of them.
+    """Opens the data, builds the model and the task, prints a summary, and yields them as `Parts`.
 
-    While it is open, the run's seed and precision hold, and a stop signal waits for the loop.
+    Inside the `with` block the run's seed and precision are set, and stop signals are deferred
+    until the loop checks for them. Every worker must call it.
 
     Args:
         request: The job.
-        is_trial: Whether it is a short trial, which has no validation and no plan to show.
+        is_trial: Whether it is for `find_lr`, which does not validate and prints no "Plan" line.
     """
     approach = _choose_approach(request)
     window = None
     if request.earlier:
-        request, window = _like_earlier_run(request, request.earlier, approach)
+        request, window = _inherit_from_earlier_run(request, request.earlier, approach)
     data, users_task = _open_data(request, approach, window, is_trial)
     settings = defaults.resolve(approach.adapt_to_data(request.settings, data), data.train)
-    strategy = _strategy(settings.flags)
+    strategy = _make_strategy(settings.flags)
     group = ReplicaGroup(strategy)
 
-    # From here on the other workers count on this one, so it must not stop by itself.
+    # From here on the workers wait for each other in collectives, so none may stop alone.
     with signals.deferred(), _seed_and_precision(settings.flags):
         facts = {
             "the data": data.train.spec.to_json(),
@@ -126,7 +127,7 @@ def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[P
         }
         agreement.require_same(group, settings.flags, facts)
         with strategy.scope():
-            model, origin = _first_model(request, approach, settings, data.train)
+            model, origin = _build_initial_model(request, approach, settings, data.train)
         lines = {
             "Devices": summary.devices(group, settings.flags),
             **summary.data_lines(request, data),
@@ -149,19 +150,22 @@ def _choose_approach(request: TrainingRequest) -> Approach:
     settings = request.settings
     if not settings.backbone:
         return FromScratch()
-    strategy = _strategy(settings)
+    strategy = _make_strategy(settings)
     name = os.path.basename(settings.backbone)
     agreement.require_same(ReplicaGroup(strategy), settings, {"--backbone": name})
     with strategy.scope(), _seed_and_precision(settings):
         return OnBackbone(request)
 
 
-def _like_earlier_run(
+def _inherit_from_earlier_run(
     request: TrainingRequest, earlier: StoredRun, approach: Approach
 ) -> tuple[TrainingRequest, int]:
-    """Returns the request with the model and rate of the `--init_from` run, and its window."""
+    """Returns the request with the `--init_from` run's model and sample rate as defaults.
+
+    Also returns that run's window length, in samples or frames of the new data.
+    """
     settings = warm_start.with_model_and_rate(request.settings, earlier)
-    if approach.model_input:  # The audio is brought to the model's rate, so the window stays.
+    if approach.model_input:  # Audio is resampled for the backbone, so the length is unchanged.
         window = earlier.spec_for_files().window
     else:
         window = warm_start.window_at_new_rate(settings, earlier, request.train_files)
@@ -173,7 +177,8 @@ def _open_data(
 ) -> tuple[TrainingData, Task | None]:
     """Returns the job's clips, and the user's own task if there is one."""
     if user_code.is_code(request.settings.task):
-        _strategy(request.settings)  # That code may run an op, after which none can be made.
+        # The task's code may run a TensorFlow op, after which no strategy can be made.
+        _make_strategy(request.settings)
     clips, users_task = training_data.open_training_clips(request, window, approach.model_input)
     data = training_data.with_validation(request, clips)
     if is_trial:
@@ -183,19 +188,24 @@ def _open_data(
     return data, users_task
 
 
-def _first_model(
+def _build_initial_model(
     request: TrainingRequest,
     approach: Approach,
     settings: ResolvedSettings,
     train: Clips,
-) -> _FirstModel:
-    """Builds the model. The loop gives it the weights of a resumed run later."""
+) -> _InitialModel:
+    """Builds the model, with fresh weights or those of the `--init_from` run.
+
+    The loop restores the weights of a resumed run later.
+    """
     spec = train.spec
     assert spec.classes and train.labels
     is_built_in = settings.model in BUILT_IN_MODELS
     if request.resumed and is_built_in:
         # tfloop's model of that name may have changed since; the run's config has not.
-        return _FirstModel(approach.whole_model(approach.stored_classifier(request.resumed), spec))
+        return _InitialModel(
+            approach.whole_model(approach.stored_classifier(request.resumed), spec)
+        )
 
     classifier = approach.new_classifier(settings, spec, request.objects.model)
     if is_built_in:
@@ -205,15 +215,15 @@ def _first_model(
     if request.resumed:
         load_model.warn_if_edited(request.resumed, settings.model, model)
     if not request.earlier:
-        return _FirstModel(model)
+        return _InitialModel(model)
     origin = f", from {settings.flags.init_from}"
-    has_last_layer = warm_start.copy_weights(model, request.earlier, spec.classes.names)
-    if not has_last_layer:
+    copied_last_layer = warm_start.copy_weights(model, request.earlier, spec.classes.names)
+    if not copied_last_layer:
         origin += ", with a new last layer"
-    return _FirstModel(model, origin)
+    return _InitialModel(model, origin)
 
 
-def _strategy(settings: TrainSettings) -> tf.distribute.Strategy:
+def _make_strategy(settings: TrainSettings) -> tf.distribute.Strategy:
     """Returns the job's strategy. It may be called several times."""
     return make_strategy(
         cpu_replicas=settings.cpu_replicas,
@@ -224,7 +234,7 @@ def _strategy(settings: TrainSettings) -> tf.distribute.Strategy:
 
 @contextlib.contextmanager
 def _seed_and_precision(settings: TrainSettings) -> Iterator[None]:
-    """Sets the run's seed and precision, and afterwards puts back those of the process."""
+    """Sets the run's seed, precision policy and TF32 inside a `with` block, then restores them."""
     policy = settings.precision
     if policy in ("float16", "bfloat16"):
         policy = f"mixed_{policy}"

@@ -36,7 +36,10 @@ def make_task(settings: TrainSettings, train: Clips) -> tasks.Task:
 
 
 def _class_weights(flag: tuple[str, ...], kind: LabelKind, labels: Labels) -> list[float] | None:
-    """Returns the weights that `--class_weights` describes, in the form that the task takes."""
+    """Returns the weights that the items of `--class_weights` describe, or None if there are none.
+
+    There is one weight for each class. A binary task has two: for negatives and for positives.
+    """
     if not flag:
         return None
     if flag == ("balanced",):
@@ -54,7 +57,11 @@ def _class_weights(flag: tuple[str, ...], kind: LabelKind, labels: Labels) -> li
 
 
 def _balancing_weights(kind: LabelKind, labels: Labels) -> np.ndarray:
-    """Returns weights under which all classes count alike, or each as much as its negatives."""
+    """Returns a loss weight for each class that makes up for how rare the class is.
+
+    Exclusive classes then all have the same total weight. Otherwise each class's positives together
+    weigh as much as its negatives.
+    """
     clip_count, class_count = labels.shape
     positives = np.maximum(labels.per_class(), 1)
     if kind.exclusive:

@@ -23,7 +23,7 @@ _EFFECTIVE_WITH = {
 
 
 def check(settings: TrainSettings) -> None:
-    """Refuses flags that contradict each other, or that lack another flag."""
+    """Raises InputError for flags that contradict each other, or that need another flag."""
     _check_validation(settings)
     if user_code.is_code(settings.task):
         for flag in _FOR_BUILT_IN_TASKS:
@@ -46,7 +46,7 @@ def check(settings: TrainSettings) -> None:
 
 
 def warnings(request: TrainingRequest) -> Iterator[str]:
-    """Yields a warning for each thing in a request that is allowed, but seldom meant."""
+    """Yields a message for each choice of flags or files that is allowed but probably wrong."""
     settings = request.settings
     yield from _warnings_about_files(request)
     for flag, (other_flag, values) in _EFFECTIVE_WITH.items():

@@ -1,4 +1,4 @@
-"""`--folds`: a run for each fold, and the results that they add up to."""
+"""`--folds`: trains a run for each fold, and combines their results."""
 
 import dataclasses
 import json
@@ -27,7 +27,7 @@ SCORES_FILE = "held_out.csv"
 def run(given: TrainSettings, train: Callable[[TrainSettings], None], is_chief: bool) -> str:
     """Calls `train` for the fold that `--fold` names, or for all. Returns the last one's folder.
 
-    The chief then adds up the folds, if all of them are done.
+    If all folds are then done, the chief writes and prints their combined results.
     """
     count = given.folds
     assert count
@@ -39,33 +39,37 @@ def run(given: TrainSettings, train: Callable[[TrainSettings], None], is_chief: 
     elif storage.is_file(f"{parent}/flags.cfg"):
         raise InputError(f"{parent} holds a run without folds. Use another --model_dir.")
     else:
-        given = _shared_settings(given, parent, is_chief)
+        given = _share_settings(given, parent, is_chief)
 
     folds = [given.fold] if given.fold else range(1, count + 1)
     for fold in folds:
         say(f"Fold {fold} of {count}")
         train(dataclasses.replace(given, fold=fold, model_dir=f"{parent}/fold-{fold}"))
     if is_chief:
-        _add_up(parent, count)
+        _combine_results(parent, count)
     return f"{parent}/fold-{folds[-1]}"
 
 
 def with_prepared_validation(
     train_files: list[str], valid_files: list[str]
 ) -> tuple[list[str], list[str]]:
-    """Moves the validation files among the training files, if `prepare` wrote both together.
+    """Returns `(train_files, valid_files)`, with both merged into the first if they are one set.
 
-    Those clips were only set aside from the same set, so they belong in the folds.
+    They are one set if `prepare` wrote them to the same folder. It only set the validation clips
+    aside from the others, so they belong in the folds.
     """
     folders = {os.path.dirname(storage.absolute(path)) for path in train_files + valid_files}
     if len(folders) > 1 or not paths.prepared_config(folders):
         return train_files, valid_files
-    further_files = [path for path in valid_files if path not in train_files]
-    return train_files + further_files, []
+    extra_files = [path for path in valid_files if path not in train_files]
+    return train_files + extra_files, []
 
 
-def _shared_settings(given: TrainSettings, parent: str, is_chief: bool) -> TrainSettings:
-    """Holds all folds to one set of flags, in folds.cfg, whichever job trains them."""
+def _share_settings(given: TrainSettings, parent: str, is_chief: bool) -> TrainSettings:
+    """Returns the settings merged with the folds.cfg in `parent`, which the chief then rewrites.
+
+    So all folds have the same flags, whichever job trains them. Raises InputError on a conflict.
+    """
     settings = dataclasses.replace(stored_flags.with_absolute_paths(given), fold=None)
     stored = stored_flags.read_for_folds(parent)
     if stored:
@@ -76,18 +80,23 @@ def _shared_settings(given: TrainSettings, parent: str, is_chief: bool) -> Train
     return dataclasses.replace(settings, fold=given.fold)
 
 
-def _add_up(parent: str, count: int) -> None:
-    """Writes and prints the results of all folds. Of several jobs, the last to end does that."""
-    places = {fold: f"{parent}/fold-{fold}" for fold in range(1, count + 1)}
-    unfinished = [fold for fold in places if not storage.is_file(f"{places[fold]}/{METRICS_FILE}")]
+def _combine_results(parent: str, count: int) -> None:
+    """Writes folds.json and out_of_fold.csv, and prints a table, if all `count` folds are done.
+
+    If separate jobs train the folds, the last one to end therefore writes them.
+    """
+    fold_dirs = {fold: f"{parent}/fold-{fold}" for fold in range(1, count + 1)}
+    unfinished = [
+        fold for fold in fold_dirs if not storage.is_file(f"{fold_dirs[fold]}/{METRICS_FILE}")
+    ]
     if unfinished:
         say(f"folds.json waits for fold {listing(unfinished)}.")
         return
-    results = _statistics_over_folds(list(places.values()))
-    _write(f"{parent}/out_of_fold.csv", _joined_scores(list(places.values())))
+    results = _statistics_over_folds(list(fold_dirs.values()))
+    _write(f"{parent}/out_of_fold.csv", _joined_scores(list(fold_dirs.values())))
     _write(f"{parent}/folds.json", json.dumps(results, indent=1) + "\n")
 
-    rows = [["", "mean", "std", *(f"fold {fold}" for fold in places)]]
+    rows = [["", "mean", "std", *(f"fold {fold}" for fold in fold_dirs)]]
     for name, result in results.items():
         values = [result["mean"], result["std"], *result["values"]]
         rows.append([name, *(number(value, decimals=4) for value in values)])
@@ -96,9 +105,9 @@ def _add_up(parent: str, count: int) -> None:
     say(f"These are in {parent}/folds.json, and each clip's scores in out_of_fold.csv.")
 
 
-def _statistics_over_folds(places: list[str]) -> dict[str, dict[str, Any]]:
+def _statistics_over_folds(fold_dirs: list[str]) -> dict[str, dict[str, Any]]:
     """Returns each metric's `values` in the folds, and their `mean` and `std` where defined."""
-    by_fold = [json.loads(storage.read(f"{place}/{METRICS_FILE}"))["figures"] for place in places]
+    by_fold = [json.loads(storage.read(f"{path}/{METRICS_FILE}"))["figures"] for path in fold_dirs]
     names = dict.fromkeys(name for metrics in by_fold for name in metrics)
     results = {}
     for name in names:
@@ -109,11 +118,11 @@ def _statistics_over_folds(places: list[str]) -> dict[str, dict[str, Any]]:
     return results
 
 
-def _joined_scores(places: list[str]) -> str:
-    """Returns the folds' tables of scores as one, under the first one's header."""
-    tables = [storage.read(f"{place}/{SCORES_FILE}").decode() for place in places]
-    further_rows = [table.partition("\n")[2] for table in tables[1:]]
-    return "".join([tables[0], *further_rows])
+def _joined_scores(fold_dirs: list[str]) -> str:
+    """Returns the text of the folds' CSV files of scores, concatenated under one header."""
+    tables = [storage.read(f"{path}/{SCORES_FILE}").decode() for path in fold_dirs]
+    later_rows = [table.partition("\n")[2] for table in tables[1:]]
+    return "".join([tables[0], *later_rows])
 
 
 def _write(target: str, text: str) -> None:

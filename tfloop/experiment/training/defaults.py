@@ -15,12 +15,12 @@ from tfloop.experiment.training.optimizers import OptimizerSettings, ScheduleSet
 from tfloop.loop.config import TrainerConfig
 from tfloop.settings import options
 
-# A small set needs this many steps, whatever that is in epochs.
+# By default a run has at least this many steps and this many epochs.
 _LEAST_STEPS = 1200
 _LEAST_EPOCHS = 20
-# A window that is longer holds more than a word. The small CNNs then need more steps.
+# A longer window holds more than one spoken word. The small CNNs then need more steps.
 _WORD_SECONDS = 2
-_MORE_STEPS_FOR_LONG_WINDOWS = 3
+_STEPS_FACTOR_FOR_LONG_WINDOWS = 3
 _USUAL_RATE = 1e-3
 _RATE_BY_MODEL = {"small": 3e-3, "scene": 3e-3, "attention": 2e-3}
 # These optimizers take steps of another size than Adam's.
@@ -57,23 +57,23 @@ class ResolvedSettings:
 
 
 def resolve(given: TrainSettings, clips: Clips) -> ResolvedSettings:
-    """Decides all that `given` leaves open, for training on `clips`."""
+    """Returns the settings with a default, chosen to suit `clips`, for each flag left unset."""
     spec = clips.spec
-    model = given.model or _model(given, spec)
+    model = given.model or _default_model(given, spec)
     batch_size = given.batch_size or usual_batch_size(len(clips))
     steps = epoch_steps(given, len(clips), batch_size)
-    epochs = given.epochs or _epochs(model, spec, steps)
-    optimizer = _optimizer(given)
-    schedule = _schedule(given, model, epochs, steps)
+    epochs = given.epochs or _default_epochs(model, spec, steps)
+    optimizer = _optimizer_settings(given)
+    schedule = _schedule_settings(given, model, epochs, steps)
     decided = {
         "model": model,
         "batch_size": batch_size,
         "epochs": epochs,
         "learning_rate": schedule.peak,
         "weight_decay": optimizer.weight_decay,
-        "mixup": _mixup(model, clips),
-        "gain_db": _gain_db(model, spec),
-        "monitor": _monitor(given, spec),
+        "mixup": _default_mixup(model, clips),
+        "gain_db": _default_gain_db(model, spec),
+        "monitor": _default_monitor(given, spec),
         **spec.as_flags(),
     }
     if schedule.name == "cosine":
@@ -95,7 +95,7 @@ def resolve(given: TrainSettings, clips: Clips) -> ResolvedSettings:
 
 
 def usual_batch_size(clip_count: int) -> int:
-    """Returns the batch size for a training set of so many clips."""
+    """Returns the default batch size for a training set of `clip_count` clips."""
     if clip_count < 5_000:
         return 32
     if clip_count < 15_000:
@@ -104,19 +104,19 @@ def usual_batch_size(clip_count: int) -> int:
 
 
 def epoch_steps(given: TrainSettings, clip_count: int, batch_size: int) -> int:
-    """Returns the steps in an epoch: as many as were given, or those of one pass."""
+    """Returns `--steps_per_epoch` if it is given, or else the steps in one pass over the clips."""
     batches = math.ceil(clip_count / batch_size)
     return given.steps_per_epoch or math.ceil(batches / given.accum_steps)
 
 
-def _gain_db(model: str, spec: DataSpec) -> float:
-    """Returns how far the loudness of a model's training clips is varied."""
+def _default_gain_db(model: str, spec: DataSpec) -> float:
+    """Returns the default range, in dB, of the random gain that augments training clips."""
     if _is_augmented(model, spec) and spec.schema.kind == "waveform":
         return _GAIN_DB
     return 0.0
 
 
-def _mixup(model: str, clips: Clips) -> float:
+def _default_mixup(model: str, clips: Clips) -> float:
     """Returns mixup's alpha, which is greater where overfitting is likelier."""
     if not _is_augmented(model, clips.spec):
         return 0.0
@@ -126,15 +126,18 @@ def _mixup(model: str, clips: Clips) -> float:
 
 
 def _is_augmented(model: str, spec: DataSpec) -> bool:
-    """Tells whether augmentation is on by default. It might change a value that is measured."""
+    """Tells whether augmentation is on by default, as it is for built-in models of classes.
+
+    It is off for a regression, since it might change the quantity that the labels measure.
+    """
     assert spec.classes
     return model in BUILT_IN_MODELS and spec.classes.kind.has_classes
 
 
-def _model(given: TrainSettings, spec: DataSpec) -> str:
+def _default_model(given: TrainSettings, spec: DataSpec) -> str:
     if spec.schema.kind == "embeddings":
         return "attention"
-    # An earlier run that does not name its model is a Trainer's, which cannot have had `scene`.
+    # With --init_from, `model` is unset only if a Trainer made that run, which rules out `scene`.
     if _has_long_windows(spec) and not given.init_from:
         return "scene"
     return "small"
@@ -145,29 +148,31 @@ def _has_long_windows(spec: DataSpec) -> bool:
     return bool(rate and spec.window > _WORD_SECONDS * rate)
 
 
-def _epochs(model: str, spec: DataSpec, steps: int) -> int:
+def _default_epochs(model: str, spec: DataSpec, steps: int) -> int:
     least_steps = _LEAST_STEPS
     if model in ("small", "scene") and _has_long_windows(spec):
-        least_steps *= _MORE_STEPS_FOR_LONG_WINDOWS
+        least_steps *= _STEPS_FACTOR_FOR_LONG_WINDOWS
     return max(_LEAST_EPOCHS, math.ceil(least_steps / steps))
 
 
-def _monitor(given: TrainSettings, spec: DataSpec) -> str:
+def _default_monitor(given: TrainSettings, spec: DataSpec) -> str:
     assert spec.classes
     if user_code.is_code(given.task):  # Its loss is the only metric that it surely has.
         return "val_loss"
     return spec.classes.kind.monitor
 
 
-def _optimizer(given: TrainSettings) -> OptimizerSettings:
+def _optimizer_settings(given: TrainSettings) -> OptimizerSettings:
     weight_decay = given.weight_decay
     if weight_decay is None:
         weight_decay = _ADAMW_WEIGHT_DECAY if given.optimizer == "adamw" else 0.0
     return OptimizerSettings(given.optimizer, given.momentum, weight_decay)
 
 
-def _schedule(given: TrainSettings, model: str, epochs: int, steps: int) -> ScheduleSettings:
-    """Lays the schedule over a run of `epochs` epochs, each of `steps` steps."""
+def _schedule_settings(
+    given: TrainSettings, model: str, epochs: int, steps: int
+) -> ScheduleSettings:
+    """Returns the learning-rate schedule for a run of `epochs` epochs, each of `steps` steps."""
     rate_for_model = _RATE_BY_MODEL.get(model, _USUAL_RATE)
     peak = given.learning_rate or _RATE_BY_OPTIMIZER.get(given.optimizer, rate_for_model)
     floor = given.min_learning_rate

@@ -35,7 +35,7 @@ class RunFiles(Callback):
 
     Args:
         parts: What the job trains with.
-        data_version: Identifies the job's files, so that a later command knows them again.
+        data_version: A hash of the data files' versions, by which a later command detects changes.
     """
 
     def __init__(self, parts: Parts, data_version: str) -> None:
@@ -55,7 +55,7 @@ class RunFiles(Callback):
         progress = trainer.progress
         if trainer.status != "finished" or not progress.step:
             return
-        failure = self._failure(progress)
+        failure = self._failure_message(progress)
         if failure:
             trainer.status = "failed"
             raise RunError(failure)
@@ -66,7 +66,7 @@ class RunFiles(Callback):
         if fold and self._is_complete(progress):
             held_out = self._score_best(ClipSource(fold.held_out), progress)
         if trainer.is_chief:  # Before the report, which may take minutes and can be made again.
-            self._note_end(progress, held_out)
+            self._record_end_of_training(progress, held_out)
             say("Training has ended. Writing the report.")
         valid = self._score_best(self._parts.fit_data.valid, progress)
         if trainer.is_chief:
@@ -74,8 +74,8 @@ class RunFiles(Callback):
                 self._write_report(valid, progress.best)
             say(_last_line(progress.best, storage.display_name(self._folder.report)))
 
-    def _failure(self, progress: Progress) -> str | None:
-        """Says why a run that reached its end is of no use, if it is not."""
+    def _failure_message(self, progress: Progress) -> str | None:
+        """Returns why a run that reached its end is unusable, or None if it is usable."""
         if progress.history and progress.history[-1]["skipped_steps"] >= progress.step:
             return "Training diverged: no step had a finite loss and gradient."
         if progress.validated_step and not progress.best:
@@ -87,7 +87,10 @@ class RunFiles(Callback):
         return None
 
     def _is_complete(self, progress: Progress) -> bool:
-        """Tells whether the run is out of epochs or patience, and not stopped by a callback."""
+        """Tells whether the run trained all its epochs or used up its patience.
+
+        It is false if a callback stopped the run before that.
+        """
         if len(progress.history) >= self._settings.epochs:
             return True
         patience = self._settings.loop.patience
@@ -96,7 +99,11 @@ class RunFiles(Callback):
     def _score_best(
         self, data: ClipSource | Precomputed | None, progress: Progress
     ) -> ScoresAndLoss | None:
-        """Scores data with the best weights. None if there is no data, no best or no such score."""
+        """Scores `data` with the best weights. Every worker must call it.
+
+        Returns None if there is no data, there are no best weights, or the task has no
+        `label_kind`.
+        """
         parts = self._parts
         if data is None or not progress.best or not parts.task.label_kind:
             return None
@@ -106,8 +113,8 @@ class RunFiles(Callback):
         with predictor.with_weights(self._folder.weights("best").values):
             return predictor.score(feed)
 
-    def _note_end(self, progress: Progress, held_out: ScoresAndLoss | None) -> None:
-        """Drops the outdated report, and writes all that shows the run to be done."""
+    def _record_end_of_training(self, progress: Progress, held_out: ScoresAndLoss | None) -> None:
+        """Deletes the old report, writes any fold's results, and marks a complete run as done."""
         self._folder.remove(self._folder.report)
         if held_out:
             self._write_fold_results(held_out)
@@ -122,7 +129,7 @@ class RunFiles(Callback):
         self._folder.upload()
 
     def _write_fold_results(self, held_out: ScoresAndLoss) -> None:
-        """Writes the held-out clips' scores, and last their metrics, which mark the fold done."""
+        """Writes the held-out clips' scores, then the metrics file, which marks the fold done."""
         scores = held_out.scores
         metrics = {**evaluation.evaluate(scores, resamples=0).metrics, "loss": held_out.loss}
         fold_column = [self._settings.flags.fold] * len(scores.ids)
@@ -152,7 +159,10 @@ class RunFiles(Callback):
         self._folder.wait_for_uploads()
 
     def _tune_and_evaluate(self, run: StoredRun, scores: Scores, best_step: int) -> Evaluation:
-        """Evaluates the validation scores, having tuned and stored thresholds for any classes."""
+        """Evaluates the validation scores. Unless it is a regression, it first tunes thresholds.
+
+        The thresholds are stored with the run, for the weights of `best_step`.
+        """
         valid = self._parts.clips.valid
         assert valid and valid.spec.classes
         if not valid.spec.classes.kind.has_classes:

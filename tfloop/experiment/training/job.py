@@ -13,7 +13,7 @@ from tfloop.tracking.callback import Callback
 
 
 def run(request: TrainingRequest, data_version: str) -> None:
-    """Trains until the run is done or stopped. `data_version` identifies the request's files."""
+    """Trains until the run is done or stopped. `data_version` is a hash of the files' versions."""
     with assembly.assembled(request) as parts:
         settings = parts.settings
         flags = settings.flags

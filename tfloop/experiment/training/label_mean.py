@@ -1,4 +1,4 @@
-"""Starts a new built-in model near the labels' average, which it would be slow to reach."""
+"""Initializes a built-in model to predict the labels' mean, which training is slow to reach."""
 
 import keras
 import numpy as np
@@ -10,7 +10,8 @@ from tfloop.label_kinds import LabelKind
 def start_at_label_mean(model: keras.Model, kind: LabelKind, labels: Labels) -> keras.Model:
     """Returns the untrained model, set or extended so that it predicts the labels' mean.
 
-    A model of exclusive classes is left as it is.
+    A regression gets an extra rescaling layer. A binary or multilabel model has its last bias set
+    in place. A multiclass model is left as it is.
     """
     if not kind.has_classes:
         return _with_output_scale(model, labels)
@@ -20,7 +21,7 @@ def start_at_label_mean(model: keras.Model, kind: LabelKind, labels: Labels) -> 
 
 
 def _set_bias_to_log_odds(model: keras.Model, labels: Labels) -> None:
-    """Makes each class start at its share of the clips, and not at one half."""
+    """Sets the last bias so that each class's initial probability is its frequency, and not 0.5."""
     positives = labels.per_class()
     negatives = labels.known_per_class() - positives
     last_bias = model.trainable_weights[-1]
@@ -28,7 +29,10 @@ def _set_bias_to_log_odds(model: keras.Model, labels: Labels) -> None:
 
 
 def _with_output_scale(model: keras.Model, labels: Labels) -> keras.Model:
-    """Adds a fixed layer that gives standardized outputs the labels' mean and deviation."""
+    """Returns the model with a fixed last layer, which computes `outputs * std + mean`.
+
+    The standard deviation and the mean are those of the known labels, for each output.
+    """
     values = labels.dense(np.arange(labels.shape[0])).astype(float)
     never_known = np.isnan(values).all(axis=0)
     values[:, never_known] = 0

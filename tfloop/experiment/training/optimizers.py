@@ -28,8 +28,8 @@ class ScheduleSettings:
         floor: The lowest rate. For a cyclic schedule, it is where each cycle begins.
         total_steps: The length of the run.
         warmup_steps: The length of the rise of a cosine schedule.
-        decay_steps: The steps between the cuts of a step schedule.
-        decay_factor: What each of those cuts leaves of the rate.
+        decay_steps: The steps between two reductions of the rate, in a step schedule.
+        decay_factor: The factor by which each reduction multiplies the rate.
         cycle_steps: The period of a cyclic schedule.
     """
 

@@ -38,7 +38,7 @@ def train(given: TrainSettings, objects: Objects) -> str:
 
 
 def find_rate(given: FindLrSettings) -> float | None:
-    """Runs the range test, and returns the suggested learning rate. Only the chief gets one."""
+    """Runs the learning-rate range test, and returns the suggested rate on the chief, else None."""
     if len(given.rate_range) != 2 or given.rate_range[0] >= given.rate_range[1]:
         raise InputError("--rate_range takes LOW,HIGH.")
     with _as_worker(given):
@@ -54,9 +54,9 @@ def find_rate(given: FindLrSettings) -> float | None:
 
 @contextlib.contextmanager
 def _as_worker(settings: TrainSettings) -> Iterator[bool]:
-    """Tells whether this process is the chief. While it is open, only the chief prints or warns.
+    """Yields whether this process is the chief. Inside the block, only the chief prints or warns.
 
-    A stop signal takes effect at once, until the loop takes over.
+    A stop signal raises Interrupted at once there, until the training code starts to defer signals.
     """
     with signals.immediate(), contextlib.ExitStack() as stack:
         cluster = described_cluster()
@@ -102,13 +102,14 @@ def _train_one_run(given: TrainSettings, objects: Objects, is_chief: bool) -> No
 
 
 def _run_to_start_from(given: TrainSettings, folder: RunFolder | None) -> StoredRun | None:
-    """Opens the `--init_from` run, unless `folder` holds a run that is past needing it."""
+    """Opens the `--init_from` run. Returns None if there is none or `folder` has a checkpoint."""
     if not given.init_from or (folder and folder.checkpoints.paths()):
         return None
     return StoredRun.at(given.init_from, "--init_from")
 
 
 def _run_to_resume(folder: RunFolder) -> StoredRun | None:
+    """Returns the run in `folder`, or None if it has no checkpoint yet."""
     if not folder.checkpoints.paths():
         return None
     run = StoredRun(folder)
@@ -132,6 +133,7 @@ def _find_files(settings: TrainSettings) -> tuple[list[str], list[str]]:
 
 
 def _expand(patterns: tuple[str, ...], flag: str) -> list[str]:
+    """Returns the files that `patterns` match. Raises InputError for `prepare`'s whole folder."""
     config = paths.prepared_config(patterns)
     if config:
         folder = os.path.dirname(config)

@@ -18,27 +18,29 @@ from tfloop.storage import atomic
 from tfloop.tracking.callback import Callback, TrainerView
 from tfloop.util.console import say
 
-# The losses are read after so many steps.
+# The losses are read from the devices at this interval, in steps.
 _LOG_INTERVAL = 10
-# A smoothed loss is the mean over so many steps before and after its own.
+# A smoothed loss is the mean over its own step and this many on each side.
 _SMOOTHING = 5
 # The suggested rate is the first at which the loss has done this share of its whole fall.
 _SHARE_OF_FALL = 0.8
-# A skipped step keeps its rate, so the next is skipped too. But float16 skips a few to find its
-# loss scale.
+# The trial ends after this many non-finite steps. A skipped step does not advance the rate, so the
+# next is skipped too. The limit is above 1 since float16 skips a few steps to find its loss scale.
 _MOST_SKIPPED_STEPS = 15
 
 
 def run(
     request: TrainingRequest, rate_range: tuple[float, ...], steps: int, report: str
 ) -> float | None:
-    """Tries the rates, writes the plot, and returns the suggested rate. Only the chief gets one.
+    """Trains at growing learning rates, plots the loss, and returns the suggested rate.
+
+    Workers other than the chief get None. Raises RunError if the loss never fell.
 
     Args:
         request: The model and data to try.
         rate_range: The first and the last rate.
-        steps: The steps from the one to the other.
-        report: Where the plot goes.
+        steps: The number of steps over which the rate grows from the first to the last.
+        report: The path or URL of the HTML page with the plot.
     """
     low, high = rate_range
     growth = (high / low) ** (1 / (steps - 1))
@@ -59,9 +61,10 @@ def run(
 
 
 def suggestion(rates: np.ndarray, losses: np.ndarray) -> float | None:
-    """Returns the rate at which the loss has done most of its falling, or None if it never fell.
+    """Returns the first rate at which the smoothed loss has made most of its total decrease.
 
-    The rate of the lowest loss would be too near divergence.
+    Returns None if the loss never fell. The rate of the lowest loss would be too near
+    divergence.
     """
     if not len(losses):
         return None
@@ -77,7 +80,10 @@ def suggestion(rates: np.ndarray, losses: np.ndarray) -> float | None:
 def _losses_at_growing_rate(
     request: TrainingRequest, first_rate: float, growth: float, steps: int
 ) -> np.ndarray | None:
-    """Trains without leaving a run, and returns each step's loss. Only the chief gets them."""
+    """Trains with the rate multiplied by `growth` at each step, and returns the steps' losses.
+
+    No run's folder is written. Workers other than the chief get None.
+    """
     settings = dataclasses.replace(
         request.settings,
         log_interval=_LOG_INTERVAL,
@@ -103,7 +109,7 @@ def _losses_at_growing_rate(
 
 
 class _LossWatcher(Callback):
-    """Reads each step's loss at the log intervals, and ends the trial once the loss runs away."""
+    """Reads each step's loss at the log intervals, and stops training once the loss diverges."""
 
     def __init__(self, metric: LossByStep) -> None:
         self._metric = metric

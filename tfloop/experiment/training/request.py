@@ -14,7 +14,7 @@ class TrainingRequest:
     Attributes:
         settings: The flags, with absolute paths. What is None is still to be decided.
         train_files: The training files.
-        valid_files: The validation files. There are none if a part of the others is held out.
+        valid_files: The validation files. It is empty if validation uses a part of `train_files`.
         resumed: The run that is being continued, if any.
         earlier: The `--init_from` run, whose weights a new run starts from.
         objects: What the user gave as Python objects.

@@ -10,7 +10,7 @@ from tfloop.experiment.training.training_data import TrainingData
 
 
 def devices(group: ReplicaGroup, settings: TrainSettings) -> str:
-    """Says which replicas train, how they sum their gradients, and in which precision."""
+    """Returns text that describes the replicas, how they sum their gradients, and the precision."""
     kind = "GPU" if group.on_gpu else "CPU"
     noun = "replicas" if group.replicas > 1 else "replica"
     text = f"{group.replicas} {kind} {noun}"
@@ -27,7 +27,7 @@ def devices(group: ReplicaGroup, settings: TrainSettings) -> str:
 
 
 def data_lines(request: TrainingRequest, data: TrainingData) -> dict[str, str]:
-    """Returns the lines about the clips, by their headings."""
+    """Returns the summary's lines about the clips, by their headings, such as "Train"."""
     train = data.train
     valid = "none"
     if data.valid:
@@ -45,7 +45,7 @@ def data_lines(request: TrainingRequest, data: TrainingData) -> dict[str, str]:
 
 
 def plan(settings: ResolvedSettings) -> str:
-    """Says how long the run trains, with which optimizer and which augmentation."""
+    """Returns text on how long the run trains, with which optimizer and which augmentation."""
     parts = [
         f"{settings.epochs} epochs of {settings.epoch_steps} steps",
         f"batch {settings.batch_size}",
@@ -59,7 +59,7 @@ def plan(settings: ResolvedSettings) -> str:
 
 
 def changed_length(request: TrainingRequest, settings: ResolvedSettings) -> str:
-    """Says what a new `--epochs` does to a resumed run's schedule. It is empty if none is new."""
+    """Returns text on how a changed `--epochs` affects a resumed run's schedule, or else ""."""
     earlier = request.resumed.settings if request.resumed else None
     if not earlier or earlier.epochs == settings.epochs:
         return ""

@@ -22,7 +22,7 @@ class Fold:
     Attributes:
         held_out: The clips that it is scored on, and never sees in training.
         all_clips: The clips of all folds together.
-        summary: Says in words which fold it is, and how the folds were made.
+        summary: Text for the user on which fold it is, and how the folds were made.
     """
 
     held_out: RecordClips
@@ -44,12 +44,13 @@ def open_training_clips(
 ) -> tuple[RecordClips, Task | None]:
     """Opens the training files, and returns the clips with the user's own task, if there is one.
 
-    The two come together, since a task says how labels are read, and needs the number of classes.
+    Both are made here because each needs the other: the task decides how labels are read, and it is
+    built from the number of classes.
 
     Args:
         request: The job.
         window: The length of the model's input, if that is settled already.
-        model_input: What a pretrained model asks of the audio.
+        model_input: The sample rate and lengths that a backbone requires, or None without one.
     """
     settings = request.settings
     part = opening.Part()
@@ -80,7 +81,10 @@ def open_training_clips(
 
 
 def with_validation(request: TrainingRequest, clips: RecordClips) -> TrainingData:
-    """Adds the validation clips to the training `clips`, and takes a fold's own out of those."""
+    """Returns the training `clips` together with the validation clips, if the job has any.
+
+    With `--folds`, the fold's held-out and validation clips are removed from the training clips.
+    """
     settings = request.settings
     data = _split_for_fold(request, clips) if settings.folds else TrainingData(clips, valid=None)
     if data.valid or not (request.valid_files or settings.valid_fraction):
@@ -92,12 +96,12 @@ def with_validation(request: TrainingRequest, clips: RecordClips) -> TrainingDat
 
 
 def require_finite(valid: RecordClips) -> None:
-    """Refuses validation clips that hold NaN or infinity."""
-    places = valid.not_finite()
-    if places:
+    """Raises InputError if a validation clip holds NaN or infinity."""
+    bad_clips = valid.not_finite()
+    if bad_clips:
         raise InputError(
-            f"{len(places):,} validation clip(s) hold NaN or infinity, so no validation could "
-            f"pick the best weights. The first is {places[0]}. --skip_damaged leaves them out."
+            f"{len(bad_clips):,} validation clip(s) hold NaN or infinity, so no validation could "
+            f"pick the best weights. The first is {bad_clips[0]}. --skip_damaged leaves them out."
         )
 
 

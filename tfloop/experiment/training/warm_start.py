@@ -25,7 +25,7 @@ def with_model_and_rate(settings: TrainSettings, earlier: StoredRun) -> TrainSet
 
 
 def window_at_new_rate(settings: TrainSettings, earlier: StoredRun, files: list[str]) -> int:
-    """Returns the earlier run's window, in the samples or frames of the new training files."""
+    """Returns the earlier run's window length, in samples or frames of the new `files`."""
     spec = earlier.spec_for_files()
     old = spec.schema
     new = opening.infer_schema(files, settings, labelled=True)
@@ -40,9 +40,10 @@ def window_at_new_rate(settings: TrainSettings, earlier: StoredRun, files: list[
 
 
 def copy_weights(model: keras.Model, earlier: StoredRun, class_names: list[str]) -> bool:
-    """Gives a model the earlier run's best weights, and tells whether its last layer got them too.
+    """Copies the earlier run's best weights into `model`. Returns whether the last layer got them.
 
-    That layer keeps its fresh weights unless the classes are the same.
+    That layer keeps its fresh weights unless the class names are the same. Raises InputError if the
+    other weights do not fit.
     """
     weights = earlier.folder.weights("best")
     earlier_classes = earlier.spec_for_files().classes

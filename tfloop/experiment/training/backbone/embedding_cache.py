@@ -1,7 +1,7 @@
 """Computes a frozen backbone's embedding of every window once, and keeps it in the cache.
 
-A row in the cache is a window's embedding, followed by the magnitude of its loudest sample. By that
-peak, training passes over silent windows, as it does for audio.
+A row in the cache is a window's embedding, followed by the magnitude of its loudest sample.
+Training uses that peak to skip silent windows, as it does for audio.
 """
 
 import dataclasses
@@ -33,20 +33,20 @@ from tfloop.tasks import Task
 from tfloop.util.content_hashes import content_hash
 from tfloop.util.progress import progress_bar
 
-# A set is stored in parts, so that a job that is stopped loses one at most. A part has at least so
-# many windows, and since each part stays open, there are at most so many parts.
+# A set's embeddings are stored in several files (parts), so a stopped job loses one at most. These
+# are the minimum windows in a part and, since each file stays open, the maximum number of parts.
 _LEAST_WINDOWS = 4096
 _MOST_PARTS = 128
 
 
 def size_in_bytes(backbone: Backbone, clips: RecordClips) -> int:
-    """Returns how much room the embeddings of all windows of some clips take."""
+    """Returns the bytes that the cached embeddings of all windows of `clips` would take."""
     window_count = len(_clip_of_each_window(clips, every_window=True))
     return window_count * (backbone.width + 1) * np.dtype(np.float32).itemsize
 
 
 class _EmbeddingAndPeak(Task):
-    """Makes a backbone give the rows of the cache."""
+    """A task whose outputs are each window's embedding followed by its peak: [batch, width + 1]."""
 
     def forward(self, model: keras.Model, x: tf.Tensor, training: bool) -> tf.Tensor:
         peaks = tf.reduce_max(tf.abs(x), axis=1, keepdims=True)
@@ -54,9 +54,9 @@ class _EmbeddingAndPeak(Task):
 
 
 class EmbeddingCache:
-    """Embeds sets of clips, unless the cache has them.
+    """Computes a backbone's embeddings of clips, or loads them from the disk cache.
 
-    Every worker makes the same calls. They share the work, and each keeps all of the result.
+    Every worker must make the same calls. They share the work, and each keeps all of the result.
     """
 
     def __init__(self, group: ReplicaGroup, backbone: Backbone) -> None:
@@ -75,8 +75,8 @@ class EmbeddingCache:
 
         Args:
             clips: The clips.
-            purpose: For "training", every window of a clip is embedded. Otherwise those are that
-                validation would take.
+            purpose: A word for the progress bar. For "training", every window of a clip is
+                embedded. For any other, only the windows that validation uses are.
             superset: The clips of all folds. If `clips` are among them, all are embedded, so that
                 every fold finds its own in the cache.
         """
@@ -93,15 +93,19 @@ class EmbeddingCache:
             for start, stop in itertools.pairwise([*first_clips, len(embedded)]):
                 records = embedded.records[start:stop]
                 part = RecordClips(embedded.index, embedded.spec, records, labels=None)
-                parts.append(self._rows_of_part(part, every_window, advance))
+                parts.append(self._load_or_compute_part(part, every_window, advance))
         cache.trim()
-        places = np.searchsorted(embedded.records, clips.records)
-        return EmbeddedClips(clips, places, clip_of_window, parts)
+        indices = np.searchsorted(embedded.records, clips.records)
+        return EmbeddedClips(clips, indices, clip_of_window, parts)
 
-    def _rows_of_part(
+    def _load_or_compute_part(
         self, clips: RecordClips, every_window: bool, advance: Callable[[int], None]
     ) -> np.ndarray:
-        """Returns the rows of some clips as a memory map, having computed them if need be."""
+        """Returns the clips' embeddings and peaks, as a memory map of shape [windows, width + 1].
+
+        They are computed first unless every worker has them cached. `advance` moves the progress
+        bar by a number of windows.
+        """
         schema = dataclasses.asdict(clips.spec.schema)
         key = [self._backbone_key, clips.fingerprint(), schema, clips.spec.window, every_window]
         path = cache.entry([], key, ".npy")
@@ -120,7 +124,7 @@ class EmbeddingCache:
         shape: tuple[int, int],
         advance: Callable[[int], None],
     ) -> None:
-        """Runs the backbone over the clips, and writes their rows to `path` as they come."""
+        """Runs the backbone over the clips, and streams embeddings and peaks to the file `path`."""
         done = 0
         with atomic.replacing(path) as file:
             stored_files.begin_array(file, shape, np.float32)
@@ -149,13 +153,17 @@ class EmbeddingCache:
             raise InputError(f"The backbone fails on a batch of windows: {cause}") from error
 
     def _stop_if_signalled(self) -> None:
-        """Raises on all workers if any of them has had a stop signal."""
+        """Raises Interrupted on all workers if any had a stop signal. Every worker must call it."""
         signal = int(self._group.exchange.largest([signals.received()])[0])
         if signal:
             raise signals.interruption(signal, "while embedding. The same command goes on.")
 
 
 def _clip_of_each_window(clips: RecordClips, every_window: bool) -> np.ndarray:
+    """Returns the index of each window's clip.
+
+    With "center" pooling a clip has just one window, unless `every_window` is true.
+    """
     clip_numbers, _ = windows.cover(clips.lengths, clips.spec, every_window)
     return clip_numbers
 

@@ -8,13 +8,13 @@ from tfloop.experiment.settings import BUILT_IN_MODELS, TrainSettings
 from tfloop.experiment.stored import stored_flags
 from tfloop.experiment.stored.stored_run import StoredRun
 
-_SAY_WHICH_BACKBONE = ("backbone", "backbone_revision", "backbone_output", "backbone_sample_rate")
+_IDENTIFYING_FLAGS = ("backbone", "backbone_revision", "backbone_output", "backbone_sample_rate")
 
 
 def check(settings: TrainSettings) -> None:
-    """Refuses flags that need a backbone and have none, or that do not go with one."""
+    """Raises InputError for flags that need a missing `--backbone`, or that conflict with one."""
     if not settings.backbone:
-        for flag in (*_SAY_WHICH_BACKBONE, "freeze_epochs", "cache_embeddings"):
+        for flag in (*_IDENTIFYING_FLAGS, "freeze_epochs", "cache_embeddings"):
             if getattr(settings, flag) is not None:
                 raise InputError(f"--{flag} needs a --backbone.")
         if settings.model == "linear":
@@ -43,12 +43,15 @@ def warnings(settings: TrainSettings) -> Iterator[str]:
 
 
 def with_backbone_of(earlier: StoredRun | None, given: TrainSettings) -> TrainSettings:
-    """Returns the settings with the backbone of the `--init_from` run. Another one is refused."""
+    """Returns `given` with the backbone flags of `earlier`, the `--init_from` run (if any).
+
+    Raises InputError if `given` sets one of those flags to another value.
+    """
     if not earlier:
         return given
     absolute = stored_flags.with_absolute_paths(given)
     inherited = {}
-    for flag in _SAY_WHICH_BACKBONE:
+    for flag in _IDENTIFYING_FLAGS:
         value = getattr(earlier.settings, flag, None)
         if getattr(absolute, flag) not in (None, value):
             has = f"--{flag}={value}" if value else f"no --{flag}"

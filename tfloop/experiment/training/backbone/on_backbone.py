@@ -35,10 +35,10 @@ from tfloop.settings import options
 
 _LONGEST_WINDOW_SECONDS = 10
 _LEAST_BATCH_SIZE = 8
-# By default a thawed backbone trains for at least so many epochs and so many steps.
+# By default a thawed backbone trains for at least this many epochs and this many steps.
 _THAWED_EPOCHS = 5
 _THAWED_STEPS = 300
-# So many clips give the embeddings' mean and variance, with the cache and without it.
+# The embeddings' mean and variance are estimated from this many clips, with and without the cache.
 _SAMPLE_WITH_CACHE = 8192
 _SAMPLE_WITHOUT_CACHE = 512
 # If the median clip fills less than this share of a window, silence is taken for padding.
@@ -46,7 +46,7 @@ _WELL_FILLED = 0.9
 
 
 class OnBackbone(Approach):
-    """Trains a head on the embeddings of a backbone, which is frozen or thawed after a while.
+    """Trains a head on the embeddings of a backbone, which stays frozen or is thawed later.
 
     Making one loads the backbone, so it must be made in the strategy's scope.
     """
@@ -110,7 +110,11 @@ class OnBackbone(Approach):
         settings: ResolvedSettings,
         data: TrainingData,
     ) -> FitData:
-        """Sets a new head to the embeddings' scale, and embeds all clips if the cache is used."""
+        """Returns the data for `Trainer.fit`: cached embeddings if the cache is on, or else audio.
+
+        It also sets a new head's standardizing layer from a sample of the embeddings. Every worker
+        must call it.
+        """
         head = model.get_layer("head")
         if not settings.flags.cache_embeddings:
             if self._has_new_head:
@@ -164,7 +168,11 @@ class OnBackbone(Approach):
         self._backbone.sample_rate = sample_rate
 
     def _fit_backbone_to(self, train: RecordClips, given: TrainSettings) -> None:
-        """Gives the backbone the clips' rate if it has none, and tells it of padded windows."""
+        """Sets the backbone's sample rate if it has none, and whether it ignores silence.
+
+        It ignores silence if the median clip is well short of the window, so that silence is
+        padding.
+        """
         backbone = self._backbone
         if not backbone.sample_rate:
             backbone.sample_rate = train.spec.schema.sample_rate
@@ -172,12 +180,12 @@ class OnBackbone(Approach):
                 f"{given.backbone} does not state its rate, so it gets audio at "
                 f"{backbone.sample_rate} Hz. --backbone_sample_rate sets another."
             )
-        if not given.init_from:  # The head of an earlier run is used to the earlier choice.
+        if not given.init_from:  # An earlier run's head was trained with that run's setting.
             median_length = np.median(train.lengths)
             backbone.ignores_silence = bool(median_length < _WELL_FILLED * train.spec.window)
 
     def _uses_cache(self, given: TrainSettings, data: TrainingData) -> bool:
-        """Tells whether each window is embedded just once, which needs embeddings that stay."""
+        """Tells whether to cache embeddings. By default, if they never change and fit the cache."""
         if given.cache_embeddings is not None:
             return given.cache_embeddings
         if given.freeze_epochs is not None or given.gain_db:
@@ -194,7 +202,7 @@ class OnBackbone(Approach):
         return False
 
     def _batch_size(self, train: RecordClips, uses_cache: bool) -> int:
-        """Returns the usual batch size, or less if the backbone has to run on every batch."""
+        """Returns the default batch size, reduced if the backbone has to run on every batch."""
         usual = defaults.usual_batch_size(len(train))
         if uses_cache:
             return usual
@@ -211,7 +219,10 @@ class OnBackbone(Approach):
 
 
 def _load_backbone(request: TrainingRequest) -> Backbone:
-    """Loads the backbone. A run's own copy comes before the source, which may be out of reach."""
+    """Loads the backbone from the resumed or `--init_from` run, or else from `--backbone`.
+
+    A run's own copy is preferred, since the original source may be unreachable.
+    """
     settings = request.settings
     earlier = request.resumed or request.earlier
     if earlier:
@@ -229,7 +240,7 @@ def _backbone_of_run(run: StoredRun, which: str) -> Backbone:
     """Rebuilds a run's backbone, with the "best" or the "last" weights."""
     weights = run.folder.weights(which)
     backbone = load_model.rebuild_layer(run, "backbone")
-    if not backbone.trainable:  # That run kept it frozen, which this one need not.
+    if not backbone.trainable:  # That run kept it frozen, but this one may train it.
         backbone.thaw()
     # The backbone comes first in the model, and so do its weights.
     its_values = weights.values[: len(backbone.weights)]
@@ -244,6 +255,6 @@ def _standardize(head: keras.Model, embeddings: np.ndarray) -> None:
         raise InputError("The training clips hold NaN or infinity.")
     mean = finite.mean(axis=0, dtype=float)
     variance = finite.var(axis=0, dtype=float)
-    # A value that hardly varies in these clips must not be blown up in others.
+    # The floor keeps a dimension that hardly varies here from being amplified in other clips.
     floor = 0.01 * np.median(variance[variance > 0]) if variance.any() else 1
     head.get_layer("standardized").set_weights([mean, variance + floor])
