@@ -12,7 +12,7 @@ log = logging.getLogger("tfloop")
 
 
 class InputError(ValueError):
-    """Bad settings or bad data. The message names the cause and the mend. Commands exit 2."""
+    """Bad settings or bad data. The message names the cause and the fix. Commands exit 2."""
 
 
 class RunError(RuntimeError):
@@ -53,8 +53,8 @@ def one_line(error: BaseException) -> str:
 def in_users_code(error: BaseException) -> str:
     """Describes an error that arose in a user's code, as " at FILE, line N: Kind: message".
 
-    The place is the innermost one of the traceback that lies neither in tfloop nor in an installed
-    package. If there is none, the text begins at the colon.
+    The location is the traceback's innermost frame that is neither in tfloop nor in an installed
+    package. If there is none, the result is only ": Kind: message".
     """
     description = f": {type(error).__name__}: {one_line(error)}"
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
@@ -66,8 +66,8 @@ def in_users_code(error: BaseException) -> str:
 def _is_in_library(filename: str) -> bool:
     """Tells whether a source file belongs to tfloop, an installed package or Python's importer."""
     tfloop_folder = f"{Path(__file__).parent}/"
-    signs = ("site-packages", "dist-packages", "<frozen", tfloop_folder)
-    return any(sign in filename for sign in signs)
+    library_markers = ("site-packages", "dist-packages", "<frozen", tfloop_folder)
+    return any(marker in filename for marker in library_markers)
 
 
 def public_uri(uri: str) -> str:
@@ -87,9 +87,10 @@ def public_uri(uri: str) -> str:
 
 
 def without_passwords(text: str, uri: str = "") -> str:
-    """Returns `text` with each URI in it cut down by `public_uri`.
+    """Returns `text` with the user, password and query removed from each URI in it.
 
-    If a `uri` is given, each word of its secret parts is also replaced by *** wherever it stands.
+    If `uri` is given, each alphanumeric run in its user, password and query is also replaced by ***
+    elsewhere in `text`, unless it also occurs in the rest of `uri`.
     """
     text = re.sub(r"\w+://\S*", lambda match: public_uri(match[0]), text)
     all_words = set(re.findall(r"\w+", uri))

@@ -1,6 +1,6 @@
 """The kinds of labels that tfloop can read from files, and what follows from each.
 
-Code asks a kind what it needs to know, and does not compare names.
+Code should test a kind's attributes, such as `exclusive`, and not compare its name.
 """
 
 import dataclasses
@@ -8,16 +8,16 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class LabelKind:
-    """What a clip's labels mean.
+    """The properties of one kind of labels: binary, multiclass, multilabel or regression.
 
     Attributes:
         name: The value of `--task` and of `Task.label_kind`, which is also stored with a run.
         has_classes: Whether labels say which classes are present. Otherwise they are measured
             values, which have no thresholds, and which augmentation might change.
         exclusive: Whether each clip has exactly one class.
-        has_accuracy: Whether a clip's decision is simply right or wrong.
+        has_accuracy: Whether accuracy applies, since a clip's prediction is right or wrong.
         column: What one column of the labels is called in messages.
-        columns: The same in the plural.
+        columns: The plural of `column`, such as "classes".
         monitor: The metric that picks the best weights by default.
     """
 

@@ -18,8 +18,8 @@ def step_decay(learning_rate: float, every: int, factor: float = 0.1) -> Learnin
 
     Args:
         learning_rate: The rate at the start.
-        every: The number of steps between two cuts.
-        factor: The share of the rate that is left after a cut.
+        every: The number of steps between two reductions.
+        factor: What each reduction multiplies the rate by.
     """
     return ExponentialDecay(learning_rate, decay_steps=every, decay_rate=factor, staircase=True)
 
@@ -75,7 +75,7 @@ def cyclic(low: float, high: float, period: int) -> LearningRateSchedule:
 
 @keras.saving.register_keras_serializable(package="tfloop")
 class Cyclic(LearningRateSchedule):
-    """The triangular schedule that `cyclic` returns, with the same arguments."""
+    """A triangular schedule that goes from `low` to `high` and back every `period` steps."""
 
     def __init__(self, low: float, high: float, period: int) -> None:
         self.low = low
@@ -106,7 +106,7 @@ class AtLeast(LearningRateSchedule):
 def _rise_and_fall(
     *, start: float, peak: float, end_factor: float, rising_steps: int, total_steps: int
 ) -> CosineDecay:
-    """Returns a line from `start` to `peak`, followed by half a cosine to `peak * end_factor`."""
+    """Returns a linear warm-up from `start` to `peak`, then a cosine to `peak * end_factor`."""
     falling_steps = max(total_steps - rising_steps, 1)
     if not rising_steps:
         return CosineDecay(peak, falling_steps, alpha=end_factor)

@@ -1,4 +1,4 @@
-"""Writes a run's files on a thread, in the order in which they were asked for."""
+"""Writes a run's files on a background thread, in the order in which they were submitted."""
 
 import collections
 import os
@@ -12,10 +12,10 @@ _writers: weakref.WeakValueDictionary[str, "BackgroundWriter"] = weakref.WeakVal
 
 
 class BackgroundWriter:
-    """A queue of writes to one folder, which a thread works through while there are any.
+    """A queue of writes to one folder, which a background thread runs in order.
 
     The disk goes through the same states as if each write were done at once, only later. After a
-    write has failed, none of those behind it is done.
+    write has failed, all later ones are skipped.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -28,7 +28,7 @@ class BackgroundWriter:
         _writers[os.path.realpath(folder)] = self
 
     def submit(self, write: Callable[[], None]) -> int:
-        """Queues a write, and returns its number, which `wait` takes as `until`."""
+        """Queues a function that writes, and returns its sequence number for `wait(until=...)`."""
         with self._condition:
             is_idle = self._finished_count == self._submitted_count
             if is_idle:
@@ -38,13 +38,13 @@ class BackgroundWriter:
             return self._submitted_count
 
     def wait(self, seconds: float | None = None, until: int | None = None) -> bool:
-        """Waits for a write and all before it, and tells whether they are over.
+        """Waits for a write and all before it to finish. Returns False if the wait timed out.
 
-        A write that has failed is over too; `check` raises its error.
+        A failed write counts as finished; `check` raises its error.
 
         Args:
             seconds: The longest time to wait, or None for no limit.
-            until: The number of the write, by default that of the last one so far.
+            until: The number that `submit` returned for the write. None means the latest write.
         """
         with self._condition:
             number = self._submitted_count if until is None else until
@@ -70,7 +70,10 @@ class BackgroundWriter:
                 self._condition.notify_all()
 
     def _write_next(self) -> None:
-        """Does one write. Its arrays are freed on return, before anyone hears that it is over."""
+        """Runs the oldest queued write, unless one has failed or the queue was cancelled.
+
+        It is a method of its own so that the write's arrays are freed before any waiter is woken.
+        """
         with self._condition:
             write = self._queue.popleft()
         if self._failure or self._cancelled:
@@ -82,7 +85,7 @@ class BackgroundWriter:
 
 
 def wait_for_writes(folder: Path) -> None:
-    """Returns once all writes that this process has queued for `folder` are over."""
+    """Blocks until this process's background writes to `folder` have finished."""
     writer = _writers.get(os.path.realpath(folder))
     if writer is not None:
         writer.wait()

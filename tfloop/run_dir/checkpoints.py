@@ -1,4 +1,4 @@
-"""A run's checkpoints. Each is one archive, which is whole or absent."""
+"""A run's checkpoints. Each is one .npz archive, which is written atomically."""
 
 import dataclasses
 import re
@@ -21,7 +21,8 @@ class Checkpoint:
     Attributes:
         path: Its file.
         header: The state that is not arrays, such as the run's "progress".
-        arrays: The variables' values by name. Those in frozen.npz are not among them yet.
+        arrays: The variables' values by name. Those that are stored only once, in frozen.npz, are
+            missing until `FrozenArrays.fill` adds them.
     """
 
     path: Path
@@ -46,8 +47,8 @@ class Checkpoints:
     """The folder of a run's checkpoints.
 
     It holds `step-N.npz` files, of which the newest few stay, and `epoch-N.npz` files, which all
-    stay. If the run is in a bucket, `directory` lies in `mirror`, and its files are empty until
-    they are fetched.
+    stay. If the run is in a bucket, `directory` lies in its local copy `mirror`, and the files are
+    empty placeholders until `fetch` downloads them.
     """
 
     def __init__(self, directory: Path, mirror: Mirror | None = None) -> None:
@@ -69,7 +70,8 @@ class Checkpoints:
             header: The state that is not arrays.
             arrays: The variables' values by name.
             keep: How many `step-N.npz` files stay, this one included.
-            lasting_epoch: If given, the checkpoint is also written as that epoch's file.
+            lasting_epoch: If given, the checkpoint is also written as `epoch-N.npz` with this N,
+                which is never deleted.
         """
         if lasting_epoch is not None:
             stored_files.write_archive(
@@ -81,7 +83,7 @@ class Checkpoints:
     def _prune(self, step: int, keep: int) -> None:
         """Removes all `step-N.npz` files but the newest `keep` of those up to `step`."""
         step_files = self._numbered_files("step")
-        # Any later ones were passed over as damaged, and would crowd out the good ones.
+        # Any later ones were skipped as damaged on resuming, and would crowd out the good ones.
         later = [file.path for file in step_files if file.number > step]
         up_to_step = [file.path for file in step_files if file.number <= step]
         for path in later + up_to_step[keep:]:
@@ -90,9 +92,9 @@ class Checkpoints:
                 self._mirror.remove(path)
 
     def newest(self, *, warn: bool = True) -> Checkpoint | None:
-        """Returns the newest checkpoint that is whole, or None if there is no checkpoint.
+        """Reads the newest undamaged checkpoint, or returns None if there is no checkpoint.
 
-        With `warn`, each damaged one that is passed over is logged.
+        With `warn`, each damaged one that is skipped is logged.
 
         Raises:
             InputError: If there are checkpoints, and all are damaged.
@@ -114,7 +116,7 @@ class Checkpoints:
         )
 
     def at(self, step: int) -> Checkpoint | None:
-        """Returns a whole checkpoint that was written at `step`, or None if there is none."""
+        """Reads an undamaged checkpoint written at `step`, or returns None if there is none."""
         candidates = [file.path for file in self._numbered_files("step") if file.number == step]
         # Only its header tells at which step an epoch's file was written.
         candidates += [file.path for file in self._numbered_files("epoch")]
@@ -130,9 +132,9 @@ class Checkpoints:
         return None
 
     def paths(self) -> list[Path]:
-        """Returns the files of the steps and then those of the epochs, each kind newest first.
+        """Returns the `step-N.npz` paths and then the `epoch-N.npz` paths, each newest first.
 
-        Call `fetch` before reading one.
+        Call `fetch` before reading one, since for a run in a bucket it may be an empty placeholder.
         """
         numbered_files = self._numbered_files("step") + self._numbered_files("epoch")
         return [file.path for file in numbered_files]
@@ -147,14 +149,18 @@ class Checkpoints:
         return self._mirror.fetch(path)
 
     def fetch_newest(self) -> list[Path]:
-        """Fetches the newest checkpoint's file, whole or not. Returns a list of it, or of none."""
+        """Returns `[path]` for the newest checkpoint, downloaded if the run is in a bucket.
+
+        The file is not checked for damage. The list is empty if there is no checkpoint, or if the
+        newest has just been deleted from the bucket.
+        """
         paths = self.paths()
         if paths and self.fetch(paths[0]):
             return [paths[0]]
         return []
 
     def _numbered_files(self, kind: Literal["step", "epoch"]) -> list[_NumberedFile]:
-        """Returns the files of one kind, with the highest number first."""
+        """Returns the files named `{kind}-N.npz`, each with its N, highest first."""
         numbered_files = []
         for path in self.directory.glob("*"):
             match = re.fullmatch(rf"{kind}-(\d+)\.npz", path.name)

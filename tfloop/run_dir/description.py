@@ -11,7 +11,7 @@ from tfloop.storage import stored_files
 class ModelDescription:
     """The content of model.json: what a run's model, task and optimizer were when it began.
 
-    A field with a default may be missing in format 1.
+    The fields that have defaults may be missing from files in format 1, the oldest.
 
     Attributes:
         keras: Keras's config of the model, or None if Keras cannot describe it.
@@ -19,7 +19,7 @@ class ModelDescription:
         inputs: The structure of the model's inputs. Each leaf is the JSON text `[dtype, shape]`.
         task: The task's `stored_config`.
         task_class: The name of the built-in task that the run's task derives from.
-        own_forward: Whether the task had a `forward` method of its own.
+        own_forward: Whether the task overrode `Task.forward`.
         weights: The names of the model's weights, in order.
         options: The `Trainer`'s options and the batch size.
         first_rate: The learning rate at the start, unless a schedule sets it.
@@ -41,7 +41,7 @@ class ModelDescription:
 
     @classmethod
     def read(cls, path: Path) -> "ModelDescription":
-        """Reads the file, in any format."""
+        """Reads model.json, as this or any earlier version of tfloop wrote it."""
         stored = stored_files.read_json(path)
         known = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in stored.items() if name in known})
@@ -53,15 +53,15 @@ class ModelDescription:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunDescription:
-    """The run that a call of `fit` asks for. A new run stores it, and a stored one is held to it.
+    """The configuration of a call of `fit`. A new run stores it, and a resumed one must match.
 
     Attributes:
-        fixed: The options and arguments that may not change, by name. Each checkpoint stores them.
-        defaults: The values that count for those of them that an older checkpoint lacks.
+        fixed: The options and arguments that may not change on resuming. Checkpoints store them.
+        defaults: The values to assume for keys of `fixed` that an older checkpoint lacks.
         model: The content of model.json.
-        data: The content of data.json, if the data is clips.
+        data: The content of data.json, or None if the data is not clips.
         trainable_indices: The positions of the trainable weights among the model's weights.
-        shards: For `PerWorker` data, among how many workers it is divided.
+        shards: For `PerWorker` data, the number of workers that divide it; otherwise None.
     """
 
     fixed: dict[str, Any]

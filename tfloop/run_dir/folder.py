@@ -19,7 +19,7 @@ from tfloop.util.lock import locked
 
 T = TypeVar("T")
 
-# The group in an archive for what layers store besides their weights, such as a vocabulary.
+# The name prefix in an archive for what layers store besides their weights, such as a vocabulary.
 LAYER_STATE = "layer_state"
 
 
@@ -29,7 +29,7 @@ class Weights(NamedTuple):
     Attributes:
         header: Their `step`; for the best weights also the `monitor`, its `value` and the `epoch`.
         values: The arrays, in the order of `model.weights`.
-        layer_state: The arrays of the group `LAYER_STATE`, by their names in an archive.
+        layer_state: What layers store besides weights, such as a vocabulary, by name in an archive.
     """
 
     header: dict[str, Any]
@@ -42,12 +42,12 @@ class LostBest(InputError):
 
 
 def numbered(group: str, arrays: Sequence[T]) -> dict[str, T]:
-    """Returns a list's items by their names in an archive: "group/00000", "group/00001", ..."""
+    """Returns a list as a dict with the keys "{group}/00000", "{group}/00001", and so on."""
     return {f"{group}/{index:05}": array for index, array in enumerate(arrays)}
 
 
 def members(group: str, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    """Picks one group out of an archive's arrays, as the list that `numbered` was given."""
+    """Returns the arrays named "{group}/00000", "{group}/00001" and so on, as a list in order."""
     return [arrays[name] for name in sorted(arrays) if name.startswith(f"{group}/")]
 
 
@@ -65,12 +65,12 @@ class RunFolder:
         model: The description of the model, the task and the optimizer.
         data_spec: How records become examples, and the classes.
         report: The report's page.
-        command: The note that `train` writes last, by which it knows that the run is done.
+        command: The file in which `train` records that it has begun, and last that it has finished.
         identity: The run's identity in MLflow, so that a resumed job logs to the same run.
         time_use: Where the run's time went.
         best: The best weights.
         thresholds: The decision thresholds for the best weights.
-        frozen: The arrays that are stored once for all archives.
+        frozen: The untrained arrays, which are stored once and not in every checkpoint.
         checkpoints: The checkpoints.
     """
 
@@ -115,9 +115,9 @@ class RunFolder:
             self._mirror.refresh()
 
     def upload(self) -> None:
-        """Begins to send the files, as they are now, to the bucket, and returns at once.
+        """Queues the upload of the run's files, as they are now, to the bucket, without waiting.
 
-        It does nothing for a local run, or outside `claimed`.
+        It does nothing for a local run, or outside a `with claimed()` block.
         """
         if self._mirror:
             self._mirror.push()
@@ -125,7 +125,7 @@ class RunFolder:
     def wait_for_uploads(self, seconds: float | None = None) -> bool:
         """Waits up to `seconds` for the uploads, and tells whether all have arrived.
 
-        None waits without a limit. If an upload has failed for good, this raises its error.
+        None waits without a limit. If an upload has failed despite retries, this raises its error.
         """
         uploads = self._mirror.uploads if self._mirror else None
         if uploads is None:
@@ -133,26 +133,29 @@ class RunFolder:
         return uploads.wait(seconds)
 
     def publishing(self, path: Path) -> contextlib.AbstractContextManager[None]:
-        """Returns a context for writing `path` with or without a claim, as for the report.
+        """Returns a context manager in which to write `path`, so that it reaches the run's bucket.
 
-        If the run is in a bucket, the context sees to it that the file is uploaded.
+        The run's lock need not be held, so a report can be written at any time. For a local run the
+        context manager does nothing.
         """
         if self._mirror:
             return self._mirror.publishing(path)
         return contextlib.nullcontext()
 
     def remove(self, path: Path) -> None:
-        """Removes one of the run's files, if it exists. In a bucket, the next upload does that."""
+        """Deletes one of the run's files, if it exists. The next upload deletes it in a bucket."""
         path.unlink(missing_ok=True)
         if self._mirror:
             self._mirror.remove(path)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Makes this process the folder's one writer, and clears what a killed one has left.
+        """Holds the run's lock, and in a bucket its lease, for the length of a `with` block.
+
+        It creates the folder if need be, and deletes the half-written files of a killed job.
 
         Raises:
-            InputError: If another job has claimed the folder, or if it cannot be written.
+            InputError: If another job holds the lock or lease, or if it cannot be written.
         """
         with contextlib.ExitStack() as locks:
             try:
@@ -195,13 +198,16 @@ class RunFolder:
         self.remove(self.time_use)
 
     def require_run(self, flag: str) -> None:
-        """Raises InputError if the folder holds no weights. The message blames `flag`."""
+        """Raises InputError, naming `flag`, if there are no best weights and no checkpoints."""
         if not self.best.exists() and not self.checkpoints.paths():
             cause = "holds no checkpoint" if self.path.is_dir() else "is not a folder"
             raise InputError(f"{flag}: {self.place} {cause}. It must be the model_dir of a run.")
 
     def save_best(self, weights: Weights, frozen: Iterable[str] = ()) -> None:
-        """Writes or replaces the best weights. `frozen` is as for `without_frozen`."""
+        """Writes or replaces the file of the best weights.
+
+        `frozen` names the untrained arrays, which are left out if frozen.npz holds the same values.
+        """
         arrays = {**numbered("weights", weights.values), **weights.layer_state}
         archive = self.without_frozen(weights.header, arrays, frozen)
         stored_files.write_archive(self.best, archive.header, archive.arrays)
@@ -227,7 +233,7 @@ class RunFolder:
         return self._last_weights()
 
     def _last_weights(self) -> Weights:
-        """Returns the weights in the newest checkpoint as they were trained, not their averages."""
+        """Returns the newest checkpoint's trained weights, and not their moving averages."""
         checkpoint = self.checkpoints.newest()
         if checkpoint is None:
             raise InputError(f"{self.place} has no checkpoint.")
@@ -249,9 +255,11 @@ class RunFolder:
         return _weights_in(arrays, header)
 
     def _best_from_checkpoints(self, fault: str) -> Weights:
-        """Returns the weights from the checkpoint of the best step, or of the last if none is best.
+        """Recovers the best weights from the checkpoint that was written at their step.
 
-        `fault` tells the user why the file of the best weights does not serve.
+        If no validation has chosen any, it returns the newest checkpoint's weights. It raises
+        `LostBest` if the best step's checkpoint is gone. `fault` begins the messages, and says what
+        is wrong with the best weights' own file, such as "best/weights.npz is missing".
         """
         newest = self.checkpoints.newest()
         if newest is None:

@@ -16,7 +16,7 @@ from tfloop.storage import stored_files
 from tfloop.util.content_hashes import content_hash
 
 Arrays = Mapping[str, np.ndarray]
-# To save less than this is not worth making a checkpoint depend on a second file.
+# Saving fewer bytes than this is not worth making a checkpoint depend on a second file.
 _LEAST_BYTES = 256 << 10
 
 
@@ -25,7 +25,7 @@ class LostFrozen(InputError):
 
 
 class FrozenArrays:
-    """Takes the arrays that frozen.npz holds out of a run's archives, and puts them back.
+    """Stores unchanging arrays once, in frozen.npz, and not in each checkpoint of a run.
 
     An array is left out only if it has the content hash of the one that is stored. So a weight that
     changes after all, as by a callback, is saved like any other.
@@ -36,9 +36,10 @@ class FrozenArrays:
         self._stored_hashes: dict[str, str] = {}  # By the arrays' names. `keep` sets them.
 
     def keep(self, arrays: Arrays) -> None:
-        """Writes frozen.npz with these arrays, unless it is there and whole, or they are small.
+        """Loads the hashes in frozen.npz, or writes it with `arrays` if it is missing or damaged.
 
-        The run's one writer calls this before it saves. Until then, `without` leaves nothing out.
+        It is not written if the arrays are small. The chief calls this before it saves anything;
+        until then, `without` leaves no array out.
         """
         self._stored_hashes = {}
         try:
@@ -70,13 +71,13 @@ class FrozenArrays:
         return stored_files.Archive(new_header, remaining)
 
     def fill(self, header: dict[str, Any], arrays: dict[str, np.ndarray], spare: Arrays) -> None:
-        """Undoes `without` in place: adds the arrays that an archive has left out.
+        """Adds to `arrays`, in place, those that were left out because frozen.npz holds them.
 
         Args:
-            header: The archive's header, which loses its entry "frozen".
+            header: The archive's header, whose entry "frozen" lists them, and is removed.
             arrays: The archive's arrays, to which the others are added.
-            spare: Arrays that are at hand. One with the right name and content hash serves in place
-                of the stored one, so that a run can go on after frozen.npz was lost.
+            spare: Arrays already in memory. One with the right name and content hash replaces
+                the stored one, so that a run can resume after frozen.npz was lost.
 
         Raises:
             LostFrozen: If an array is neither among the spare ones nor in frozen.npz.
@@ -90,18 +91,18 @@ class FrozenArrays:
             arrays.update(self._read(lacking))
 
     def _read(self, hashes: Mapping[str, str]) -> dict[str, np.ndarray]:
-        """Returns the stored arrays that have these names and content hashes, or raises."""
+        """Returns frozen.npz's arrays with these names and hashes, or raises `LostFrozen`."""
         try:
             stored = stored_files.read_archive(self.path)
         except stored_files.Damaged:
             fault = "is damaged" if self.path.exists() else "is missing"
-            raise self._lost(fault) from None
+            raise self._lost_error(fault) from None
         stored_hashes = stored.header["checksums"]
         if any(stored_hashes.get(name) != hashes[name] for name in hashes):
-            raise self._lost("is not this run's")
+            raise self._lost_error("is not this run's")
         return {name: stored.arrays[name] for name in hashes}
 
-    def _lost(self, fault: str) -> LostFrozen:
+    def _lost_error(self, fault: str) -> LostFrozen:
         return LostFrozen(
             f"{storage.display_name(self.path)} {fault}, and the run's frozen weights were in it. "
             "Continuing the run from the same pretrained weights writes it again."

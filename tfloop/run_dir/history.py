@@ -21,7 +21,7 @@ TIMINGS = (
 
 
 def read(path: Path) -> list[dict[str, Any]]:
-    """Returns the rows of the file, less any that a crash has torn. A missing file has none."""
+    """Returns the rows of metrics.jsonl, skipping half-written lines, or [] if it is missing."""
     if not path.exists():
         return []
     rows = []
@@ -32,7 +32,7 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 
 class Writer:
-    """Appends rows to the file."""
+    """Appends rows to metrics.jsonl, one JSON object on each line."""
 
     def __init__(self, path: Path, rows: int, step: int) -> None:
         """Opens the file, and drops the rows that came after the checkpoint being resumed.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 
 class Position(NamedTuple):
-    """A place in the training data, from which a feed can go on.
+    """A position in the training data, counted in batches, from which reading can resume.
 
     Attributes:
         epoch: The epoch's number, from 1.
@@ -26,7 +26,7 @@ class Progress:
 
     Attributes:
         step: The steps taken since the run began.
-        epoch: The number of the epoch under way, or between two epochs of the next. The first is 1.
+        epoch: The number of the current epoch, from 1. Between two epochs, it is the next one's.
         epoch_steps: The steps taken in that epoch.
         epoch_batches: The batches taken in that epoch.
         batches: The batches taken since the run began.
@@ -35,9 +35,11 @@ class Progress:
         validated_step: The step of the last validation, or 0 before the first.
         validation: The metrics of the last validation.
         best: The `step`, `epoch`, `monitor` and `value` of the best weights, if there are any yet.
-        stale: The number of validations since `mark` was set, which early stopping goes by.
-        mark: The last monitored value that beat the mark before it by `min_delta`.
-        logged_sums: The running sums of the loss at the last log.
+        stale: The number of validations in a row that have not beaten `mark` by `min_delta`.
+            Early stopping compares it with `patience`.
+        mark: The monitored metric at its last improvement by `min_delta`, or None before any.
+        logged_sums: The epoch's running totals for the mean loss, as they were at the last log.
+            They are subtracted to give the loss since then.
         history: The metrics of each epoch that has ended.
     """
 
@@ -58,7 +60,7 @@ class Progress:
 
     @property
     def position(self) -> Position:
-        """The place in the training data at which the next batch lies."""
+        """The position of the next batch in the training data."""
         return Position(self.epoch, in_epoch=self.epoch_batches, in_run=self.batches)
 
     @property

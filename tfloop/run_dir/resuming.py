@@ -18,21 +18,23 @@ from tfloop.util.content_hashes import same_data
 # A dataclass of options, one of which is `model_dir`.
 Settings = TypeVar("Settings", bound=Any)
 
-# Options that are not `free` are refused by the command. From Python, these get a warning.
+# `train` refuses a change of these options on resuming, but `Trainer.fit` only warns of it.
 ONLY_WARNED_OF = ("clip_norm", "ema_decay")
 # The fixed settings that are fingerprints of data, and what messages call them.
 _DATA_SETTINGS = {
     "train_data": "the training data (train_files)",
     "valid_data": "the validation data (valid_files)",
 }
-# What messages call the thing that decides the shapes of a kind of array, if not by the kind.
+# For a group of a checkpoint's arrays, what a message blames if their shapes have changed.
+# For any other group, it uses the group's name.
 _OWNER_OF_KIND = {
     "weights": "model",
     "layers": "model",
     "averages": "ema_decay",
     "groups": "optimizer",
 }
-# Keys that may differ between two builds of one model: by counter, file, first batch or precision.
+# Keys of a Keras config that are not compared. They may differ between two builds of one model,
+# through Keras's name counters, the source file, the first batch's shape or the precision.
 _INCIDENTAL_KEYS = {
     "batch_shape",
     "build_config",
@@ -76,9 +78,10 @@ class Difference(NamedTuple):
 
 
 def continued_flags(given: Settings, stored: object) -> Settings:
-    """Returns the settings with which a stored run goes on.
+    """Returns the settings for resuming a run: `given`, completed from its `stored` ones.
 
-    What `given` leaves to tfloop stays as it was resolved in `stored`.
+    A setting that is None or () in `given` takes its stored value, if it is `epochs` or one that
+    may not change on resuming.
 
     Raises:
         InputError: If `given` changes a setting that may not change.
@@ -108,10 +111,10 @@ def _is_unset(value: object) -> bool:
 
 
 def _is_same_file(now: Any, was: Any) -> bool:
-    """Tells whether a path option still names its stored file, though it is written otherwise.
+    """Tells whether a path option's value `now` names the same file as its stored value `was`.
 
-    A single path must lead to the same place, even if nothing is there any more. A list that is one
-    file of class names only has to end in the same name, so that file may move.
+    A string must have the same absolute path, even if the file is gone. A tuple of one item, which
+    is a file of class names, only needs the same base name, so that file may move.
     """
     if isinstance(now, str):
         return os.path.abspath(now) == was
@@ -134,15 +137,15 @@ def _as_flag_value(value: object) -> str:
 def require_same(
     folder: RunFolder, checkpoint: Checkpoint, now: RunDescription, weights: Sequence[_Weight]
 ) -> None:
-    """Refuses to resume a stored run unless it is the one that `now` describes.
+    """Raises InputError if the settings, data, model or task differ from the stored run's.
 
     Args:
         folder: The stored run.
-        checkpoint: The checkpoint that it would go on from.
-        now: The run that is asked for.
+        checkpoint: The checkpoint that it would resume from.
+        now: The configuration of the present call of `fit`.
         weights: The weights of the model that is to be trained.
     """
-    change = next(_changes(folder, checkpoint, now, weights), None)
+    change = next(_forbidden_changes(folder, checkpoint, now, weights), None)
     if change:
         raise InputError(
             f"The run in {folder.place} cannot go on: {change}. Change it back, or use another "
@@ -151,7 +154,10 @@ def require_same(
 
 
 def doubts(folder: RunFolder, now: ModelDescription) -> Iterator[str]:
-    """Yields a warning for each change with which a run goes on, perhaps not as was meant."""
+    """Yields a warning for each change that does not prevent resuming, but may be a mistake.
+
+    It compares the initial learning rate, the optimizer's settings and the training arrays.
+    """
     if not folder.model.exists():
         return
     stored = ModelDescription.read(folder.model)
@@ -161,7 +167,7 @@ def doubts(folder: RunFolder, now: ModelDescription) -> Iterator[str]:
             f"The learning rate {now.first_rate:g} is ignored: {folder.place} began at "
             f"{stored.first_rate:g}, and goes on with its own. A callback can assign another."
         )
-    # With flags, the command has held them against the run's, and says what more epochs do.
+    # If the run has flags.cfg, `train` has compared the flags, and explains a change of epochs.
     change = next(differences(stored.update, now.update), None)
     if change and not folder.flags.exists():
         yield (
@@ -172,10 +178,13 @@ def doubts(folder: RunFolder, now: ModelDescription) -> Iterator[str]:
         yield f"The training arrays are not those that {folder.place} began with."
 
 
-def _changes(
+def _forbidden_changes(
     folder: RunFolder, checkpoint: Checkpoint, now: RunDescription, weights: Sequence[_Weight]
 ) -> Iterator[str]:
-    """Yields each change with which the run cannot go on, as part of a sentence."""
+    """Yields each change that prevents resuming, such as "seed was 0 and is now 1".
+
+    If the weights' shapes have changed, it raises InputError instead.
+    """
     yield from _changed_settings(checkpoint.header["fixed"], now)
     if folder.model.exists():
         yield from _changed_model(ModelDescription.read(folder.model), now.model)
@@ -195,23 +204,23 @@ def _changes(
 
 
 def _changed_settings(stored: Mapping[str, Any], now: RunDescription) -> Iterator[str]:
-    """Yields the fixed settings that differ from those that a checkpoint stores."""
+    """Yields "NAME was X and is now Y" for each setting that must not change but has."""
     for name, was in {**now.defaults, **stored}.items():
         value = now.fixed.get(name, was)
         if value == was:
             continue
-        # None is no conflict: nothing is known of a user's own data set, and validation may begin
-        # or end.
+        # None is no conflict: a user's own data set has no fingerprint, and validation data may be
+        # added or removed.
         if name in _DATA_SETTINGS and (was is None or value is None or same_data(was, value)):
             continue
         yield f"{_DATA_SETTINGS.get(name, name)} was {was} and is now {value}"
 
 
 def _changed_model(stored: ModelDescription, now: ModelDescription) -> Iterator[str]:
-    """Yields the changes in the model's config, in the order of its weights, and in the task."""
+    """Yields a phrase for each change in the model's config, its weights' order or the task."""
     change = next(differences(stored.keras, now.keras), None)
     if change and stored.keras_version != now.keras_version:
-        # Another Keras may spell the same model otherwise, and that must not cost the run.
+        # Another Keras version may serialize the same model differently, so this only warns.
         log.warning(f"Under Keras {now.keras_version}, the model's {change}.")
     elif change:
         yield f"the model's {change}"
@@ -224,10 +233,11 @@ def _changed_model(stored: ModelDescription, now: ModelDescription) -> Iterator[
 
 
 def reordered(stored: list[str], names: list[str]) -> Iterator[str]:
-    """Yields each place in which a model has the stored weights' names in another order.
+    """Yields a phrase for each position where `names` differs, if it is `stored` reordered.
 
-    Weights go by position, since Keras numbers unnamed layers anew. So names that differ prove
-    nothing, and only the same names in another order do.
+    Both are lists of weights' names. Weights are restored by position, since Keras numbers unnamed
+    layers anew in each build. So different names are no error, but the same names in another order
+    are.
     """
     if sorted(stored) != sorted(names):
         return
@@ -239,7 +249,10 @@ def reordered(stored: list[str], names: list[str]) -> Iterator[str]:
 def require_shapes(
     kind: str, stored: Sequence[tuple[int, ...]], variables: Sequence[_Weight]
 ) -> None:
-    """Refuses stored arrays of some kind, such as "weights", unless they fit `variables`."""
+    """Raises InputError unless the `stored` shapes equal those of `variables`, in order.
+
+    `kind` names the group of a checkpoint's arrays, such as "weights", for the message.
+    """
     shapes = [tuple(variable.shape) for variable in variables]
     if list(stored) == shapes:
         return
@@ -259,16 +272,17 @@ def require_shapes(
 
 
 def differences(was: Any, now: Any) -> Iterator[str]:
-    """Yields in words each setting that two configs both have, but with other values."""
+    """Yields "KEY was X and is now Y" for each key whose value differs between two configs."""
     for difference in find_differences(was, now):
         yield f"{difference.key} was {brief(difference.was)} and is now {brief(difference.now)}"
 
 
 def find_differences(was: Any, now: Any, key: str = "") -> Iterator[Difference]:
-    """Walks two configs side by side, and yields the innermost values in which they differ.
+    """Compares two nested JSON configs, and yields the innermost values that differ.
 
-    Keys that only one has are passed over, and so are those that do not change what a model does.
-    `key` is the name of the two values themselves. Without one, only what they hold is compared.
+    It skips keys that only one has, and those that do not change what a model does, such as "name".
+    `key` is the dict key under which `was` and `now` were found, and names the difference. If it is
+    empty, only differences inside dicts are yielded.
     """
     if isinstance(was, Mapping) and isinstance(now, Mapping):
         for name in was:
@@ -283,7 +297,10 @@ def find_differences(was: Any, now: Any, key: str = "") -> Iterator[Difference]:
 
 
 def brief(value: Any) -> str:
-    """Returns a config's value for a message: a long list by its length, an object by its class."""
+    """Returns a config value's `repr` for a message, shortened if it is a list or an object.
+
+    A long list becomes "a list of N", and a serialized Keras object becomes its class's name.
+    """
     if isinstance(value, list | tuple) and len(repr(value)) > _LONGEST_SHOWN_LIST:
         return f"a list of {len(value)}"
     if isinstance(value, dict) and "class_name" in value:

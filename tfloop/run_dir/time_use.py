@@ -6,7 +6,7 @@ from pathlib import Path
 from tfloop.errors import InputError
 from tfloop.storage import stored_files
 
-# The name of each activity in the file, and in words.
+# Each activity's key in the file, and its name for display.
 ACTIVITIES = {
     "startup": "start-up",
     "steps": "steps",
@@ -20,11 +20,11 @@ ACTIVITIES = {
 
 @dataclasses.dataclass(frozen=True)
 class TimeUse:
-    """The time of one job, or of all jobs of a run.
+    """How one job, or all jobs of a run together, spent their time.
 
     Attributes:
         seconds: The seconds of each of `ACTIVITIES`, as a mean over the workers.
-        straggler: A sentence about the worker that holds the others back, if one does.
+        straggler: A sentence about the worker that slows the others down, or None if none does.
     """
 
     seconds: dict[str, float]
@@ -36,13 +36,13 @@ class TimeUse:
         return sum(self.seconds.values())
 
     def shares(self) -> dict[str, float]:
-        """Returns each activity's share of the total, by its name in words."""
+        """Returns each activity's fraction of the total time, by its display name."""
         total = self.total or 1  # If no time has passed, all shares are 0.
-        return {words: self.seconds.get(name, 0) / total for name, words in ACTIVITIES.items()}
+        return {title: self.seconds.get(name, 0) / total for name, title in ACTIVITIES.items()}
 
 
 def read(path: Path) -> TimeUse | None:
-    """Returns what the file holds, or None if it is absent or damaged, which harms no run."""
+    """Returns the timings in time.json, or None if it is missing or damaged."""
     try:
         stored = stored_files.read_json(path)
         return TimeUse(stored["seconds"], stored["straggler"])
@@ -51,7 +51,7 @@ def read(path: Path) -> TimeUse | None:
 
 
 def add(path: Path, job: TimeUse) -> None:
-    """Adds a job's seconds to those in the file, and replaces the straggler with this job's."""
+    """Adds a job's seconds to those in time.json, and replaces its note on the slowest worker."""
     earlier = read(path) or TimeUse(seconds={})
     seconds = {name: job.seconds[name] + earlier.seconds.get(name, 0) for name in ACTIVITIES}
     stored_files.write_json(path, {"seconds": seconds, "straggler": job.straggler})

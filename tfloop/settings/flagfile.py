@@ -50,7 +50,7 @@ class GivenFlag:
     where: str = ""
 
     def error(self, message: str) -> InputError:
-        """Returns an error with this message, after the flag's file and line if it has any."""
+        """Returns an InputError with this message, prefixed by the flag's file and line if any."""
         if self.where:
             return InputError(f"{self.where}: {message}")
         return InputError(message)
@@ -116,7 +116,10 @@ def _parse_line(line: str, variables: Mapping[str, str]) -> GivenFlag:
 
 
 def _flag_with_value(name: str, parts: list[_Part], variables: Mapping[str, str]) -> GivenFlag:
-    """Returns the flag whose value has these parts, with the variables in them replaced."""
+    """Builds a flag from the comma-separated pieces of its value, and expands `$NAME` in them.
+
+    A piece in straight single quotes is not expanded.
+    """
     if len(parts) == 1:  # Quotes around a whole list do not make it one item.
         whole = parts[0]
         parts = [_Part(text, whole.quote) for text in whole.text.split(",")]
@@ -158,7 +161,7 @@ def _split_into_parts(text: str) -> list[_Part]:
 
 
 def _take_quoted_part(text: str) -> tuple[_Part, str]:
-    """Returns the quoted part with which `text` begins, and the text after it."""
+    """Splits a leading quoted list item off `text`, and returns it unquoted, and the rest."""
     quote = text.lstrip()[0]
     closer = _CLOSING_QUOTES[quote]
     doubled = closer * 2  # Inside the quotes, this stands for one.
@@ -177,7 +180,7 @@ def _take_quoted_part(text: str) -> tuple[_Part, str]:
 
 
 def _take_unquoted_part(text: str) -> tuple[_Part, str]:
-    """Returns the part up to the first comma or comment in `text`, and the text after it."""
+    """Splits `text` at its first comma or comment, and returns the list item and the rest."""
     content = _COMMA_OR_COMMENT.split(text, maxsplit=1)[0]
     if _START_OF_FLAG.search(content):
         raise InputError("two flags stand on one line. Give each a line of its own.")

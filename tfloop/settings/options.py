@@ -1,4 +1,4 @@
-"""Settings that are declared once: a dataclass field carries its flag's help and its rules."""
+"""Declares settings as dataclass fields, each with its flag's help text and constraints."""
 
 import dataclasses
 import inspect
@@ -15,16 +15,16 @@ Settings = TypeVar("Settings")
 
 @dataclasses.dataclass(frozen=True)
 class Option:
-    """The help and the rules of one setting.
+    """The help text and the constraints of one setting, which is also a command-line flag.
 
     Attributes:
         help: What `--help` says of it.
-        choices: The values that it may have, if they are few.
+        choices: The values that it may have. If this is empty, it is not restricted to a list.
         least: It must be at least this.
         above: It must be greater than this.
         below: It must be less than this.
         required: Whether it must be given.
-        path: Whether it names files. `~` is then expanded, and workers may differ in it.
+        path: Whether it names files. `~` is then expanded, and it may differ between workers.
         code: Whether it also takes `file.py:name` or `package.module:name`, besides its choices.
         free: Whether it may change when a run is resumed.
     """
@@ -40,15 +40,18 @@ class Option:
     free: bool = False
 
     def fault(self, value: Any) -> str | None:
-        """Says what is wrong with a value, as the end of a sentence that begins with its name."""
+        """Returns why a value is invalid, such as "must be at least 1, not 0.", or else None.
+
+        The caller puts the setting's name in front. A tuple is checked item by item.
+        """
         if isinstance(value, tuple):
             faults = (self.fault(item) for item in value)
             return next(filter(None, faults), None)
-        names_code = self.code and ":" in value
-        if self.choices and value not in self.choices and not names_code:
+        is_code_reference = self.code and ":" in value
+        if self.choices and value not in self.choices and not is_code_reference:
             hint = did_you_mean(str(value), self.choices)
             return f"must be one of {', '.join(self.choices)}, not {value!r}.{hint}"
-        # Infinity may lift a limit, such as a time-out, that is no part of the run itself.
+        # Infinity may lift a limit, such as a time-out, that may change when a run is resumed.
         may_be_infinite = self.free and value == math.inf
         if isinstance(value, float) and not math.isfinite(value) and not may_be_infinite:
             return f"must be a finite number, not {value}."
@@ -74,13 +77,13 @@ def option(default: Any, help: str, **rules: Any) -> Any:
     Args:
         default: The value if none is given.
         help: What `--help` says of it.
-        **rules: The other attributes of `Option`.
+        **rules: The other attributes of `Option`, such as `least=1` or `choices=(...)`.
     """
     return dataclasses.field(default=default, metadata={"option": Option(help, **rules)})
 
 
 def options_of(settings: Any) -> dict[str, Option]:
-    """Returns the options of a settings class or object, by name."""
+    """Returns the help and constraints of each field of a settings class or object, by name."""
     return {field.name: field.metadata["option"] for field in dataclasses.fields(settings)}
 
 
@@ -106,7 +109,7 @@ def with_defaults(settings: Settings, defaults: Mapping[str, Any]) -> Settings:
 
 
 def check(settings: object) -> None:
-    """Refuses values that break their options' rules."""
+    """Raises InputError if a setting that is not None is outside its bounds or choices."""
     for name, rules in options_of(settings).items():
         value = getattr(settings, name)
         if value is None:
@@ -119,11 +122,12 @@ def check(settings: object) -> None:
 def takes_options(settings_class: type, *, before: str) -> Callable[[Class], Class]:
     """Returns a decorator for a class that passes its `**options` on to `settings_class`.
 
-    It lists them in the signature that `help` shows, and in the docstring in place of `{options}`.
+    The decorator lists the options as keywords in the signature that `help` shows, and puts their
+    help texts into the class's docstring in place of `{options}`.
 
     Args:
         settings_class: The dataclass of the options.
-        before: The parameter in front of which they appear.
+        before: The parameter of `__init__` in front of which the options are inserted.
     """
     rules = options_of(settings_class)
 
@@ -136,8 +140,8 @@ def takes_options(settings_class: type, *, before: str) -> Callable[[Class], Cla
                 default = getattr(settings_class, name)
                 keyword_only = inspect.Parameter.KEYWORD_ONLY
                 added.append(inspect.Parameter(name, keyword_only, default=default))
-        place = names.index(before)
-        cls.__init__.__signature__ = inspect.Signature([*named[:place], *added, *named[place:]])
+        index = names.index(before)
+        cls.__init__.__signature__ = inspect.Signature([*named[:index], *added, *named[index:]])
         if cls.__doc__:  # `python -OO` drops docstrings.
             lines = [f"{name}: {rule.help}" for name, rule in rules.items()]
             cls.__doc__ = cls.__doc__.replace("{options}", "\n        ".join(lines))

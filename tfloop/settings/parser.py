@@ -13,7 +13,7 @@ from tfloop.settings.flagfile import GivenFlag
 from tfloop.settings.options import flag_types, options_of
 
 Settings = TypeVar("Settings")
-# From the values that were given, to the values of an earlier run, which serve as defaults.
+# Takes the given flags' values by name, and returns an earlier run's values to use as defaults.
 Earlier = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
 _ARGUMENT = re.compile(
@@ -28,7 +28,11 @@ _PARSERS: dict[type, tuple[flags.ArgumentParser, str]] = {
 
 
 def parse(kind: type[Settings], argv: Sequence[str], earlier: Earlier | None = None) -> Settings:
-    """Returns the settings that a command line describes. Of two values, the later counts."""
+    """Parses command-line arguments into an instance of the settings dataclass `kind`.
+
+    If a flag is given twice, the later value wins. `earlier` takes the given values by name, and
+    returns an earlier run's values to use as defaults. A bad flag raises InputError.
+    """
     values = _FlagValues(kind)
     for given in _flags_in(argv, values.needs_value):
         values.add(given)
@@ -38,9 +42,11 @@ def parse(kind: type[Settings], argv: Sequence[str], earlier: Earlier | None = N
 def from_keywords(
     kind: type[Settings], keywords: Mapping[str, Any], earlier: Earlier | None = None
 ) -> Settings:
-    """Returns the settings that Python keywords describe.
+    """Converts and checks Python keywords into an instance of the settings dataclass `kind`.
 
-    They overrule the file that the keyword `flagfile` names. None gives a flag its default back.
+    They override the flags in the file that the keyword `flagfile` names, and None resets a flag to
+    its default. `earlier` takes the given values by name, and returns an earlier run's values to
+    use as defaults. A bad keyword raises InputError.
     """
     values = _FlagValues(kind)
     if keywords.get("flagfile"):
@@ -53,7 +59,10 @@ def from_keywords(
 
 
 def _flags_in(argv: Sequence[str], needs_value: Callable[[str], bool]) -> Iterator[GivenFlag]:
-    """Yields the flags of a command line in order, with those of each flagfile in its place."""
+    """Yields a command line's flags in order, with each `--flagfile` replaced by its flags.
+
+    `needs_value` tells by a flag's name whether it takes the next argument, as in `--name value`.
+    """
     remaining = list(argv)
     while remaining:
         argument = remaining.pop(0)
@@ -80,24 +89,26 @@ class _FlagValues:
     """Collects the flags of one settings class, each converted to its type and checked."""
 
     def __init__(self, kind: type) -> None:
-        self._kind = kind
-        self._rules = options_of(kind)
+        self._settings_class = kind
+        self._options = options_of(kind)
         self._types = flag_types(kind)
         self._values: dict[str, Any] = {}
 
     def needs_value(self, name: str) -> bool:
-        """Tells whether a flag is known, and is no switch that can stand alone."""
+        """Tells whether a flag exists and requires a value, which a boolean flag does not."""
         return name == "flagfile" or (name in self._types and not self._is_switch(name))
 
     def add(self, given: GivenFlag) -> None:
-        """Adds a flag that was given as text."""
+        """Converts and stores a flag that was given as text, or raises InputError if it is bad."""
         name = given.name
         if given.value is None and self._is_switch(name):
             self._values[name] = True
         elif given.value is None and self._is_switch(name.removeprefix("no")):
             self._values[name.removeprefix("no")] = False
-        elif name not in self._rules:
-            hint = did_you_mean(name.lower(), [*self._rules, "flagfile"], "--{}") or " See --help."
+        elif name not in self._options:
+            hint = (
+                did_you_mean(name.lower(), [*self._options, "flagfile"], "--{}") or " See --help."
+            )
             raise given.error(f"Unknown flag --{name}.{hint}")
         elif given.value:
             self._values[name] = self._convert(given, given.value)
@@ -107,7 +118,10 @@ class _FlagValues:
             raise given.error(f"--{name} needs a value: --{name}=VALUE.")
 
     def add_keyword(self, name: str, value: object) -> None:
-        """Adds a flag that was given as a Python value. It is held to the same rules as text."""
+        """Stores a flag that was given as a Python value, by parsing its text form.
+
+        None or an empty value resets the flag to its default.
+        """
         if isinstance(value, Iterable) and not isinstance(value, str):
             items = tuple(str(item) for item in value)
             text = ",".join(items)
@@ -116,29 +130,32 @@ class _FlagValues:
             text = str(value)
             items = flagfile.split_list(text)
             is_empty = value is None or not text
-        if is_empty and name in self._rules:
+        if is_empty and name in self._options:
             self._values[name] = self._default(name)
         else:
             self.add(GivenFlag(name, text, items))
 
     def to_settings(self, earlier: Earlier | None) -> Any:
-        """Returns the settings object, having checked that no required flag is missing."""
+        """Returns the settings dataclass, or raises InputError if a required flag is missing.
+
+        `earlier` takes the given values, and returns an earlier run's values to use as defaults.
+        """
         values = self._values
         if earlier:
             values = {**earlier(values), **values}
         complaints = []
-        for name, rule in self._rules.items():
+        for name, rule in self._options.items():
             if rule.required and not values.get(name):
                 complaints.append(f"--{name} is required: {rule.help}")
         if complaints:
             raise InputError(f"{' '.join(complaints)} See --help.")
-        return self._kind(**values)
+        return self._settings_class(**values)
 
     def _is_switch(self, name: str) -> bool:
         return name in self._types and self._types[name].item is bool
 
     def _default(self, name: str) -> Any:
-        return getattr(self._kind, name)
+        return getattr(self._settings_class, name)
 
     def _convert(self, given: GivenFlag, text: str) -> Any:
         if self._types[given.name].is_list:
@@ -146,8 +163,8 @@ class _FlagValues:
         return self._convert_item(given, text)
 
     def _convert_item(self, given: GivenFlag, text: str) -> Any:
-        """Converts one value of a flag to its type, and checks it against the flag's rules."""
-        rule = self._rules[given.name]
+        """Converts one value of a flag to its type, and checks its bounds and choices."""
+        rule = self._options[given.name]
         item_type = self._types[given.name].item
         value: Any = text
         if item_type in _PARSERS:

@@ -1,7 +1,7 @@
-"""Files by path, or by the URL of an object in a bucket.
+"""Lists, reads and writes files, by path or by the URL of an object in a bucket.
 
-Any thread may call these functions, and none of them needs TensorFlow. Each request to a store is
-repeated while it fails in a way that may pass; see `failures`.
+Any thread may call these functions, and none of them needs TensorFlow. Each request to an object
+store is retried after a transient failure; see `failures`.
 """
 
 from tfloop.storage.failures import Missing, Refused, guarded

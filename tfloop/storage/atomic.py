@@ -1,4 +1,4 @@
-"""Writes local files so that each is whole or absent, whenever the process is killed."""
+"""Writes local files atomically: a killed process never leaves half a file in its place."""
 
 import contextlib
 import os
@@ -17,15 +17,15 @@ PARTIAL = ".partial"
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns an OSError in the block into a RunError which says that `path` cannot be written."""
+    """Turns an OSError in a `with` block into a RunError saying that `path` cannot be written."""
     try:
         yield
     except BrokenPipeError:  # The output's reader has gone, which is no fault of the disk.
         raise
     except OSError as error:
         name = display_name(path)
-        is_stand_in = name != str(path)
-        if is_stand_in:
+        is_copy_of_url = name != str(path)
+        if is_copy_of_url:
             name = f"the copy of {name} in {tempfile.gettempdir()} (TMPDIR)"
         raise RunError(
             f"Cannot write {name}: {error.strerror or error}. What was saved before is whole; "
@@ -35,7 +35,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path, *, keep_existing: bool = False) -> Iterator[IO[bytes]]:
-    """Gives a file to write, which takes the place of `path` once all of it is on the disk.
+    """Yields a temporary file, which atomically replaces `path` when the `with` block ends.
 
     If the block raises, `path` stays as it was. Missing folders are made.
 

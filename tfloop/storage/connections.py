@@ -1,4 +1,4 @@
-"""Finds the store for a URL. Each store is made at its first use, and then kept."""
+"""Finds the object store's client for a URL. Each is made at its first use, and then cached."""
 
 import math
 import os
@@ -14,19 +14,19 @@ from tfloop.storage.urls import Address, parse_url
 
 
 class Connection(NamedTuple):
-    """The store that serves a URL, and the URL's parts."""
+    """The client of the object store that serves a URL, and the URL's scheme, bucket and key."""
 
     store: Store
     address: Address
 
 
 class _Provider(NamedTuple):
-    """What the URLs of one scheme need.
+    """How to make the client for one URL scheme, such as s3://.
 
     Attributes:
-        make_store: Takes the patience in seconds, and the settings from fsspec's configuration.
+        make_store: Makes the client from the retry timeout in seconds and fsspec's settings.
         protocols: The names under which fsspec keeps those settings. The later one wins.
-        package: The package that has the file system.
+        package: The package that implements the fsspec file system, such as "s3fs".
         extra: The extra of tfloop that installs it.
     """
 
@@ -50,14 +50,14 @@ _WATCHED_VARIABLES = (
     "GOOGLE_APPLICATION_CREDENTIALS",
     "TFLOOP_STORE_TIMEOUT",
 )
-_DEFAULT_PATIENCE_SECONDS = 120.0
+_DEFAULT_RETRY_TIMEOUT_SECONDS = 120.0
 
 _stores: dict[tuple[object, ...], Store] = {}
 _stores_lock = threading.Lock()
 
 
 def connect(url: str) -> Connection:
-    """Returns the store for a URL, and the URL's parts. It asks nothing of the bucket.
+    """Returns the object store's client for a URL, and the parsed URL. It makes no request.
 
     Raises:
         InputError: If the URL is bad, an extra is not installed, or the settings are wrong.
@@ -78,7 +78,7 @@ def connect(url: str) -> Connection:
 
 
 def _store_of(provider: _Provider) -> Store:
-    """Returns this process's store for the present settings, and makes it if there is none."""
+    """Returns the cached client for the present settings, and makes it if there is none."""
     from fsspec.config import conf
 
     settings: dict[str, Any] = {}
@@ -89,15 +89,15 @@ def _store_of(provider: _Provider) -> Store:
     key = (provider, os.getpid(), repr(settings), variables)
     with _stores_lock:
         if key not in _stores:
-            _stores[key] = provider.make_store(_patience(), settings)
+            _stores[key] = provider.make_store(_retry_timeout(), settings)
         return _stores[key]
 
 
-def _patience() -> float:
-    """Returns the seconds for which a failing request is repeated, from TFLOOP_STORE_TIMEOUT."""
+def _retry_timeout() -> float:
+    """Returns the seconds for which a failing request is retried, from TFLOOP_STORE_TIMEOUT."""
     text = os.environ.get("TFLOOP_STORE_TIMEOUT")
     if not text:
-        return _DEFAULT_PATIENCE_SECONDS
+        return _DEFAULT_RETRY_TIMEOUT_SECONDS
     try:
         seconds = float(text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The ways in which a request to a store fails, and the one policy for trying again."""
+"""The errors of a request to an object store, and the policy for retrying it."""
 
 import contextlib
 import contextvars
@@ -16,9 +16,9 @@ _FIRST_CONTACT_SECONDS = 15.0
 _WARN_AFTER_SECONDS = 15.0
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 5.0
-# For so long after giving up, a request gets one try only. Otherwise each request that is made on
+# For this long after giving up, requests are not retried. Otherwise each request that is made on
 # the way out of the program would wait as long again.
-_HOPELESS_SECONDS = 30.0
+_NO_RETRY_SECONDS = 30.0
 
 # Not the global generator, so that a failure leaves the draws of the user's program as they were.
 _jitter = random.SystemRandom()
@@ -36,7 +36,7 @@ class Refused(InputError):
 
 
 class Transient(Exception):
-    """A failure that may pass: throttling, a server's error, a time-out or a cut connection.
+    """A failure worth retrying: throttling, a server error, a time-out or a cut connection.
 
     Attributes:
         answered: Whether the failure was an answer from the store, which proves that it exists.
@@ -49,9 +49,10 @@ class Transient(Exception):
 
 @contextlib.contextmanager
 def guarded(check: Callable[[], None] | None) -> Iterator[None]:
-    """Calls `check` before each try of each request that this thread makes inside the block.
+    """Calls `check` before every attempt at a bucket request that is made in a `with` block.
 
-    `check` calls the request off by raising. None lifts the guard of an enclosing block.
+    It applies to this thread only. `check` cancels the request by raising. None turns off the check
+    of an enclosing block.
     """
     token = _guard.set(check)
     try:
@@ -60,7 +61,7 @@ def guarded(check: Callable[[], None] | None) -> Iterator[None]:
         _guard.reset(token)
 
 
-def _ask_guard() -> None:
+def _run_guard_check() -> None:
     """Calls the check of the enclosing `guarded` block, if there is one."""
     check = _guard.get()
     if check is not None:
@@ -69,26 +70,26 @@ def _ask_guard() -> None:
 
 
 class Retries:
-    """Repeats the requests to one store until one of them has failed for `patience` seconds."""
+    """Retries an object store's requests, each for up to `patience` seconds."""
 
     def __init__(self, patience: float) -> None:
         self._patience = patience
         self._has_answered = False
         self._has_warned = False
-        self._hopeless_until = 0.0
+        self._no_retries_until = 0.0
 
     def run(self, url: object, request: Callable[[], T]) -> T:
-        """Returns the result of `request`, which is repeated while it raises `Transient`.
+        """Returns the result of `request`, which is retried while it raises `Transient`.
 
-        The pauses between the tries double. `url` only serves the messages.
+        The pauses between the tries double. `url` is used only in messages.
 
         Raises:
-            RunError: If the patience has run out.
+            RunError: If the request still fails when the retry timeout has passed.
         """
         failing_since = None
         pause = _FIRST_PAUSE_SECONDS
         while True:
-            _ask_guard()
+            _run_guard_check()
             try:
                 result = request()
             except Transient as failure:
@@ -101,13 +102,16 @@ class Retries:
                 raise
             else:
                 self._has_answered = True
-                self._hopeless_until = 0.0
+                self._no_retries_until = 0.0
                 return result
 
     def _pause_or_give_up(
         self, url: object, failure: Transient, failing_since: float, pause: float
     ) -> None:
-        """Sleeps for about `pause` seconds after a failed try, or raises if the time is up."""
+        """Sleeps for about `pause` seconds before a retry, or raises RunError to give up.
+
+        `failing_since` is the `time.monotonic` of the request's first failure.
+        """
         if failure.answered:
             self._has_answered = True
         patience = self._patience
@@ -116,8 +120,8 @@ class Retries:
         deadline = failing_since + patience
 
         now = time.monotonic()
-        if now >= deadline or now < self._hopeless_until:
-            self._hopeless_until = now + _HOPELESS_SECONDS
+        if now >= deadline or now < self._no_retries_until:
+            self._no_retries_until = now + _NO_RETRY_SECONDS
             raise RunError(
                 f"The store of {url} failed for {patience:g} s ({failure}). What was "
                 "saved before is whole. Check the network and the store's address, and "

@@ -14,7 +14,7 @@ from tfloop.storage.urls import Address
 
 
 class Gcs(Store):
-    """The store behind gs:// URLs.
+    """The client for Google Cloud Storage, which serves gs:// URLs.
 
     gcsfs's own retries cannot be turned off. Every call has a time limit, which cuts them short.
     """
@@ -120,7 +120,7 @@ def _entry_from(info: Mapping[str, Any]) -> Entry:
 def _credentials_file() -> str:
     """Returns the path of the user's Google credentials, or raises if there is no such file.
 
-    If gcsfs looked for them itself, it would go on to ask a host that the user did not name.
+    If gcsfs looked for them itself, it would contact the metadata server without being told to.
     """
     gcloud_folder = os.environ.get("CLOUDSDK_CONFIG") or os.path.expanduser("~/.config/gcloud")
     default = os.path.join(gcloud_folder, "application_default_credentials.json")

@@ -42,7 +42,7 @@ def glob(pattern: str) -> list[str]:
 
 
 def _folders_of(names: Iterable[str]) -> set[str]:
-    """Returns all folders that the names lie in: "a" and "a/b" for "a/b/c", and for "a/b/"."""
+    """Returns all ancestor folders of relative paths: {"a", "a/b"} for "a/b/c" or for "a/b/"."""
     folders = set()
     for name in names:
         parts = name.split("/")
@@ -52,7 +52,7 @@ def _folders_of(names: Iterable[str]) -> set[str]:
 
 
 def _matches(name_parts: Sequence[str], pattern_parts: Sequence[str]) -> bool:
-    """Tells whether a name matches a pattern. Both are given split at their slashes."""
+    """Tells whether a path matches a glob pattern. Both are given split at their slashes."""
     if not pattern_parts:
         return not name_parts
     if not name_parts:
@@ -62,7 +62,7 @@ def _matches(name_parts: Sequence[str], pattern_parts: Sequence[str]) -> bool:
     # As in a shell, wildcards pass over hidden names.
     is_hidden = name.startswith(".") and not pattern.startswith(".")
     if pattern == _ANY_DEPTH:
-        # It either takes this part and stays for more, or takes nothing.
+        # `**` either consumes this path component and stays in the pattern, or matches nothing.
         if not is_hidden and _matches(name_parts[1:], pattern_parts):
             return True
         return _matches(name_parts, pattern_parts[1:])

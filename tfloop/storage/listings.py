@@ -28,11 +28,12 @@ def find(url: str) -> list[str]:
 
 
 def entry(url: str) -> Entry:
-    """Returns one object as `entries` would list it, or raises `Missing`."""
+    """Returns an object's URL, size and version, or raises `Missing` if it does not exist."""
     store, address = connect(url)
     try:
         return store.head(address)
     except Missing:
-        # The answer to a HEAD does not say whether the whole bucket is missing. A listing does.
+        # The answer to a HEAD does not say whether the whole bucket is missing. A listing
+        # raises that error instead.
         store.list_entries(address, deep=False)
         raise

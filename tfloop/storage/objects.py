@@ -15,7 +15,7 @@ from tfloop.storage.urls import StrPath, is_url
 def read(path: StrPath, start: int = 0, stop: int | None = None) -> bytes:
     """Returns the bytes of a file or object from `start` to `stop`, by default to its end.
 
-    They are fewer only where the file ends before `stop`. For a URL this takes one request.
+    The result is shorter if the file ends before `stop`. For a URL this takes one request.
     """
     if stop is not None and stop <= start:
         return b""
@@ -59,10 +59,10 @@ def is_file(path: StrPath) -> bool:
 
 
 def download(entry: Entry, file: IO[bytes]) -> None:
-    """Copies a listed object, or the one that has replaced it since, into an empty file.
+    """Downloads the object at `entry.url` into an empty, seekable file.
 
-    A large object comes in parts. If it is replaced meanwhile, those may be of two versions, so the
-    download begins again. fsspec's `get_file` would not notice.
+    A large object is read in byte ranges. If it is replaced meanwhile, those may come from two
+    versions, so the download starts again with the new one. fsspec's `get_file` would not notice.
     """
     store, address = connect(entry.url)
     while entry.size > PART_BYTES:
@@ -78,7 +78,7 @@ def download(entry: Entry, file: IO[bytes]) -> None:
 
 
 def write(url: str, content: bytes) -> None:
-    """Writes an object, in place of any that has this URL."""
+    """Writes an object to a bucket, and overwrites any that has this URL."""
     store, address = connect(url)
     store.put(address, content, mode="overwrite")
 
@@ -87,7 +87,7 @@ def create(url: str, content: bytes) -> bool:
     """Writes an object unless there is one already, and tells whether this call wrote it.
 
     Of several writers that try at once, only one succeeds. Each must give different `content`,
-    since that is how a writer knows its object again.
+    since a writer recognizes its own object by its content after a retry.
     """
     store, address = connect(url)
     try:

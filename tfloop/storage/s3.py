@@ -1,8 +1,8 @@
 """Amazon S3 and the servers that speak its protocol, through s3fs.
 
-Listings and uploads in parts are made here, one request at a time. s3fs's `find` and `put_file`
-can only be repeated as a whole, so that one failure would send every page or part again, and a
-job could not look at its lease between the parts.
+Listings and multipart uploads are made here, one request at a time. s3fs's `find` and `put_file`
+can only be retried as a whole, so that one failure would send every page or part again, and a
+job could not check its lease between the parts.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ _BAD_TOKEN_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
 
 
 class S3(Store):
-    """The store behind s3:// URLs."""
+    """The client for Amazon S3 and compatible servers, which serves s3:// URLs."""
 
     def __init__(self, patience: float, settings: Mapping[str, Any]) -> None:
         """Makes the client, and no request. `settings` are those of fsspec's configuration."""
@@ -46,9 +46,11 @@ class S3(Store):
 
         super().__init__(patience)
         session = AioSession(profile=settings.get("profile"))
-        may_ask_metadata_host = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
-        if not may_ask_metadata_host:
-            # This source of credentials would ask a host that the user did not name.
+        may_use_instance_metadata = (
+            os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "false"
+        )
+        if not may_use_instance_metadata:
+            # This source of credentials contacts EC2's metadata service, so it is opt-in.
             session.get_component("credential_provider").remove("iam-role")
         # The retries of botocore and s3fs are off, so that only those of `request` apply.
         self.client = s3fs.S3FileSystem(
@@ -91,7 +93,7 @@ class S3(Store):
             query["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete(self, address: Address) -> None:
-        # The `rm_file` of older s3fs does not say that the requester pays.
+        # The `rm_file` of older s3fs does not send the requester-pays header.
         self._call_api(address, "delete_object", Key=address.key)
 
     def put_in_parts(self, address: Address, path: Path, size: int) -> None:
@@ -131,7 +133,7 @@ class S3(Store):
     def _join_parts(
         self, address: Address, upload_id: str, parts: list[dict[str, int | str]], size: int
     ) -> None:
-        """Ends an upload, so that its parts appear as one object of `size` bytes."""
+        """Completes a multipart upload, so that its parts appear as one object of `size` bytes."""
         try:
             self._call_api(
                 address,
@@ -141,13 +143,13 @@ class S3(Store):
                 MultipartUpload={"Parts": parts},
             )
         except Missing:
-            # An earlier try may have ended the upload, with only its answer lost.
+            # An earlier try may have completed the upload, with only its response lost.
             if self.head(address).size != size:
                 raise
 
     def _call_api(self, address: Address, method: str, **keywords: Any) -> dict[str, Any]:
         """Makes one call of S3's API on the bucket of `address`, with retries."""
-        payer = self.client.req_kw  # Says that the requester pays, if the user has set that.
+        payer = self.client.req_kw  # The requester-pays argument, if the user has set that.
         return self.request(
             address, self.client.call_s3, method, Bucket=address.bucket, **payer, **keywords
         )

@@ -23,7 +23,10 @@ _url_by_stand_in: dict[Path, str] = {}
 
 
 def stand_in(url: str) -> Path:
-    """Returns a new local path that stands for `url` and has its last name. It does not exist."""
+    """Returns a new temporary path for a local copy of `url`, with the same last component.
+
+    Only its parent folder is created. `display_name` translates the path back to the URL.
+    """
     url = checked(url).rstrip("/")
     last_name = url.rpartition("/")[2]
     local_name = last_name.strip(".") or "folder"  # ".." must not lead out of the parent.
@@ -34,7 +37,10 @@ def stand_in(url: str) -> Path:
 
 
 def display_name(path: StrPath) -> str:
-    """Returns a path as the user knows it: as a URL, if it is a stand-in or lies inside one."""
+    """Returns a path for a message, with a URL in place of that URL's temporary local copy.
+
+    A path from `stand_in`, or one inside it, is translated. Any other is returned as it is.
+    """
     for ancestor in (Path(path), *Path(path).parents):
         if ancestor in _url_by_stand_in:
             inner_path = str(path)[len(str(ancestor)) :]
@@ -44,7 +50,10 @@ def display_name(path: StrPath) -> str:
 
 @contextlib.contextmanager
 def staging(url: str) -> Iterator[Path]:
-    """Gives a stand-in for `url`, and removes it when the block ends. It uploads nothing."""
+    """Yields a temporary local path for `url`, and deletes it when the `with` block ends.
+
+    Nothing is downloaded or uploaded.
+    """
     path = stand_in(url)
     try:
         yield path
@@ -55,9 +64,9 @@ def staging(url: str) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def output(target: StrPath) -> Iterator[Path]:
-    """Gives the local path at which to write the file `target`.
+    """Yields the local path at which to write the file `target`, which is a path or a URL.
 
-    For a URL that is a stand-in, which is uploaded if the block ends without an error.
+    For a URL it is a temporary file, which is uploaded if the `with` block ends without an error.
     """
     if is_url(checked(target)):
         with staging(str(target)) as path:
@@ -69,10 +78,10 @@ def output(target: StrPath) -> Iterator[Path]:
 
 @functools.cache
 def _scratch_folder(pid: int) -> str:
-    """Returns the folder for the stand-ins of this process, whose id is `pid`.
+    """Returns the temporary folder for local copies of URLs. `pid` is this process's id.
 
-    The folder is made at the first call. It stays locked while the process lives, which tells it
-    from the folders of killed processes.
+    The first call makes the folder, and deletes those of killed processes. It recognizes them by
+    their being unlocked, since each folder stays locked while its process lives.
     """
     # Locks may not hold between hosts, so each host looks only at its own folders.
     prefix = f"tfloop-copies-{socket.gethostname()}-"

@@ -1,6 +1,6 @@
 """The two kinds of file that tfloop stores: JSON, and archives of arrays.
 
-Both carry the number of their format, and those of a newer tfloop are refused. An archive is an
+Both carry a format version, and those of a newer tfloop are refused. An archive is an
 .npz file with a JSON header beside its arrays. Reading one never unpickles anything.
 """
 
@@ -25,7 +25,7 @@ _ARRAY_SUFFIX = ".npy"
 
 
 class Damaged(Exception):
-    """An archive is missing, is cut short, or fails its checksums."""
+    """An .npz archive is missing, is truncated, or fails its checksums."""
 
 
 class Archive(NamedTuple):
@@ -36,13 +36,16 @@ class Archive(NamedTuple):
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    """Writes or replaces a JSON file, with the format's number added."""
+    """Writes or replaces a JSON file atomically, with tfloop's format version under "format"."""
     text = strict_json({"format": FORMAT, **content}, indent=1)
     write_text(path, text + "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Returns what `write_json` was given, or raises InputError if the file cannot be read."""
+    """Returns the content of a JSON file that tfloop wrote, without its "format" key.
+
+    Raises InputError if the file cannot be read or parsed, or if a newer tfloop wrote it.
+    """
     try:
         content = json.loads(path.read_bytes())
     except (OSError, json.JSONDecodeError, UnicodeDecodeError) as error:
@@ -62,7 +65,7 @@ def strict_json(content: Mapping[str, Any], indent: int | None = None) -> str:
 
 
 def write_archive(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    """Writes or replaces an archive. The format's number is added to its header."""
+    """Atomically writes an .npz file of arrays and a JSON header, which gets a "format" key."""
     header_text = json.dumps({"format": FORMAT, **header})
     with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_HEADER_NAME), header_text)
@@ -72,7 +75,7 @@ def write_archive(path: Path, header: Mapping[str, Any], arrays: Mapping[str, np
 
 
 def read_archive(path: Path) -> Archive:
-    """Returns the header and the arrays that `write_archive` was given.
+    """Returns the JSON header, without its "format" key, and the arrays of an .npz archive.
 
     Raises:
         Damaged: If the file is missing or cannot be read whole.
@@ -123,7 +126,7 @@ def begin_array(file: IO[bytes], shape: tuple[int, ...], dtype: npt.DTypeLike) -
 
 
 def _pop_format(content: dict[str, Any], path: Path) -> None:
-    """Takes the format's number out of `content`, and raises if it is too new to be read."""
+    """Removes the format version from `content`, and raises InputError if it is too new."""
     number = content.pop("format", FORMAT)
     if number > FORMAT:
         raise InputError(

@@ -1,4 +1,4 @@
-"""What tfloop asks of an object store, and what all stores do alike through fsspec."""
+"""The base class of the object stores' clients, with the operations that they share."""
 
 import abc
 from collections.abc import Callable
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Larger files travel in parts of this size. A failed download or upload to S3 then costs one part.
+# Larger files are transferred in parts of this size, so that a retry on S3 repeats only one part.
 PART_BYTES = 16 << 20
 _SLOWEST_BYTES_PER_SECOND = 20_000
 _SHORTEST_SILENCE_SECONDS = 1.0
@@ -22,12 +22,12 @@ _LONGEST_SILENCE_SECONDS = 15.0
 
 
 class Entry(NamedTuple):
-    """An object or a folder, as a listing shows it.
+    """An object or a folder in a bucket's listing.
 
     Attributes:
         url: Its URL, which ends with a slash for a folder.
         size: Its length in bytes; 0 for a folder.
-        version: A text from the store that changes with the content; empty for a folder.
+        version: Its ETag or generation, which changes with the content; empty for a folder.
     """
 
     url: str
@@ -41,9 +41,9 @@ class Entry(NamedTuple):
 
 
 class Store(abc.ABC):
-    """An fsspec file system, with tfloop's time limits, retries and messages around it.
+    """An object store's client: an fsspec file system with time limits, retries and messages.
 
-    Each method tries again by itself. It raises only tfloop's errors, EOFError for a range that
+    Each method retries by itself. It raises only tfloop's errors, EOFError for a range that
     begins past an object's end, and FileExistsError for a name that is taken.
 
     Attributes:
@@ -54,7 +54,7 @@ class Store(abc.ABC):
     client: "AsyncFileSystem"
 
     def __init__(self, patience: float) -> None:
-        """`patience` is the number of seconds for which a failing request is repeated."""
+        """`patience` is the number of seconds for which a failing request is retried."""
         silence = max(_SHORTEST_SILENCE_SECONDS, patience / 4)  # Leaves time for several tries.
         self.silence_seconds = min(silence, _LONGEST_SILENCE_SECONDS)
         self._retries = Retries(patience)
@@ -62,7 +62,7 @@ class Store(abc.ABC):
     def request(self, address: Address, call: Callable[..., T], *args: Any, **keywords: Any) -> T:
         """Returns `call(*args, **keywords)`, with retries, and with its errors translated.
 
-        `call` is a method of the client, and `address` is what the messages name.
+        `call` is a method of the fsspec file system. `address` is used only in error messages.
         """
 
         def try_once() -> T:
@@ -77,9 +77,9 @@ class Store(abc.ABC):
         return self._retries.run(address, try_once)
 
     def time_limit(self, size: int) -> float:
-        """Returns the seconds that one try may take in all, if it moves `size` bytes.
+        """Returns the timeout in seconds for one attempt at a request that moves `size` bytes.
 
-        No client would otherwise notice a peer that has stopped reading.
+        Without a total timeout, an upload would hang if the server stopped reading.
         """
         return 2 * self.silence_seconds + size / _SLOWEST_BYTES_PER_SECOND
 
@@ -100,7 +100,7 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def head(self, address: Address) -> Entry:
-        """Returns the entry of one object, or raises `Missing`."""
+        """Returns an object's URL, size and version, or raises `Missing` if it does not exist."""
 
     @abc.abstractmethod
     def list_entries(self, prefix: Address, *, deep: bool) -> list[Entry]:
@@ -111,8 +111,11 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def put_in_parts(self, address: Address, path: Path, size: int) -> None:
-        """Uploads at least the first `size` bytes of a large file. The object appears whole."""
+        """Uploads at least the first `size` bytes of a file, in parts but atomically."""
 
     @abc.abstractmethod
     def translate_error(self, address: Address, error: Exception) -> Exception:
-        """Returns the error to raise in place of the client's. `Transient` leads to a retry."""
+        """Returns the error to raise in place of one from fsspec or the store's library.
+
+        If it is a `Transient`, the request is retried.
+        """

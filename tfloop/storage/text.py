@@ -1,4 +1,4 @@
-"""Reads text files as people save them, and handles names in CSV cells and in lists."""
+"""Reads text files in the common encodings, escapes CSV cells, and rejoins split names."""
 
 import itertools
 import re
@@ -24,12 +24,13 @@ _ENCODINGS = (
 )
 _BYTE_ORDER_MARK = "\ufeff"
 _DOS_END_OF_FILE = "\x1a"  # Ctrl-Z.
-_CONTROLS = bytes(code for code in range(1, 32) if chr(code) not in "\t\n\r") + b"\x7f"
-_CONTROLS_TO_TABS = bytes.maketrans(_CONTROLS, b"\t" * len(_CONTROLS))
-_REPEATED_BYTES = 64
+_CONTROL_CHARACTERS = bytes(code for code in range(1, 32) if chr(code) not in "\t\n\r") + b"\x7f"
+_CONTROLS_TO_TABS = bytes.maketrans(_CONTROL_CHARACTERS, b"\t" * len(_CONTROL_CHARACTERS))
+_REPEATED_BYTES = 64  # How many bytes of padding chardet's sample gets.
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-# Such as a number or a YouTube id: it can call nothing, and programs must be able to match it.
+# A negative number or a YouTube id, say. It is not escaped, since a spreadsheet can call nothing
+# with it, and programs must be able to match it.
 _SIGNED_WORD = re.compile(r"[+-][\w.-]*")
 
 _MOST_PARTS_IN_A_NAME = 8
@@ -65,8 +66,8 @@ def _decode(content: bytes) -> str | None:
     # It needs ten bytes to see UTF-16, and takes an accent in the last byte for UTF-8 that was cut
     # off. So the file is followed by its own start.
     sample += bytes(itertools.islice(itertools.cycle(sample), _REPEATED_BYTES))
-    whole_sample = len(sample) + 1  # The only accent may be on the last line.
-    detected = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=whole_sample)
+    no_byte_limit = len(sample) + 1  # The only accent may be on the last line.
+    detected = chardet.detect(sample, include_encodings=_ENCODINGS, max_bytes=no_byte_limit)
     encoding = detected["encoding"]
     if encoding is None:
         return None
@@ -77,7 +78,7 @@ def _decode(content: bytes) -> str | None:
 
 
 def escape_formula(value: str) -> str:
-    """Returns a CSV cell's text, behind an apostrophe if a spreadsheet would run it as code."""
+    """Returns a CSV cell's text, prefixed with ' if a spreadsheet would run it as a formula."""
     is_formula = value.lstrip().startswith(_FORMULA_STARTS) or value.startswith(("\t", "\r"))
     if is_formula and not _SIGNED_WORD.fullmatch(value):
         return f"'{value}"
@@ -85,28 +86,33 @@ def escape_formula(value: str) -> str:
 
 
 def rejoin_names(parts: Sequence[str], mark: str, known: Callable[[str], object]) -> list[str]:
-    """Returns the items of a split list, having joined again the names that hold the separator.
+    """Repairs a split list of names, by rejoining the known names that contain the separator.
 
     If "Chirp, tweet" is known, ["Dog", "Chirp", "tweet"] becomes ["Dog", "Chirp, tweet"].
 
     Args:
         parts: The result of splitting a text at every `mark`.
         mark: The separator, such as a comma.
-        known: A function whose result is true for a name that exists.
+        known: Returns a true value for a name that exists, such as a class's name.
     """
     names = []
     start = 0
     while start < len(parts):
-        name, part_count = _first_name(parts[start : start + _MOST_PARTS_IN_A_NAME], mark, known)
+        name, part_count = _longest_leading_name(
+            parts[start : start + _MOST_PARTS_IN_A_NAME], mark, known
+        )
         names.append(name)
         start += part_count
     return names
 
 
-def _first_name(parts: Sequence[str], mark: str, known: Callable[[str], object]) -> tuple[str, int]:
-    """Returns the longest known name that the first parts make up, and how many parts it takes.
+def _longest_leading_name(
+    parts: Sequence[str], mark: str, known: Callable[[str], object]
+) -> tuple[str, int]:
+    """Returns the longest known name that joins leading `parts`, and how many parts it uses.
 
-    If they make up none, the name is the first part alone.
+    The parts are joined with the separator `mark`, with or without a space after it. If `known`
+    accepts no such name, the result is `(parts[0], 1)`.
     """
     for part_count in range(len(parts), 1, -1):
         for separator in (mark, f"{mark} "):

@@ -31,7 +31,7 @@ def is_url(path: StrPath) -> bool:
 
 
 def absolute(path: StrPath) -> str:
-    """Returns a name that holds in any working directory. A URL is checked, and stays as it is."""
+    """Returns a local path made absolute, or a URL unchanged. A bad URL raises InputError."""
     text = checked(path)
     if is_url(text):
         return text
@@ -64,7 +64,7 @@ def names_folder(path: StrPath) -> bool:
 
 
 def parse_url(url: str) -> Address:
-    """Splits a URL into its parts.
+    """Splits a URL into its scheme, bucket and key.
 
     Raises:
         InputError: If it holds credentials, has a scheme other than s3 and gs, or names no bucket.

@@ -1,4 +1,4 @@
-"""A file's version: what tells, without reading the file, whether it has changed.
+"""A file's version: metadata that shows, without reading the file, whether it has changed.
 
 Caches and finished runs store hashes of these tuples, so their fields and the order must stay.
 """
@@ -15,13 +15,13 @@ from tfloop.storage.stores import Entry
 from tfloop.storage.urls import is_url
 from tfloop.util.pools import Pool
 
-# Up to so many objects of a folder are asked for one by one. For more, the folder is listed.
-_MOST_ASKED_SINGLY = 4
+# Up to this many objects of a folder get a HEAD request each. For more, the folder is listed.
+_MOST_HEAD_REQUESTS = 4
 _THREADS = 16
 
 
 class LocalVersion(NamedTuple):
-    """The version of a file on a disk.
+    """The metadata by which a change to a local file is detected.
 
     Attributes:
         path: Its absolute path.
@@ -37,12 +37,12 @@ class LocalVersion(NamedTuple):
 
 
 class ObjectVersion(NamedTuple):
-    """The version of an object in a bucket.
+    """The metadata by which a change to an object in a bucket is detected.
 
     Attributes:
         path: Its URL.
         size: Its length in bytes.
-        tag: A text from the store that changes with the content.
+        tag: Its ETag or generation, which changes with the content.
     """
 
     path: str
@@ -55,7 +55,10 @@ FileVersion = LocalVersion | ObjectVersion
 
 
 def file_versions(paths: Iterable[str]) -> list[FileVersion]:
-    """Returns the version of each file or object, in order. Raises InputError if one is missing."""
+    """Returns each file's size and timestamps, or each object's size and ETag, in order.
+
+    Raises InputError if one is missing.
+    """
     paths = list(paths)
     entry_by_url = _look_up({path for path in paths if is_url(path)})
     versions: list[FileVersion] = []
@@ -78,7 +81,10 @@ def _local_version(path: str) -> LocalVersion:
 
 
 def _look_up(urls: set[str]) -> dict[str, Entry]:
-    """Returns the entries of these objects by URL, in few requests. It may hold others too."""
+    """Returns the size and version of each object by its URL, using few requests.
+
+    The result may hold other objects of the same folders too. A missing object raises `Missing`.
+    """
     if not urls:
         return {}
     entry_by_url = {}
@@ -93,17 +99,17 @@ def _look_up(urls: set[str]) -> dict[str, Entry]:
 
 
 def _prefixes_worth_listing(urls: Iterable[str]) -> list[str]:
-    """Returns, for each folder that holds many of the URLs, the text that those all begin with."""
+    """Returns the common prefix of the URLs in each folder that holds many of them."""
     urls_by_folder = collections.defaultdict(list)
     for url in urls:
         folder = url.rpartition("/")[0]
         urls_by_folder[folder].append(url)
-    large_groups = [group for group in urls_by_folder.values() if len(group) > _MOST_ASKED_SINGLY]
+    large_groups = [group for group in urls_by_folder.values() if len(group) > _MOST_HEAD_REQUESTS]
     return [os.path.commonprefix(group) for group in large_groups]  # noqa: RUF071
 
 
 def _list_if_allowed(prefix: str) -> list[Entry]:
-    """Returns a shallow listing, or an empty one where the credentials may only read objects."""
+    """Returns a non-recursive listing, or [] if the credentials may not list the bucket."""
     try:
         return listings.entries(prefix, deep=False)
     except Refused:  # As with some public buckets.

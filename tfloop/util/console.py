@@ -9,7 +9,7 @@ _verbose = contextvars.ContextVar("verbose", default=True)
 
 @contextlib.contextmanager
 def verbosity(verbose: bool) -> Iterator[None]:
-    """Silences `say` and the progress bars in a `with` block, unless `verbose`. Warnings show."""
+    """Silences `say` and progress bars, but not warnings, in a `with` block unless `verbose`."""
     token = _verbose.set(verbose)
     try:
         yield
@@ -18,11 +18,11 @@ def verbosity(verbose: bool) -> Iterator[None]:
 
 
 def is_verbose() -> bool:
-    """Tells whether the user wants to hear how the work is going."""
+    """Tells whether progress messages and bars are on, as set by `verbosity`."""
     return _verbose.get()
 
 
 def say(text: str) -> None:
-    """Prints a line, unless the user has asked for silence."""
+    """Prints a line to stdout, unless `verbosity` has turned messages off."""
     if is_verbose():
         print(text, flush=True)

@@ -1,4 +1,4 @@
-"""Content hashes: short texts by which data is known again, wherever its files have moved."""
+"""Content hashes: checksums that identify data, wherever its files have moved."""
 
 import zlib
 from collections.abc import Iterable
@@ -24,8 +24,9 @@ def content_hash(arrays: Iterable[np.ndarray]) -> str:
 
 
 def same_data(stored: str, now: str) -> bool:
-    """Tells whether the hash that a run has stored for its data fits the one that is computed now.
+    """Tells whether a run's stored hash of its data matches the hash that is computed now.
 
-    Such a hash has several parts, of which format 1 stored only the first.
+    It is enough that `stored` is a prefix of `now`. A hash may be two checksums joined by a hyphen,
+    of which runs in format 1 stored only the first.
     """
     return now.startswith(stored)

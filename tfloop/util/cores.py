@@ -6,7 +6,7 @@ import os
 def available_cores() -> int:
     """Returns the number of cores that this process may run on.
 
-    A batch job is given fewer than its machine has.
+    A scheduler such as Slurm may allow it fewer than the machine has.
     """
     if hasattr(os, "sched_getaffinity"):  # macOS lacks it.
         return len(os.sched_getaffinity(0))

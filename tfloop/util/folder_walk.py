@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 
 class WalkedFile(NamedTuple):
-    """A file that `walk` came to.
+    """A file that `walk` found.
 
     Attributes:
-        path: The walked folder's path, joined with the way down to the file.
-        relative: Only the way down, with forward slashes.
+        path: Its path, which begins with that of the folder being walked.
+        relative: Its path relative to that folder, with forward slashes.
         hidden: Whether the file's name starts with a dot.
     """
 
@@ -28,22 +28,22 @@ def walk(
 ) -> Iterator[WalkedFile]:
     """Yields the files below a folder, depth first and sorted by name within each folder.
 
-    It enters no hidden folder, and follows no link that leads back up.
+    It enters no hidden folder, and follows no symbolic link to a folder that it is already inside.
 
     Args:
         folder: Where to start.
-        each_folder_once: Whether a folder that links give several paths is listed only under the
-            first of them.
-        ignore: Tells by its name whether to pass over a file or a folder.
-        on_error: Is called if a folder cannot be listed. By default that folder counts as empty.
+        each_folder_once: Whether a folder that has several paths, through symbolic links, is listed
+            only under the first of them.
+        ignore: Gets a file's or a folder's name, and returns whether to skip it.
+        on_error: Gets the error if a folder cannot be listed. That folder then counts as empty.
     """
-    closed: set[str] = set()  # The real paths of the folders that may not be entered now.
+    blocked_folders: set[str] = set()  # The real paths of the folders that may not be entered now.
 
     def visit(path: str, prefix: str) -> Iterator[WalkedFile]:
         real_path = os.path.realpath(path)
-        if real_path in closed:
+        if real_path in blocked_folders:
             return
-        closed.add(real_path)
+        blocked_folders.add(real_path)
         for entry in _sorted_entries(path, on_error):
             if ignore and ignore(entry.name):
                 continue
@@ -53,7 +53,7 @@ def walk(
             elif not hidden:
                 yield from visit(entry.path, f"{prefix}{entry.name}/")
         if not each_folder_once:
-            closed.remove(real_path)
+            blocked_folders.remove(real_path)
 
     return visit(folder, prefix="")
 

@@ -1,17 +1,17 @@
-"""Numbers and names as the terminal and the page show them."""
+"""Formats numbers, durations and names for the terminal and the HTML report."""
 
 import math
 import re
 
 # Control characters, line separators, changes of writing direction and lone surrogates.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# Floats from these sizes on are written without decimals, and with an exponent.
-_LARGE = 1000
-_HUGE = 1e9
+# From these magnitudes on, a float is written without decimals, or in scientific notation.
+_NO_DECIMALS_FROM = 1000
+_SCIENTIFIC_FROM = 1e9
 
 
 def printable(value: object) -> str:
-    """Returns `value` as one line of text, with escapes for all that could steer a terminal."""
+    """Returns `value` as one line of text, with control characters escaped for a terminal."""
     return _UNPRINTABLE.sub(_as_escape, str(value))
 
 
@@ -20,19 +20,19 @@ def _as_escape(match: re.Match[str]) -> str:
 
 
 def number(value: object, decimals: int = 3) -> str:
-    """Formats an integer with separators, a float with fixed decimals, and all else as a dash.
+    """Formats a number for display, such as "1,234" or "0.125". NaN or a non-number gives "-".
 
-    NaN is a dash too. A large float loses its decimals, and one that is huge or too small for
-    them gets an exponent.
+    A float has `decimals` decimals, or none from 1,000 on. From 1e9 on, or if it is nonzero but
+    below `10**-decimals`, it is in scientific notation.
     """
     if isinstance(value, int):
         return f"{value:,}"
     if not isinstance(value, float) or math.isnan(value):
         return "-"
     size = abs(value)
-    if size >= _HUGE or 0 < size < 10**-decimals:
+    if size >= _SCIENTIFIC_FROM or 0 < size < 10**-decimals:
         return f"{value:.1e}"
-    if size >= _LARGE:
+    if size >= _NO_DECIMALS_FROM:
         return f"{value:,.0f}"
     return f"{value:.{decimals}f}"
 

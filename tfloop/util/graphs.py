@@ -1,4 +1,4 @@
-"""Small helpers for making graphs and for looking into them."""
+"""Small helpers for building and inspecting TensorFlow graphs."""
 
 import functools
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def traced(
 
     TensorFlow warns when one function is traced often, as a method is for several replicas or
     trainers. A partial has its own count of traces, which avoids that false alarm. With `xla`, the
-    function is compiled.
+    function is compiled with XLA.
     """
     bound = functools.partial(function, *arguments)
     bound.__name__ = function.__name__  # type: ignore[attr-defined]
@@ -27,7 +27,7 @@ def traced(
 
 
 def plain_variable(value: np.ndarray, device: str) -> tf.Variable:
-    """Makes a variable on one device. In a strategy's scope, `tf.Variable` would be mirrored."""
+    """Makes a non-trainable variable on one device, unmirrored even in a strategy's scope."""
     with tf.init_scope(), tf.device(device):
         return ResourceVariable(value, trainable=False)
 
@@ -38,7 +38,7 @@ def can_read_clock() -> bool:
 
 
 def ops_of(graph: tf.Graph) -> set[str]:
-    """Returns the kinds of op in a graph and in the functions that it calls, but for the calls."""
+    """Returns the op types in a graph and its functions, except the function-call ops."""
     ops = {node.op for node in _all_nodes(graph.as_graph_def())}
     return ops - _CALL_OPS
 

@@ -10,7 +10,7 @@ from tfloop.util.backend import require_keras_3_on_tensorflow
 
 
 def exports(package: str, module_by_name: Mapping[str, str]) -> Callable[[str], Any]:
-    """Returns a `__getattr__` for a package, which imports each public name when it is asked for.
+    """Returns a `__getattr__` for a package, which imports each public name on first access.
 
     Args:
         package: The package's full name.
@@ -37,7 +37,7 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     Args:
         module: The module to import.
         extra: The extra of tfloop that installs it.
-        purpose: What needs it, as the subject of the message's first sentence.
+        purpose: What needs it. The message begins "{purpose} needs the package".
     """
     try:
         return importlib.import_module(module)

@@ -12,7 +12,7 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 @contextlib.contextmanager
 def locked(path: Path, *, wait: bool) -> Iterator[bool]:
-    """Holds the exclusive lock of the file `path` during the block. The file is made if need be.
+    """Holds an exclusive `flock` on `path` during a `with` block, and creates the file first.
 
     If another process holds the lock, this waits for it, or without `wait` raises BlockingIOError.
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Pool(ThreadPoolExecutor):
-    """A thread pool that does the work on the caller's thread when its own threads cannot.
+    """A thread pool that runs a task on the caller's thread if the executor rejects it.
 
     Python's pools refuse work once the main thread has returned, though a thread of the user's may
     still be training.

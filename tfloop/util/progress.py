@@ -18,26 +18,27 @@ _SECONDS_BETWEEN_LINES = 10
 def progress_bar(
     total: int | None, what: str, *, scale: float = 1
 ) -> Iterator[Callable[[int], None]]:
-    """Gives a function that any thread may call with how much more it has done.
+    """Shows progress in a `with` block, and yields a thread-safe `advance(amount)` function.
 
-    Work that is soon over shows nothing, and a bar is wiped at the end.
+    A terminal gets a bar, which is erased at the end. Otherwise a line is logged now and then.
+    Work that ends quickly shows nothing.
 
     Args:
-        total: How much there is to do, if that is known.
+        total: The sum of all amounts to come, or None if that is not known.
         what: The words after the count, such as "clips scored".
         scale: A factor on the counts that are shown, such as 1e-6 to show bytes as MB.
     """
-    count = "{n:,.0f} " + what
+    count_format = "{n:,.0f} " + what
     if total:
-        count = "{n:,.0f} of " + f"{total * scale:,.0f} {what}"
+        count_format = "{n:,.0f} of " + f"{total * scale:,.0f} {what}"
     if sys.stderr.isatty():
         stream: object = sys.stderr
         seconds = _SECONDS_BETWEEN_BARS
-        layout = "[{bar:20}] " + count + ", {remaining} left" if total else count
+        layout = "[{bar:20}] " + count_format + ", {remaining} left" if total else count_format
     else:
         stream = _LogLines()
         seconds = _SECONDS_BETWEEN_LINES
-        layout = "  " + count
+        layout = "  " + count_format
     bar = tqdm(  # type: ignore[call-overload]
         total=total and total * scale,
         file=stream,

@@ -1,4 +1,4 @@
-"""The start of a command: when it began, and TensorFlow loaded without its noise."""
+"""Records when a job began, and imports TensorFlow without its log messages."""
 
 import contextlib
 import contextvars
@@ -22,7 +22,10 @@ _job_began: contextvars.ContextVar[float] = contextvars.ContextVar("job_began")
 
 @contextlib.contextmanager
 def job() -> Iterator[None]:
-    """Marks the start of the work that leads up to a `fit`, so that it counts as start-up."""
+    """Records the present time as the start of the training job inside a `with` block.
+
+    The work before `fit`, such as opening the data, then counts as start-up in the run's timings.
+    """
     token = _job_began.set(time.monotonic())
     try:
         yield
@@ -31,15 +34,15 @@ def job() -> Iterator[None]:
 
 
 def beginning_of_job() -> float:
-    """Returns when the enclosing `job` began, by `time.monotonic`; or outside one, the present."""
+    """Returns the `time.monotonic` at which the enclosing `job` block began, or else now."""
     return _job_began.get(time.monotonic())
 
 
 def load_tensorflow() -> None:
-    """Checks Keras's settings and, in a command, imports TensorFlow with its logs silenced.
+    """Checks Keras's back end and, if `quiet` is set, imports TensorFlow with its logs off.
 
-    A user who sets TF_CPP_MIN_LOG_LEVEL keeps the logs. Then, and outside the commands, the import
-    is left to the first module that needs it.
+    A user who sets TF_CPP_MIN_LOG_LEVEL keeps the logs. Then, and without `quiet`, which only
+    the commands set, the import is left to the first module that needs it.
     """
     require_keras_3_on_tensorflow()
     if not quiet or "TF_CPP_MIN_LOG_LEVEL" in os.environ or "tensorflow" in sys.modules:

@@ -16,10 +16,10 @@ def columns() -> int:
 
 
 def wrapped(line: str, *, indent: int = 0, stream: TextIO | None = None) -> str:
-    """Breaks a line between words, if `stream`, by default stdout, is a terminal.
+    """Returns `line` word-wrapped to the terminal's width, if `stream` is a terminal.
 
-    The lines after the first are indented by `indent` spaces. Text that has line breaks already
-    stays as it is.
+    `stream` is stdout by default. The lines after the first are indented by `indent` spaces. Text
+    that has line breaks already stays as it is.
     """
     stream = stream or sys.stdout
     if not stream.isatty() or "\n" in line:

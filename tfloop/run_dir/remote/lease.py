@@ -20,14 +20,14 @@ from tfloop.errors import InputError, RunError, log
 
 RENEW_SECONDS = 5.0
 EXPIRY_SECONDS = 20.0
-_LOOKS_PER_RENEWAL = 5  # How often a waiting job reads the lease between two renewals.
+_POLLS_PER_RENEWAL = 5  # How often a waiting job reads the lease between two renewals.
 
 # The ids of this process's former leases, whose release may not have reached the store.
 _ended_ids: set[str] = set()
 
 
 class Lease:
-    """The right to write the run at a URL, held for the length of a `with` block.
+    """An expiring lock on the run at a bucket's URL, held for the length of a `with` block.
 
     Entering the block raises BlockingIOError if another job holds the run.
     """
@@ -38,7 +38,7 @@ class Lease:
         self._holder = {"id": self._id, "pid": os.getpid(), "system": _system_id()}
         self._number = 0  # Of this lease's object, once it is taken.
         self._is_lost = False
-        self._beats = itertools.count()
+        self._heartbeats = itertools.count()
         self._ending = threading.Event()
         self._renewer = threading.Thread(
             target=self._keep_renewing, name="tfloop-lease", daemon=True
@@ -66,7 +66,10 @@ class Lease:
         self._release()
 
     def check(self) -> None:
-        """Raises RunError if another job has been seen to hold the run. It makes no request."""
+        """Raises RunError if another job is already known to have taken over the run.
+
+        Unlike `confirm`, it makes no request to the bucket.
+        """
         if self._is_lost:
             raise RunError(
                 f"Another job has taken over {self._url}, after this one had not reached the store "
@@ -74,7 +77,7 @@ class Lease:
             )
 
     def confirm(self) -> None:
-        """Asks the store whether another job has taken the run over, and raises RunError if so."""
+        """Lists the run's leases in the bucket, and raises RunError if another job took over."""
         if not self._is_lost and self._has_successor():
             self._is_lost = True
         self.check()
@@ -88,7 +91,7 @@ class Lease:
             raise BlockingIOError
 
     def _keep_renewing(self) -> None:
-        """Rewrites this lease's object at intervals, on a thread, until it ends or is lost."""
+        """Rewrites this lease's object at intervals, on a thread, until it is released or lost."""
 
         def stop_if_ending() -> None:
             if self._ending.is_set():
@@ -112,7 +115,7 @@ class Lease:
             storage.write(self._object_url(self._number), self._next_content(released=True))
 
     def _wait_until_over(self, number: int) -> None:
-        """Returns once an earlier lease has been released, has lost its holder, or has expired.
+        """Blocks until the lease `number` is released, its process is dead, or it has expired.
 
         Raises:
             BlockingIOError: If it is renewed meanwhile, which shows that its job is alive.
@@ -126,7 +129,7 @@ class Lease:
         )
         deadline = time.monotonic() + EXPIRY_SECONDS
         while time.monotonic() <= deadline:
-            time.sleep(RENEW_SECONDS / _LOOKS_PER_RENEWAL)
+            time.sleep(RENEW_SECONDS / _POLLS_PER_RENEWAL)
             content = self._read(number)
             if _is_over(content):
                 return
@@ -134,7 +137,7 @@ class Lease:
                 raise BlockingIOError
 
     def _read(self, number: int) -> dict[str, Any]:
-        """Returns the content of a lease's object, or an empty dict if it is no JSON object.
+        """Returns the JSON content of the lease `number`, or {} if it is not a JSON object.
 
         Raises:
             BlockingIOError: If the object is gone, because a later holder has cleared it away.
@@ -149,7 +152,7 @@ class Lease:
             return {}
 
     def _has_successor(self) -> bool:
-        """Tells whether the bucket holds a lease with a higher number than this one."""
+        """Tells whether a later job has taken over, by creating a lease with a higher number."""
         return any(number > self._number for number in self._stored_numbers())
 
     def _stored_numbers(self) -> list[int]:
@@ -161,15 +164,18 @@ class Lease:
         return f"{self._url}/.lease/{number:09}"
 
     def _next_content(self, *, released: bool = False) -> bytes:
-        """Returns what to write to this lease's object. Its "beat" differs at every call."""
-        content = {**self._holder, "beat": next(self._beats), "released": released}
+        """Returns the JSON to write to this lease's object in the bucket.
+
+        Its counter "beat" grows at every call, which shows a waiting job that the holder is alive.
+        """
+        content = {**self._holder, "beat": next(self._heartbeats), "released": released}
         return json.dumps(content).encode()
 
 
 def _system_id() -> str | None:
-    """Returns a text that processes share only if they see the same process ids.
+    """Returns the machine's boot id and this PID namespace, or None without Linux's /proc.
 
-    It names the machine's boot and the namespace of the ids. Without Linux's /proc it is None.
+    Two processes with the same result can look each other up by process id.
     """
     try:
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -180,7 +186,7 @@ def _system_id() -> str | None:
 
 
 def _is_over(content: dict[str, Any]) -> bool:
-    """Tells whether a lease with this content is known to be over, without waiting for it."""
+    """Tells whether a stored lease was released, or its process on this machine has died."""
     if content.get("released") or content.get("id") in _ended_ids:
         return True
     system_id = content.get("system")

@@ -24,8 +24,8 @@ _RUN_FILE = re.compile(
     r"flags\.cfg|metrics\.jsonl|report\.html|frozen\.npz|(model|data|command|tracking|time)\.json"
     rf"|best/(weights\.npz|thresholds\.json)|{_CHECKPOINT.pattern}"
 )
-# The files that trackers and callbacks may go on with: TensorBoard's events, and any file at the
-# top that is not hidden. Only the copy of the run's writer has them.
+# The files that trackers and callbacks may append to on resuming: TensorBoard's events, and any
+# top-level file that is not hidden. Only the lease holder's copy has them.
 _CALLBACK_FILE = re.compile(r"(tensorboard/events\.out\.tfevents\.)?[^./][^/]*")
 _LARGEST_CALLBACK_FILE_BYTES = 16 << 20
 
@@ -59,7 +59,10 @@ def mirror_of(place: str | os.PathLike[str]) -> "Mirror | None":
 
 
 class Mirror:
-    """A local folder that follows a run's folder in a bucket, or during a claim leads it.
+    """The local copy of a run's folder in a bucket.
+
+    `refresh` downloads the bucket's changes. While this process holds the run's lease, inside
+    `claimed`, the direction is reversed: `push` uploads the local changes.
 
     Checkpoints are large and seldom needed, so each is an empty file here until it is fetched.
 
@@ -67,7 +70,7 @@ class Mirror:
         url: The folder in the bucket.
         path: The local folder.
         exists: Whether the bucket held anything under `url` at the last refresh.
-        uploads: The queue of uploads while this process has claimed the run, and otherwise None.
+        uploads: The queue of uploads while this process holds the run's lease, and otherwise None.
     """
 
     def __init__(self, url: str) -> None:
@@ -83,7 +86,7 @@ class Mirror:
         self._lock = threading.RLock()
 
     def refresh(self, *, to_write: bool = False) -> None:
-        """Makes the copy match the bucket. During this process's own claim it does nothing.
+        """Makes the local copy match the bucket, unless this process holds the run's lease.
 
         With `to_write`, the files of trackers and callbacks are downloaded too.
         """
@@ -95,9 +98,11 @@ class Mirror:
             self.exists = bool(entry_by_name)
             self._removed = set()
             self._drop_unlisted_files(entry_by_name.keys(), folders)
-            wanted = [entry for entry in entry_by_name.values() if self._needs(entry, to_write)]
+            wanted = [
+                entry for entry in entry_by_name.values() if self._needs_download(entry, to_write)
+            ]
             with Pool(_DOWNLOAD_THREADS) as pool:
-                list(pool.map(self._pull, wanted))  # Taking the results raises any error.
+                list(pool.map(self._download, wanted))  # Taking the results raises any error.
 
     def fetch(self, path: Path) -> bool:
         """Downloads a checkpoint if its file is still an empty placeholder.
@@ -108,7 +113,7 @@ class Mirror:
         with self._lock:
             synced = self._synced.get(self._name_of_path(path))
             if synced is not None and _is_placeholder(path, synced):
-                self._pull(synced.entry, even_checkpoint=True)
+                self._download(synced.entry, even_checkpoint=True)
             if path.exists():
                 return True
             self.refresh()
@@ -120,7 +125,7 @@ class Mirror:
             self._removed.add(self._name_of_path(path))
 
     def push(self) -> None:
-        """Queues the upload of the copy as it is now. Outside a claim it does nothing."""
+        """Queues the upload of the local copy as it is now, if this process holds the lease."""
         with self._lock:
             if self.uploads is None:
                 return
@@ -132,7 +137,7 @@ class Mirror:
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
-        """Holds the run's lease, and at the end waits until the bucket has all that was written.
+        """Holds the run's lease in a `with` block, then uploads all changes and waits for them.
 
         It waits after an error in the block too, but not after a KeyboardInterrupt.
 
@@ -163,9 +168,10 @@ class Mirror:
 
     @contextlib.contextmanager
     def publishing(self, path: Path) -> Iterator[None]:
-        """Uploads the file that the block writes to `path`, and keeps a refresh from undoing it.
+        """Uploads the file that a `with` block writes to `path`, when the block ends.
 
-        During a claim the upload is left to the next `push`.
+        Meanwhile `refresh` is blocked, since it would undo the write. If this process holds the
+        run's lease, the upload is left to the next `push`.
         """
         with self._lock:
             yield
@@ -183,7 +189,7 @@ class Mirror:
         return entry.url.removeprefix(f"{self.url}/")
 
     def _list_bucket(self, folders: Collection[str]) -> dict[str, storage.Entry]:
-        """Lists these folders of the run in turn, and returns their entries by name."""
+        """Lists these subfolders of the run in order, and returns the entries by relative path."""
         entry_by_name = {}
         for folder in folders:
             for entry in storage.entries(f"{self.url}/{folder}", deep=False):
@@ -191,9 +197,9 @@ class Mirror:
         return entry_by_name
 
     def _drop_unlisted_files(self, listed_names: Collection[str], folders: Collection[str]) -> None:
-        """Removes the local files that a listing of `folders` shows the bucket not to have.
+        """Deletes the local files that the bucket's listing of `folders` does not contain.
 
-        Those are tfloop's own files, and any others that the bucket once had.
+        Only tfloop's own files are deleted, and any others that the bucket once had.
         """
         for path in [*self.path.glob("*"), *self.path.glob("*/*")]:
             name = self._name_of_path(path)
@@ -204,7 +210,7 @@ class Mirror:
                 del self._synced[name]
                 (self.path / name).unlink(missing_ok=True)
 
-    def _needs(self, entry: storage.Entry, to_write: bool) -> bool:
+    def _needs_download(self, entry: storage.Entry, to_write: bool) -> bool:
         """Tells whether an object belongs in the copy, and is missing or out of date there."""
         name = self._name_of_entry(entry)
         synced = self._synced.get(name)
@@ -217,8 +223,11 @@ class Mirror:
             return False
         return synced is None or synced.entry != entry
 
-    def _pull(self, entry: storage.Entry, *, even_checkpoint: bool = False) -> None:
-        """Downloads an object into the copy. A checkpoint by default only gets an empty file."""
+    def _download(self, entry: storage.Entry, *, even_checkpoint: bool = False) -> None:
+        """Downloads an object into the local copy, or deletes its file if the object is gone.
+
+        A checkpoint only gets an empty placeholder file, unless `even_checkpoint`.
+        """
         name = self._name_of_entry(entry)
         path = self.path / name
         try:
@@ -232,13 +241,13 @@ class Mirror:
 
 
 def _folder_of(name: str) -> str:
-    """Returns a name up to and with its last slash, which is "" for a file at the top."""
+    """Returns a relative path's folder: "best/" for "best/weights.npz", "" for "flags.cfg"."""
     folder, slash, _ = name.rpartition("/")
     return folder + slash
 
 
 def _is_placeholder(path: Path, synced: Synced) -> bool:
-    """Tells whether `path` is still the empty file that was made for an object with content."""
+    """Tells whether `path` is still the empty placeholder of an object not yet downloaded."""
     version = CopyVersion.of(path)
     if version is None or version != synced.local_version:
         return False

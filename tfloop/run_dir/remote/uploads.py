@@ -25,7 +25,7 @@ _COMMAND_NAME = "command.json"  # It says that the run is done, so it goes last.
 
 
 class CopyVersion(NamedTuple):
-    """The version of a file in the local copy of a run.
+    """The metadata by which a change to a file in a run's local copy is detected.
 
     It changes when the file does. Unlike a `storage.FileVersion`, it stays the same when the file
     gets another hard link, as it does in a snapshot.
@@ -37,7 +37,7 @@ class CopyVersion(NamedTuple):
 
     @classmethod
     def of(cls, path: Path) -> "CopyVersion | None":
-        """Returns the present version of a file, or None if it does not exist."""
+        """Returns a file's inode, size and modification time, or None if it does not exist."""
         try:
             status = path.stat()
         except FileNotFoundError:
@@ -74,7 +74,7 @@ class _Snapshot:
 class Uploads:
     """Takes snapshots of a run's local folder, and applies them to the bucket on a thread.
 
-    Once an upload has failed for good, nothing more is written to the bucket.
+    Once an upload has failed despite retries, nothing more is written to the bucket.
     """
 
     def __init__(self, path: Path, url: str, synced: dict[str, Synced], lease: Lease) -> None:
@@ -83,7 +83,7 @@ class Uploads:
         Args:
             path: The local folder.
             url: The folder in the bucket.
-            synced: What the bucket is known to hold, by name. The uploads update it in place.
+            synced: What the bucket is known to hold, by relative path. It is updated in place.
             lease: This job's lease, which is confirmed before every write.
         """
         self._path = path
@@ -103,8 +103,8 @@ class Uploads:
         with atomic.writing(self._path):
             snapshot = self._take_snapshot(removed)
         with self._condition:
-            # The first is never replaced. So a new run's first checkpoint arrives before a history
-            # of two epochs, which without one would be taken for a run that has lost them.
+            # The snapshot under way is never replaced, so a new run's first checkpoint arrives
+            # before its second epoch's log. Otherwise the run would seem to have lost checkpoints.
             outdated = self._queue[1:]
             self._queue[1:] = [snapshot]
             if len(self._queue) == 1:
@@ -115,7 +115,8 @@ class Uploads:
     def wait(self, seconds: float | None = None) -> bool:
         """Waits up to `seconds` for the queued snapshots, and tells whether all have arrived.
 
-        None waits without a limit. Afterwards it raises as `check` does.
+        None waits without a limit. It raises if an upload has failed or was cancelled, or if the
+        lease is lost.
         """
         with self._condition:
             is_done = self._condition.wait_for(lambda: not self._queue, seconds)
@@ -123,7 +124,7 @@ class Uploads:
         return is_done
 
     def check(self) -> None:
-        """Raises if an upload has failed for good or was cancelled, or if the lease is lost."""
+        """Raises if an upload has failed or was cancelled, or if another job took the lease."""
         if self._failure:
             raise self._failure
         self._lease.check()
@@ -134,7 +135,10 @@ class Uploads:
             self._failure = RunError(f"The uploads to {self._url} were cancelled.")
 
     def _take_snapshot(self, removed: Collection[str]) -> _Snapshot:
-        """Links each file that the bucket lacks in its present version into a new folder."""
+        """Returns the changes to upload, with each changed file hard-linked into a new folder.
+
+        `removed` has the relative paths of the files whose objects are to be deleted.
+        """
         links = Path(tempfile.mkdtemp(prefix=".snapshot-", dir=self._path.parent))
         changed = {}
         for name in self._local_names():
@@ -152,7 +156,7 @@ class Uploads:
         return _Snapshot(links, changed, still_removed)
 
     def _local_names(self) -> Iterator[str]:
-        """Yields the names of all local files but the lock and those that are being written."""
+        """Yields the relative paths of the run's files, except .lock and half-written files."""
         for folder, _, file_names in os.walk(self._path):
             for file_name in file_names:
                 path = Path(folder, file_name)
@@ -181,24 +185,25 @@ class Uploads:
                 self._condition.notify_all()
 
     def _apply(self, snapshot: _Snapshot) -> None:
-        """Brings the bucket to the state of a snapshot.
+        """Uploads a snapshot's changed files, and deletes the objects of its removed files.
 
         A checkpoint arrives after all that it relies on, and before any older one is deleted.
         """
         names = sorted(snapshot.changed)
-        steps = [name for name in reversed(names) if name.startswith(_STEP_PREFIX)]  # Newest first.
-        epochs = [name for name in names if name.startswith(_EPOCH_PREFIX)]
-        others = sorted(set(names) - {*steps, *epochs, _FROZEN_NAME, _COMMAND_NAME})
+        # The step checkpoints are listed newest first.
+        step_files = [name for name in reversed(names) if name.startswith(_STEP_PREFIX)]
+        epoch_files = [name for name in names if name.startswith(_EPOCH_PREFIX)]
+        others = sorted(set(names) - {*step_files, *epoch_files, _FROZEN_NAME, _COMMAND_NAME})
 
         for name in snapshot.removed:
             if not name.startswith(_STEP_PREFIX):
                 self._delete(name)
         if _FROZEN_NAME in names:
             self._send(snapshot, _FROZEN_NAME)
-        for name in others + epochs + steps[:1]:
+        for name in others + epoch_files + step_files[:1]:
             self._send(snapshot, name)
-        for name in steps[1:]:
-            # The older steps are only for falling back on, so a newer snapshot goes before them.
+        for name in step_files[1:]:
+            # Older checkpoints are only fallbacks, so they are skipped if a newer snapshot waits.
             newer_is_waiting = len(self._queue) > 1
             if not newer_is_waiting:
                 self._send(snapshot, name)
@@ -234,7 +239,7 @@ class Uploads:
         self._synced.pop(name, None)
 
     def _check_right_to_write(self) -> None:
-        """Raises if the uploads have ended, or if the store shows that another job has the run."""
+        """Raises if the uploads have failed or were cancelled, or another job took the lease."""
         self.check()
         self._lease.confirm()
 
