@@ -99,7 +99,7 @@ def large_cnn(
         dropout = layers.Dropout(0.2)
         x = _apply_convolution(x, channels)
         x = _apply_convolution(x, channels)
-        x = _halve(x)
+        x = _max_pool_by_2(x)
         x = dropout(x)
     x = _mean_over_bins(x)
     x = _mean_and_max_over_frames(x)
@@ -217,12 +217,12 @@ def _normalize(x: KerasTensor) -> KerasTensor:
 
 
 def _apply_small_stem(x: KerasTensor) -> KerasTensor:
-    """Applies three convolutions, which leave 64 channels and an eighth of the frames and bins."""
+    """Applies three convolutions and two poolings, leaving 64 channels and 1/8 of each axis."""
     x = _apply_convolution(x, 16, size=5, strides=2)
     x = _apply_convolution(x, 32)
-    x = _halve(x)
+    x = _max_pool_by_2(x)
     x = _apply_convolution(x, 64)
-    return _halve(x)
+    return _max_pool_by_2(x)
 
 
 def _apply_convolution(
@@ -234,7 +234,7 @@ def _apply_convolution(
     return layers.ReLU()(x)
 
 
-def _halve(x: KerasTensor) -> KerasTensor:
+def _max_pool_by_2(x: KerasTensor) -> KerasTensor:
     """Halves the numbers of frames and of bins, by max pooling."""
     return layers.MaxPooling2D(2, padding="same")(x)
 

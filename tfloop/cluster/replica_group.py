@@ -148,7 +148,7 @@ class ReplicaGroup:
     def local_variable(
         self, value: TensorLike, shape: Sequence[int | None] | None = None
     ) -> tf.Variable:
-        """Makes a variable whose copies each replica changes by itself, and that is never reduced.
+        """Makes a variable with an independent copy on each replica. They are never combined.
 
         Args:
             value: The initial value of each copy.

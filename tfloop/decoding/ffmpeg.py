@@ -155,8 +155,10 @@ class FfmpegTrack:
     ) -> Iterator[np.ndarray]:
         """Yields the mean of the channels of `next_frame` and of all later frames.
 
+        It resamples them to `self.rate`, and notes if any frame's time stamp is not exact.
+
         Args:
-            next_frame: The frame that was decoded last.
+            next_frame: The first frame to use, which has been taken from `_frames` already.
             position: The index of that frame's first sample.
             start: The index of the first sample to yield. Earlier ones are dropped.
         """
@@ -169,7 +171,7 @@ class FfmpegTrack:
             if frame_format != converter_input:
                 converter_input = frame_format
                 converter = self._av.AudioResampler("flt", frame.layout, self.rate)
-            frame.pts = None
+            frame.pts = None  # Positions are counted here, so the resampler needs no time stamps.
             for converted in converter.resample(frame):
                 if position + converted.samples > start:
                     yield _mean_of_channels(converted, skip=max(start - position, 0))

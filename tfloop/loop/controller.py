@@ -303,8 +303,8 @@ class Controller:
         """Synchronizes the workers on the next block's length, and on whether to save or stop.
 
         Every worker must call it. The shortest proposed block is used, and a save, a stop or a
-        signal on any worker applies to all. After a block, `checksum` is a hash of its labels, and
-        InputError is raised if that differs between workers.
+        signal on any worker applies to all. If every worker reads the whole data set, `checksum` is
+        a hash of the last block's labels, and otherwise 0. InputError is raised if it differs.
         """
         self._checkpointer.check()
         requests = [

@@ -146,7 +146,7 @@ class Evaluator:
             raise InputError("The data to evaluate on holds no batch.")
         feed.last_length = batches
         metrics = {prefix + name: value for name, value in self.metrics.read().items()}
-        display.validated(batches, block.steps_per_loop.seconds_per_step, metrics)
+        display.end_validation(batches, block.steps_per_loop.seconds_per_step, metrics)
         return metrics
 
     def predict(self, feed: Feed, between: Callable[[], None] = lambda: None) -> Iterator[Rows]:

@@ -61,7 +61,7 @@ class Checkpoints:
         header: Mapping[str, Any],
         arrays: Mapping[str, np.ndarray],
         keep: int,
-        lasting_epoch: int | None,
+        permanent_epoch: int | None,
     ) -> None:
         """Writes a checkpoint, and then removes those that are no longer needed.
 
@@ -70,12 +70,12 @@ class Checkpoints:
             header: The state that is not arrays.
             arrays: The variables' values by name.
             keep: How many `step-N.npz` files stay, this one included.
-            lasting_epoch: If given, the checkpoint is also written as `epoch-N.npz` with this N,
+            permanent_epoch: If given, the checkpoint is also written as `epoch-N.npz` with this N,
                 which is never deleted.
         """
-        if lasting_epoch is not None:
+        if permanent_epoch is not None:
             stored_files.write_archive(
-                self.directory / f"epoch-{lasting_epoch:05}.npz", header, arrays
+                self.directory / f"epoch-{permanent_epoch:05}.npz", header, arrays
             )
         stored_files.write_archive(self.directory / f"step-{step:09}.npz", header, arrays)
         self._prune(step, keep)

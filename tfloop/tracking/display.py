@@ -84,8 +84,10 @@ class Display:
         """Moves the bar of a validation to `batch` of its `total` batches."""
         self._move_bar(batch, total, seconds_per_batch, metrics={})
 
-    def validated(self, batches: int, seconds_per_batch: float, metrics: Mapping[str, Any]) -> None:
-        """Ends the bar of a validation, and shows its metrics there."""
+    def end_validation(
+        self, batches: int, seconds_per_batch: float, metrics: Mapping[str, Any]
+    ) -> None:
+        """Draws a validation's bar for the last time, with the metrics on its line."""
         shown = self._metrics_to_show(metrics)
         self._move_bar(batches, batches, seconds_per_batch, shown, last=True)
 

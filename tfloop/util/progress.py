@@ -23,6 +23,8 @@ def progress_bar(
     A terminal gets a bar, which is erased at the end. Otherwise a line is logged now and then.
     Work that ends quickly shows nothing.
 
+    Nothing is shown while `console.verbosity` is off.
+
     Args:
         total: The sum of all amounts to come, or None if that is not known.
         what: The words after the count, such as "clips scored".

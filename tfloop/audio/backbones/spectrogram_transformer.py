@@ -63,8 +63,9 @@ _BLOCK_MODULES = {
 class SpectrogramTransformer(CheckpointBackbone):
     """A backbone that runs a transformer over the patches of a log-mel spectrogram.
 
-    The spectrogram is padded to the length that the model was trained on. The embedding is the mean
-    of the class token and the distillation token, which is what the model's own classifier takes.
+    The spectrogram is padded to the length that the model was trained on, and a longer window is
+    refused. The embedding is the mean of the class token and the distillation token, which is what
+    the model's own classifier takes.
     """
 
     title = "the Audio Spectrogram Transformer"

@@ -141,9 +141,10 @@ def random_start(clip: SizedClip, window: int, draws: np.ndarray) -> int:
 
 
 def cut(clip: SliceableClip, start: int, window: np.ndarray) -> None:
-    """Fills `window` with the clip from `start` on, and pads it where the clip is too short.
+    """Fills `window` in place with the clip from `start` on.
 
-    A negative `start` puts that much silence before a waveform. For frames it counts as 0.
+    A waveform that is too short is padded with silence, and a negative `start` puts silence before
+    it. A clip of feature frames is repeated instead, and a negative `start` counts as 0.
     """
     first = max(start, 0)
     silence_before = first - start if clip.ndim == 1 else 0

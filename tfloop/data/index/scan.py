@@ -18,7 +18,7 @@ from tfloop.data.settings import ReadSettings
 from tfloop.errors import InputError, listing
 
 # Chunks wait until they hold this many bytes, so that small files are indexed together.
-_LEAST_INDEXED_BYTES = CHUNK_BYTES // 2
+_BYTES_TO_INDEX_AT_ONCE = CHUNK_BYTES // 2
 _CHECKSUM = np.dtype("<u4")
 
 _SAMPLED_FILES = 8
@@ -146,7 +146,10 @@ class _Scanner:
         self._waiting_bytes = 0
 
     def read_file(self, file: int, version: storage.FileVersion, progress: _FileProgress) -> None:
-        """Reads the file with this number. Its last records may be indexed with the next file's."""
+        """Reads the file with the number `file`, and queues its records for indexing.
+
+        Some of them may stay in the queue until the next file is read, or until `finish`.
+        """
         max_record_bytes = self._settings.max_record_mb << 20
         record_file = RecordFile(
             self._paths[file], version, max_record_bytes, on_unpacked=progress.advance
@@ -164,8 +167,9 @@ class _Scanner:
             self._waiting.append(_WaitingChunk(item, file, records_read))
             self._waiting_bytes += len(item.data)
             records_read += len(item.starts)
+            # A compressed file was counted as it was unpacked, and `progress` stops at its size.
             progress.advance(int(item.sizes.sum()))
-            if self._waiting_bytes >= _LEAST_INDEXED_BYTES:
+            if self._waiting_bytes >= _BYTES_TO_INDEX_AT_ONCE:
                 self._index_waiting()
         progress.finish()
 

@@ -45,7 +45,9 @@ def _guess(
         raise InputError("No record has a label. Check --label_key.")
     if labels.is_text:
         return TEXT
-    values = labels.values[~unknown.is_marked(labels, labels.values, settings.ignore_label)]
+    values = labels.values[
+        ~unknown.equals_ignore_label(labels, labels.values, settings.ignore_label)
+    ]
     if asked_kind and not asked_kind.has_classes:
         return VALUES
     if not asked_kind and _look_measured(labels, values):

@@ -29,7 +29,9 @@ class Marks(NamedTuple):
     places: np.ndarray  # The class that each entry makes unknown, or `_ALL_UNLISTED`.
 
 
-def is_marked(labels: StoredLabels, values: np.ndarray, ignore_label: str | None) -> np.ndarray:
+def equals_ignore_label(
+    labels: StoredLabels, values: np.ndarray, ignore_label: str | None
+) -> np.ndarray:
     """Returns a mask of the `values` that equal `ignore_label`.
 
     `values` are taken from `labels`, so for text they are indices into `labels.words`. Raises
@@ -67,7 +69,7 @@ def take_out_marks(
     if ignore_label is None:
         return labels, Marks(rows=np.zeros(0, int), places=np.zeros(0, int))
     rows, values = labels.all_entries()
-    marked = is_marked(labels, values, ignore_label)
+    marked = equals_ignore_label(labels, values, ignore_label)
     if in_rows:
         counts = labels.counts
         places = np.arange(len(rows)) - ragged.list_starts(counts)[rows]

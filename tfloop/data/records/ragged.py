@@ -12,13 +12,13 @@ def ranges(starts: np.ndarray, counts: np.ndarray, step: int = 1) -> np.ndarray:
     """Concatenates ranges: starts [10, 20] and counts [2, 1] give [10, 11, 20].
 
     Args:
-        starts: The first number of each run.
-        counts: How many numbers each run has.
-        step: The distance between a run's numbers.
+        starts: The first number of each range.
+        counts: How many numbers each range has.
+        step: The distance between a range's numbers.
     """
-    one_long_run = np.arange(0, step * counts.sum(), step)
+    one_long_range = np.arange(0, step * counts.sum(), step)
     shifts = starts - step * list_starts(counts)
-    return np.repeat(shifts, counts) + one_long_run
+    return np.repeat(shifts, counts) + one_long_range
 
 
 def value_at_each_byte(data: bytes, dtype: np.dtype) -> np.ndarray:

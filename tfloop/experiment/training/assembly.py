@@ -134,7 +134,7 @@ def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[P
             "Model": f"{settings.model}, {model.count_params():,} parameters{origin}",
             **approach.summary(settings),
             "Plan": "" if is_trial else summary.plan(settings),
-            "Note": summary.changed_length(request, settings),
+            "Note": summary.changed_epochs_note(request, settings),
         }
         say(data_summary.with_headings(lines))
         if data.valid and not request.resumed:

@@ -58,8 +58,11 @@ def plan(settings: ResolvedSettings) -> str:
     return ", ".join(parts)
 
 
-def changed_length(request: TrainingRequest, settings: ResolvedSettings) -> str:
-    """Returns text on how a changed `--epochs` affects a resumed run's schedule, or else ""."""
+def changed_epochs_note(request: TrainingRequest, settings: ResolvedSettings) -> str:
+    """Returns a note if a resumed run's `--epochs` has changed, and otherwise empty text.
+
+    The note says whether the learning rate is affected.
+    """
     earlier = request.resumed.settings if request.resumed else None
     if not earlier or earlier.epochs == settings.epochs:
         return ""

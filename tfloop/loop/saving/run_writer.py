@@ -86,15 +86,15 @@ class RunWriter:
         config = self._state.config
         step = self._state.progress.step
         frozen = self._state.frozen()
-        lasting_epoch = None
+        permanent_epoch = None
         if config.keep_every_epochs and ended_epoch and ended_epoch % config.keep_every_epochs == 0:
-            lasting_epoch = ended_epoch
+            permanent_epoch = ended_epoch
 
         def write() -> None:
             self._history.sync()  # A checkpoint must not count rows that are not on the disk.
             stored_header, stored_arrays = self.folder.without_frozen(header, arrays, frozen)
             self.folder.checkpoints.save(
-                step, stored_header, stored_arrays, config.keep_checkpoints, lasting_epoch
+                step, stored_header, stored_arrays, config.keep_checkpoints, permanent_epoch
             )
             self.folder.upload()
 

@@ -163,7 +163,7 @@ def _confusion_matrix(scores: Scores) -> Html:
 
 
 def _confused_pairs(evaluation: Evaluation) -> Html:
-    """Returns a card with the classes that are most often taken for another."""
+    """Returns a box for the HTML page, with the pairs of classes that are most often confused."""
     names = evaluation.scores.classes
     rows = []
     for confusion in mistakes.confused_pairs(evaluation.scores, LISTED_ROWS):
