@@ -11,7 +11,7 @@ RAW_FORMATS = ("uint8", "int8", "int16", "int32", "float16", "float32", "float64
 
 @dataclasses.dataclass(frozen=True)
 class ReadSettings:
-    """What to do about records that cannot be read. It applies to records of any content."""
+    """The largest record to accept, and whether damage is skipped. Neither needs a schema."""
 
     skip_damaged: bool = option(
         False,

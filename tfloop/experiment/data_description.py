@@ -71,8 +71,8 @@ def _feature_line(feature: schema_inference.Feature) -> str:
 
 def _overview(clips: RecordClips, file_count: int) -> str:
     records = data_summary.size(clips, file_count)
-    if clips.index.compressed:
-        records += f", {len(clips.index.compressed)} compressed"
+    if clips.index.unpacked_paths:
+        records += f", {len(clips.index.unpacked_paths)} compressed"
     id_key = clips.spec.schema.id_key
     lines = {
         "Records": records,

@@ -121,13 +121,13 @@ class AUC(keras.metrics.Metric):
     def update_state(
         self, y_true: TensorLike, y_pred: TensorLike, sample_weight: TensorLike | None = None
     ) -> None:
-        """Counts a batch in the histogram, and keeps its scores while there is room.
+        """Counts a batch in the histogram, and keeps up to `capacity` scores for exact results.
 
         Args:
             y_true: The labels, as rows of `num_classes` values or as class indices.
             y_pred: The scores, in the shape (examples, num_classes).
-            sample_weight: A weight for each example or for each label. Those with a weight of zero
-                are left out. Other weights make no difference.
+            sample_weight: A weight for each example, or for each class of each example. Those with
+                a weight of zero are left out. Other weights make no difference.
         """
         scores = shapes.score_rows(y_pred, self.num_classes)
         positive = shapes.positives(y_true, self.num_classes, exclusive=self.softmax)
@@ -191,7 +191,7 @@ class AUC(keras.metrics.Metric):
     def _approximate_from_histogram(self, counts: tf.Tensor) -> tf.Tensor:
         """Returns the AUCs in the order of `_result_names`, from a histogram's flat `counts`.
 
-        They are all NaN if any score was NaN.
+        `histogram.py` describes that vector. The AUCs are all NaN if it has counted a NaN score.
         """
         table = histogram.table(counts, self.num_classes)
         # Some classes at a time, as the intermediate tensors are several times the counts' size.

@@ -31,7 +31,7 @@ def areas(
     unknown = np.isnan(scores)
     known = ~unknown if unknown.any() else None
     positives_by_class = _gather_positive_scores(exchange, labels & ~unknown, scores)
-    columns = ranking.quiet_columns(labels, scores, known)
+    columns = ranking.columns_without_progress_bar(labels, scores, known)
     local_ranks = []
     for positives, (_, class_scores) in zip(positives_by_class, columns):
         local_ranks.append(Ranks.among(positives, [class_scores]))

@@ -108,12 +108,12 @@ def columns(
     The matrices have the shape (examples, classes). Entries where `known` is false are left out.
     """
     with progress_bar(scores.shape[1], "classes") as advance:
-        for column in quiet_columns(labels, scores, known):
+        for column in columns_without_progress_bar(labels, scores, known):
             yield column
             advance(1)
 
 
-def quiet_columns(
+def columns_without_progress_bar(
     labels: Matrix, scores: Matrix, known: Matrix | None = None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields each class's boolean labels and its scores, without a progress bar.

@@ -144,7 +144,7 @@ def _flag_with_value(name: str, parts: list[_Part], variables: Mapping[str, str]
 
 
 def _split_into_parts(text: str) -> list[_Part]:
-    """Splits a value at the commas that stand outside quotes, and drops a comment after it."""
+    """Splits a value at the commas outside quotes, unquotes each part, and drops a # comment."""
     parts = []
     while True:
         if text.lstrip()[:1] in _CLOSING_QUOTES:

@@ -41,7 +41,7 @@ class Display:
         return self._in_terminal or (self._enabled and in_notebook)
 
     def say(self, text: str) -> None:
-        """Prints a message below the progress bar, wrapped to the terminal's width."""
+        """Ends any progress bar and prints a message, wrapped to the terminal's width."""
         self._print(terminal.wrapped(text, indent=2))
 
     def begin_epoch(self, epoch: int, epochs: int | None, steps: int | None) -> None:

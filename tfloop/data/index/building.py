@@ -45,13 +45,13 @@ class BuiltIndex(NamedTuple):
         columns: The columns of all usable records.
         damage: The damage that was skipped.
         compressed: The numbers of the files that are compressed.
-        untested: For each file, whether its checksums are untested because it was not scanned.
+        checksum_untested: For each file, whether it was not scanned, which tests its checksums.
     """
 
     columns: Columns
     damage: list[Skipped]
     compressed: list[int]
-    untested: np.ndarray
+    checksum_untested: np.ndarray
 
 
 def build_index(
@@ -63,19 +63,19 @@ def build_index(
     """Indexes a set of files, and scans only those that no stored index describes."""
     parts: dict[int, ScanResult] = {}
     groups: list[slice] = []
-    untested = np.zeros(len(paths), bool)
+    checksum_untested = np.zeros(len(paths), bool)
     for stretch in _stretches(paths):
         columns = None
         if prepared.is_shard(paths[stretch.start]):
             columns = prepared.read(versions[stretch], settings, schema)
         if columns:
             parts[stretch.start] = ScanResult(columns, damage=[], compressed=[])
-            untested[stretch] = True
+            checksum_untested[stretch] = True
         else:
             groups += _cut_into_groups(stretch, versions)
     parts.update(_scan_in_parallel(_GroupScanner(paths, versions, settings, schema), groups))
     whole = _joined(parts)
-    return BuiltIndex(whole.columns, whole.damage, whole.compressed, untested)
+    return BuiltIndex(whole.columns, whole.damage, whole.compressed, checksum_untested)
 
 
 def index_shards(folder: Path) -> None:

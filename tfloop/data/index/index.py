@@ -39,11 +39,11 @@ class Index:
         quiet: Whether to leave out the warning about skipped damage.
 
     Attributes:
-        versions: The version that each file had when it was indexed.
+        file_versions: The version that each file had when it was indexed.
         columns: What is known of each record. `columns.py` lists them.
         damage: The damage that was skipped.
-        compressed: The path of each compressed file's unpacked copy, by the file's number.
-        untested: For each record, whether its checksum has yet to be tested. Readers clear it.
+        unpacked_paths: The path of each compressed file's unpacked copy, by the file's number.
+        checksum_untested: For each record, whether a reader has yet to test its checksum.
         remote: Whether any records are read from a bucket.
     """
 
@@ -56,34 +56,36 @@ class Index:
         quiet: bool = False,
     ) -> None:
         self.paths = list(paths)
-        self.versions = storage.file_versions(paths)
+        self.file_versions = storage.file_versions(paths)
         self._settings = settings
         self._schema = schema
         self._max_record_bytes = settings.max_record_mb << 20
 
-        built = building.build_index(self.paths, self.versions, settings, schema)
+        built = building.build_index(self.paths, self.file_versions, settings, schema)
         self.columns = built.columns
         self.damage = [
             Damage(paths[file], offset, problem) for file, offset, problem in built.damage
         ]
         # Asking for these paths marks the copies as in use, so that `trim` spares them.
-        self.compressed = {
-            file: compression.unpacked_path(self.versions[file], self._max_record_bytes)
+        self.unpacked_paths = {
+            file: compression.unpacked_path(self.file_versions[file], self._max_record_bytes)
             for file in built.compressed
         }
         cache.trim()
         if schema and self.columns:
-            self._skip_or_refuse(label_columns.type_conflicts(schema.label_key, self.columns))
-            self._add_lengths(schema)
+            self._skip_or_refuse_records(
+                label_columns.type_conflicts(schema.label_key, self.columns)
+            )
+            self._add_rates_and_lengths(schema)
 
         damage_lines = scan.describe_damage(self.damage)
         if self.damage and not quiet:
             log.warning(f"Skipped {len(self.damage):,} damaged record(s) or file(s):{damage_lines}")
         if not self.columns:
             raise InputError(f"There is no usable record in {listing(paths, 3)}.{damage_lines}")
-        self.untested = built.untested[self.columns["file"]]
+        self.checksum_untested = built.checksum_untested[self.columns["file"]]
         # A compressed file is read from its unpacked copy.
-        read_in_place = [path for file, path in enumerate(paths) if file not in self.compressed]
+        read_in_place = [path for file, path in enumerate(paths) if file not in self.unpacked_paths]
         self.remote = any(storage.is_url(path) for path in read_in_place)
 
     def __len__(self) -> int:
@@ -123,8 +125,8 @@ class Index:
 
         A copy that has gone from the cache is unpacked again.
         """
-        version = self.versions[file]
-        copy = self.compressed.get(file)
+        version = self.file_versions[file]
+        copy = self.unpacked_paths.get(file)
         if copy is None:
             return version.path
         if not copy.exists():
@@ -153,7 +155,7 @@ class Index:
         """Returns the error for a record that is no longer what was indexed."""
         return RunError(f"{self.where(record)}: the file has changed during the run.")
 
-    def _skip_or_refuse(self, faults: dict[int, str]) -> None:
+    def _skip_or_refuse_records(self, faults: dict[int, str]) -> None:
         """Removes faulty records from the index, or raises InputError without --skip_damaged.
 
         `faults` maps each such record's number to what is wrong with it.
@@ -167,7 +169,7 @@ class Index:
         usable = np.delete(np.arange(len(self)), list(faults))
         self.columns = take(self.columns, usable)
 
-    def _add_lengths(self, schema: Schema) -> None:
+    def _add_rates_and_lengths(self, schema: Schema) -> None:
         """Fills in the rate of records that state none, and adds their lengths after resampling."""
         if schema.stored_rate:
             stated = self.columns["rate"]

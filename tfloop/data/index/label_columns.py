@@ -215,7 +215,7 @@ class StoredLabels:
         return rows, values
 
     def zeroed_at(self, entries: np.ndarray) -> "StoredLabels":
-        """Returns a copy with labels of 0 where `entries`, a mask over `values`, is true."""
+        """Returns a copy without the `values` that the mask `entries` selects. They read as 0."""
         kept = ~entries
         return dataclasses.replace(
             self, rows=self.rows[kept], places=self.places[kept], values=self.values[kept]

@@ -94,7 +94,7 @@ def checked_content(index: Index, record: int, framed: bytes | memoryview) -> me
     """
     is_whole = len(framed) == HEADER + index.columns["size"][record] + FOOTER
     is_same = is_whole and matches_index(index, record, framed[-FOOTER:])
-    if index.untested[record]:
+    if index.checksum_untested[record]:
         if is_whole and not framing.count_intact(framed, 1):
             raise scan.refusal(index.damage_at(record, container.BAD_CHECKSUM))
         if not is_same:
@@ -102,7 +102,7 @@ def checked_content(index: Index, record: int, framed: bytes | memoryview) -> me
                 f"{index.where(record)} is not the record that {prepared.NAME} describes. If "
                 "the shard was changed on purpose, delete that file beside it."
             )
-        index.untested[record] = False
+        index.checksum_untested[record] = False
     if not is_same:
         raise index.changed_error(record)
     return memoryview(framed)[HEADER:-FOOTER]

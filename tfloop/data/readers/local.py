@@ -82,12 +82,15 @@ class _OpenFile:
     """An open descriptor of an indexed file, closed when this object is garbage-collected."""
 
     def __init__(self, index: Index, file: int) -> None:
-        self._is_unpacked_copy = file in index.compressed
-        self._indexed_version = index.versions[file][1:]  # All but the path.
+        self._is_unpacked_copy = file in index.unpacked_paths
+        self._indexed_version = index.file_versions[file][1:]  # All but the path.
         self.descriptor = os.open(index.plain_path(file), os.O_RDONLY)
 
     def is_unchanged(self) -> bool:
-        """Tells whether the file has the size and the times that it had when it was indexed."""
+        """Tells whether the file's size, mtime and ctime are as they were when it was indexed.
+
+        An unpacked copy of a compressed file always counts as unchanged.
+        """
         status = os.fstat(self.descriptor)
         version = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         return self._is_unpacked_copy or version == self._indexed_version
@@ -135,14 +138,15 @@ class FileReader(Reader):
         return checked_content(self._index, record, framed)
 
     def read_part(self, record: int, start: int, view: memoryview) -> None:
-        if self._index.untested[record]:  # Its checksum can only be tested on the whole record.
+        # A checksum can only be tested on the whole record.
+        if self._index.checksum_untested[record]:
             super().read_part(record, start, view)
         else:
             offset = int(self._offsets[record]) + HEADER + start
             self._read_from_one_file([record], [view], [offset])
 
     def read_parts(self, records: np.ndarray, starts: np.ndarray, views: list[memoryview]) -> None:
-        if self._index.untested[records].any() or not views:
+        if self._index.checksum_untested[records].any() or not views:
             super().read_parts(records, starts, views)
             return
         # In the order of their numbers, the records of each file follow each other.

@@ -53,30 +53,33 @@ def open_training_clips(
         model_input: The sample rate and lengths that a backbone requires, or None without one.
     """
     settings = request.settings
-    part = opening.Part()
+    training_side = opening.Part()
     if settings.valid_fraction and not settings.folds:
-        part = opening.Part(settings.valid_fraction)
-    stored_spec = request.resumed.data_spec if request.resumed else None
+        training_side = opening.Part(settings.valid_fraction)
+    resumed_spec = request.resumed.data_spec if request.resumed else None
 
-    def open_for(label_kind: str | None) -> RecordClips:
+    def open_clips(label_kind: str | None) -> RecordClips:
+        """Opens the clips with labels of this kind, a value of `--task`. None infers it."""
         files = request.train_files
-        if stored_spec:
-            return opening.open_with_spec(files, settings, stored_spec, part, labelled=True)
+        if resumed_spec:
+            return opening.open_with_spec(
+                files, settings, resumed_spec, training_side, labelled=True
+            )
         with_kind = dataclasses.replace(settings, task=label_kind)
         return opening.open_and_infer(
-            files, with_kind, part, labelled=True, window=window, model_input=model_input
+            files, with_kind, training_side, labelled=True, window=window, model_input=model_input
         )
 
     task = request.objects.task
     if task:
-        return open_for(task.label_kind), task
+        return open_clips(task.label_kind), task
     if not user_code.is_code(settings.task):
-        return open_for(settings.task), None
+        return open_clips(settings.task), None
     # The task is made once to ask for its kind of labels, which may change the number of classes.
-    clips = open_for(None)
+    clips = open_clips(None)
     label_kind = user_code.make_task(settings.task, _class_count(clips)).label_kind
     if label_kind:
-        clips = open_for(label_kind)
+        clips = open_clips(label_kind)
     return clips, user_code.make_task(settings.task, _class_count(clips))
 
 

@@ -11,8 +11,8 @@ from tfloop.util.nested import Nested
 
 # A tally is a float64 row that sums up some windows of one clip. It holds their pooled scores, and
 # then these two columns: their summed loss, and how many they are.
-_LOSS = -2
-_WINDOWS = -1
+_LOSS_COLUMN = -2
+_WINDOW_COUNT_COLUMN = -1
 _EXTRA_COLUMNS = 2
 
 
@@ -47,7 +47,7 @@ class WindowPooling:
             copy.assign(tf.zeros(copy.shape, tf.float64))
 
     def add(
-        self, replica: int, outputs: tf.Tensor, losses: tf.Tensor, last: tf.Tensor
+        self, replica: int, outputs: tf.Tensor, losses: tf.Tensor, ends_clip: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """In a graph: adds a replica's batch of windows to their clips.
 
@@ -55,10 +55,10 @@ class WindowPooling:
             replica: The local replica's number.
             outputs: The model's outputs for each window.
             losses: Each window's loss.
-            last: True for each window that ends its clip.
+            ends_clip: True for each window that ends its clip.
 
         Returns:
-            The pooled outputs and the mean loss for each row. Where `last` is true, they are
+            The pooled outputs and the mean loss for each row. Where `ends_clip` is true, they are
             those of the whole clip.
         """
         is_vector = outputs.shape.rank == 1
@@ -67,11 +67,11 @@ class WindowPooling:
         loss_column = tf.cast(losses, tf.float64)[:, None]
         scores = self._task.to_scores(tf.cast(outputs, tf.float64))
         window_tallies = tf.concat([scores, loss_column, tf.ones_like(loss_column)], axis=1)
-        tallies = self._clip_tallies(replica, window_tallies, last)
+        tallies = self._clip_tallies(replica, window_tallies, ends_clip)
 
-        clip_scores = tallies[:, :_LOSS]
-        loss_sums = tallies[:, _LOSS]
-        windows = tallies[:, _WINDOWS:]
+        clip_scores = tallies[:, :_LOSS_COLUMN]
+        loss_sums = tallies[:, _LOSS_COLUMN]
+        windows = tallies[:, _WINDOW_COUNT_COLUMN:]
         if not self._takes_maximum:
             clip_scores = clip_scores / windows
         clip_scores = self._task.finish_pooling(clip_scores)
@@ -82,27 +82,29 @@ class WindowPooling:
             pooled = pooled[:, 0]
         return pooled, tf.cast(loss_sums / windows[:, 0], tf.float32)
 
-    def _clip_tallies(self, replica: int, window_tallies: tf.Tensor, last: tf.Tensor) -> tf.Tensor:
+    def _clip_tallies(
+        self, replica: int, window_tallies: tf.Tensor, ends_clip: tf.Tensor
+    ) -> tf.Tensor:
         """Returns for each window the tally of its clip, up to the end of this batch.
 
-        A tally is the row [sums or maxima of the scores..., summed loss, number of windows]. That
-        of a clip which does not end in this batch is stored for the next batch.
+        A tally is the row [sums or maxima of the scores..., summed loss, number of windows]. If
+        the last clip does not end in this batch, its tally is kept for the next.
         """
         unfinished = self._group.copies(self._unfinished)[replica]
         # The clips of this batch are numbered from 0. The carried tally is one more row of clip 0.
         rows = tf.concat([unfinished[None], window_tallies], axis=0)
-        ends = tf.cast(last, tf.int64)
+        ends = tf.cast(ends_clip, tf.int64)
         clip_of_window = tf.cumsum(ends, exclusive=True)
         clip_of_row = tf.concat([np.zeros(1, np.int64), clip_of_window], axis=0)
         most_clips = tf.shape(rows)[0]
         tallies = tf.math.unsorted_segment_sum(rows, clip_of_row, most_clips)
         if self._takes_maximum:
-            # A row of no windows stands for nothing, not for zeros.
-            present = tf.where(rows[:, _WINDOWS:] > 0, rows, np.float64("-inf"))
+            # If no clip was carried over, row 0 is all zeros, which must not win the maximum.
+            present = tf.where(rows[:, _WINDOW_COUNT_COLUMN:] > 0, rows, np.float64("-inf"))
             maxima = tf.math.unsorted_segment_max(present, clip_of_row, most_clips)
             # A maximum would drop a NaN, so take that from the sum.
             maxima = tf.where(tf.math.is_nan(tallies), tallies, maxima)
-            tallies = tf.concat([maxima[:, :_LOSS], tallies[:, _LOSS:]], axis=1)
+            tallies = tf.concat([maxima[:, :_LOSS_COLUMN], tallies[:, _LOSS_COLUMN:]], axis=1)
         finished_clips = tf.reduce_sum(ends)
         unfinished.assign(tf.gather(tallies, finished_clips))
         return tf.gather(tallies, clip_of_window)

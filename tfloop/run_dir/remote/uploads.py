@@ -124,7 +124,7 @@ class Uploads:
         return is_done
 
     def check(self) -> None:
-        """Raises if an upload has failed or was cancelled, or if another job took the lease."""
+        """Raises if an upload failed or was cancelled, or another job is known to hold the run."""
         if self._failure:
             raise self._failure
         self._lease.check()
