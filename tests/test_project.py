@@ -33,7 +33,7 @@ LAYERS = [
     {"loop"},
     {"tasks"},
     {"data"},
-    {"decoding", "tracking"},
+    {"audio_files", "tracking"},
     {"run_dir"},
     {"metrics"},
     {"keras_internals", "cluster"},

@@ -50,7 +50,7 @@ def one_line(error: BaseException) -> str:
     return " ".join(without_arguments.split())
 
 
-def in_users_code(error: BaseException) -> str:
+def location_and_message(error: BaseException) -> str:
     """Describes an error that arose in a user's code, as " at FILE, line N: Kind: message".
 
     The location is the traceback's innermost frame that is neither in tfloop nor in an installed

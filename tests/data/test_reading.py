@@ -226,7 +226,7 @@ def test_reads_that_wait_overlap_and_the_batches_stay_the_same(tmp_path, monkeyp
 def test_small_batches_that_are_made_together_are_the_same_from_any_start(start, tmp_path):
     _, flags = written(tmp_path, "byte frames", 129)
     opened = loader(TFRecords(tmp_path, mixup=0.3, **flags), "train", 6, 0).inner
-    feed = LoaderFeed(ReplicaGroup(support.strategy(1)), opened, running=True)
+    feed = LoaderFeed(ReplicaGroup(support.strategy(1)), opened, spans_epochs=True)
     for number, batch in zip(range(start, 50), feed.dataset_from(Position(1, 0, start))):
         for ours, alone in zip(batch, opened.load(number), strict=True):
             np.testing.assert_array_equal(ours, alone)

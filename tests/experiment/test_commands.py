@@ -416,5 +416,5 @@ def test_a_long_recording_is_streamed_to_the_same_scores(home, monkeypatch):
     predict = ("predict", f"--model_dir={home}/run", f"--files={home}/audio", "--per_window")
     whole = job(*predict)
     monkeypatch.setattr("tfloop.data.clips.clips._LONGEST_WHOLE", 1200)
-    monkeypatch.setattr("tfloop.decoding.sound._BLOCK", 700)
+    monkeypatch.setattr("tfloop.audio_files.sound._BLOCK", 700)
     assert job(*predict) == whole

@@ -119,7 +119,7 @@ class Scores:
 
     @cached_property
     def correct(self) -> np.ndarray:
-        """For each clip, whether the decisions about all classes are right."""
+        """For each clip, whether its predicted class is the true one. The mean is the accuracy."""
 
         def all_right(labels: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
             return (self.decisions(probabilities) == labels).all(axis=1)

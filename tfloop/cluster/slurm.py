@@ -156,12 +156,13 @@ def _first_port(env: Mapping[str, str]) -> int:
 
 
 def _in_interactive_shell(env: Mapping[str, str]) -> bool:
-    """Tells whether this runs in the shell of `srun --pty`, whose other tasks do something else.
+    """Tells whether this process was started from the shell of `srun --pty`.
 
-    Steps that are started from that shell inherit SLURM_PTY_PORT, but not its terminal.
+    The other Slurm tasks then do not run it, so there is no cluster. Slurm job steps that are
+    started from that shell inherit SLURM_PTY_PORT, but not its terminal.
     """
-    is_the_task_itself = env.get("SLURM_TASK_PID") == str(os.getpid())
-    if "SLURM_PTY_PORT" not in env or is_the_task_itself:
+    started_by_srun_itself = env.get("SLURM_TASK_PID") == str(os.getpid())
+    if "SLURM_PTY_PORT" not in env or started_by_srun_itself:
         return False
     try:
         os.close(os.open("/dev/tty", os.O_RDONLY))

@@ -82,7 +82,7 @@ class Clip:
             return self.name
         return f"{self.name}@{_short_decimal(self.span.start)}-{_short_decimal(self.span.end)}"
 
-    def with_line(self, message: str) -> str:
+    def prefix_manifest_line(self, message: str) -> str:
         """Returns the message with a prefix such as "line 7: " if the clip has a manifest line."""
         if self.line:
             return f"line {self.line}: {message}"

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple, NoReturn
 
+from tfloop.audio_files import formats
 from tfloop.corpus.clip import Clip
 from tfloop.corpus.names import describe_splits, printable, tidy
 from tfloop.data.split_names import TRAIN, splits_named
-from tfloop.decoding import formats
 from tfloop.errors import InputError, listing, log
 from tfloop.util import folder_walk
 

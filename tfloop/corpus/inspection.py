@@ -6,9 +6,9 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from tfloop.audio_files import sound
 from tfloop.corpus import parallel
 from tfloop.corpus.clip import Clip
-from tfloop.decoding import sound
 from tfloop.errors import InputError, listing, log
 from tfloop.util import lazy
 from tfloop.util.progress import progress_bar
@@ -46,7 +46,7 @@ def survey(clips: Sequence[Clip], workers: int, *, skip: bool) -> dict[str, Reco
     with progress_bar(len(first_clips), "recordings checked") as advance:
         for clip, result in parallel.map_in_order(_inspect, first_clips, workers):
             if isinstance(result, InputError):
-                faults.append(clip.with_line(str(result)))
+                faults.append(clip.prefix_manifest_line(str(result)))
             else:
                 recordings[clip.path] = result
             advance(1)

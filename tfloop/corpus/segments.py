@@ -115,7 +115,7 @@ def _fit_to_recordings(clips: Sequence[Clip], recordings: Mapping[str, Recording
     for clip in clips:
         facts = recordings[clip.path].facts
         span = _span_of(clip, facts.seconds)
-        description = clip.with_line(f"{clip.id}, in a recording of {facts.seconds:g} s")
+        description = clip.prefix_manifest_line(f"{clip.id}, in a recording of {facts.seconds:g} s")
         if round(span.start * facts.rate) >= facts.frames:
             outside.append(description)
         elif span.end > facts.seconds:

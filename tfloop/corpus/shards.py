@@ -53,7 +53,9 @@ def check_sizes(clips: Sequence[Clip], recordings: Mapping[str, Recording], rate
     """Raises an InputError if any clip is too long for one record at the sample rate `rate`."""
     most_seconds = _MOST_AUDIO_BYTES / (wav.BYTES_PER_SAMPLE * rate)
     too_long = [
-        clip.with_line(clip.id) for clip in clips if _seconds(clip, recordings) > most_seconds
+        clip.prefix_manifest_line(clip.id)
+        for clip in clips
+        if _seconds(clip, recordings) > most_seconds
     ]
     if too_long:
         raise InputError(
@@ -96,7 +98,7 @@ def write(
         with progress_bar(len(shuffled), "clips") as advance:
             for clip, result in results:
                 if isinstance(result, InputError):
-                    faults.append(clip.with_line(str(result)))
+                    faults.append(clip.prefix_manifest_line(str(result)))
                 else:
                     writers[clip.split].add(result.serialized)
                     written.append(result.written)

@@ -4,8 +4,8 @@ import struct
 
 import numpy as np
 
+from tfloop.audio_files import sound
 from tfloop.corpus.clip import Clip
-from tfloop.decoding import sound
 from tfloop.errors import InputError
 
 BYTES_PER_SAMPLE = 2

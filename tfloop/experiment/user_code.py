@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from tfloop import storage
-from tfloop.errors import InputError, did_you_mean, in_users_code
+from tfloop.errors import InputError, did_you_mean, location_and_message
 
 if TYPE_CHECKING:
     import keras
@@ -118,7 +118,7 @@ def errors_explained(flag: str, name: str, arguments: Sequence[object]) -> Itera
     except Exception as error:
         shown = ", ".join(map(str, arguments))
         raise InputError(
-            f"--{flag}: {name}, called with ({shown}), failed{in_users_code(error)}"
+            f"--{flag}: {name}, called with ({shown}), failed{location_and_message(error)}"
         ) from error
 
 

@@ -48,7 +48,7 @@ class _Conditions(NamedTuple):
     """All that a feed depends on besides its data. A feed is reused only if none has changed."""
 
     batch_size: int | None
-    running: bool
+    spans_epochs: bool
     file_versions: object
     training_source: ManagedSource | None
 
@@ -94,36 +94,36 @@ class FeedFactory:
         self._class_names: list[str] | None = None
         self._met_unknown_labels = False
 
-    def feed(self, use: str, data: Any, batch_size: int | None, running: bool = False) -> Feed:
+    def feed(self, use: str, data: Any, batch_size: int | None, spans_epochs: bool = False) -> Feed:
         """Returns a feed of `data`: the last one for this use if nothing has changed, or a new one.
 
         Args:
             use: "train", "evaluate" or "predict".
             data: Data in any of the forms that `Trainer` takes, or `Precomputed` clips.
             batch_size: For arrays and records, over all replicas.
-            running: Whether one stream runs on across epochs. Otherwise an epoch is one pass.
+            spans_epochs: Whether one stream runs on across epochs. Otherwise an epoch is one pass.
         """
         require_count("batch_size", batch_size)
         training_source = None if use == "train" else self._training_source
-        conditions = _Conditions(batch_size, running, file_versions_of(data), training_source)
+        conditions = _Conditions(batch_size, spans_epochs, file_versions_of(data), training_source)
         kept = self._newest.get(use)
         if kept and kept.data is data and kept.conditions == conditions and _cannot_change(data):
             feed = kept.feed
         else:
-            feed = self._make(use, data, batch_size, running)
+            feed = self._make(use, data, batch_size, spans_epochs)
             self._newest[use] = _KeptFeed(data, conditions, feed)
 
-        if feed.endless and not running:
+        if feed.endless and not spans_epochs:
             remedy = "Give steps_per_epoch." if use == "train" else "Drop its .repeat()."
             raise InputError(f"The data set to {use} on never ends. {remedy}")
         if feed.batches == 0:
             raise InputError(f"The data set to {use} on holds no batch.")
         return feed
 
-    def _make(self, use: str, data: Any, batch_size: int | None, running: bool) -> Feed:
+    def _make(self, use: str, data: Any, batch_size: int | None, spans_epochs: bool) -> Feed:
         """Makes the kind of feed that suits `data`. The arguments are those of `feed`."""
         if isinstance(data, Precomputed):
-            feed = self._make(use, data.source, batch_size, running)
+            feed = self._make(use, data.source, batch_size, spans_epochs)
             feed.model_part = data.rest_of_model
             return feed
 
@@ -139,11 +139,11 @@ class FeedFactory:
                     "predict gives its rows in input order, which PerWorker data does not have. "
                     "Give it one Dataset of all batches."
                 )
-            return per_worker_feed(self._group, data, unpack, running)
+            return per_worker_feed(self._group, data, unpack, spans_epochs)
         if isinstance(data, tf.data.Dataset) or (callable(data) and use == "train"):
-            return DatasetFeed(self._group, data, unpack, running)
+            return DatasetFeed(self._group, data, unpack, spans_epochs)
         if isinstance(data, keras.utils.PyDataset):
-            return PyDatasetFeed(self._group, data, unpack, seed, running)
+            return PyDatasetFeed(self._group, data, unpack, seed, spans_epochs)
 
         # tfloop batches these itself.
         is_arrays = isinstance(data, tuple | list | Mapping) or hasattr(data, "shape")
@@ -158,7 +158,7 @@ class FeedFactory:
             loader = self._open_records(use, data, batch_size, seed)
         else:
             loader = ArrayLoader(unpack(data), batch_size, seed, self._placement)
-        return LoaderFeed(self._group, loader, running)
+        return LoaderFeed(self._group, loader, spans_epochs)
 
     def _open_records(
         self, use: str, source: ManagedSource, batch_size: int, seed: int | None

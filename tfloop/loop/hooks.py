@@ -45,7 +45,7 @@ class Hooks:
     @property
     def may_change_weights(self) -> bool:
         """Whether a user's code runs between a validation and the checkpoint that follows it."""
-        return any(map(_runs_after_validation, self._callbacks))
+        return any(map(_runs_users_code_after_validation, self._callbacks))
 
     def before_epoch(self) -> None:
         """Tells the callbacks that an epoch begins."""
@@ -88,11 +88,14 @@ def _reads_files(callback: Callback) -> bool:
     # A Keras callback has no `trainer.model_dir`, which would wait for the disk by itself.
     if isinstance(callback, KerasAdapter) and callback.runs_users_code("before_epoch"):
         return True
-    return _runs_after_validation(callback)
+    return _runs_users_code_after_validation(callback)
 
 
-def _runs_after_validation(callback: Callback) -> bool:
-    """Tells whether a callback runs a user's code between a validation and its checkpoint."""
+def _runs_users_code_after_validation(callback: Callback) -> bool:
+    """Tells whether a callback's `on_validation` or `on_record` is a user's code.
+
+    Both run between a validation and its checkpoint.
+    """
     return _runs_users_code(callback, "on_validation") or _runs_users_code(callback, "on_record")
 
 

@@ -258,7 +258,9 @@ class Trainer:
         """
         if self._folder:
             self._folder.refresh()
-        train_feed = self._feeds.feed("train", train, batch_size, running=bool(steps_per_epoch))
+        train_feed = self._feeds.feed(
+            "train", train, batch_size, spans_epochs=bool(steps_per_epoch)
+        )
         task = self._evaluator.task_for(train_feed)
         dry_run = DryRun(self._group, task, train_feed.model_part or self.model, train_feed)
         if not self._state:

@@ -5,10 +5,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tfloop.audio_files.formats import named_as_audio
 from tfloop.corpus.manifests import column_names, label_cells
 from tfloop.corpus.manifests.table import RECORDING_COLUMN, Table, heading
 from tfloop.corpus.settings import ManifestSettings
-from tfloop.decoding.formats import named_as_audio
 from tfloop.errors import InputError, listing, log
 
 # This many columns of 0 and 1 are taken for the labels, whatever other columns there are.

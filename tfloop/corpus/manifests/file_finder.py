@@ -6,9 +6,9 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from tfloop.audio_files.formats import SUFFIXES, is_recording
 from tfloop.corpus import folders
 from tfloop.corpus.names import printable
-from tfloop.decoding.formats import SUFFIXES, is_recording
 
 
 class Finder:

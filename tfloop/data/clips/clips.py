@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tfloop import storage
+from tfloop.audio_files import sound
 from tfloop.data.clips import record_cutters
 from tfloop.data.clips.cutter import SlicingCutter, WindowCutter
 from tfloop.data.clips.windows import SliceableClip
@@ -16,7 +17,6 @@ from tfloop.data.index.index import Index
 from tfloop.data.labels.labels import Labels
 from tfloop.data.readers.bucket import AccessPlan
 from tfloop.data.spec import DataSpec
-from tfloop.decoding import sound
 from tfloop.errors import InputError, listing, log
 from tfloop.util.content_hashes import content_hash
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tfloop.audio_files.sound import LEVEL_STEP
 from tfloop.data.clips import windows
 from tfloop.data.clips.buffers import Buffers
 from tfloop.data.clips.cutter import Crops, WindowCutter
@@ -13,7 +14,6 @@ from tfloop.data.readers.base import Reader
 from tfloop.data.readers.local import KeepingReader
 from tfloop.data.rounding import divide_up
 from tfloop.data.spec import DataSpec
-from tfloop.decoding.sound import LEVEL_STEP
 
 # Below this many bytes a clip, switching between threads costs more than they gain.
 WORTH_THREADS = 8 << 10

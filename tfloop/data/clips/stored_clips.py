@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from tfloop.audio_files import sound
 from tfloop.data.clips.windows import SizedClip
 from tfloop.data.index.index import Index
 from tfloop.data.readers.base import Reader
 from tfloop.data.records import schema, wire
 from tfloop.data.spec import DataSpec
-from tfloop.decoding import sound
 from tfloop.errors import InputError
 
 

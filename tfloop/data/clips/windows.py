@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tfloop.audio_files.sound import LEVEL_STEP
 from tfloop.data.clips import pooling
 from tfloop.data.spec import DataSpec
-from tfloop.decoding.sound import LEVEL_STEP
 
 # A random window whose peak is below this share of the clip's is drawn again.
 QUIET = 0.01

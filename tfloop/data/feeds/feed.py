@@ -33,7 +33,7 @@ class Feed(abc.ABC):
         group: The replicas.
         dataset: One pass over the data.
         unpack: Returns the batch in an element of the data set.
-        running: Whether one stream of batches continues across epochs, as with `steps_per_epoch`.
+        spans_epochs: Whether one stream of batches runs across epochs, as with `steps_per_epoch`.
             Otherwise an epoch is one pass.
         make_pass: Makes `dataset` anew, if it came from a user's function.
 
@@ -68,13 +68,13 @@ class Feed(abc.ABC):
         group: ReplicaGroup,
         dataset: tf.data.Dataset,
         unpack: Unpack,
-        running: bool,
+        spans_epochs: bool,
         make_pass: Callable[[], tf.data.Dataset] | None = None,
     ) -> None:
         self._dataset = dataset
         self._make_pass = make_pass
         self.unpack = unpack
-        self.running = running
+        self.spans_epochs = spans_epochs
         batch_spec = self.transforms.spec_after(unpack(dataset.element_spec))
         self.batch_spec = batch_spec._replace(total=None, real=None)
         is_padded = self.delivery is Delivery.OWN_BATCHES
@@ -166,7 +166,7 @@ class LoaderFeed(Feed):
     delivery = Delivery.OWN_ROWS
     batches: int
 
-    def __init__(self, group: ReplicaGroup, loader: Loader, running: bool = False) -> None:
+    def __init__(self, group: ReplicaGroup, loader: Loader, spans_epochs: bool = False) -> None:
         self.loader = loader
         self.batches = loader.sampler.batches
         self.fingerprint = loader.fingerprint
@@ -176,7 +176,7 @@ class LoaderFeed(Feed):
         self._read_ahead = ReadAhead(loader)
         self._bundles = PythonBatches(self._read_ahead.take)
         self._iterator_at_next_pass: BatchIterator | None = None
-        super().__init__(group, self._batches_from(0, endless=False), restore_nones, running)
+        super().__init__(group, self._batches_from(0, endless=False), restore_nones, spans_epochs)
 
     @functools.cached_property
     def checksum(self) -> str | None:
@@ -197,7 +197,7 @@ class LoaderFeed(Feed):
 
     def key(self, position: Position) -> int:
         """Returns the number of the batch that comes next."""
-        if self.running:
+        if self.spans_epochs:
             return position.in_run
         return (position.epoch - 1) * self.batches + position.in_epoch
 
@@ -235,7 +235,7 @@ class DatasetFeed(Feed):
         group: ReplicaGroup,
         data: tf.data.Dataset | Callable[[int], tf.data.Dataset],
         unpack: Unpack,
-        running: bool = False,
+        spans_epochs: bool = False,
     ) -> None:
         self._make_epoch: Callable[[int], tf.data.Dataset] | None = None
         if isinstance(data, tf.data.Dataset):
@@ -251,17 +251,17 @@ class DatasetFeed(Feed):
         self.batches = None
         if length >= 0 and not self._make_epoch:  # The epochs of a function may differ in length.
             self.batches = length
-        super().__init__(group, dataset, unpack, running, make_pass)
+        super().__init__(group, dataset, unpack, spans_epochs, make_pass)
 
     def catch_up(self, position: Position) -> None:
         """Makes and drops an iterator for each earlier epoch, as each advances a seeded shuffle."""
-        if not self._make_epoch and not self.running:
+        if not self._make_epoch and not self.spans_epochs:
             for _ in range(position.epoch - 1):
                 iter(self._dataset)
 
     def key(self, position: Position) -> tuple[int, int]:
         """Returns (epoch, batches taken in it), or (0, all taken) if one stream spans epochs."""
-        if self.running and not self._make_epoch:
+        if self.spans_epochs and not self._make_epoch:
             return 0, position.in_run
         return position.epoch, position.in_epoch
 
@@ -269,7 +269,7 @@ class DatasetFeed(Feed):
         dataset = self._dataset
         if self._make_epoch:
             dataset = self._make_epoch(position.epoch)
-        if self.running and not self.endless:
+        if self.spans_epochs and not self.endless:
             dataset = dataset.repeat()
         _, taken = self.key(position)
         if taken:

@@ -16,7 +16,9 @@ from tfloop.run_dir.position import Position
 from tfloop.util.nested import Nested
 
 
-def per_worker_feed(group: ReplicaGroup, data: PerWorker, unpack: Unpack, running: bool) -> Feed:
+def per_worker_feed(
+    group: ReplicaGroup, data: PerWorker, unpack: Unpack, spans_epochs: bool
+) -> Feed:
     """Returns the feed of this worker's shard. For a lone worker it is a `DatasetFeed`."""
     context = tf.distribute.InputContext(group.workers, group.index, group.replicas)
 
@@ -24,8 +26,8 @@ def per_worker_feed(group: ReplicaGroup, data: PerWorker, unpack: Unpack, runnin
         return require_dataset(data.function(epoch, context))
 
     if group.workers > 1:
-        return ShardFeed(group, shard, unpack, running)
-    feed = DatasetFeed(group, shard, unpack, running)
+        return ShardFeed(group, shard, unpack, spans_epochs)
+    feed = DatasetFeed(group, shard, unpack, spans_epochs)
     feed.shards = 1
     return feed
 
@@ -39,9 +41,9 @@ class ShardFeed(Feed):
 
     Args:
         group: The replicas.
-        shard: Returns this worker's batches for an epoch.
-        unpack: Returns the batch in an element of the shard.
-        running: Whether the shard repeats, so that an epoch is a number of steps and not a pass.
+        shard: A function from an epoch's number to this worker's batches.
+        unpack: Converts an element of the shard to a `Batch`.
+        spans_epochs: Whether the shard repeats, so that an epoch is some steps and not a pass.
     """
 
     delivery = Delivery.OWN_BATCHES
@@ -52,7 +54,7 @@ class ShardFeed(Feed):
         group: ReplicaGroup,
         shard: Callable[[int], tf.data.Dataset],
         unpack: Unpack,
-        running: bool,
+        spans_epochs: bool,
     ) -> None:
         self._exchange = group.exchange
         self._shard = shard
@@ -72,7 +74,7 @@ class ShardFeed(Feed):
             return _padded(shard(1), stand_in)
 
         super().__init__(
-            group, _padded(first_shard, stand_in), unpack_with_real_flag, running, make_pass
+            group, _padded(first_shard, stand_in), unpack_with_real_flag, spans_epochs, make_pass
         )
 
     def peek(self) -> Batch:
@@ -84,7 +86,7 @@ class ShardFeed(Feed):
 
     def dataset_from(self, position: Position) -> tf.data.Dataset:
         dataset = self._shard(position.epoch)
-        if self.running:
+        if self.spans_epochs:
             dataset = dataset.repeat()
         return _padded(dataset.skip(position.in_epoch), self._stand_in)
 
@@ -98,7 +100,7 @@ class ShardFeed(Feed):
         Steps beyond the end of a pass are wasted. If this pass turns out longer, the blocks start
         small there, and double in length. `done` counts the batches of this pass so far.
         """
-        if self.running or self.last_length is None:
+        if self.spans_epochs or self.last_length is None:
             return super().most_batches(done)
         return max(abs(self.last_length - done), 1)
 

@@ -34,7 +34,7 @@ class PyDatasetFeed(Feed):
         data: keras.utils.PyDataset,
         unpack: Unpack,
         seed: int | None,
-        running: bool,
+        spans_epochs: bool,
     ) -> None:
         self.batches = data.num_batches
         self.endless = self.batches is None
@@ -43,20 +43,20 @@ class PyDatasetFeed(Feed):
         self._passes = _Passes(data, unpack, seed)
         self._python_batches = PythonBatches(self._passes.load)
         # The hooks must not run while another thread reads, and threads share the one object.
-        self._threads = 1 if running or data.use_multiprocessing else data.workers
+        self._threads = 1 if spans_epochs or data.use_multiprocessing else data.workers
         super().__init__(
-            group, self._dataset_of_range(0, self._passes.length), restore_nones, running
+            group, self._dataset_of_range(0, self._passes.length), restore_nones, spans_epochs
         )
 
     def key(self, position: Position) -> tuple[int, int]:
         """Returns the pass, from 0, at which the iterator began, and the batches taken since."""
-        if self.running:
+        if self.spans_epochs:
             return 0, position.in_run
         return position.epoch - 1, position.in_epoch
 
     def dataset_from(self, position: Position) -> tf.data.Dataset:
         pass_number, taken = self.key(position)
-        if self.running:
+        if self.spans_epochs:
             return self._dataset_of_range(taken, _NO_END)
         self._passes.advance_to(pass_number)
         pass_start = pass_number * self._passes.length

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfloop.audio_files import sound
+from tfloop.audio_files.sound import LEVEL_STEP
 from tfloop.data.records import ragged, wire
 from tfloop.data.records.schema import Schema
 from tfloop.data.records.wire import Examples, Spans, require
-from tfloop.decoding import sound
-from tfloop.decoding.sound import LEVEL_STEP
 
 _SHORT_RUN = 600  # Up to this many values a record, one gather beats a loop over the records.
 _FLOAT_TENSOR_START = (0x08, 0x01)  # How a serialized float32 tensor begins.

@@ -73,7 +73,7 @@ def build_index(
             checksum_untested[stretch] = True
         else:
             groups += _cut_into_groups(stretch, versions)
-    parts.update(_scan_in_parallel(_GroupScanner(paths, versions, settings, schema), groups))
+    parts.update(_scan_in_parallel(_FileGroupScanner(paths, versions, settings, schema), groups))
     whole = _joined(parts)
     return BuiltIndex(whole.columns, whole.damage, whole.compressed, checksum_untested)
 
@@ -82,7 +82,7 @@ def index_shards(folder: Path) -> None:
     """Scans the shards that `prepare` has written to a folder, and puts their index beside them."""
     paths = sorted(str(path) for path in folder.iterdir() if prepared.is_shard(str(path)))
     versions = storage.file_versions(paths)
-    scanner = _GroupScanner(paths, versions, ReadSettings(), prepared.SCHEMA, cached=False)
+    scanner = _FileGroupScanner(paths, versions, ReadSettings(), prepared.SCHEMA, cached=False)
     groups = _cut_into_groups(slice(0, len(paths)), versions)
     parts = _scan_in_parallel(scanner, groups)
     prepared.write(folder, versions, _joined(parts).columns)
@@ -119,7 +119,7 @@ def _cut_into_groups(stretch: slice, versions: Sequence[FileVersion]) -> list[sl
 
 
 @dataclasses.dataclass(frozen=True)
-class _GroupScanner:
+class _FileGroupScanner:
     """Scans any group of a list of files. With `cached`, the results are kept in the cache."""
 
     paths: Sequence[str]
@@ -159,7 +159,7 @@ class _GroupScanner:
         """Returns the settings that a scan's result depends on, which go into its cache key."""
         schema_fields = None
         if self.schema:
-            # The columns hold each record's own rate, so they serve for any sample rate.
+            # The index stores each record's original rate, so another --sample_rate needs no scan.
             schema_fields = dataclasses.asdict(self.schema.without_resampling())
         return [self.settings.max_record_mb, self.settings.skip_damaged, schema_fields]
 
@@ -180,7 +180,7 @@ def _write_cached(entry: Path, result: ScanResult) -> None:
         stored_files.write_archive(entry, header, result.columns)
 
 
-def _scan_in_parallel(scanner: _GroupScanner, groups: Sequence[slice]) -> dict[int, ScanResult]:
+def _scan_in_parallel(scanner: _FileGroupScanner, groups: Sequence[slice]) -> dict[int, ScanResult]:
     """Scans groups in threads. Returns each one's result, by the number of its first file.
 
     Groups that another process is scanning are left until last, when they may be in the cache.

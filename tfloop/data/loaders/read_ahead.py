@@ -28,10 +28,11 @@ class BundlePlace(NamedTuple):
 
 
 class ReadAhead:
-    """Returns a loader's batches in numbered bundles, and loads the next ones in a thread pool.
+    """Loads a loader's batches ahead in threads, in numbered bundles. `take` returns a bundle.
 
-    A bundle is a stack of small batches, or else just one batch. The last batch of a pass may be of
-    another size, so it is always a bundle by itself. Bundle numbers keep counting across passes.
+    If batches are small, each bundle is a stack of them. Otherwise each is one batch. The last
+    batch of a pass may be of another size, so it is always a bundle by itself. Bundle numbers keep
+    counting across passes.
 
     Attributes:
         stacked: Whether bundles are stacks, with one more axis in front than a batch.

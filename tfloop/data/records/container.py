@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tfloop import storage
+from tfloop.audio_files import sound
 from tfloop.data.records import compression, framing
 from tfloop.data.records.framing import FOOTER, HEADER
-from tfloop.decoding import sound
 from tfloop.errors import InputError
 
 IS_AUDIO = "not a TFRecord file, but audio"

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tfloop.decoding import sound
+from tfloop.audio_files import sound
 from tfloop.errors import InputError, did_you_mean
 
 _LIST_FORMATS = ("float_list", "int64_list")

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfloop.audio_files import sound
 from tfloop.data.records import schema as schemas
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import SchemaSettings
-from tfloop.decoding import sound
 from tfloop.errors import InputError
 
 # The usual names of the features with the audio, the labels, the id and the sample rate.

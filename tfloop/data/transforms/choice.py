@@ -10,7 +10,11 @@ from tfloop.errors import InputError
 
 
 def training_transforms(settings: DataSettings, spec: DataSpec) -> list[Transform]:
-    """Returns the transforms for training on clips of this spec, in the order of applying them."""
+    """Returns the augmentations that the settings ask for, in the order of applying them.
+
+    The last is always the one that brings SpecAugment's random numbers. The clips' data spec,
+    `spec`, only serves to refuse what does not suit their audio.
+    """
     transforms: list[Transform] = []
     if settings.gain_db:
         if spec.schema.kind != "waveform":

@@ -96,7 +96,7 @@ def _score_run(run: StoredRun, file_names: list[str], settings: CompareSettings)
     predictor = StoredPredictor(run, settings.weights, local_strategy(settings.cpu_replicas))
     if not predictor.kind:
         raise InputError(f"{run.place} has a task of its own, whose metrics compare lacks.")
-    spec = run.spec_for_files()
+    spec = run.data_spec_for_new_files()
     clips = opening.open_with_spec(file_names, settings, spec, opening.Part(), labelled=True)
     feed = predictor.feed("evaluate", ClipSource(clips), settings.batch_size)
     scores = predictor.score(feed).scores

@@ -113,7 +113,7 @@ def write_report(
 def _open_files(run: StoredRun, settings: EvaluateSettings) -> ClipSource:
     """Opens `--files` with the run's data spec, which `--label_key` and `--mask_key` override."""
     file_names = paths.expand(settings.files, "--files")
-    spec = run.spec_for_files()
+    spec = run.data_spec_for_new_files()
     schema = spec.schema
     classes = spec.classes
     assert classes
@@ -174,7 +174,7 @@ def _tune_on_validation_data(predictor: StoredPredictor, batch_size: int) -> Thr
     try:
         patterns = flags.valid_files or flags.train_files
         file_names = paths.expand(patterns, "the run's validation files")
-        spec = predictor.run.spec_for_files()
+        spec = predictor.run.data_spec_for_new_files()
         clips = opening.open_with_spec(file_names, flags, spec, part, labelled=True)
     except InputError as error:
         log.warning(f"No thresholds were tuned: {error}")

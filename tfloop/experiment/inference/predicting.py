@@ -15,8 +15,8 @@ import tensorflow as tf
 
 from tfloop import storage
 from tfloop.analysis.disk_matrix import DiskMatrix
+from tfloop.audio_files import formats
 from tfloop.data.feeds.feed import Feed
-from tfloop.decoding import formats
 from tfloop.errors import InputError, log
 from tfloop.experiment.inference import event_files, prediction_inputs
 from tfloop.experiment.inference.prediction_inputs import Inputs
@@ -88,10 +88,13 @@ def embed(predictor: StoredPredictor, settings: PredictSettings, data: Any = Non
 def _open_inputs(
     predictor: Predictor, run: StoredRun, settings: PredictSettings, data: Any
 ) -> Inputs:
+    """Opens `data` from Python or, if it is None, the files that the settings name."""
     if data is not None:
         return prediction_inputs.from_python(predictor, data, settings)
     file_names = prediction_inputs.find_files(settings)
-    return prediction_inputs.from_files(predictor, file_names, run.spec_for_files(), settings)
+    return prediction_inputs.from_files(
+        predictor, file_names, run.data_spec_for_new_files(), settings
+    )
 
 
 def _with_mean_pooling(feed: Feed) -> Feed:
@@ -146,7 +149,7 @@ def _find_events(predictor: StoredPredictor, settings: PredictSettings, data: An
     recordings = prediction_inputs.find_files(settings) if data is None else []
     if not recordings or not all(map(formats.is_recording, recordings)):
         raise InputError("--events is for audio files. For TFRecords there is --per_window.")
-    spec = predictor.run.spec_for_files()
+    spec = predictor.run.data_spec_for_new_files()
     tables = event_files.table_paths(recordings, settings.events, settings.output)
     by_window = dataclasses.replace(settings, per_window=True)
     with contextlib.redirect_stdout(sys.stderr):

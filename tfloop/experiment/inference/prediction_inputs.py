@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from tfloop import storage
+from tfloop.audio_files import formats
 from tfloop.data import paths
 from tfloop.data.clips import opening, windows
 from tfloop.data.clips.clips import Clips, FileClips
 from tfloop.data.feeds.feed import Feed
 from tfloop.data.spec import DataSpec
 from tfloop.data.tfrecords import ClipSource
-from tfloop.decoding import formats
 from tfloop.errors import InputError
 from tfloop.experiment.inference.predictions import RowInfo
 from tfloop.experiment.predictor import Predictor, ids_of

@@ -106,7 +106,9 @@ def _has_whole_weights(folder: RunFolder, settings: TrainSettings, finished: _Fi
     has_best = finished.has_best
     if has_best is None:
         has_best = bool(settings.valid_files or settings.valid_fraction)
-    archives = list(folder.checkpoints.fetch_newest())
+    archives = folder.checkpoints.fetch_newest()
+    if not archives:
+        return False
     if has_best:
         archives.append(folder.best)
     if finished.has_frozen:

@@ -77,7 +77,7 @@ class StoredRun:
 
         return DataSpec.of_run(self.folder)
 
-    def spec_for_files(self) -> "DataSpec":
+    def data_spec_for_new_files(self) -> "DataSpec":
         """Returns the run's data spec, for reading new files. Raises InputError if it has none."""
         if not self.data_spec:
             raise InputError(

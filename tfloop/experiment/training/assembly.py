@@ -166,7 +166,7 @@ def _inherit_from_earlier_run(
     """
     settings = warm_start.with_model_and_rate(request.settings, earlier)
     if approach.model_input:  # Audio is resampled for the backbone, so the length is unchanged.
-        window = earlier.spec_for_files().window
+        window = earlier.data_spec_for_new_files().window
     else:
         window = warm_start.window_at_new_rate(settings, earlier, request.train_files)
     return dataclasses.replace(request, settings=settings), window

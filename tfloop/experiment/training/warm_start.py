@@ -15,7 +15,7 @@ from tfloop.loop.state import layer_state
 
 def with_model_and_rate(settings: TrainSettings, earlier: StoredRun) -> TrainSettings:
     """Returns the settings with the earlier run's model and sample rate, where they have none."""
-    schema = earlier.spec_for_files().schema
+    schema = earlier.data_spec_for_new_files().schema
     earlier_model = earlier.settings.model if earlier.settings else None
     return dataclasses.replace(
         settings,
@@ -26,7 +26,7 @@ def with_model_and_rate(settings: TrainSettings, earlier: StoredRun) -> TrainSet
 
 def window_at_new_rate(settings: TrainSettings, earlier: StoredRun, files: list[str]) -> int:
     """Returns the earlier run's window length, in samples or frames of the new `files`."""
-    spec = earlier.spec_for_files()
+    spec = earlier.data_spec_for_new_files()
     old = spec.schema
     new = opening.infer_schema(files, settings, labelled=True)
     if new.bins != old.bins:
@@ -46,7 +46,7 @@ def copy_weights(model: keras.Model, earlier: StoredRun, class_names: list[str])
     other weights do not fit.
     """
     weights = earlier.folder.weights("best")
-    earlier_classes = earlier.spec_for_files().classes
+    earlier_classes = earlier.data_spec_for_new_files().classes
     same_classes = earlier_classes is not None and earlier_classes.names == class_names
     fresh_layer = None if same_classes else _last_trainable_layer(model)
     fresh_ids = {id(weight) for weight in fresh_layer.weights} if fresh_layer else set()

@@ -10,7 +10,7 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch, map_present
 from tfloop.data.feeds.feed import Feed
-from tfloop.errors import InputError, in_users_code, one_line
+from tfloop.errors import InputError, location_and_message, one_line
 from tfloop.loop.state.metric_set import Sample
 from tfloop.loop.steps import xla_ops
 from tfloop.loop.steps.blocks import forward, only_batch_size_varies
@@ -127,7 +127,7 @@ class DryRun:
                 f"The model does not fit the data, of shape {shapes}: {one_line(error)}"
             ) from error
         except TypeError as error:  # An `if` on a tensor, for one.
-            raise InputError(f"The model cannot be traced{in_users_code(error)}") from error
+            raise InputError(f"The model cannot be traced{location_and_message(error)}") from error
         _check_activation(self._task, graph)
         return graph
 

@@ -107,8 +107,8 @@ class Mirror:
     def fetch(self, path: Path) -> bool:
         """Downloads a checkpoint if its file is still an empty placeholder.
 
-        Returns False if a running job has pruned it from the bucket. The copy is then refreshed, so
-        that it shows the newer checkpoints.
+        Returns False if a running job has pruned it from the bucket. The local run folder is then
+        refreshed, so that it shows the newer checkpoints.
         """
         with self._lock:
             synced = self._synced.get(self._name_of_path(path))

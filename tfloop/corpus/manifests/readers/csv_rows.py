@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from tfloop.audio_files.formats import named_as_audio
 from tfloop.corpus.clip import Line
 from tfloop.corpus.manifests.readers.reader import ManifestFile
 from tfloop.corpus.manifests.table import Row, Table, error_at, heading
-from tfloop.decoding.formats import named_as_audio
 
 TITLE_LINES = 50  # A table must begin within this many lines.
 _DELIMITERS = ",;\t|"

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
+from tfloop.audio_files.formats import named_as_audio
 from tfloop.corpus.manifests import column_names
 from tfloop.corpus.manifests.readers import csv_rows
 from tfloop.corpus.manifests.readers.reader import ManifestFile, Reader
 from tfloop.corpus.manifests.table import Table, TableKind
 from tfloop.data.split_names import splits_named
-from tfloop.decoding.formats import named_as_audio
 
 _KIND = TableKind("a table with no header", has_header=False)
 _NUMBER_OR_TIME = re.compile(r"[\d.,:]*\d")

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 
+from tfloop.audio_files import sound
 from tfloop.corpus.manifests import column_names
 from tfloop.corpus.manifests.readers import csv_rows, delimited
 from tfloop.corpus.manifests.readers.annotations import (
@@ -16,7 +17,6 @@ from tfloop.corpus.manifests.readers.annotations import (
 from tfloop.corpus.manifests.readers.reader import ManifestFile
 from tfloop.corpus.manifests.table import Row, Table, error_at, heading
 from tfloop.corpus.settings import ManifestSettings
-from tfloop.decoding import sound
 from tfloop.errors import InputError, log
 
 _KIND = annotation_kind("a Raven selection table")

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Sequence
 
-from tfloop.decoding.containers import mpeg
-from tfloop.decoding.containers.truncation import MATROSKA_SIGNATURE
+from tfloop.audio_files.containers import mpeg
+from tfloop.audio_files.containers.truncation import MATROSKA_SIGNATURE
 from tfloop.errors import listing, log
 
 

@@ -6,7 +6,7 @@ A recorder that stops early leaves a header that states too little, and the deco
 import re
 from typing import NamedTuple
 
-from tfloop.decoding.containers import PIPED_SIZE, SIZE_TOLERANCE, FileBytes
+from tfloop.audio_files.containers import PIPED_SIZE, SIZE_TOLERANCE, FileBytes
 
 
 class _ChunkFormat(NamedTuple):

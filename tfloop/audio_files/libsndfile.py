@@ -9,7 +9,7 @@ from typing import IO, TYPE_CHECKING
 
 import numpy as np
 
-from tfloop.decoding.containers import (
+from tfloop.audio_files.containers import (
     PIPED_SIZE,
     SIZE_TOLERANCE,
     FileBytes,
@@ -19,8 +19,8 @@ from tfloop.decoding.containers import (
     ogg,
     wav,
 )
-from tfloop.decoding.containers.truncation import MATROSKA_SIGNATURE
-from tfloop.decoding.track import CUT_SHORT, Facts
+from tfloop.audio_files.containers.truncation import MATROSKA_SIGNATURE
+from tfloop.audio_files.track import CUT_SHORT, Facts
 from tfloop.util import lazy
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tfloop.decoding.containers import FileBytes
+from tfloop.audio_files.containers import FileBytes
 
 # The values of the version field in an MP3 frame's header.
 _MPEG_1 = 3

@@ -10,13 +10,13 @@ from typing import IO
 
 import numpy as np
 
-from tfloop.decoding import ffmpeg, libsndfile
-from tfloop.decoding.containers import FileBytes
-from tfloop.decoding.containers.wav import PlainWav
-from tfloop.decoding.containers.wav import plain_wav as plain_wav
-from tfloop.decoding.formats import is_encoded as is_encoded
-from tfloop.decoding.track import CUT_SHORT, DAMAGED, Track, Unreadable
-from tfloop.decoding.track import Facts as Facts
+from tfloop.audio_files import ffmpeg, libsndfile
+from tfloop.audio_files.containers import FileBytes
+from tfloop.audio_files.containers.wav import PlainWav
+from tfloop.audio_files.containers.wav import plain_wav as plain_wav
+from tfloop.audio_files.formats import is_encoded as is_encoded
+from tfloop.audio_files.track import CUT_SHORT, DAMAGED, Track, Unreadable
+from tfloop.audio_files.track import Facts as Facts
 from tfloop.errors import InputError, listing, log
 from tfloop.util import lazy
 from tfloop.util.memory_file import memory_file

@@ -10,8 +10,8 @@ import support
 
 import tfloop
 from tfloop import InputError
+from tfloop.audio_files import sound
 from tfloop.corpus import folders, inspection
-from tfloop.decoding import sound
 
 pytestmark = pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg program")
 

@@ -4,7 +4,7 @@ Ogg states no length, so to both decoders a file that was cut is merely shorter.
 that were joined, libsndfile reads only the first.
 """
 
-from tfloop.decoding.containers import FileBytes
+from tfloop.audio_files.containers import FileBytes
 
 _PAGE_START = b"OggS\0"
 _FIRST_PAGE_START = b"OggS\0\2"

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from tfloop import InputError
-from tfloop.decoding import sound
+from tfloop.audio_files import sound
 
 
 def tone(rate, hertz=440):
@@ -69,7 +69,7 @@ def test_plain_wav_with_an_odd_chunk_and_no_stated_length():
 
 def test_plain_wav_needs_only_numpy():
     code = (
-        "import sys; from tfloop.decoding import sound; data = sys.stdin.buffer.read();"
+        "import sys; from tfloop.audio_files import sound; data = sys.stdin.buffer.read();"
         "print(sound.probe(data), sound.decode(data, 8000)[0].tolist(),"
         "{'soundfile', 'soxr', 'tensorflow'} & set(sys.modules))"
     )

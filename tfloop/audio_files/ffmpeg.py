@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tfloop.decoding.containers import FileBytes, aiff, mpeg, truncation, wav
-from tfloop.decoding.track import CUT_SHORT, DAMAGED, Facts, Unreadable
+from tfloop.audio_files.containers import FileBytes, aiff, mpeg, truncation, wav
+from tfloop.audio_files.track import CUT_SHORT, DAMAGED, Facts, Unreadable
 from tfloop.util import lazy
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 libsndfile believes the header. Counting with FFmpeg would add half to a short clip's decoding time.
 """
 
-from tfloop.decoding.containers import FileBytes
+from tfloop.audio_files.containers import FileBytes
 
 _BLOCK_SIZE_FIELD = slice(10, 12)  # The samples in every frame but the last.
 _TAIL_BYTES_SEARCHED = 1 << 17

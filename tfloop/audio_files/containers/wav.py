@@ -7,7 +7,7 @@ optional package.
 import struct
 from typing import NamedTuple
 
-from tfloop.decoding.containers import PIPED_SIZE, SIZE_TOLERANCE, FileBytes
+from tfloop.audio_files.containers import PIPED_SIZE, SIZE_TOLERANCE, FileBytes
 
 _FIRST_CHUNK_OFFSET = 12
 _CHUNK_HEADER = struct.Struct("<4sI")  # A name and a size.

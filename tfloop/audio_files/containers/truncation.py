@@ -1,6 +1,6 @@
 """Notices that a file was cut short, for the containers in which FFmpeg reports no error."""
 
-from tfloop.decoding.containers import PIPED_SIZE, FileBytes, aiff, ogg
+from tfloop.audio_files.containers import PIPED_SIZE, FileBytes, aiff, ogg
 
 MATROSKA_SIGNATURE = b"\x1a\x45\xdf\xa3"  # WebM's too.
 _MATROSKA_CLUSTER_ID = b"\x1f\x43\xb6\x75"
