@@ -39,5 +39,5 @@ def test_for_measured_values_smaller_errors_are_better():
     assert [row["class"] for row in evaluate(regression(0.5)).weakest(2)] == ["far", "near"]
     a = comparison_page.Side("noisy", [regression(1.0)], [], {})
     b = comparison_page.Side("exact", [regression(0.1)], [], {})
-    text = comparison_page.text(a, b, comparison.compare(a.scored, b.scored, 100))
+    text = comparison_page.text(a, b, comparison.compare(a.scores, b.scores, 100))
     assert text.count("B is better") == 5 and "A is better" not in text

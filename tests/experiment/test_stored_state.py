@@ -12,6 +12,7 @@ from scipy import special
 from support import assert_same_weights, dense, job, tagged
 
 import tfloop
+from tfloop.storage import stored_files
 
 L = keras.layers
 X, Y = tagged(16)
@@ -63,9 +64,9 @@ def test_a_run_that_stored_only_weights_gets_its_normalization_back(tmp_path):
     trainer.model.layers[1].by = 0.0
     trainer.fit((X, Y), batch_size=8)
     (path,) = tmp_path.glob("checkpoints/*")
-    header, arrays = support.files.read_archive(path)
+    header, arrays = stored_files.read_archive(path)
     kept = {name: array for name, array in arrays.items() if not name.startswith("layer_state")}
-    support.files.write_archive(path, {**header, "format": 1}, kept)
+    stored_files.write_archive(path, {**header, "format": 1}, kept)
     np.testing.assert_allclose(tfloop.load_model(tmp_path)(X), trainer.model(X), atol=1e-5)
 
 
@@ -147,7 +148,7 @@ def test_lost_best_weights_come_from_a_checkpoint_or_are_named(harm, worsening, 
     assert_same_weights(tfloop.load_model(run).get_weights(), best)
     assert "same best weights from" in caplog.text
     assert "is done" not in job("train", f"--model_dir={run}")
-    assert_same_weights(support.files.read_archive(path)[1].values(), best)
+    assert_same_weights(stored_files.read_archive(path)[1].values(), best)
 
     lose()
     (run / "checkpoints" / "step-000000001.npz").unlink()

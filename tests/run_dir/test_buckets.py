@@ -214,7 +214,7 @@ def test_a_store_that_stays_down_ends_the_run_and_loses_nothing(
 ):
     def go_down(trainer, record):
         if record["step"] == 8:
-            RunFolder(bucket).uploaded()
+            RunFolder(bucket).wait_for_uploads()
             proxy.down = True
 
     monkeypatch.setenv("TFLOOP_STORE_TIMEOUT", "0.5")

@@ -90,7 +90,7 @@ class _FlagValues:
 
     def __init__(self, kind: type) -> None:
         self._settings_class = kind
-        self._options = options_of(kind)
+        self._option_of = options_of(kind)
         self._types = flag_types(kind)
         self._values: dict[str, Any] = {}
 
@@ -105,9 +105,9 @@ class _FlagValues:
             self._values[name] = True
         elif given.value is None and self._is_switch(name.removeprefix("no")):
             self._values[name.removeprefix("no")] = False
-        elif name not in self._options:
+        elif name not in self._option_of:
             hint = (
-                did_you_mean(name.lower(), [*self._options, "flagfile"], "--{}") or " See --help."
+                did_you_mean(name.lower(), [*self._option_of, "flagfile"], "--{}") or " See --help."
             )
             raise given.error(f"Unknown flag --{name}.{hint}")
         elif given.value:
@@ -130,7 +130,7 @@ class _FlagValues:
             text = str(value)
             items = flagfile.split_list(text)
             is_empty = value is None or not text
-        if is_empty and name in self._options:
+        if is_empty and name in self._option_of:
             self._values[name] = self._default(name)
         else:
             self.add(GivenFlag(name, text, items))
@@ -144,7 +144,7 @@ class _FlagValues:
         if earlier:
             values = {**earlier(values), **values}
         complaints = []
-        for name, rule in self._options.items():
+        for name, rule in self._option_of.items():
             if rule.required and not values.get(name):
                 complaints.append(f"--{name} is required: {rule.help}")
         if complaints:
@@ -164,7 +164,7 @@ class _FlagValues:
 
     def _convert_item(self, given: GivenFlag, text: str) -> Any:
         """Converts one value of a flag to its type, and checks its bounds and choices."""
-        rule = self._options[given.name]
+        rule = self._option_of[given.name]
         item_type = self._types[given.name].item
         value: Any = text
         if item_type in _PARSERS:
