@@ -66,6 +66,7 @@ TAKE_NO_NONE = ("DataKeywords", "TrainerKeywords")
 SPECIAL_TYPES = {
     ("TrainKeywords", "model"): "str | Callable[..., object]",
     ("TrainKeywords", "task"): "object",
+    ("TrainKeywords", "teacher"): "object",
     ("TrainKeywords", "transforms"): "Iterable[object] | str",
     ("TrainKeywords", "ignore_label"): "str | float",
     ("DataKeywords", "ignore_label"): "str | float",

@@ -5,6 +5,8 @@ Code should test a kind's attributes, such as `exclusive`, and not compare its n
 
 import dataclasses
 
+# A class that does not exclude others counts as present from this soft label up.
+LIKELY = 0.5
 # In a detector's labels: the class is heard somewhere among the frames that have this value.
 WEAK_LABEL = 2.0
 # Likewise: the class is heard in none of those frames, whose pooled score must then be low too.

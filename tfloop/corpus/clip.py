@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
+from tfloop.data.grouping import segment_id
 from tfloop.data.records.keys import Annotation
 from tfloop.data.split_names import TRAIN
 
@@ -86,6 +87,8 @@ class Clip:
         tag_columns: The classes that the manifest has a column of marks for, if it has such.
         other_groups: The further groups of a clip that is in several, such as a second speaker.
         stretches: For detection, the annotated stretches that reach into the clip; else None.
+        probabilities: If the clip is model-labelled, its probability for each of `tag_columns`.
+            `labels` then has the likely classes.
     """
 
     path: str
@@ -106,6 +109,7 @@ class Clip:
     tag_columns: tuple[str, ...] = ()
     other_groups: tuple[str, ...] = ()
     stretches: tuple[Stretch, ...] | None = None
+    probabilities: tuple[float, ...] = ()
 
     @property
     def groups(self) -> tuple[str, ...]:
@@ -122,7 +126,7 @@ class Clip:
         """The record's id: the clip's name, and for a segment its times, as in "a.wav@1.5-3"."""
         if self.span is None:
             return self.name
-        return f"{self.name}@{_short_decimal(self.span.start)}-{_short_decimal(self.span.end)}"
+        return segment_id(self.name, self.span.start, self.span.end)
 
     def is_unlabelled(self, classes: Set[str]) -> bool:
         """Tells whether all of `classes` are unknown, as for a clip that nobody listened to."""
@@ -144,7 +148,3 @@ def shuffle_key(seed: int, purpose: str, clip_id: str) -> bytes:
     """
     text = f"{seed}\0{purpose}\0{clip_id}"
     return hashlib.blake2b(text.encode(), digest_size=8).digest()
-
-
-def _short_decimal(seconds: float) -> str:
-    return f"{seconds:.6f}".rstrip("0").rstrip(".")

@@ -96,7 +96,7 @@ def _cut(
     if settings.detection:
         clips = pieces.cut(clips, recordings)
     else:
-        if not settings.wants_negatives:
+        if not settings.wants_negatives and not settings.soft_labels:
             summary.warn_of_odd_rows(clips)
         clips, notes = segments.cut(clips, recordings, settings)
         _say_notes(notes)
@@ -108,7 +108,7 @@ def _ensure_validation(
     clips: list[Clip], recordings: Mapping[str, Recording], settings: PrepareSettings
 ) -> list[Clip]:
     """Sets training clips aside for validation, unless the input has some or none are wanted."""
-    if not settings.valid_fraction or any(clip.split == VALID for clip in clips):
+    if not settings.wants_validation or any(clip.split == VALID for clip in clips):
         return clips
     num_train = sum(clip.split == TRAIN for clip in clips)
     clips = validation_split.set_aside(clips, recordings, settings.valid_fraction, settings.seed)
@@ -136,6 +136,9 @@ def _write_config(
     elif any(target.value is None for clip in clips for target in clip.targets):
         more_flags.append("--ignore_label=nan")
     order = shards.mask_classes(clips) if task.kind.has_classes else task.classes
+    if clips[0].probabilities:
+        more_flags.append(prepared_set.MODEL_LABELLED_LINE)
+        order = list(clips[0].tag_columns)
     if order:
         more_flags.append(prepared_set.order_line(order))
     if all(clip.tag_columns for clip in clips):
@@ -156,9 +159,10 @@ def _print_summary(
     """Prints the counts, any warnings about them, and the command that trains on the shards."""
     classes = task.classes if task.kind.has_classes else []
     console.say(f"\n{summary.table(written, classes)}\n")
-    summary.warn_of_misleading_data(written, classes, wants_valid=settings.valid_fraction > 0)
+    summary.warn_of_misleading_data(written, classes, wants_valid=settings.wants_validation)
     config = shlex.quote(str(config_path(settings.output_dir)))
-    console.say(f"Prepared a {task.kind.name} task in {folder}. To train on it:")
+    kind = f"model-labelled {task.kind.name}" if settings.soft_labels else task.kind.name
+    console.say(f"Prepared a {kind} task in {folder}. To train on it:")
     console.say(f"  python -m tfloop.train --flagfile={config} --model_dir=runs/first")
 
 

@@ -50,6 +50,11 @@ class ManifestSettings:
         "Whether the label columns hold numbers to predict, such as a tempo. By default they do if "
         "all are numbers, over 20 differ and some are not whole.",
     )
+    soft_labels: bool = option(
+        False,
+        "Each label column holds a class's probability, as in the table that predict writes. The "
+        "clips are then model-labelled, and none is set aside for validation.",
+    )
     fold_column: str | None = option(
         None,
         "The column of the data's own folds for cross-validation, if it is not 'fold'; or 'none'.",
@@ -143,3 +148,8 @@ class PrepareSettings(NegativeSettings, ManifestSettings):
         most=1_024,
     )
     verbose: bool = option(True, "If false, only warnings and errors are printed.")
+
+    @property
+    def wants_validation(self) -> bool:
+        """Whether there should be validation clips. Model-labelled ones would not serve."""
+        return self.valid_fraction > 0 and not self.soft_labels

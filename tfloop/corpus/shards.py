@@ -179,6 +179,8 @@ class _RecordEncoder:
             mask = [int(name not in unknown) for name in self._mask_classes]
             features[keys.KNOWN].int64_list.value.extend(mask)
 
+        if clip.probabilities:
+            features[keys.PROBABILITIES].float_list.value.extend(clip.probabilities)
         if clip.stretches is not None:
             _add_stretches(example, clip.stretches, clip.span.start if clip.span else 0)
 

@@ -9,6 +9,7 @@ from tfloop import label_kinds
 from tfloop.audio_files import energy
 from tfloop.corpus import leaks
 from tfloop.corpus.clip import Clip
+from tfloop.corpus.manifests.cells import probabilities
 from tfloop.corpus.names import sorted_names
 from tfloop.corpus.shards import WrittenClip
 from tfloop.data.split_names import SPLITS, TRAIN, VALID
@@ -35,6 +36,8 @@ def task_of(clips: Sequence[Clip]) -> Task:
         raise InputError("No clip is in the training split. Put some there.")
     if clips[0].targets:
         return Task(label_kinds.REGRESSION, [target.name for target in clips[0].targets])
+    if clips[0].probabilities:
+        return Task(_kind_of_probabilities(clips), sorted_names(clips[0].tag_columns))
 
     classes = sorted_names(label for clip in clips for label in clip.labels)
     if not classes:
@@ -55,6 +58,14 @@ def task_of(clips: Sequence[Clip]) -> Task:
             "Add rows of another class or with no label, or cut --negatives from between segments."
         )
     raise InputError(f"Every clip has the class {classes[0]!r}, so none differs. {advice}")
+
+
+def _kind_of_probabilities(clips: Sequence[Clip]) -> label_kinds.LabelKind:
+    if len(clips[0].probabilities) == 1:
+        return label_kinds.BINARY
+    if probabilities.are_exclusive([clip.probabilities for clip in clips]):
+        return label_kinds.MULTICLASS
+    return label_kinds.MULTILABEL
 
 
 def warn_of_odd_rows(clips: Sequence[Clip]) -> None:
@@ -107,7 +118,10 @@ def table(written: Sequence[WrittenClip], classes: Sequence[str]) -> str:
         row_names.append(_NO_LABEL)
 
     has_events = written[0].clip.stretches is not None
-    rows = [["events" if has_events else "class", *splits]]
+    heading = "events" if has_events else "class"
+    if written[0].clip.probabilities:
+        heading = "likely class"
+    rows = [[heading, *splits]]
     for name in row_names:
         cells = [f"{counts[name, split]:,}" for split in splits]
         rows.append([name or "(no label)", *cells])

@@ -5,12 +5,30 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-_SEGMENT_TIMES = re.compile(r"@[\d.]+-[\d.]+$")  # The end of an id such as "a.wav@1.5-3".
+# The end of an id such as "a.wav@1.5-3".
+_SEGMENT_TIMES = re.compile(r"@(?P<start>[\d.]+)-(?P<end>[\d.]+)$")
+
+
+def segment_id(recording: str, start: float, end: float) -> str:
+    """Returns the id of a recording's segment, such as "a.wav@1.5-3". The times are in seconds."""
+    return f"{recording}@{_short_decimal(start)}-{_short_decimal(end)}"
 
 
 def recording_of(clip_id: str) -> str:
     """Returns the recording in a clip's id: "a.wav" for the segment "a.wav@1.5-3"."""
     return _SEGMENT_TIMES.sub("", clip_id)
+
+
+def times_in(clip_id: str) -> tuple[str, str]:
+    """Returns the start and the end in a segment's id as text, which is empty for any other id."""
+    match = _SEGMENT_TIMES.search(clip_id)
+    if not match:
+        return "", ""
+    return match["start"], match["end"]
+
+
+def _short_decimal(seconds: float) -> str:
+    return f"{seconds:.6f}".rstrip("0").rstrip(".")
 
 
 def linked_groups(

@@ -1,12 +1,12 @@
-"""Formats the lines of text about the data that `describe` and `train` print."""
+"""Formats the lines of text about the data that the commands print."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
-from tfloop.data.clips.clips import Clips
+from tfloop.data.clips.clips import Clips, RecordClips
 from tfloop.data.spec import DataSpec
-from tfloop.errors import listing
+from tfloop.errors import listing, log
 from tfloop.util import formats, terminal
 
 _HEADING_WIDTH = 10
@@ -36,10 +36,22 @@ def with_headings(texts: Mapping[str, str]) -> str:
     return "\n".join(lines)
 
 
-def size(clips: Clips, file_count: int) -> str:
+def size(clips: RecordClips, file_count: int) -> str:
     """Returns text such as "1,200 clips in 3 files"."""
     noun = "files" if file_count > 1 else "file"
-    return f"{len(clips):,} clips in {file_count:,} {noun}"
+    text = f"{len(clips):,} clips in {file_count:,} {noun}"
+    if clips.model_labelled.any():
+        text += f", {clips.model_labelled.sum():,} of them model-labelled"
+    return text
+
+
+def warn_if_model_labelled(clips: RecordClips, noun: str = "clips") -> None:
+    """Warns if some of the clips that a model is judged on have a model's scores as labels."""
+    if clips.model_labelled.any():
+        log.warning(
+            f"{clips.model_labelled.sum():,} of the {len(clips):,} {noun} are model-labelled, so "
+            "the metrics tell the agreement with that model, and not with the truth."
+        )
 
 
 def audio(spec: DataSpec) -> str:

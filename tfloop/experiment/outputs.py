@@ -73,7 +73,7 @@ _FOLDER_KINDS = (
         ),
         own_files=re.compile(
             r"flags\.cfg|metrics\.jsonl|(model|data|command|tracking|time)\.json"
-            r"|(frozen|augmented)\.npz"
+            r"|(frozen|augmented|teacher)\.npz"
             r"|report\.html|held_out\.(json|csv)|\.lock|\.lease.*"
             r"|best(/weights\.npz|/thresholds\.json)?|checkpoints(/(step|epoch)-.*\.npz)?"
             r"|tensorboard(/.*tfevents.*)?"
@@ -102,7 +102,8 @@ def inputs_of(*runs: TrainSettings | None, files: Sequence[str] = ()) -> Inputs:
     data = list(files)
     others = []
     for flags in filter(None, runs):
-        data += [*flags.train_files, *flags.valid_files, *flags.noise_files, *flags.room_files]
+        data += [*flags.train_files, *flags.valid_files, *flags.unlabeled_files]
+        data += [*flags.noise_files, *flags.room_files]
         # --class_names is parsed as a list, so a file's path has been split at any commas in it.
         others += [",".join(flags.class_names), flags.backbone or ""]
         for code in (flags.model or "", flags.task or "", *flags.callbacks, *flags.transforms):

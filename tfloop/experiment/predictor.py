@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfloop import label_kinds
 from tfloop.analysis.disk_matrix import DiskMatrix
 from tfloop.analysis.scores import Scores
+from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.clips.clips import Clips
 from tfloop.data.feeds.feed import Feed, LoaderFeed
@@ -123,7 +124,9 @@ class Predictor:
             outputs = outputs[:, None]
         return np.asarray(self.task.to_scores(tf.constant(outputs, tf.float64)))
 
-    def scores_of(self, clips: Clips, batch_size: int) -> Iterator[np.ndarray]:
+    def scores_of(
+        self, clips: Clips, batch_size: int, between_blocks: Callable[[], None] = lambda: None
+    ) -> Iterator[np.ndarray]:
         """Yields the scores [clips, `class_names`] of some clips at a time, in their order.
 
         The clips may have been opened for another run. They are read again at this model's rate,
@@ -131,7 +134,7 @@ class Predictor:
         """
         assert self.spec and not self.gives_frames
         feed = self.feed("predict", ClipSource(clips.read_as(self.spec)), batch_size)
-        return map(self.to_scores, self.outputs(feed))
+        return map(self.to_scores, self.outputs(feed, between_blocks))
 
     def metrics(self, feed: Feed) -> dict[str, float]:
         """Returns the loss and the task's Keras metrics by name, over a labelled feed."""
@@ -168,6 +171,16 @@ class Predictor:
     ) -> contextlib.AbstractContextManager[None]:
         """Returns a context manager inside which the model has `weights` in place of its own."""
         return self._evaluator.variables.with_weights(weights)
+
+
+def stop_if_signalled(group: ReplicaGroup, activity: str) -> None:
+    """Raises Interrupted on all workers if any had a stop signal. Every worker must call it.
+
+    `activity` follows the word "while" in the message.
+    """
+    signal = int(group.exchange.largest([signals.received()])[0])
+    if signal:
+        raise signals.interruption(signal, f"while {activity}. The same command goes on.")
 
 
 def ids_of(feed: Feed) -> list[str] | None:

@@ -75,5 +75,9 @@ def _check_flags_that_need_others(settings: PrepareSettings) -> None:
             "--detection keeps all that lies between the events, so it takes neither --negatives "
             "nor --negative_label."
         )
+    if settings.soft_labels:
+        for flag in ("detection", "regression", "negatives", "negative_label"):
+            if getattr(settings, flag):
+                raise InputError(f"--soft_labels and --{flag} do not go together.")
     if settings.negative_seconds and not settings.negatives:
         raise InputError("--negative_seconds needs --negatives.")

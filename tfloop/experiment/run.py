@@ -88,8 +88,8 @@ class Run:
             flagfile: A file of flags, such as the data.cfg that `prepare_data` writes.
             callbacks: `tfloop.Callback` or Keras callback objects, or names as for the flag.
             **flags: The flags of `train`, which overrule the file's. `model` also takes a function
-                `(input_shape, num_classes)`, `task` a `tfloop.Task`, and `transforms` objects of
-                `tfloop.data.Transform`.
+                `(input_shape, num_classes)`, `task` a `tfloop.Task`, `teacher` a `Run`, and
+                `transforms` objects of `tfloop.data.Transform`.
 
         Returns:
             The run. With `folds`, it is the run of the last fold that was trained.
@@ -265,6 +265,8 @@ def _separate_objects(
     A model or a task that is an object gets a name among the flags, which flags.cfg then holds.
     """
     keywords = dict(flags)
+    if isinstance(flags.get("teacher"), Run):
+        keywords["teacher"] = flags["teacher"].model_dir
     objects = {}
     for flag in ("model", "task"):
         if not isinstance(flags.get(flag), str | None):

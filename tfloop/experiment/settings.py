@@ -153,6 +153,25 @@ class TrainSettings(TrainerConfig, DataSettings):
         "starts afresh if the classes differ.",
         path=True,
     )
+    teacher: str | None = option(
+        None,
+        "Also train on the scores of this run, or of this ensemble: a folder of folds, a list or a "
+        "glob. The scores are stored, so the run resumes without it.",
+        path=True,
+    )
+    unlabeled_files: tuple[str, ...] = option(
+        (),
+        "More recordings or TFRecords to train on, which the teacher labels: files, folders or "
+        "globs.",
+        path=True,
+        free=True,
+    )
+    teacher_weight: float = option(
+        0.5,
+        "The share of the teacher's scores in the target of a clip that has true labels.",
+        least=0,
+        most=1,
+    )
     epochs: int | None = option(
         None,
         "How many epochs the run has in all. By default at least 20, and more for small sets.",

@@ -6,7 +6,7 @@ All of these functions can run in a graph.
 import tensorflow as tf
 from tensorflow.types.experimental import TensorLike
 
-_LOWEST_POSITIVE_LABEL = 0.5
+from tfloop.label_kinds import LIKELY
 
 
 def score_rows(scores: TensorLike, classes: int) -> tf.Tensor:
@@ -41,7 +41,7 @@ def positives(labels: TensorLike, classes: int, exclusive: bool) -> tf.Tensor:
     rows = label_rows(labels, classes)
     if exclusive and not is_index(labels, classes):
         return argmax_mask(rows)
-    return rows >= _LOWEST_POSITIVE_LABEL
+    return rows >= LIKELY
 
 
 def argmax_mask(rows: tf.Tensor) -> tf.Tensor:

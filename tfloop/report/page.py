@@ -95,6 +95,7 @@ def render(
     best: Mapping[str, Any] | None = None,
     time_use: TimeUse | None = None,
     augmented: AugmentedExamples | None = None,
+    model_labelled: int = 0,
 ) -> str:
     """Returns a run's page, to be saved as UTF-8. It has no script and loads nothing.
 
@@ -109,11 +110,14 @@ def render(
         best: The `monitor`, `value`, `step` and `epoch` of the best weights.
         time_use: What the run spent its time on.
         augmented: Some training windows before and after augmentation.
+        model_labelled: The number of training clips whose only labels were a model's scores.
     """
     history = History(records)
     best = best or {}
     plots, remarks = plotting()
     parts = [tag("h1", title), tag("p", _progress_sentences(history, best)), *remarks]
+    if model_labelled:
+        parts.append(tag("p", f"{model_labelled:,} of the training clips were model-labelled."))
     if evaluation is None:
         parts.append(_logged_headline(history, best.get("step")))
     else:

@@ -69,6 +69,7 @@ class RunFolder:
         identity: The run's identity in MLflow, so that a resumed job logs to the same run.
         time_use: Where the run's time went.
         augmented_examples: A few windows before and after augmentation, for the report.
+        teacher_scores: The teacher's scores for the training clips, if the run has a teacher.
         best: The best weights.
         thresholds: The decision thresholds for the best weights.
         frozen: The untrained arrays, which are stored once and not in every checkpoint.
@@ -93,6 +94,7 @@ class RunFolder:
         self.identity = self.path / "tracking.json"
         self.time_use = self.path / "time.json"
         self.augmented_examples = self.path / "augmented.npz"
+        self.teacher_scores = self.path / "teacher.npz"
         self.best = self.path / "best" / "weights.npz"
         self.thresholds = self.path / "best" / "thresholds.json"
         self.frozen = FrozenArrays(self.path / "frozen.npz")
@@ -198,6 +200,7 @@ class RunFolder:
         self.remove(self.best)
         self.remove(self.frozen.path)
         self.remove(self.time_use)
+        self.remove(self.teacher_scores)
 
     def require_run(self, flag: str) -> None:
         """Raises InputError, naming `flag`, if there are no best weights and no checkpoints."""

@@ -138,6 +138,12 @@ def escape_formula(value: str) -> str:
     return value
 
 
+def unescape_formula(cell: str) -> str:
+    """Returns the text that `escape_formula` has turned into this cell."""
+    value = cell.removeprefix("'")
+    return value if escape_formula(value) == cell else cell
+
+
 def rejoin_names(parts: Sequence[str], mark: str, known: Callable[[str], object]) -> list[str]:
     """Repairs a split list of names, by rejoining the known names that contain the separator.
 

@@ -27,6 +27,8 @@ def of_paths(settings: ManifestSettings) -> list[str]:
 def of_header(settings: ManifestSettings) -> list[str]:
     """Returns the column names whose presence suggests that a line of a file is its header."""
     label_names = settings.label_column or ("label",)
+    if settings.soft_labels:  # The table of `predict` has no other name that is known beforehand.
+        label_names = (*label_names, "id")
     return [*of_paths(settings), *label_names, *SYNONYMS["label"], *DCASE_LABELS, "split"]
 
 

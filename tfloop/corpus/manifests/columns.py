@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from tfloop.audio_files.formats import named_as_audio
-from tfloop.corpus.manifests import column_names, time_columns
+from tfloop.corpus.manifests import column_names, score_tables, time_columns
 from tfloop.corpus.manifests.cells import marks
 from tfloop.corpus.manifests.cells.marks import Mark
 from tfloop.corpus.manifests.table import RECORDING_COLUMN, Table, heading
@@ -148,6 +148,8 @@ def _label_columns(table: Table, settings: ManifestSettings, path_column: int) -
     """
     if settings.label_column:
         return _named_columns(table, settings.label_column)
+    if settings.soft_labels:
+        return score_tables.class_columns(table, path_column, _named_for_other_roles(settings))
     if table.kind.find_label_column:
         name = table.kind.find_label_column(table)
         if not name:
@@ -165,6 +167,18 @@ def _label_columns(table: Table, settings: ManifestSettings, path_column: int) -
         return [named]
     _warn_of_spoilt_tags(table, tags)
     return tags
+
+
+def _named_for_other_roles(settings: ManifestSettings) -> list[str]:
+    """Returns the columns that the user has named for splits, folds, groups and times."""
+    flag_values = (
+        settings.split_column,
+        settings.fold_column,
+        settings.group_column,
+        settings.start_column,
+        settings.end_column,
+    )
+    return [name for name in flag_values if name and not _is_turned_off(name)]
 
 
 def _is_marked_alike(table: Table, column: int, tags: Sequence[int]) -> bool:
@@ -195,9 +209,7 @@ def _tag_columns(table: Table, settings: ManifestSettings, path_column: int) -> 
     names_with_other_roles = (
         settings.split_column or "split",
         settings.fold_column or "fold",
-        settings.group_column,
-        settings.start_column,
-        settings.end_column,
+        *_named_for_other_roles(settings),
     )
     taken = {heading(name) for name in names_with_other_roles if name}
     # Segments may all start at 0 or 1, but classes may also be called 'start' and 'stop'.
@@ -242,7 +254,7 @@ def _presence_column(
     table: Table, settings: ManifestSettings, label_columns: Sequence[int]
 ) -> int | None:
     """Returns the column of marks that says whether each row's label is present, or None."""
-    if len(label_columns) != 1 or settings.regression:
+    if len(label_columns) != 1 or settings.regression or settings.soft_labels:
         return None
     for index in table.find_each(column_names.PRESENCE):
         cells = table.column(index)

@@ -4,7 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from tfloop.corpus.manifests import column_names
-from tfloop.corpus.manifests.cells import class_names, lists, marks, numbers, separators
+from tfloop.corpus.manifests.cells import (
+    class_names,
+    lists,
+    marks,
+    numbers,
+    probabilities,
+    separators,
+)
 from tfloop.corpus.manifests.cells.marks import Mark
 from tfloop.corpus.manifests.cells.row_labels import RowLabels
 from tfloop.corpus.manifests.table import Row, Table
@@ -32,17 +39,15 @@ def read(
         separator: The value of --label_separator, or None to go by the cells.
         regression: Whether the labels are numbers to predict, or None to go by the cells.
     """
-    header = [tidy(manifest.header[index]) for index in columns]
-    rows = [Row(line, [cells[index] for index in columns]) for line, cells in manifest.rows]
-    table = dataclasses.replace(manifest, header=header, rows=rows)
+    table = _with_only(manifest, columns)
     cells = table.distinct_cells()
 
     if regression or (regression is None and _are_measurements(table, cells, separator)):
         note = "Labels: numbers, for a regression."
-        if len(header) == 1:
+        if len(columns) == 1:
             note += " --noregression takes them for classes."
         return numbers.read_targets(table), [note]
-    if marks.are_marks(cells) and (len(header) > 1 or _is_one_class(table, cells)):
+    if marks.are_marks(cells) and (len(columns) > 1 or _is_one_class(table, cells)):
         return marks.read(table), ["Labels: each label column is a class."]
 
     names_of_cell = lists.parse(table)
@@ -59,6 +64,21 @@ def read(
     if separator:
         notes.insert(0, f"Labels: separated at {separator!r}.")
     return labels, notes
+
+
+def read_probabilities(
+    manifest: Table, columns: Sequence[int]
+) -> tuple[list[RowLabels], list[str]]:
+    """Does as `read` does, for columns that each hold the probability of a class."""
+    labels = probabilities.read(_with_only(manifest, columns))
+    return labels, ["Labels: probabilities, so the clips are model-labelled."]
+
+
+def _with_only(manifest: Table, columns: Sequence[int]) -> Table:
+    """Returns a table of just these columns."""
+    header = [tidy(manifest.header[index]) for index in columns]
+    rows = [Row(line, [cells[index] for index in columns]) for line, cells in manifest.rows]
+    return dataclasses.replace(manifest, header=header, rows=rows)
 
 
 def _are_measurements(table: Table, cells: set[str], separator: str | None) -> bool:

@@ -13,6 +13,7 @@ from tfloop.corpus.manifests import (
     label_cells,
     manifest_files,
     row_splits,
+    score_tables,
     time_columns,
     times,
     unused_columns,
@@ -46,6 +47,8 @@ def read(
         raise InputError(f"--audio_dir={settings.audio_dir} is not a folder.")
     finders = Finders(settings.audio_dir)
     tables = manifest_files.read(patterns, settings, finders, mixed=detection)
+    if settings.soft_labels:
+        tables = [score_tables.as_manifest(table) for table in tables]
     # Clips are named by their paths from here, so that no two recordings have the same name.
     roots = [os.path.abspath(finders.root(table.path)) for table in tables]
     data_folder = os.path.commonpath(roots)
@@ -60,7 +63,10 @@ def read(
         clips, event_notes = events.usable(clips, negatives=True)
         notes += event_notes
     _refuse_divided_recordings(clips)
-    return _merge_rows(clips), notes
+    clips = _merge_rows(clips)
+    if settings.soft_labels:
+        clips = score_tables.with_likely_classes(clips)
+    return clips, notes
 
 
 def _read_alike(
@@ -75,14 +81,7 @@ def _read_alike(
     used_columns = columns.choose(table, settings)
     columns.require_in_each(tables, table, used_columns)
 
-    labels, label_notes = label_cells.read(
-        table,
-        used_columns.labels,
-        separator=settings.label_separator,
-        regression=settings.regression,
-    )
-    if used_columns.presence is not None:
-        labels = presence.apply(labels, table.column(used_columns.presence))
+    labels, label_notes = _read_labels(table, used_columns, settings)
     splits, split_notes = row_splits.read(table, tables, used_columns.split, settings)
     group_column, group_notes = row_splits.group_column(
         table, settings, used_columns.labels, splits
@@ -103,6 +102,23 @@ def _read_alike(
     notes += times.describe_units(table, used_columns.times)
     notes += table.notes + label_notes + split_notes + group_notes
     return clips, notes
+
+
+def _read_labels(
+    table: Table, used_columns: columns.Columns, settings: ManifestSettings
+) -> tuple[list[RowLabels], list[str]]:
+    """Returns the labels of each row, and messages for the user."""
+    if settings.soft_labels:
+        return label_cells.read_probabilities(table, used_columns.labels)
+    labels, notes = label_cells.read(
+        table,
+        used_columns.labels,
+        separator=settings.label_separator,
+        regression=settings.regression,
+    )
+    if used_columns.presence is not None:
+        labels = presence.apply(labels, table.column(used_columns.presence))
+    return labels, notes
 
 
 def _describe_files(tables: Sequence[Table]) -> list[str]:
@@ -146,6 +162,7 @@ def _clip_of_each_row(
             complete=labels[index].complete,
             nothing_known=labels[index].nothing_known,
             tag_columns=labels[index].tag_columns,
+            probabilities=labels[index].probabilities,
             slack=times.slack(table, used_columns.times, spans[index]),
         )
         clips.append(clip.with_groups(groups[index]))
@@ -188,7 +205,7 @@ def _merge_rows(clips: Sequence[Clip]) -> list[Clip]:
 
 
 def _merged(rows: Sequence[Clip], classes: set[str]) -> Clip:
-    """Merges clips of the same audio into one, with all their labels or their mean targets.
+    """Merges clips of the same audio into one, with all their labels or their mean values.
 
     A class is present if any row says so. It stays unknown only if no row says either that or that
     it is absent. `classes` are those of the whole manifest.
@@ -204,6 +221,7 @@ def _merged(rows: Sequence[Clip], classes: set[str]) -> Clip:
     targets = []
     for index in range(len(first.targets)):
         targets.append(_mean_target([row.targets[index] for row in rows]))
+    probabilities_by_class = zip(*(row.probabilities for row in rows))
     return dataclasses.replace(
         first,
         labels=tuple(sorted_names(labels)),
@@ -212,6 +230,7 @@ def _merged(rows: Sequence[Clip], classes: set[str]) -> Clip:
         complete=any(row.complete for row in rows),
         nothing_known=all(row.nothing_known for row in rows),
         targets=tuple(targets),
+        probabilities=tuple(map(statistics.fmean, probabilities_by_class)),
     )
 
 

@@ -37,12 +37,14 @@ class Clips(abc.ABC):
         lengths: The length of each clip, in samples or frames.
         checksums: A checksum of each clip's audio and id. It is empty if they are not known.
         labels: The labels of the clips, if they were read.
+        has_soft_labels: Whether `window_labels` may give fractions that `labels` does not show.
     """
 
     spec: DataSpec
     lengths: np.ndarray
     checksums = np.zeros(0)
     labels: Labels | None = None
+    has_soft_labels = False
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -124,6 +126,9 @@ class RecordClips(Clips):
         spec: How they are read.
         records: The number in the index of each clip's record, in rising order.
         labels: The labels of all records in the index, if they were read.
+
+    Attributes:
+        model_labelled: A mask of the clips whose stored labels are a model's scores.
     """
 
     def __init__(
@@ -134,6 +139,7 @@ class RecordClips(Clips):
         self.records = records
         self.lengths = index.columns["length"][records]
         self.checksums = index.columns["content"][records]
+        self.model_labelled = np.zeros(len(records), bool)
         if labels:
             self.labels = labels.of_clips(records)
 
@@ -150,6 +156,7 @@ class RecordClips(Clips):
     def subset(self, places: np.ndarray) -> "RecordClips":
         """Returns the clips at these indices, which must be in ascending order."""
         subset = RecordClips(self.index, self.spec, self.records[places], labels=None)
+        subset.model_labelled = self.model_labelled[places]
         if self.labels:
             subset.labels = self.labels.of_clips(places)
         return subset
@@ -216,12 +223,12 @@ class FileClips(Clips):
     def cutter(self, access: AccessPlan) -> WindowCutter:
         # A stream is read in order, and so by one thread.
         has_streams = self.lengths.max() > _LONGEST_WHOLE
-        return SlicingCutter(self.spec, self._open_clip, reader=None, parallel=not has_streams)
+        return SlicingCutter(self.spec, self.open_clip, reader=None, parallel=not has_streams)
 
     def ids(self) -> list[str]:
         return self._paths
 
-    def _open_clip(self, number: int) -> SliceableClip:
+    def open_clip(self, number: int) -> SliceableClip:
         """Returns a file's samples: as an array or, if it is long, as a stream."""
         path = self._paths[number]
         rate = self.spec.schema.sample_rate

@@ -22,6 +22,7 @@ from tfloop.data.records.schema import Schema
 from tfloop.data.settings import DataSettings, ReadSettings
 from tfloop.data.spec import DataSpec, ModelInput, choose_window
 from tfloop.errors import InputError, log
+from tfloop.settings import options
 
 # Processing may make samples overshoot 1, but not by this much.
 _LOUDEST = 16
@@ -46,6 +47,8 @@ class Part:
     def records(self, index: Index, spec: DataSpec | None = None, quiet: bool = True) -> np.ndarray:
         """Returns the numbers of this part's records, in rising order.
 
+        Model-labelled records are never held out.
+
         Args:
             index: All the records.
             spec: The spec of the run whose split is wanted, or None for that of a new run.
@@ -53,13 +56,27 @@ class Part:
         """
         if not self.valid_fraction:
             return np.arange(len(index))
+        candidates = np.flatnonzero(~sets.model_labelled(index))
+        if not len(candidates):
+            raise no_true_labels_error()
+        among = index.of_records(candidates)
         if spec and not spec.whole_groups:
-            is_held = held_out.by_ids(index, self.valid_fraction)
+            is_held = held_out.by_ids(among, self.valid_fraction)
         else:
-            is_held = held_out.by_groups(index, self.valid_fraction, self.group_key, quiet=quiet)
+            is_held = held_out.by_groups(among, self.valid_fraction, self.group_key, quiet=quiet)
         if is_held.all() or not is_held.any():
-            raise InputError(f"Cannot hold out {self.valid_fraction:g} of {len(index)} clips.")
-        return np.flatnonzero(is_held == self.held_out)
+            raise InputError(f"Cannot hold out {self.valid_fraction:g} of {len(among)} clips.")
+        if self.held_out:
+            return candidates[is_held]
+        return np.delete(np.arange(len(index)), candidates[is_held])
+
+
+def no_true_labels_error() -> InputError:
+    """Returns the error for data that has no clip with true labels to hold out."""
+    return InputError(
+        "All training clips are model-labelled, and only clips with true labels are held out. Add "
+        "such clips, or validate on them with --valid_files."
+    )
 
 
 def infer_schema(
@@ -180,6 +197,25 @@ def open_with_spec(
     return _select_clips(index, settings, spec, part, given, labelled=labelled, quiet=quiet)
 
 
+def open_waveforms(paths: Sequence[str], settings: ReadSettings, like: DataSpec) -> RecordClips:
+    """Opens TFRecords of waveforms without labels, at the rate and with the window of `like`.
+
+    They may be stored in another way. What they do not state is as in `like`.
+    """
+    rate = like.schema.sample_rate
+    assert rate
+    stated = DataSettings(
+        sample_rate=like.schema.stored_rate or rate,
+        pcm_bits=like.schema.pcm_bits,
+        **options.pick(settings, ReadSettings),
+    )
+    schema = infer_schema(paths, stated, labelled=False, like=like.schema)
+    if schema.kind != "waveform":
+        raise InputError(f"the records hold {schema.kind}, not waveforms.")
+    spec = DataSpec(schema.resampled_to(rate), None, like.window, like.pooling)
+    return open_with_spec(paths, stated, spec, Part(), labelled=False)
+
+
 def _open_index(
     paths: Sequence[str], settings: ReadSettings, schema: Schema, *, quiet: bool
 ) -> Index:
@@ -250,7 +286,11 @@ def _select_clips(
     labels, kept_records = spec.classes.apply(label_sets, index.where)
     if not part.unlabelled_too:
         records = np.intersect1d(records, kept_records)
-    return RecordClips(index, spec, records, labels)
+    clips = RecordClips(index, spec, records, labels)
+    set_sizes = [len(label_set.stored.counts) for label_set in label_sets]
+    has_scores = [label_set.probabilities is not None for label_set in label_sets]
+    clips.model_labelled = np.repeat(has_scores, set_sizes)[records]
+    return clips
 
 
 def _finite_records(index: Index, records: np.ndarray, *, quiet: bool) -> np.ndarray:

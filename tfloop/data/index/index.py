@@ -114,6 +114,14 @@ class Index:
         part.columns["file"] -= files.start
         return part
 
+    def of_records(self, records: np.ndarray) -> "Index":
+        """Returns the index of some of the records, for reading their labels and features."""
+        if len(records) == len(self):
+            return self
+        part = copy.copy(self)
+        part.columns = take(self.columns, records)
+        return part
+
     def has_feature(self, key: str) -> bool:
         """Tells whether any of a sample of the records has a feature of this name."""
         sample = scan.sample(self.paths, self._settings)

@@ -170,6 +170,7 @@ def _stored_classes(
     labels: StoredLabels, label_sets: Sequence[LabelSet], settings: DataSettings, where: Where
 ) -> matching.StoredClasses:
     """Returns the format and the names of all classes in the records. See `decide`'s arguments."""
+    labels = _with_unlikely_classes(labels, label_sets)
     label_format = label_formats.choose(labels, settings, stated=label_sets[0].format)
     own_names: dict[str, None] = {}
     for label_set in label_sets:
@@ -192,6 +193,19 @@ def _stored_classes(
     if settings.class_names and not set(stated).isdisjoint(names):
         return matching.StoredClasses(names, label_format, stated=names)
     return matching.StoredClasses(names, label_format)
+
+
+def _with_unlikely_classes(labels: StoredLabels, label_sets: Sequence[LabelSet]) -> StoredLabels:
+    """Returns the labels with all classes of any model-labelled sets among their words.
+
+    The records of such a set name only the classes that are likely, which may be none at all.
+    """
+    soft_sets = [label_set for label_set in label_sets if label_set.probabilities]
+    if not soft_sets:
+        return labels
+    names = [name for label_set in soft_sets for name in label_set.names or ()]
+    words = list(dict.fromkeys([*labels.words, *names]))
+    return dataclasses.replace(labels, type="bytes_list", words=words)
 
 
 def _refuse_flags_for_classes(settings: DataSettings) -> None:

@@ -20,6 +20,8 @@ class LabelSet:
             it is None, they are taken to be the run's.
         format: The set's own format, if it states one. It is one of those in `label_formats`.
         tag_columns: The only classes that were judged, if the labels come from a column for each.
+        probabilities: If the set is model-labelled, each record's probability for each of `names`.
+            They are then used in place of `stored`.
         quiet: Whether to leave out the warnings about the set's classes.
     """
 
@@ -31,4 +33,5 @@ class LabelSet:
     names: list[str] | None = None
     format: str | None = None
     tag_columns: list[str] | None = None
+    probabilities: StoredLabels | None = None
     quiet: bool = False

@@ -61,6 +61,10 @@ def _are_numbers(names: Sequence[str]) -> bool:
 
 def _decode_set(label_set: LabelSet, columns: StoredClasses) -> Labels:
     """Decodes one set's labels into a matrix [records, columns]."""
+    if label_set.probabilities:
+        label_set = dataclasses.replace(
+            label_set, stored=label_set.probabilities, format=label_formats.MULTI_HOT
+        )
     label_format = _format_of(label_set, columns)
     own_names = label_set.names
     is_binary_index = label_format == label_formats.INDEX and len(own_names or ()) == 1

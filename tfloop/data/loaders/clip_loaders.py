@@ -57,9 +57,8 @@ class _ClipLoader(BundleLoader):
             unknown_label=self._unknown_label(request),
         )
 
-        all_zero_or_one = bool(
-            labels and not self.has_unknown_labels and np.all(labels.values == 1)
-        )
+        needs_floats = self.has_unknown_labels or clips.has_soft_labels
+        all_zero_or_one = bool(labels and not needs_floats and np.all(labels.values == 1))
         exclusive = bool(clips.spec.classes and clips.spec.classes.kind.exclusive)
         self._sends_indices = all_zero_or_one and exclusive and not self.transforms.changes_labels
         # With many classes the labels outweigh a small window, so they too are sent as bytes.

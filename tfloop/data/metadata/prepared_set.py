@@ -12,6 +12,7 @@ from tfloop.storage.text import read_text
 CONFIG_FILE = "data.cfg"
 CLASSES_FILE = "classes.txt"
 CONFIG_FIRST_LINE = "# Prepared by tfloop, format 1"
+MODEL_LABELLED_LINE = "# These clips are model-labelled, with a probability for each class."
 _ORDER_PREFIX = "# The order of the values and masks in the records: "
 _TAG_COLUMNS_PREFIX = "# The classes that the manifest had a column for: "
 
@@ -46,6 +47,7 @@ def stated_labels(folder: str) -> StatedLabels | None:
         mask_key=keys.KNOWN if f"--mask_key={keys.KNOWN}" in lines else NO_MASK,
         ignore_label="nan" if "--ignore_label=nan" in lines else None,
         tag_columns=_names_in_comment(lines, _TAG_COLUMNS_PREFIX) or None,
+        model_labelled=MODEL_LABELLED_LINE in lines,
     )
 
 

@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tfloop import storage
 from tfloop.data.index import prepared
 from tfloop.data.index.index import Index
@@ -100,10 +102,19 @@ def label_sets(
             names=_names(stated, given),
             format=given.format or stated.format,
             tag_columns=stated.tag_columns,
+            probabilities=_probabilities(part, file_set, quiet=quiet),
             quiet=quiet,
         )
         sets.append(label_set)
     return sets
+
+
+def model_labelled(index: Index) -> np.ndarray:
+    """Returns a mask of the records that `prepare --soft_labels` wrote."""
+    is_such_a_file = np.zeros(len(index.paths), bool)
+    for file_set in _file_sets(index.paths, keys.LABEL):
+        is_such_a_file[file_set.files] = bool(file_set.stated and file_set.stated.model_labelled)
+    return is_such_a_file[index.columns["file"]]
 
 
 def _origin(path: str) -> _Origin:
@@ -150,6 +161,19 @@ def _names(stated: StatedLabels, given: StatedLabels) -> list[str] | None:
     if given.names and has_numbers and is_renaming(stated.names, given.names):
         return given.names
     return stated.names
+
+
+def _probabilities(index: Index, file_set: _FileSet, *, quiet: bool) -> StoredLabels | None:
+    """Returns the probabilities in a model-labelled set, or None for any other set."""
+    if file_set.stated and file_set.stated.model_labelled:
+        return index.feature(keys.PROBABILITIES, "label_key")
+    lacks_config = file_set.origin.is_prepared and not file_set.stated
+    if lacks_config and not quiet and index.has_feature(keys.PROBABILITIES):
+        log.warning(
+            f"{index.paths[0]} is model-labelled, but its probabilities are not used without the "
+            f"{prepared_set.CONFIG_FILE} beside it. Restore that."
+        )
+    return None
 
 
 def _mask(

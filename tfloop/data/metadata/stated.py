@@ -20,6 +20,7 @@ class StatedLabels:
         mask_key: The feature that says which labels are known, or `NO_MASK`.
         ignore_label: The stored value that marks a label as unknown.
         tag_columns: The only classes that were judged, if the labels come from a column for each.
+        model_labelled: Whether the records hold a model's probability for each of `names`.
     """
 
     names: list[str] | None = None
@@ -27,6 +28,7 @@ class StatedLabels:
     mask_key: str | None = None
     ignore_label: str | None = None
     tag_columns: list[str] | None = None
+    model_labelled: bool = False
 
 
 class StatedAudio(NamedTuple):

@@ -8,6 +8,8 @@ ID = "id"  # The clip's name.
 GROUP = "group"  # Clips of one group stay on the same side of every split.
 FOLD = "fold"  # The fold of a cross-validation that holds the clip out, if the data has folds.
 KNOWN = "known"  # For each class, 1 if its label is known and else 0. Absent if all are known.
+# In a model-labelled set: each class's probability. LABEL then names the likely classes.
+PROBABILITIES = "probabilities"
 # For detection: a class name for each annotated stretch that reaches into the clip, and for each of
 # those its start and its end, in seconds from the clip's beginning, and its `Annotation`.
 ANNOTATION_NAMES = "annotation_names"

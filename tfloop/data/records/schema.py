@@ -76,6 +76,14 @@ class Schema:
         return self.frame_rate
 
     @property
+    def input_form(self) -> str:
+        """A phrase on what a model gets, as far as resampling and cutting cannot change it."""
+        if self.sample_rate:
+            return "waveforms"
+        rate = f", {self.frame_rate:g} a second" if self.frame_rate else ""
+        return f"{self.audio_key!r} in frames of {self.bins or 1} value(s){rate}"
+
+    @property
     def list_type(self) -> str:
         """The type of the audio's feature: "float_list", "int64_list" or "bytes_list"."""
         if self.audio_format in _LIST_FORMATS:

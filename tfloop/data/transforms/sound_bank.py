@@ -18,12 +18,11 @@ from tfloop import storage
 from tfloop.audio_files import formats, sound
 from tfloop.data import cache, paths
 from tfloop.data.clips import opening
-from tfloop.data.clips.clips import RecordClips
 from tfloop.data.clips.stored_clips import ClipOpener
 from tfloop.data.readers import bucket
 from tfloop.data.records.schema import Schema
 from tfloop.data.sampler import Sampler
-from tfloop.data.settings import DataSettings
+from tfloop.data.settings import ReadSettings
 from tfloop.data.spec import DataSpec
 from tfloop.errors import InputError, listing, log
 from tfloop.storage import atomic
@@ -166,23 +165,11 @@ def _blocks_of(stream: sound.Stream) -> Iterator[np.ndarray]:
 
 
 def _in_records(files: Sequence[str], like: Schema) -> Iterator[_Recording]:
-    clips = _open_records(files, like)
+    spec = DataSpec(like, classes=None, window=1, pooling="mean")
+    clips = opening.open_waveforms(files, ReadSettings(), spec)
     sampler = Sampler(len(clips), 1, seed=None)
     access = bucket.AccessPlan(sampler, sampler.examples)
     reader = bucket.reader_for(clips.index, clips.records, access)
     opener = ClipOpener(clips.index, clips.records, clips.spec, reader)
     for number, name in enumerate(clips.ids()):
         yield _Recording(name, [opener.read_whole(number)])
-
-
-def _open_records(files: Sequence[str], like: Schema) -> RecordClips:
-    """Opens TFRecords of waveforms, without labels. What they do not state is as in `like`."""
-    assert like.sample_rate
-    settings = DataSettings(
-        sample_rate=like.stored_rate or like.sample_rate, pcm_bits=like.pcm_bits
-    )
-    schema = opening.infer_schema(files, settings, labelled=False, like=like)
-    if schema.kind != "waveform":
-        raise InputError(f"the records hold {schema.kind}, not waveforms.")
-    spec = DataSpec(schema.resampled_to(like.sample_rate), classes=None, window=1, pooling="mean")
-    return opening.open_with_spec(files, settings, spec, opening.Part(), labelled=False)

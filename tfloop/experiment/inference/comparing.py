@@ -25,7 +25,7 @@ from tfloop.data.metadata.stated import StatedLabels
 from tfloop.data.records import schema_inference
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, listing, log
-from tfloop.experiment import outputs
+from tfloop.experiment import data_summary, outputs
 from tfloop.experiment.detection import finding, truth
 from tfloop.experiment.detection.scoring import Scan
 from tfloop.experiment.inference import evaluating, seen_clips
@@ -205,6 +205,7 @@ def _score_run(
         file_names, settings, spec, opening.Part(), labelled=True, given=shared
     )
     seen_clips.warn(run, clips)
+    data_summary.warn_if_model_labelled(clips)
     feed = predictor.feed("evaluate", ClipSource(clips), settings.batch_size)
     scores = predictor.score(feed).scores
     scores.check()

@@ -16,7 +16,7 @@ from tfloop.data.feeds.feed import Feed
 from tfloop.data.metadata.stated import StatedLabels
 from tfloop.data.tfrecords import ClipSource, TFRecords, files_and_part_of
 from tfloop.errors import InputError, log
-from tfloop.experiment import outputs
+from tfloop.experiment import data_summary, outputs
 from tfloop.experiment.detection import finding, scanning, scoring, truth
 from tfloop.experiment.detection.scoring import Scan
 from tfloop.experiment.inference import seen_clips
@@ -112,7 +112,11 @@ def evaluate(
     else:
         _refuse_flags_for_events(settings)
         feed = predictor.feed("evaluate", data, settings.batch_size)
-        seen_clips.warn(predictor.run, clips_of(feed))
+        scored_clips = clips_of(feed)
+        seen_clips.warn(predictor.run, scored_clips)
+        if isinstance(scored_clips, RecordClips) and scored_clips.model_labelled.any():
+            data_summary.warn_if_model_labelled(scored_clips)
+            scored_on += " (model-labelled)"
         if predictor.kind and not predictor.gives_frames:
             result = _evaluate_scores(predictor, feed, settings, scored_on)
         else:

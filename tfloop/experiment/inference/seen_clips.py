@@ -1,4 +1,7 @@
-"""Warns if an ensemble is scored on clips that some of its members were trained on."""
+"""Finds the clips that a run, or some members of an ensemble, were trained on."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tfloop.data import paths
 from tfloop.data.clips import opening
@@ -10,35 +13,54 @@ from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.experiment.training import cross_validation
 
 
-def warn(run: StoredRun, clips: Clips | None) -> None:
-    """Logs a warning if `run` is an ensemble, and a member's training data has some of `clips`."""
-    if not isinstance(run, StoredEnsemble) or not isinstance(clips, RecordClips):
-        return
-    scored = _identities(clips)
+class Seen(NamedTuple):
+    """How much of some clips a run has been trained on.
+
+    Attributes:
+        clip_count: The number of the clips that any member was trained on.
+        members: The folders of the members that were trained on some of them.
+        unchecked: The folders of the members whose training files cannot be read.
+    """
+
+    clip_count: int
+    members: list[str]
+    unchecked: list[str]
+
+
+def find(run: StoredRun, clip_sets: Sequence[RecordClips]) -> Seen:
+    """Compares some sets of clips with the training data of a run, or of each of its members."""
+    identities = [identity for clips in clip_sets for identity in _identities(clips)]
     seen: set[tuple[int, str]] = set()
-    trained = []
+    members = []
     unchecked = []
-    for member in run.members:
+    for member in run.members if identities else ():
         try:
-            shared = _training_clips(member).intersection(scored)
+            shared = _training_clips(member).intersection(identities)
         except InputError:
             unchecked.append(str(member.place))
             continue
         seen |= shared
         if shared:
-            trained.append(str(member.place))
-    if seen:
-        count = sum(identity in seen for identity in scored)
+            members.append(str(member.place))
+    return Seen(sum(identity in seen for identity in identities), members, unchecked)
+
+
+def warn(run: StoredRun, clips: Clips | None) -> None:
+    """Logs a warning if `run` is an ensemble, and a member's training data has some of `clips`."""
+    if not isinstance(run, StoredEnsemble) or not isinstance(clips, RecordClips):
+        return
+    seen = find(run, [clips])
+    if seen.clip_count:
         advice = "Use clips that no member has seen."
         if run.folds_dir:
             advice += " folds.json has fair metrics for these."
         log.warning(
-            f"Members of the ensemble were trained on {count:,} of these {len(scored):,} clips, so "
-            f"the metrics are optimistic: {listing(trained, most=3)}. {advice}"
+            f"Members of the ensemble were trained on {seen.clip_count:,} of these {len(clips):,} "
+            f"clips, so the metrics are optimistic: {listing(seen.members, most=3)}. {advice}"
         )
-    if unchecked:
+    if seen.unchecked:
         log.warning(
-            f"The training files of {listing(unchecked, most=3)} cannot be read, so it is not "
+            f"The training files of {listing(seen.unchecked, most=3)} cannot be read, so it is not "
             "known whether they hold these clips."
         )
 

@@ -51,6 +51,7 @@ def note_start(
     code: Mapping[str, Mapping[str, str]],
     model_needs_code: bool,
     fold: Mapping[str, Any] | None,
+    model_labelled: int,
 ) -> None:
     """Writes command.json, with the run marked unfinished.
 
@@ -59,6 +60,7 @@ def note_start(
         code: The hashes of the user's code, from `user_code.hashes`.
         model_needs_code: Whether the model holds code of the user's, which its config lacks.
         fold: What identifies the data of a fold, or None if the run is no fold.
+        model_labelled: The number of training clips whose only labels are a model's scores.
     """
     model_files = next((files for key, files in code.items() if key.startswith("model=")), {})
     content = {
@@ -66,6 +68,7 @@ def note_start(
         "code": code,
         "model_needs_code": model_needs_code,
         "fold": fold,
+        "model_labelled": model_labelled,
         "finished": None,
     }
     stored_files.write_json(folder.command, content)
@@ -107,6 +110,11 @@ def model_needs_code(folder: RunFolder) -> bool | None:
 def fold_data(folder: RunFolder) -> dict[str, Any] | None:
     """Returns what identifies a fold's data, or None for any other run and for an older fold."""
     return _read(folder).get("fold")
+
+
+def model_labelled_count(folder: RunFolder) -> int:
+    """Returns how many of the run's training clips had a model's scores as their only labels."""
+    return _read(folder).get("model_labelled", 0)
 
 
 def message_if_done(folder: RunFolder, settings: TrainSettings, data: str) -> str | None:

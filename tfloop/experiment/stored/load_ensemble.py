@@ -279,11 +279,7 @@ def _input_form(predictor: StoredPredictor) -> str:
     """Describes what of a run's inputs cannot be changed by resampling and cutting."""
     if not predictor.spec:
         return f"inputs of {predictor.run.description.inputs}"
-    schema = predictor.spec.schema
-    if schema.sample_rate:
-        return "waveforms"
-    rate = f", {schema.frame_rate:g} a second" if schema.frame_rate else ""
-    return f"{schema.audio_key!r} in frames of {schema.bins or 1} value(s){rate}"
+    return predictor.spec.schema.input_form
 
 
 def _team_key(spec: DataSpec | None) -> Hashable:

@@ -9,7 +9,7 @@ from tfloop import storage
 from tfloop.analysis.evaluation import Evaluation
 from tfloop.errors import InputError
 from tfloop.experiment import outputs
-from tfloop.experiment.stored import ensemble_report, out_of_fold, stored_flags
+from tfloop.experiment.stored import completion, ensemble_report, out_of_fold, stored_flags
 from tfloop.experiment.stored.stored_ensemble import StoredEnsemble
 from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.report import page
@@ -46,6 +46,7 @@ def render(
         scored_on=scored_on,
         time_use=time_use.read(run.folder.time_use),
         augmented=augmented_examples.read(run.folder.augmented_examples),
+        model_labelled=completion.model_labelled_count(run.folder),
         best=weights_header if is_best else None,
     )
 

@@ -94,6 +94,7 @@ def with_absolute_paths(settings: TrainSettings) -> TrainSettings:
     changes: dict[str, Any] = {
         "train_files": tuple(map(storage.absolute, settings.train_files)),
         "valid_files": tuple(map(storage.absolute, settings.valid_files)),
+        "unlabeled_files": tuple(map(storage.absolute, settings.unlabeled_files)),
         "noise_files": tuple(map(storage.absolute, settings.noise_files)),
         "room_files": tuple(map(storage.absolute, settings.room_files)),
         "model_dir": storage.absolute(settings.model_dir),
@@ -102,6 +103,8 @@ def with_absolute_paths(settings: TrainSettings) -> TrainSettings:
     }
     if settings.init_from:
         changes["init_from"] = storage.absolute(settings.init_from)
+    if settings.teacher:
+        changes["teacher"] = _with_absolute_runs(settings.teacher)
     if settings.backbone and not is_on_hub(settings.backbone):
         changes["backbone"] = storage.absolute(settings.backbone)
     # --class_names is parsed as a list, so a file's path has been split at any commas in it.
@@ -113,6 +116,14 @@ def with_absolute_paths(settings: TrainSettings) -> TrainSettings:
     if settings.task:
         changes["task"] = user_code.with_absolute_path(settings.task)
     return dataclasses.replace(settings, **changes)
+
+
+def _with_absolute_runs(places: str) -> str:
+    """Makes each run in a list absolute. A folder whose name has a comma stays whole."""
+    if os.path.isdir(places):
+        return storage.absolute(places)
+    names = [os.path.expanduser(name) for name in flagfile.split_list(places) if name]
+    return ",".join(map(storage.absolute, names))
 
 
 def _parse(path: str) -> TrainSettings:

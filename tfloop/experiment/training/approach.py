@@ -67,7 +67,8 @@ class Approach(abc.ABC):
     ) -> FitData:
         """Returns the training and validation data for `Trainer.fit`. Every worker must call it."""
         valid = ClipSource(data.valid) if data.valid else None
-        train = ClipSource(data.train, settings.data, transforms=settings.users_transforms)
+        clips = data.joined(data.training_sets)
+        train = ClipSource(clips, settings.data, transforms=settings.users_transforms)
         return FitData(train, valid)
 
     def parameter_groups(self, settings: ResolvedSettings) -> list[ParameterGroup]:

@@ -14,7 +14,6 @@ from tfloop.cluster import gpus, signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.cluster.strategy import make_strategy
 from tfloop.data.clips.clips import Clips
-from tfloop.data.detection import excerpts
 from tfloop.data.transforms import choice
 from tfloop.data.transforms.base import Transform
 from tfloop.errors import InputError
@@ -39,6 +38,7 @@ from tfloop.experiment.training.backbone.on_backbone import OnBackbone
 from tfloop.experiment.training.defaults import ResolvedSettings
 from tfloop.experiment.training.folds import shared_weights
 from tfloop.experiment.training.request import TrainingRequest
+from tfloop.experiment.training.teaching import targets
 from tfloop.experiment.training.training_data import TrainingData
 from tfloop.keras_internals.random_state import seeded
 from tfloop.loop.state.parameter_groups import ParameterGroup
@@ -62,6 +62,7 @@ class Parts:
         fit_data: The same clips, as `fit` takes them.
         code_hashes: The hashes of the user's code, from `user_code.hashes`.
         transforms: The acoustic transforms of the flags, and the user's own. `fit_data` has them.
+        teacher_scores: The scores of `--teacher`, if that is set.
     """
 
     settings: ResolvedSettings
@@ -73,6 +74,7 @@ class Parts:
     fit_data: FitData
     code_hashes: dict[str, dict[str, str]]
     transforms: list[Transform]
+    teacher_scores: targets.TeacherScores | None
 
     def make_optimizer(
         self, learning_rate: float | LearningRateSchedule
@@ -130,8 +132,7 @@ def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[P
     code_hashes = user_code.hashes(request.settings)
     data, users_task = _open_data(request, approach, window, is_trial)
     given = approach.adapt_to_data(detection.adapt_to_data(request.settings, data), data)
-    examples = excerpts.examples_in(data.train)
-    settings = defaults.resolve(given, examples)
+    settings = defaults.resolve(given, data.examples)
     if request.resumed and request.resumed.folder.model.exists():
         optimizer = optimizers.as_begun(settings.optimizer, request.resumed.description)
         settings = dataclasses.replace(settings, optimizer=optimizer)
@@ -148,6 +149,8 @@ def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[P
     with signals.deferred(), _seed_and_precision(settings.flags):
         facts = {
             "the data": data.train.spec.to_json(),
+            "--teacher": bool(settings.flags.teacher),
+            "--unlabeled_files": [clips.fingerprint() for clips in data.unlabeled],
             "the user's code": code_hashes,
         }
         agreement.require_same(group, settings.flags, facts)
@@ -164,11 +167,24 @@ def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[P
         say(data_summary.with_headings(lines))
         if not request.resumed:
             _warn_of_data(data)
+        teacher_scores = None
+        if settings.flags.teacher:
+            teacher_scores = targets.get_scores(request, data, group)
+            data = targets.with_targets(data, teacher_scores, settings.flags.teacher_weight)
         fit_data = approach.fit_data(group, model, settings, data)
-        task = users_task or built_in_task.make_task(settings.flags, examples)
+        task = users_task or built_in_task.make_task(settings.flags, data.examples)
         groups = approach.parameter_groups(settings)
         yield Parts(
-            settings, strategy, model, task, groups, data, fit_data, code_hashes, transforms
+            settings=settings,
+            strategy=strategy,
+            model=model,
+            task=task,
+            parameter_groups=groups,
+            clips=data,
+            fit_data=fit_data,
+            code_hashes=code_hashes,
+            transforms=transforms,
+            teacher_scores=teacher_scores,
         )
 
 
@@ -177,6 +193,7 @@ def _warn_of_data(data: TrainingData) -> None:
         detection.warn(data)
     elif data.valid:
         training_data.warn_if_few(data.valid)
+        data_summary.warn_if_model_labelled(data.valid, "validation clips")
 
 
 def _choose_approach(request: TrainingRequest) -> Approach:
@@ -214,7 +231,10 @@ def _open_data(
         # The task's code may run a TensorFlow op, after which no strategy can be made.
         _make_strategy(request.settings)
     clips, users_task = training_data.open_training_clips(request, window, approach.model_input)
+    if request.settings.teacher and clips.spec.frame:
+        raise InputError("--teacher is for models that score whole clips, and not for detectors.")
     data = training_data.with_validation(request, clips)
+    data = training_data.with_unlabeled(request, data)
     if is_trial:
         data = dataclasses.replace(data, valid=None)
     if data.valid and not request.resumed:

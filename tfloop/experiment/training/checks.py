@@ -35,6 +35,9 @@ def check(settings: TrainSettings) -> None:
             raise InputError(f"--{flag} needs --folds.")
     if settings.group_key and not (settings.folds or settings.valid_fraction):
         raise InputError("--group_key needs --folds or --valid_fraction.")
+    for flag in ("unlabeled_files", "teacher_weight"):
+        if _is_given(settings, flag) and not settings.teacher:
+            raise InputError(f"--{flag} needs a --teacher, whose scores are trained on.")
     if (settings.min_learning_rate or 0) > (settings.learning_rate or math.inf):
         raise InputError("--min_learning_rate must not be above --learning_rate.")
     if len(settings.profile_steps) > 2:

@@ -39,9 +39,11 @@ from tfloop.util.console import say
 
 
 class RunFiles(Callback):
-    """Writes flags.cfg at the start, and a fold's results, thresholds and the report at the end.
+    """Writes the files of a run that are not the loop's own.
 
-    It is a callback so that it works under the folder's lock, and before the trackers upload.
+    Those are flags.cfg and a teacher's scores at the start, and a fold's results, the thresholds
+    and the report at the end. It is a callback so that it works under the folder's lock, and before
+    the trackers upload.
 
     Args:
         request: The job.
@@ -66,12 +68,16 @@ class RunFiles(Callback):
         if not trainer.is_chief:
             return
         stored_flags.write(self._folder, self._settings.flags)
+        scores = self._parts.teacher_scores
+        if scores and not scores.are_stored:
+            scores.write(self._folder.teacher_scores)
         self._folder.remove(self._folder.path / out_of_fold.METRICS_FILE)
         completion.note_start(
             self._folder,
             code=self._parts.code_hashes,
             model_needs_code=model_building.holds_users_code(self._parts.model),
             fold=dataclasses.asdict(self._fold_data) if self._fold_data else None,
+            model_labelled=self._parts.clips.model_labelled_count,
         )
         if self._on_start:
             self._on_start()
@@ -256,7 +262,7 @@ def _fold_data(request: TrainingRequest, parts: Parts) -> FoldData | None:
     return FoldData(
         clips=excerpts.examples_in(fold.all_clips).fingerprint(),
         valid=excerpts.examples_in(valid).fingerprint() if valid else None,
-        clips_sum=int(fold.all_clips.checksums.sum()),
+        clips_sum=int(fold.all_clips.checksums[~fold.all_clips.model_labelled].sum()),
         held_out_sum=int(fold.held_out.checksums.sum()),
         transforms=TransformChain(tuple(parts.transforms)).describe() if parts.transforms else None,
     )

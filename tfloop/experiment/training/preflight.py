@@ -15,6 +15,7 @@ from tfloop.errors import InputError, log
 from tfloop.experiment import outputs, user_code
 from tfloop.experiment.settings import FindLrSettings, TrainSettings
 from tfloop.experiment.stored import completion, stored_code, stored_flags
+from tfloop.experiment.stored.stored_ensemble import open_runs
 from tfloop.experiment.stored.stored_run import StoredRun
 from tfloop.experiment.training import checks, cross_validation
 from tfloop.experiment.training.backbone import flag_checks
@@ -52,7 +53,13 @@ def find_rate(given: FindLrSettings) -> float | None:
         settings = stored_flags.with_absolute_paths(flag_checks.with_backbone_of(earlier, given))
         checks.check(settings)
         outputs.check_file("report", given.report, outputs.HTML, outputs.inputs_of(settings))
-        request = TrainingRequest(settings, *_find_files(settings), earlier=earlier)
+        _require_teacher(settings)
+        request = TrainingRequest(
+            settings,
+            *_find_files(settings),
+            earlier=earlier,
+            unlabeled_files=_find_sounds(settings).get("unlabeled_files", ()),
+        )
         _announce_code(request)
         startup.load_tensorflow()
         from tfloop.experiment.training import rate_finder
@@ -97,8 +104,11 @@ def _train_one_run(
     if resumed:
         settings = resuming.continued_flags(settings, resumed.settings)
         stored_code.warn_of_edits(resumed, settings)
+    else:
+        _require_teacher(settings)
     train_files, valid_files = _find_files(given)
-    data_version = completion.data_version(train_files, valid_files, *_find_sounds(settings))
+    sounds = _find_sounds(settings)
+    data_version = completion.data_version(train_files, valid_files, *sounds.values())
 
     # Only the loop can tell whether Python objects are those that the run had.
     if resumed and objects.model is None and objects.task is None and not objects.transforms:
@@ -110,7 +120,14 @@ def _train_one_run(
             console.say(message)
             return
     request = TrainingRequest(
-        settings, train_files, valid_files, resumed, earlier, objects, on_start
+        settings,
+        train_files,
+        valid_files,
+        resumed=resumed,
+        earlier=earlier,
+        objects=objects,
+        on_start=on_start,
+        unlabeled_files=sounds.get("unlabeled_files", ()),
     )
     for warning in checks.warnings(request):
         log.warning(warning)
@@ -153,6 +170,12 @@ def _run_to_start_from(given: TrainSettings, folder: RunFolder | None) -> Stored
     return StoredRun.at(given.init_from, "--init_from")
 
 
+def _require_teacher(settings: TrainSettings) -> None:
+    """Raises InputError if `--teacher` is set, but names no run or ensemble."""
+    if settings.teacher:
+        open_runs(settings.teacher, "--teacher")
+
+
 def _run_to_resume(folder: RunFolder) -> StoredRun | None:
     """Returns the run in `folder`, or None if it has no checkpoint yet."""
     if not folder.checkpoints.paths():
@@ -177,16 +200,16 @@ def _find_files(settings: TrainSettings) -> tuple[list[str], list[str]]:
     return train_files, valid_files
 
 
-def _find_sounds(settings: TrainSettings) -> list[list[str]]:
-    """Returns a list of files for each of `--noise_files` and `--room_files` that is set."""
-    file_lists = []
-    for flag in ("noise_files", "room_files"):
+def _find_sounds(settings: TrainSettings) -> dict[str, list[str]]:
+    """Returns the files of each flag that is set and names audio without labels, by its name."""
+    files_by_flag = {}
+    for flag in ("noise_files", "room_files", "unlabeled_files"):
         patterns = getattr(settings, flag)
         if patterns:
-            file_lists.append(
-                paths.expand(patterns, f"--{flag}", paths.recordings_or_records_among)
+            files_by_flag[flag] = paths.expand(
+                patterns, f"--{flag}", paths.recordings_or_records_among
             )
-    return file_lists
+    return files_by_flag
 
 
 def _expand(patterns: tuple[str, ...], flag: str) -> list[str]:

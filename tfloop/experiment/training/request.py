@@ -1,7 +1,7 @@
 """What one training job is asked to do, as far as that is known before TensorFlow is loaded."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tfloop.experiment.settings import TrainSettings
 from tfloop.experiment.stored.stored_run import StoredRun
@@ -20,6 +20,7 @@ class TrainingRequest:
         earlier: The `--init_from` run, whose weights a new run starts from.
         objects: What the user gave as Python objects.
         on_start: The chief calls it when all has been checked, and training is about to begin.
+        unlabeled_files: The recordings and TFRecords that the teacher labels.
     """
 
     settings: TrainSettings
@@ -29,3 +30,4 @@ class TrainingRequest:
     earlier: StoredRun | None = None
     objects: Objects = dataclasses.field(default_factory=Objects)
     on_start: Callable[[], None] | None = None
+    unlabeled_files: Sequence[str] = ()

@@ -36,6 +36,7 @@ def data_lines(request: TrainingRequest, data: TrainingData) -> dict[str, str]:
         valid = data_summary.size(data.valid, len(request.valid_files or request.train_files))
     lines = {
         "Train": data_summary.size(train, len(request.train_files)),
+        "Teacher": _teacher(request.settings, data),
         "Valid": valid,
         "Fold": data.fold.summary if data.fold else "",
         "Audio": data_summary.audio(train.spec),
@@ -47,6 +48,16 @@ def data_lines(request: TrainingRequest, data: TrainingData) -> dict[str, str]:
     if train.spec.frame:
         lines.update(detection.summary_lines(data))
     return lines
+
+
+def _teacher(settings: TrainSettings, data: TrainingData) -> str:
+    """Returns text on what the teacher's scores are used for, or "" if there is no teacher."""
+    if not settings.teacher:
+        return ""
+    text = f"{settings.teacher}, {settings.teacher_weight:.0%} of each labelled clip's target"
+    if data.unlabeled:
+        text += f"; {sum(map(len, data.unlabeled)):,} more clips are model-labelled by it"
+    return text
 
 
 def plan(settings: ResolvedSettings) -> str:

@@ -1,17 +1,25 @@
 """Opens the clips that a job trains on, validates on and, for a fold, is scored on."""
 
 import dataclasses
+import functools
 import json
 import os
+from collections.abc import Sequence
+
+import numpy as np
 
 from tfloop import storage
-from tfloop.data.clips import folds, opening
-from tfloop.data.clips.clips import RecordClips
+from tfloop.data.clips import copies, folds, opening, unlabeled
+from tfloop.data.clips.clips import Clips, RecordClips
+from tfloop.data.clips.taught import JoinedClips, TaughtClips
+from tfloop.data.detection import excerpts
 from tfloop.data.spec import ModelInput
 from tfloop.errors import InputError, log
 from tfloop.experiment import user_code
 from tfloop.experiment.training.request import TrainingRequest
 from tfloop.tasks import Task
+from tfloop.util.console import say
+from tfloop.util.formats import printable
 
 # A fold validates on this share of its training clips, unless the user says otherwise.
 _VALID_FRACTION_OF_FOLDS = 0.1
@@ -35,11 +43,51 @@ class Fold:
 
 @dataclasses.dataclass(frozen=True)
 class TrainingData:
-    """The clips of a job."""
+    """The clips of a job.
+
+    Attributes:
+        train: The training clips that have labels.
+        valid: The validation clips, if there are any.
+        fold: The job's fold, if it is for one.
+        unlabeled: Further sets of training clips, which a teacher labels.
+        targets: With a teacher, what is trained on in place of the labels. It has a row for each
+            clip of `training_sets`.
+    """
 
     train: RecordClips
     valid: RecordClips | None
     fold: Fold | None = None
+    unlabeled: tuple[RecordClips, ...] = ()
+    targets: np.ndarray | None = None
+
+    @property
+    def training_sets(self) -> list[RecordClips]:
+        """The labelled training clips, and then the sets without labels."""
+        return [self.train, *self.unlabeled]
+
+    @property
+    def reserved(self) -> list[RecordClips]:
+        """The clips that the model is judged on: the validation and the held-out clips."""
+        held_out = self.fold.held_out if self.fold else None
+        return [clips for clips in (self.valid, held_out) if clips]
+
+    @property
+    def model_labelled_count(self) -> int:
+        """The number of training clips whose only labels are a model's scores."""
+        return int(self.train.model_labelled.sum()) + sum(map(len, self.unlabeled))
+
+    def joined(self, sets: Sequence[Clips]) -> Clips:
+        """Returns `training_sets`, or their embeddings, as the one set that is trained on."""
+        if self.targets is not None:
+            return TaughtClips(sets, self.targets)
+        if self.unlabeled:
+            return JoinedClips(sets)
+        return sets[0]
+
+    @functools.cached_property
+    def examples(self) -> Clips:
+        """All that an epoch goes through. For a detector, those are excerpts."""
+        return excerpts.examples_in(self.joined(self.training_sets))
 
 
 def open_training_clips(
@@ -103,6 +151,28 @@ def with_validation(request: TrainingRequest, clips: RecordClips) -> TrainingDat
     return dataclasses.replace(data, valid=valid)
 
 
+def with_unlabeled(request: TrainingRequest, data: TrainingData) -> TrainingData:
+    """Returns the data with the clips of `--unlabeled_files`.
+
+    Those, and the model-labelled training clips, are left out if they are copies of clips that the
+    model is judged on.
+    """
+    sets = []
+    if request.unlabeled_files:
+        try:
+            sets = unlabeled.open_files(request.unlabeled_files, request.settings, data.train.spec)
+        except InputError as error:
+            raise InputError(f"--unlabeled_files: {error}") from error
+    train = data.train
+    if train.model_labelled.any():
+        is_copy = train.model_labelled & _are_reserved(train, data)
+        if is_copy.all():
+            raise InputError("Every training clip is a model-labelled copy of a validation clip.")
+        train = _without(train, is_copy, "model-labelled")
+    sets = [_without(clips, _are_reserved(clips, data), "unlabelled") for clips in sets]
+    return dataclasses.replace(data, train=train, unlabeled=tuple(filter(len, sets)))
+
+
 def require_finite(valid: RecordClips) -> None:
     """Raises InputError if a validation clip holds NaN or infinity."""
     bad_clips = valid.not_finite()
@@ -123,6 +193,25 @@ def warn_if_few(valid: RecordClips) -> None:
         )
 
 
+def _are_reserved(clips: RecordClips, data: TrainingData) -> np.ndarray:
+    """Returns a mask of the clips that are copies of any that the model is judged on."""
+    is_copy = np.zeros(len(clips), bool)
+    for reserved in data.reserved:
+        is_copy |= copies.among(clips, reserved)
+    return is_copy
+
+
+def _without(clips: RecordClips, is_copy: np.ndarray, adjective: str) -> RecordClips:
+    """Returns the clips outside the mask `is_copy`, and says how many were inside."""
+    if not is_copy.any():
+        return clips
+    say(
+        f"Left out {is_copy.sum():,} {adjective} clip(s) that are from validation or held-out "
+        f"recordings, such as {printable(clips.ids()[is_copy.argmax()])}."
+    )
+    return clips.subset(np.flatnonzero(~is_copy))
+
+
 def _split_for_fold(request: TrainingRequest, clips: RecordClips) -> TrainingData:
     settings = request.settings
     assert settings.folds
@@ -132,9 +221,20 @@ def _split_for_fold(request: TrainingRequest, clips: RecordClips) -> TrainingDat
     valid_fraction = None
     if not request.valid_files:
         valid_fraction = settings.valid_fraction or _VALID_FRACTION_OF_FOLDS
+    if clips.model_labelled.all():
+        raise opening.no_true_labels_error()
+    truly_labelled = clips.subset(np.flatnonzero(~clips.model_labelled))
     train, valid, held_out, method = folds.split(
-        clips, settings.folds, number, valid_fraction, settings.group_key, settings.fold_key
+        truly_labelled,
+        settings.folds,
+        number,
+        valid_fraction,
+        settings.group_key,
+        settings.fold_key,
     )
+    # Every fold trains on the model-labelled clips.
+    is_trained_on = clips.model_labelled | np.isin(clips.records, train.records)
+    train = clips.subset(np.flatnonzero(is_trained_on))
     summary = f"{number} of {settings.folds} ({method}); {len(held_out):,} clips held out"
     return TrainingData(train, valid, Fold(held_out, clips, summary))
 

@@ -21,7 +21,7 @@ from tfloop.util.pools import Pool
 _CHECKPOINT = re.compile(r"checkpoints/(step|epoch)-\d+\.npz")
 # The files that tfloop itself keeps in a run's folder. Every copy has them.
 _RUN_FILE = re.compile(
-    r"flags\.cfg|metrics\.jsonl|report\.html|(frozen|augmented)\.npz"
+    r"flags\.cfg|metrics\.jsonl|report\.html|(frozen|augmented|teacher)\.npz"
     r"|(model|data|command|tracking|time)\.json"
     rf"|best/(weights\.npz|thresholds\.json)|{_CHECKPOINT.pattern}"
 )

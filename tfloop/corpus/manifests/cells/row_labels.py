@@ -15,3 +15,4 @@ class RowLabels(NamedTuple):
     nothing_known: bool = False
     targets: tuple[Target, ...] = ()
     tag_columns: tuple[str, ...] = ()
+    probabilities: tuple[float, ...] = ()

@@ -6,6 +6,7 @@ of such rows, followed by their CRC-32.
 """
 
 import dataclasses
+import functools
 import itertools
 import json
 import math
@@ -19,7 +20,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.audio.backbones.backbone import Backbone
-from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import cache
 from tfloop.data.clips import pooling, windows
@@ -29,7 +29,7 @@ from tfloop.data.detection.excerpts import Excerpts, LabelledExcerpts
 from tfloop.data.detection.recordings import Recordings
 from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, RunError
-from tfloop.experiment.predictor import Predictor
+from tfloop.experiment.predictor import Predictor, stop_if_signalled
 from tfloop.experiment.training.backbone.augmented_versions import AugmentedVersions
 from tfloop.loop.saving.run_description import config_of
 from tfloop.loop.state import layer_state
@@ -236,17 +236,12 @@ class EmbeddingCache:
     def _run_backbone(self, source: ClipSource, window: int) -> Iterator[np.ndarray]:
         batch_size = self._backbone.windows_at_once(window) * self._group.replicas
         feed = self._predictor.feed("predict", source, batch_size)
+        check_signals = functools.partial(stop_if_signalled, self._group, "embedding")
         try:
-            yield from self._predictor.outputs(feed, between_blocks=self._stop_if_signalled)
+            yield from self._predictor.outputs(feed, between_blocks=check_signals)
         except tf.errors.InvalidArgumentError as error:
             cause = error.message.split("[[")[0].strip().splitlines()[-1]
             raise InputError(f"The backbone fails on a batch of windows: {cause}") from error
-
-    def _stop_if_signalled(self) -> None:
-        """Raises Interrupted on all workers if any had a stop signal. Every worker must call it."""
-        signal = int(self._group.exchange.largest([signals.received()])[0])
-        if signal:
-            raise signals.interruption(signal, "while embedding. The same command goes on.")
 
 
 def _row_length(backbone: Backbone) -> int:

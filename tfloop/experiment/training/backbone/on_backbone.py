@@ -13,7 +13,6 @@ from tfloop.audio.backbones.loading import pretrained
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import cache
 from tfloop.data.clips.clips import RecordClips
-from tfloop.data.detection import excerpts
 from tfloop.data.settings import DataSettings
 from tfloop.data.spec import DataSpec, ModelInput
 from tfloop.data.tfrecords import ClipSource
@@ -88,7 +87,7 @@ class OnBackbone(Approach):
         self._fit_backbone_to(data.train, given)
         self._backbone.frames = self._count_frames(data.train.spec, given)
         uses_cache = self._uses_cache(given, data)
-        batch_size = given.batch_size or self._batch_size(data.train, uses_cache)
+        batch_size = given.batch_size or self._batch_size(data, uses_cache)
         decided: dict[str, Any] = {
             "model": "linear",
             "batch_size": batch_size,
@@ -103,8 +102,7 @@ class OnBackbone(Approach):
         if given.freeze_epochs is None:
             decided["gain_db"] = 0.0  # It would change the embeddings, and so rule out the cache.
         else:
-            example_count = len(excerpts.examples_in(data.train))
-            steps = defaults.epoch_steps(given, example_count, batch_size)
+            steps = defaults.epoch_steps(given, len(data.examples), batch_size)
             thawed_epochs = max(_THAWED_EPOCHS, math.ceil(_THAWED_STEPS / steps))
             decided["epochs"] = given.freeze_epochs + thawed_epochs
         return options.with_defaults(given, decided)
@@ -151,7 +149,9 @@ class OnBackbone(Approach):
             valid = Precomputed(ClipSource(valid_clips), head)
         # The other transforms are for waveforms, and the embeddings have been through them.
         of_embeddings = DataSettings(mixup=settings.data.mixup, balance=settings.data.balance)
-        source = ClipSource(train, of_embeddings, transforms=[augmented] if augmented else [])
+        unlabeled = [embeddings.embed(clips, "training") for clips in data.unlabeled]
+        clips = data.joined([train, *unlabeled])
+        source = ClipSource(clips, of_embeddings, transforms=[augmented] if augmented else [])
         return FitData(Precomputed(source, head), valid)
 
     def parameter_groups(self, settings: ResolvedSettings) -> list[ParameterGroup]:
@@ -239,7 +239,9 @@ class OnBackbone(Approach):
             return given.cache_embeddings
         if given.freeze_epochs is not None or given.gain_db or moves_labels:
             return False
-        size = embedding_cache.size_in_bytes(self._backbone, data.train)
+        size = sum(
+            embedding_cache.size_in_bytes(self._backbone, clips) for clips in data.training_sets
+        )
         if self._augments:
             size *= 1 + (given.augmented_versions or _AUGMENTED_VERSIONS)
         if data.valid:
@@ -252,12 +254,12 @@ class OnBackbone(Approach):
         )
         return False
 
-    def _batch_size(self, train: RecordClips, uses_cache: bool) -> int:
+    def _batch_size(self, data: TrainingData, uses_cache: bool) -> int:
         """Returns the default batch size, reduced if the backbone has to run on every batch."""
-        usual = defaults.usual_batch_size(len(train))
+        usual = defaults.usual_batch_size(sum(map(len, data.training_sets)))
         if uses_cache:
             return usual
-        fitting = self._backbone.windows_at_once(train.spec.window)
+        fitting = self._backbone.windows_at_once(data.train.spec.window)
         return min(usual, max(fitting, _LEAST_BATCH_SIZE))
 
     def _embed_a_sample(self, group: ReplicaGroup, train: RecordClips) -> np.ndarray:

@@ -37,7 +37,7 @@ class FoldData:
     Attributes:
         clips: The fingerprint of the clips of all folds.
         valid: The fingerprint of the clips in `--valid_files`, or None without that flag.
-        clips_sum: The sum of the checksums of all folds' clips.
+        clips_sum: The sum of the checksums of all folds' clips, but for model-labelled ones.
         held_out_sum: The sum of those of the fold's held-out clips.
         transforms: The description of the transforms, which identifies their noise and rooms.
     """

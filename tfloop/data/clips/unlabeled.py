@@ -1,0 +1,109 @@
+"""Opens audio without labels, in TFRecords or in recordings, as clips to train on."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from tfloop import storage
+from tfloop.audio_files import formats
+from tfloop.data import cache, grouping
+from tfloop.data.clips import opening
+from tfloop.data.clips.clips import FileClips, RecordClips
+from tfloop.data.records import keys
+from tfloop.data.records.schema import Schema
+from tfloop.data.settings import ReadSettings
+from tfloop.data.spec import DataSpec
+from tfloop.errors import InputError, RunError
+from tfloop.storage import atomic
+from tfloop.util.progress import progress_bar
+
+_FULL_SCALE = 1 << 15
+
+
+def open_files(files: Sequence[str], settings: ReadSettings, like: DataSpec) -> list[RecordClips]:
+    """Returns the clips of the recordings among the files, and those of the TFRecords.
+
+    They have the rate and the window of `like`. Any labels in the records are not read.
+    """
+    recordings = [path for path in files if formats.is_recording(path)]
+    records = [path for path in files if not formats.is_recording(path)]
+    sets = []
+    if recordings:
+        sets.append(_open_recordings(recordings, settings, like))
+    if records and like.schema.sample_rate:
+        sets.append(opening.open_waveforms(records, settings, like))
+    elif records:
+        sets.append(opening.open_with_spec(records, settings, like, opening.Part(), labelled=False))
+    return sets
+
+
+def _open_recordings(paths: Sequence[str], settings: ReadSettings, like: DataSpec) -> RecordClips:
+    """Decodes recordings into a TFRecord file in the cache, unless it is there, and opens that.
+
+    Training takes windows in a random order, which a compressed recording is too slow for.
+    """
+    rate = like.schema.sample_rate
+    if not rate:
+        raise InputError(
+            f"the run trains on stored features ({like.schema.audio_key!r}), so it needs TFRecords "
+            "like its training data, and not recordings."
+        )
+    recipe = ["unlabeled", paths, rate, like.window, settings.skip_damaged]
+    path = cache.entry(storage.file_versions(paths), recipe, ".tfrecord")
+    with cache.locking(path):
+        if not path.exists():
+            _write_records(FileClips(paths, like, skip=settings.skip_damaged), path)
+    schema = Schema("waveform", keys.AUDIO, "int16", sample_rate=rate, id_key=keys.ID)
+    spec = dataclasses.replace(like, schema=schema, uses_metadata=False)
+    return opening.open_with_spec([str(path)], settings, spec, opening.Part(), labelled=False)
+
+
+def _write_records(recordings: FileClips, path: Path) -> None:
+    """Writes a record for each piece of each recording."""
+    try:
+        with (
+            atomic.replacing(path) as file,
+            tf.io.TFRecordWriter(file.name) as writer,
+            progress_bar(len(recordings), "unlabelled recordings read") as advance,
+        ):
+            for number, name in enumerate(recordings.ids()):
+                for clip_id, samples in _pieces(recordings, number, name):
+                    writer.write(_record(clip_id, samples))
+                advance(1)
+    except tf.errors.OpError as error:
+        raise RunError(f"Cannot write {path}: {error.message}") from error
+
+
+def _pieces(recordings: FileClips, number: int, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the id and the samples of each piece of a recording, which has one or two windows.
+
+    A teacher scores each piece by itself, since a long recording may hold many sounds.
+    """
+    length = int(recordings.lengths[number])
+    clip = recordings.open_clip(number)
+    count = length // recordings.spec.window
+    if count < 2:
+        yield name, clip[0:length]
+        return
+    rate = recordings.spec.schema.sample_rate
+    assert rate
+    edges = [piece * length // count for piece in range(count + 1)]
+    for start, stop in itertools.pairwise(edges):
+        samples = clip[start:stop]
+        if len(samples):  # A header may promise more than its file holds.
+            yield grouping.segment_id(name, start / rate, stop / rate), samples
+
+
+def _record(clip_id: str, samples: np.ndarray) -> bytes:
+    """Returns a serialized record with 16-bit samples, which are scaled down if they would clip."""
+    peak = max(float(np.abs(samples).max()), 1.0)
+    integers = np.rint(samples * (_FULL_SCALE / peak)).clip(max=_FULL_SCALE - 1)
+    example = tf.train.Example()
+    features = example.features.feature
+    features[keys.AUDIO].bytes_list.value.append(integers.astype("<i2").tobytes())
+    features[keys.ID].bytes_list.value.append(clip_id.encode(errors="backslashreplace"))
+    return example.SerializeToString(deterministic=True)

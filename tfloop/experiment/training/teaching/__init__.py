@@ -1,0 +1,1 @@
+"""Training on the scores of a teacher: another run, or an ensemble."""
