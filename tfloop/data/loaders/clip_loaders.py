@@ -19,6 +19,7 @@ from tfloop.data.sampler import Placement, Sampler
 from tfloop.data.transforms.base import Transform
 from tfloop.data.transforms.chain import TransformChain
 from tfloop.data.transforms.planner import Planner
+from tfloop.data.transforms.sharing import SharingTransform
 
 
 class _ClipLoader(BundleLoader):
@@ -69,7 +70,7 @@ class _ClipLoader(BundleLoader):
         window_bytes = math.prod(self._cutter.shape) * self._cutter.dtype.itemsize
         self.row_bytes = window_bytes + math.prod(clips.label_shape) * self._label_type.itemsize
         for transform, width in zip(transforms, self.transforms.plan_widths):
-            if not transform.shared_draws:  # Its plan may be as large as a window.
+            if not isinstance(transform, SharingTransform):  # Its plan may be as large as a window.
                 self.row_bytes += width * tf.float32.size
         window_spec = tf.TensorSpec([None, *self._cutter.shape], self._cutter.dtype)
         self.batch_spec = Batch(window_spec, self._label_spec())

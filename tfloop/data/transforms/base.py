@@ -15,20 +15,6 @@ from tfloop.data.records.schema import Schema
 from tfloop.util.content_hashes import content_hash
 
 
-class SharedDraws(NamedTuple):
-    """A transform's part of the random stream from which a batch's crops are drawn too.
-
-    Both numbers count the generator's 64-bit outputs for each example of the global batch.
-
-    Attributes:
-        start: How many outputs come before this part.
-        length: How many this part takes.
-    """
-
-    start: int
-    length: int
-
-
 class WindowFormat(NamedTuple):
     """What the windows are that a transform will get.
 
@@ -59,16 +45,10 @@ class Transform(abc.ABC):
         extra_rows: How many of the following examples `apply` needs beside each one. It gets that
             many rows beyond the replica's share, and must return `x` and `y` without them. The
             first example of the global batch follows its last.
-        needs_floats: Whether `apply` needs `batch.x` as float32. Otherwise `x` may still be as it
-            is stored, to be multiplied by `batch.scale` later.
-        shared_draws: The part of the crops' random stream that a built-in transform draws from, as
-            stored runs require. Leave it None, and the transform has a stream of its own.
     """
 
     changes_labels: ClassVar[bool] = False
     extra_rows: ClassVar[int] = 0
-    needs_floats: ClassVar[bool] = True
-    shared_draws: ClassVar[SharedDraws | None] = None
 
     @functools.cached_property
     def name(self) -> str:
@@ -133,10 +113,6 @@ class Transform(abc.ABC):
                 in `y`, so `batch._replace(x=...)` makes the result.
             plan: The rows of what `plan` returned that belong to those of `batch`.
         """
-
-    def spec_after(self, spec: Batch) -> Batch:
-        """Returns the tensor specs of what `apply` returns, given those of what it gets."""
-        return spec
 
 
 def _array_as_json(value: object) -> object:

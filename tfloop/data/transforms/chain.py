@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfloop.data.batch import Batch
 from tfloop.data.transforms.base import Transform, by_row
+from tfloop.data.transforms.sharing import SharingTransform
 from tfloop.errors import InputError
 
 NO_TRANSFORMS = "none"  # The description of a chain that has nothing to describe.
@@ -63,7 +64,7 @@ class TransformChain:
         """
         texts = []
         for transform in self.transforms:
-            if not transform.shared_draws:
+            if not isinstance(transform, SharingTransform):
                 config = sorted(transform.stored_config().items())
                 settings = ", ".join(f"{key}={_as_text(value)}" for key, value in config)
                 texts.append(f"{transform.name}({settings})")
@@ -93,7 +94,7 @@ class TransformChain:
         batch = batch._replace(scale=self.stored_scale, plans=None)
         rows_used_up = 0
         for transform, plan in zip(self.transforms, plans):
-            if transform.needs_floats:
+            if not isinstance(transform, SharingTransform) or transform.needs_floats:
                 batch = _as_floats(batch)
             batch = transform.apply(batch, _without_last(plan, rows_used_up))
             if not isinstance(batch, Batch):
@@ -113,7 +114,8 @@ class TransformChain:
             if _has_byte_labels(spec):
                 spec = spec._replace(y=tf.TensorSpec(spec.y.shape))
         for transform in self.transforms:
-            spec = transform.spec_after(spec)
+            if isinstance(transform, SharingTransform):
+                spec = transform.spec_after(spec)
         return spec
 
     def _split(self, plans: tf.Tensor) -> list[tf.Tensor]:

@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.data.batch import Batch
-from tfloop.data.transforms.base import SharedDraws, Transform
+from tfloop.data.transforms.sharing import SharedDraws, SharingTransform
 
 
 @dataclasses.dataclass(frozen=True)
-class Gain(Transform):
+class Gain(SharingTransform):
     """Makes each waveform louder or softer, by up to `most_db` decibels."""
 
     most_db: float

@@ -6,12 +6,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.data.batch import Batch
-from tfloop.data.transforms.base import SharedDraws, Transform, by_row
+from tfloop.data.transforms.base import by_row
+from tfloop.data.transforms.sharing import SharedDraws, SharingTransform
 from tfloop.label_kinds import WEAK_ABSENT_LABEL, WEAK_LABEL
 
 
 @dataclasses.dataclass(frozen=True)
-class Mixup(Transform):
+class Mixup(SharingTransform):
     """Blends each example, and its labels, with the next one in the global batch.
 
     A label that is unknown in either example is NaN, and so is unknown in the blend.

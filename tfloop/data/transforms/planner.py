@@ -1,20 +1,11 @@
 """The host's half of a chain of transforms: all of their random choices for a batch."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from tfloop.data.sampler import Sampler
-from tfloop.data.transforms.base import SharedDraws, Transform
+from tfloop.data.transforms.base import Transform
 from tfloop.data.transforms.chain import TransformChain
-
-
-class _SharingTransform(NamedTuple):
-    """A transform that draws from the stream of the crops, and its columns of the plans."""
-
-    draws: SharedDraws
-    transform: Transform
-    columns: slice
+from tfloop.data.transforms.sharing import SharingTransform
 
 
 class Planner:
@@ -23,17 +14,17 @@ class Planner:
     def __init__(self, chain: TransformChain, sampler: Sampler) -> None:
         self._sampler = sampler
         self._plan_width = sum(chain.plan_widths)
-        self._sharing: list[_SharingTransform] = []
+        self._sharing: list[tuple[SharingTransform, slice]] = []
         self._independent: list[tuple[Transform, slice]] = []
         first_column = 0
         for transform, width in zip(chain.transforms, chain.plan_widths):
             columns = slice(first_column, first_column + width)
             first_column += width
-            if transform.shared_draws:
-                self._sharing.append(_SharingTransform(transform.shared_draws, transform, columns))
+            if isinstance(transform, SharingTransform):
+                self._sharing.append((transform, columns))
             else:
                 self._independent.append((transform, columns))
-        self._sharing.sort(key=lambda sharing: sharing.draws.start)
+        self._sharing.sort(key=lambda pair: pair[0].shared_draws.start)
 
     def plan(
         self, number: int, size: int, rows: np.ndarray, shared: np.random.Generator, used: int
@@ -48,10 +39,11 @@ class Planner:
             used: How many outputs of that generator the crops took for each example.
         """
         plans = np.empty((len(rows), self._plan_width), np.float32)
-        for draws, transform, columns in self._sharing:
+        for sharing, columns in self._sharing:
+            draws = sharing.shared_draws
             if draws.start != used:  # Skips the draws of a transform that is turned off.
                 shared.bit_generator.advance((draws.start - used) * size)  # type: ignore[attr-defined]
-            plans[:, columns] = transform.plan(shared, size)[rows].reshape(len(rows), -1)
+            plans[:, columns] = sharing.plan(shared, size)[rows].reshape(len(rows), -1)
             used = draws.start + draws.length
         for transform, columns in self._independent:
             random = self._sampler.named_random(number, transform.name)

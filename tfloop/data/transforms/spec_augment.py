@@ -6,11 +6,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.data.batch import DRAWS, Batch
-from tfloop.data.transforms.base import SharedDraws, Transform
+from tfloop.data.transforms.sharing import SharedDraws, SharingTransform
 
 
 @dataclasses.dataclass(frozen=True)
-class SpecAugmentDraws(Transform):
+class SpecAugmentDraws(SharingTransform):
     """Puts uniform random numbers for each example into `batch.draws`.
 
     The masking itself is done by a layer, since the spectrogram exists only inside the model.
