@@ -4,6 +4,7 @@ Each job's result goes to FOLDER/JOB-WORKER.json.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -17,6 +18,7 @@ import tfloop
 
 BATCH = 4
 UNEQUAL = [9, 0, 22, 3]
+DELAY_SECONDS = 0.25  # In each of 30 steps, which outweighs the stalls of a busy machine.
 
 
 def shard_of(sizes, worker):
@@ -167,7 +169,7 @@ def slow_input(folder):
     def batches(epoch, context):
         def rows():
             for _ in range(30):
-                time.sleep(0.1 * context.input_pipeline_id)
+                time.sleep(DELAY_SECONDS * context.input_pipeline_id)
                 yield support.tagged(BATCH)
 
         form = (tf.TensorSpec([None, 6]), tf.TensorSpec([None, 3]))
@@ -182,7 +184,7 @@ def slow_model(folder):
     class Slow(keras.layers.Identity):
         def call(self, x):
             def later(values):
-                time.sleep(0.1 * worker)
+                time.sleep(DELAY_SECONDS * worker)
                 return values
 
             return tf.ensure_shape(tf.numpy_function(later, [x], x.dtype), x.shape)
@@ -194,6 +196,7 @@ def slow_model(folder):
 
 
 if __name__ == "__main__":
+    os.fsync = lambda file: None  # On a busy disk, the chief would hold the others back too.
     index = tfloop.make_strategy().cluster_resolver.task_id
     home = Path(sys.argv[1])
     for job in sys.argv[2:]:
