@@ -11,6 +11,7 @@ from support import RATE, example, write_records
 
 import tfloop
 from tfloop import audio
+from tfloop.audio.models import ambient_model
 from tfloop.data import TFRecords
 from tfloop.data.clips import windows
 
@@ -157,6 +158,8 @@ def test_random_windows_reach_both_ends_and_avoid_silence():
     [
         (lambda s: audio.small_cnn(s, 4, sample_rate=44100), (44100 * 4,)),
         (lambda s: audio.small_cnn(s, 4), (3, 5)),
+        (lambda s: ambient_model(s, 4, sample_rate=44100, spec_augment=True), (44100 * 3,)),
+        (lambda s: ambient_model(s, 4, sample_rate=None, spec_augment=True), (1, 2)),
         (lambda s: audio.large_cnn(s, 4, sample_rate=8000), (800,)),
         (lambda s: audio.attention_model(s, 4), (1, 7)),
     ],

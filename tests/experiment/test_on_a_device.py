@@ -240,8 +240,8 @@ def test_a_front_end_of_plain_matrices_stays_exact():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
-    [{"model": "small"}, {"backbone": support.PRETRAINED / "whisper"}],
-    ids=["small", "whisper"],
+    [{"model": "small"}, {"model": "ambient"}, {"backbone": support.PRETRAINED / "whisper"}],
+    ids=["small", "ambient", "whisper"],
 )
 def test_built_in_models_and_backbones_keep_their_scores(model, tmp_path):
     records = support.tone_records(tmp_path / "a.tfrecord", 60)

@@ -12,6 +12,7 @@ from support import batched, dense, tagged
 from tensorflow.python.framework import kernels, op_def_registry
 
 import tfloop
+from tfloop.audio.models import ambient_model
 from tfloop.loop.steps.dry_run import Compilation, DryRun
 from tfloop.util.graphs import ops_of
 
@@ -165,6 +166,7 @@ def test_the_built_in_models_qualify_for_xla_on_a_gpu(policy, precision, monkeyp
     precision(policy)
     for build, shape, keywords in [
         (tfloop.audio.small_cnn, (1000,), {"sample_rate": 4000}),
+        (ambient_model, (1000,), {"sample_rate": 4000, "spec_augment": True}),
         (tfloop.audio.large_cnn, (20, 16), {}),
         (tfloop.audio.attention_model, (4, 8), {}),
     ]:

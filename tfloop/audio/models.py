@@ -12,14 +12,18 @@ from keras import KerasTensor, layers
 from tfloop.audio.augment import SpecAugment
 from tfloop.audio.frontend import LogMel
 from tfloop.audio.layers import AttentionPooling, FusedBatchNormalization
+from tfloop.audio.texture import ModulationSpectrum, SpectralRoughness
 from tfloop.audio.waveforms import next_power_of_two
 from tfloop.errors import InputError
 
 # With Keras's 0.99, batch statistics need hundreds of steps before validation means anything.
 _MOMENTUM = 0.9
 _SHORTEST_HOP_SECONDS = 0.010
-_SHORTEST_FRAME_SECONDS = 0.020
 _LEAST_HOPS_IN_A_FRAME = 1.2
+# The second spectrogram of `ambient_model` has few bands and many frames.
+_LEVEL_BANDS = 16
+_LEVEL_FRAMES = 512
+_LEVEL_HOP_SECONDS = 0.005
 
 
 def small_cnn(
@@ -72,6 +76,28 @@ def scene_cnn(
     x = _mean_and_max_over_frames(x)
     logits = _apply_output_layer(x, num_classes, dropout=0.3)
     return keras.Model(inputs, logits, name="scene_cnn")
+
+
+def ambient_model(
+    input_shape: Sequence[int], num_classes: int, *, sample_rate: int | None, spec_augment: bool
+) -> keras.Model:
+    """Builds a classifier for windows of some seconds, which needs few recordings to learn from.
+
+    Its last layer gets the output of four convolutions, and statistics of the sound's texture. The
+    arguments are those of `small_cnn`.
+    """
+    inputs = keras.Input(input_shape)
+    spectrograms = _to_spectrogram(inputs, sample_rate, mels=64, most_frames=128)
+    x = _to_image(spectrograms, spec_augment)
+    x = _max_pool_by_2(_apply_convolution(x, 24, size=5, strides=2))
+    x = _max_pool_by_2(_apply_convolution(x, 48))
+    x = _max_pool_by_2(_apply_convolution(x, 96))
+    x = _apply_convolution(x, 128)
+    x = _mean_and_max_over_frames(_mean_over_bins(x))
+    texture = _texture_statistics(inputs, spectrograms, sample_rate)
+    x = layers.Concatenate()([x, texture])
+    logits = _apply_output_layer(x, num_classes, dropout=0.3)
+    return keras.Model(inputs, logits, name="ambient")
 
 
 def large_cnn(
@@ -181,25 +207,58 @@ def _to_spectrogram_image(
     `mels` (the number of mel bands) and `most_frames` (the limit on a window's frames) apply to
     waveforms only. Waveforms without a `sample_rate` raise an InputError.
     """
-    x = inputs
-    if len(inputs.shape) == 2:
-        if not sample_rate:
-            raise InputError("A model of waveforms needs their sample_rate.")
-        x = _apply_log_mel(inputs, sample_rate, mels, most_frames)
-    x = _normalize(x)
+    return _to_image(_to_spectrogram(inputs, sample_rate, mels, most_frames), spec_augment)
+
+
+def _to_spectrogram(
+    inputs: KerasTensor, sample_rate: int | None, mels: int, most_frames: int
+) -> KerasTensor:
+    """Returns the log-mel spectrograms of waveforms, and stored spectrograms as they are."""
+    if len(inputs.shape) != 2:
+        return inputs
+    if not sample_rate:
+        raise InputError("A model of waveforms needs their sample_rate.")
+    return _apply_log_mel(inputs, sample_rate, mels, most_frames)
+
+
+def _to_image(spectrograms: KerasTensor, spec_augment: bool) -> KerasTensor:
+    """Normalizes spectrograms, masks them in training if asked to, and adds an axis of channels."""
+    x = _normalize(spectrograms)
     if spec_augment:
         x = SpecAugment()(x)
     return layers.Reshape((*x.shape[1:], 1))(x)
 
 
+def _texture_statistics(
+    inputs: KerasTensor, spectrograms: KerasTensor, sample_rate: int | None
+) -> KerasTensor:
+    """Returns each window's mean spectrum, roughness and modulation spectrum, normalized."""
+    levels = spectrograms
+    if sample_rate and len(inputs.shape) == 2:
+        # Engines and hammers swing faster than the spectrogram's frames follow each other.
+        levels = _apply_log_mel(
+            inputs, sample_rate, _LEVEL_BANDS, _LEVEL_FRAMES, _LEVEL_HOP_SECONDS
+        )
+    statistics = [
+        layers.GlobalAveragePooling1D(dtype="float32")(spectrograms),
+        SpectralRoughness()(spectrograms),
+        ModulationSpectrum()(levels),
+    ]
+    return _normalize(layers.Concatenate(dtype="float32")(statistics))
+
+
 def _apply_log_mel(
-    waveforms: KerasTensor, sample_rate: int, mels: int, most_frames: int
+    waveforms: KerasTensor,
+    sample_rate: int,
+    mels: int,
+    most_frames: int,
+    shortest_hop_seconds: float = _SHORTEST_HOP_SECONDS,
 ) -> KerasTensor:
     """Applies a `LogMel` whose hop is long enough that a window has `most_frames` at most."""
     # Longer windows get longer hops, so that the cost of a window stays bounded.
     window_seconds = waveforms.shape[1] / sample_rate
-    hop_seconds = max(_SHORTEST_HOP_SECONDS, window_seconds / most_frames)
-    least_frame_seconds = max(_SHORTEST_FRAME_SECONDS, _LEAST_HOPS_IN_A_FRAME * hop_seconds)
+    hop_seconds = max(shortest_hop_seconds, window_seconds / most_frames)
+    least_frame_seconds = max(2 * shortest_hop_seconds, _LEAST_HOPS_IN_A_FRAME * hop_seconds)
     frame_length = next_power_of_two(round(least_frame_seconds * sample_rate))
     front_end = LogMel(
         sample_rate, mels=mels, frame_seconds=frame_length / sample_rate, hop_seconds=hop_seconds

@@ -19,7 +19,12 @@ from tfloop.keras_internals.exact_inputs import keep_inputs_exact
 from tfloop.keras_internals.layers import layers_of
 
 _LIBRARIES = ("keras", "tensorflow", "tfloop")
-_CNNS = {"small": models.small_cnn, "scene": models.scene_cnn, "large": models.large_cnn}
+_CNNS = {
+    "small": models.small_cnn,
+    "ambient": models.ambient_model,
+    "scene": models.scene_cnn,
+    "large": models.large_cnn,
+}
 _HEADS = {"linear": models.linear_head, "detector": detector.detector_head}
 
 

@@ -12,7 +12,7 @@ from tfloop.loop.config import TrainerConfig
 from tfloop.settings import limits
 from tfloop.settings.options import option
 
-BUILT_IN_MODELS = ("small", "scene", "large", "attention", "detector", "linear")
+BUILT_IN_MODELS = ("small", "ambient", "scene", "large", "attention", "detector", "linear")
 _OPTIMIZERS = (
     "adamw",
     "adam",
@@ -82,10 +82,10 @@ class TrainSettings(TrainerConfig, DataSettings):
     )
     model: str | None = option(
         None,
-        "small, scene, large, attention or detector; or package.module:function or "
+        "small, ambient, scene, large, attention or detector; or package.module:function or "
         "file.py:function, which is called as function(input_shape, num_classes). By default "
-        "detector for detection, attention for embeddings, scene for windows over 2 s, else small. "
-        "On a backbone it is the head: linear, detector or yours.",
+        "detector for detection, attention for embeddings, ambient for windows over 2 s, else "
+        "small. On a backbone it is the head: linear, detector or yours.",
     )
     backbone: str | None = option(
         None,

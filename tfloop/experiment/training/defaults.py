@@ -20,11 +20,17 @@ from tfloop.settings import options
 _LEAST_STEPS = 1200
 _LEAST_EPOCHS = 20
 _LEAST_STEPS_IN_NOISE = 3000  # From scratch, there is then more to learn.
-# A longer window holds more than one spoken word. The small CNNs then need more steps.
+# A longer window holds more than one spoken word. `small` and `scene` then need more steps.
 _WORD_SECONDS = 2
 _STEPS_FACTOR_FOR_LONG_WINDOWS = 3
 _USUAL_RATE = 1e-3
-_RATE_BY_MODEL = {"small": 3e-3, "scene": 3e-3, "attention": 2e-3, "detector": 3e-3}
+_RATE_BY_MODEL = {
+    "small": 3e-3,
+    "ambient": 3e-3,
+    "scene": 3e-3,
+    "attention": 2e-3,
+    "detector": 3e-3,
+}
 # These optimizers take steps of another size than Adam's.
 _RATE_BY_OPTIMIZER = {"sgd": 0.05, "adagrad": 0.05, "ftrl": 0.05, "adadelta": 1.0, "lion": 3e-4}
 _ADAMW_WEIGHT_DECAY = 0.05
@@ -141,9 +147,9 @@ def _is_augmented(model: str, spec: DataSpec) -> bool:
 def _default_model(given: TrainSettings, spec: DataSpec) -> str:
     if spec.schema.kind == "embeddings":
         return "attention"
-    # With --init_from, `model` is unset only if a Trainer made that run, which rules out `scene`.
+    # With --init_from, `model` is unset only if a Trainer made that run, which rules out `ambient`.
     if _has_long_windows(spec) and not given.init_from:
-        return "scene"
+        return "ambient"
     return "small"
 
 
