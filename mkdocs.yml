@@ -78,6 +78,7 @@ nav:
       - Audio: audio.md
       - Noise: noise.md
       - pretrained.md
+      - Teachers: teachers.md
       - Detection: detection.md
       - Runs: runs.md
       - Tracking: tracking.md

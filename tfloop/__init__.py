@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from tfloop.errors import InputError, Interrupted, RunError
 from tfloop.util import lazy
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 
 __all__ = [
     "Binary",

@@ -90,6 +90,14 @@ def test_classes_are_matched_by_name_in_either_order_of_the_sets(files):
     assert "new/0.wav" in train.ids
 
 
+def test_probabilities_follow_merged_and_dropped_classes():
+    prepared("id,a,b,c,d\nnew/0.wav,0.2,0.3,0.3,0.2\nnew/1.wav,0.1,0.1,0.1,0.7\n")
+    merged = labels_by_id(TFRecords("soft/train-*", merge_labels="ab=a+b"))
+    assert merged["new/0.wav"] == pytest.approx({"ab": 0.5, "c": 0.3, "d": 0.2})
+    kept = labels_by_id(TFRecords("soft/train-*", keep_labels=["b", "c"]))
+    assert kept == {"new/0.wav": pytest.approx({"b": 0.5, "c": 0.5})}
+
+
 @pytest.mark.parametrize(
     ("text", "task", "expected"),
     [

@@ -192,6 +192,30 @@ def test_a_stored_run_opens_and_continues(stored, tmp_path):
     assert after[:2] == before and after[-1]["epoch"] == 3
 
 
+def test_a_stored_student_continues_without_its_teacher(tmp_path, caplog):
+    home = (
+        shutil.copytree(support.ROOT / "tests/fixtures", tmp_path / "stored") / "format-3/student"
+    )
+    run = tfloop.Run(home / "run")
+    expected = np.loadtxt(home / "predictions.csv", delimiter=",", skiprows=1, usecols=(1, 2))
+    np.testing.assert_allclose(run.predict(home / "unlabelled").scores, expected, atol=1e-5)
+    before = run.history
+    after = tfloop.Run.train(model_dir=home / "run", epochs=3).history
+    assert after[:2] == before and after[-1]["examples"] == before[-1]["examples"]
+    assert "score the clips again" not in caplog.text
+
+
+def test_a_stored_detector_finds_the_same_events_and_continues(tmp_path):
+    home = shutil.copytree(support.ROOT / "tests/fixtures/format-3/detector", tmp_path / "stored")
+    run = tfloop.Run(home / "run")
+    expected = np.loadtxt(home / "events.csv", delimiter=",", skiprows=1, usecols=(1, 2, 4))
+    found = [(event.start, event.end, event.score) for event in run.detect(f"{home}/data/valid-*")]
+    np.testing.assert_allclose(found, expected, atol=1e-3)
+    before = run.history
+    after = tfloop.Run.train(model_dir=home / "run", epochs=len(before) + 1).history
+    assert after[:-1] == before
+
+
 def test_a_stored_cross_validation_continues_on_the_same_folds(tmp_path):
     home = shutil.copytree(support.ROOT / "tests/fixtures/format-3/folds", tmp_path / "stored")
     scores = tfloop.Run(home / "run/fold-1").predict(f"{home}/data/train-*").scores

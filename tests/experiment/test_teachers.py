@@ -203,6 +203,10 @@ def test_long_recordings_are_cut_into_pieces_that_a_teacher_scores_at_its_own_ra
     direct = Run(tmp_path / "teacher").predict(tmp_path / "train.tfrecord").scores
     np.testing.assert_allclose(arrays["scores"][:60], direct, atol=1e-5)
 
+    taught.update(unlabeled_files=shutil.move(tmp_path / "field", tmp_path / "moved"), epochs=2)
+    run = Run.train(model_dir=tmp_path / "student", model=from_zero, **taught, **flags)
+    assert run.history[-1]["epoch"] == 2
+
 
 def test_sets_that_are_stored_differently_give_windows_on_one_scale(tmp_path):
     levels = np.linspace(0.1, 0.9, 6)
@@ -266,22 +270,15 @@ def test_a_head_on_cached_embeddings_is_taught_as_one_without_the_cache(tmp_path
 
 @pytest.mark.slow
 def test_two_workers_teach_one_student(home, tmp_path, monkeypatch):
-    flags = {
-        "train_files": home / "train.tfrecord",
-        "unlabeled_files": home / "unlabeled.tfrecord",
-        "teacher": home / "teacher",
-        "model": f"{support.TINY}:linear",
-        "batch_size": 8,
-        "epochs": 2,
-        "jit_compile": False,
-    }
-    argv = ["-m", "tfloop.train", *(f"--{name}={value}" for name, value in flags.items())]
-    argv.append(f"--model_dir={tmp_path / 'two'}")
+    flags = [f"--train_files={home}/train.tfrecord", f"--model={support.TINY}:linear"]
+    flags += [f"--teacher={home}/teacher", f"--unlabeled_files={home}/unlabeled.tfrecord"]
+    flags += ["--teacher_weight=0.3", "--batch_size=8", "--epochs=2", "--nojit_compile"]
+    argv = ["-m", "tfloop.train", *flags, f"--model_dir={tmp_path}/two"]
     monkeypatch.setenv("TFLOOP_CACHE_DIR", str(tmp_path / "cache"))  # So that they have to score.
     with support.started(argv, support.tf_configs(2)) as workers:
         outputs = support.ended(workers, 0, 0)
     assert "36 more clips are model-labelled" in " ".join(outputs[0].split())
-    Run.train(model_dir=tmp_path / "one", **flags)
+    job("train", *flags, f"--model_dir={tmp_path}/one")
     np.testing.assert_allclose(
         last_kernel(tmp_path / "two"), last_kernel(tmp_path / "one"), atol=1e-5
     )

@@ -85,6 +85,9 @@ class TrainKeywords(TypedDict, total=False):
     from_logits: bool | None
     spec_augment: bool | None
     init_from: StrPath | None
+    teacher: object | None
+    unlabeled_files: Iterable[StrPath] | StrPath | None
+    teacher_weight: float | None
     epochs: int | None
     steps_per_epoch: int | None
     batch_size: int | None
@@ -182,6 +185,7 @@ class PrepareKeywords(TypedDict, total=False):
     label_column: Iterable[str | float] | str | float | None
     label_separator: str | None
     regression: bool | None
+    soft_labels: bool | None
     fold_column: str | None
     split_column: str | None
     valid_values: Iterable[str | float] | str | float | None

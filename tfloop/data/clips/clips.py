@@ -156,6 +156,7 @@ class RecordClips(Clips):
     def subset(self, places: np.ndarray) -> "RecordClips":
         """Returns the clips at these indices, which must be in ascending order."""
         subset = RecordClips(self.index, self.spec, self.records[places], labels=None)
+        subset.checksums = self.checksums[places]
         subset.model_labelled = self.model_labelled[places]
         if self.labels:
             subset.labels = self.labels.of_clips(places)

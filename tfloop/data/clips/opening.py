@@ -13,7 +13,7 @@ from tfloop.data.detection.recordings import Recordings
 from tfloop.data.index import prepared, scan
 from tfloop.data.index.index import Index
 from tfloop.data.index.label_columns import StoredLabels
-from tfloop.data.labels import classes
+from tfloop.data.labels import classes, soft_labels
 from tfloop.data.metadata import sets
 from tfloop.data.metadata.stated import StatedLabels
 from tfloop.data.readers import bucket
@@ -56,7 +56,7 @@ class Part:
         """
         if not self.valid_fraction:
             return np.arange(len(index))
-        candidates = np.flatnonzero(~sets.model_labelled(index))
+        candidates = np.flatnonzero(~sets.in_model_labelled_sets(index))
         if not len(candidates):
             raise no_true_labels_error()
         among = index.of_records(candidates)
@@ -287,9 +287,7 @@ def _select_clips(
     if not part.unlabelled_too:
         records = np.intersect1d(records, kept_records)
     clips = RecordClips(index, spec, records, labels)
-    set_sizes = [len(label_set.stored.counts) for label_set in label_sets]
-    has_scores = [label_set.probabilities is not None for label_set in label_sets]
-    clips.model_labelled = np.repeat(has_scores, set_sizes)[records]
+    clips.model_labelled = soft_labels.model_labelled(label_sets)[records]
     return clips
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from tfloop.storage import atomic
 from tfloop.util.progress import progress_bar
 
 _FULL_SCALE = 1 << 15
+_SOURCE_KEY = "source"  # The feature with the checksum of the file that a record was cut from.
+_BLOCK_BYTES = 1 << 20
 
 
 def open_files(files: Sequence[str], settings: ReadSettings, like: DataSpec) -> list[RecordClips]:
@@ -59,7 +62,11 @@ def _open_recordings(paths: Sequence[str], settings: ReadSettings, like: DataSpe
             _write_records(FileClips(paths, like, skip=settings.skip_damaged), path)
     schema = Schema("waveform", keys.AUDIO, "int16", sample_rate=rate, id_key=keys.ID)
     spec = dataclasses.replace(like, schema=schema, uses_metadata=False)
-    return opening.open_with_spec([str(path)], settings, spec, opening.Part(), labelled=False)
+    clips = opening.open_with_spec([str(path)], settings, spec, opening.Part(), labelled=False)
+    # A run must resume if the recordings have moved, or if another decoder rounds differently.
+    sources = clips.index.exact_values(_SOURCE_KEY, "unlabeled_files")
+    clips.checksums = np.array([int(sources[record][0]) for record in clips.records], np.uint32)
+    return clips
 
 
 def _write_records(recordings: FileClips, path: Path) -> None:
@@ -71,8 +78,9 @@ def _write_records(recordings: FileClips, path: Path) -> None:
             progress_bar(len(recordings), "unlabelled recordings read") as advance,
         ):
             for number, name in enumerate(recordings.ids()):
+                checksum = _checksum_of_file(name)
                 for clip_id, samples in _pieces(recordings, number, name):
-                    writer.write(_record(clip_id, samples))
+                    writer.write(_record(clip_id, samples, checksum))
                 advance(1)
     except tf.errors.OpError as error:
         raise RunError(f"Cannot write {path}: {error.message}") from error
@@ -98,7 +106,17 @@ def _pieces(recordings: FileClips, number: int, name: str) -> Iterator[tuple[str
             yield grouping.segment_id(name, start / rate, stop / rate), samples
 
 
-def _record(clip_id: str, samples: np.ndarray) -> bytes:
+def _checksum_of_file(path: str) -> int:
+    if storage.is_url(path):
+        return zlib.crc32(storage.read(path))
+    checksum = 0
+    with open(path, "rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _record(clip_id: str, samples: np.ndarray, source: int) -> bytes:
     """Returns a serialized record with 16-bit samples, which are scaled down if they would clip."""
     peak = max(float(np.abs(samples).max()), 1.0)
     integers = np.rint(samples * (_FULL_SCALE / peak)).clip(max=_FULL_SCALE - 1)
@@ -106,4 +124,5 @@ def _record(clip_id: str, samples: np.ndarray) -> bytes:
     features = example.features.feature
     features[keys.AUDIO].bytes_list.value.append(integers.astype("<i2").tobytes())
     features[keys.ID].bytes_list.value.append(clip_id.encode(errors="backslashreplace"))
+    features[_SOURCE_KEY].int64_list.value.append(source)
     return example.SerializeToString(deterministic=True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from tfloop import label_kinds
 from tfloop.data.index.label_columns import StoredLabels
-from tfloop.data.labels import class_names, label_formats, matching, selection, unknown
+from tfloop.data.labels import class_names, label_formats, matching, selection, soft_labels, unknown
 from tfloop.data.labels.label_set import LabelSet
 from tfloop.data.labels.labels import Labels
 from tfloop.data.labels.selection import DROPPED, Selection
@@ -77,6 +77,11 @@ class Classes:
         )
         decoded = matching.decode(label_sets, stored)
         mapped = decoded.mapped(self.targets, len(self.names))
+        are_soft = soft_labels.model_labelled(label_sets)
+        if self.kind.exclusive and are_soft.any():
+            mapped = soft_labels.with_shares_of_chosen_classes(
+                mapped, decoded, self.targets, are_soft
+            )
         kept = self._kept_clips(mapped)
         if self.kind.exclusive:
             _require_one_label_each(mapped, kept, where)
@@ -170,7 +175,7 @@ def _stored_classes(
     labels: StoredLabels, label_sets: Sequence[LabelSet], settings: DataSettings, where: Where
 ) -> matching.StoredClasses:
     """Returns the format and the names of all classes in the records. See `decide`'s arguments."""
-    labels = _with_unlikely_classes(labels, label_sets)
+    labels = soft_labels.with_unlikely_classes(labels, label_sets)
     label_format = label_formats.choose(labels, settings, stated=label_sets[0].format)
     own_names: dict[str, None] = {}
     for label_set in label_sets:
@@ -193,19 +198,6 @@ def _stored_classes(
     if settings.class_names and not set(stated).isdisjoint(names):
         return matching.StoredClasses(names, label_format, stated=names)
     return matching.StoredClasses(names, label_format)
-
-
-def _with_unlikely_classes(labels: StoredLabels, label_sets: Sequence[LabelSet]) -> StoredLabels:
-    """Returns the labels with all classes of any model-labelled sets among their words.
-
-    The records of such a set name only the classes that are likely, which may be none at all.
-    """
-    soft_sets = [label_set for label_set in label_sets if label_set.probabilities]
-    if not soft_sets:
-        return labels
-    names = [name for label_set in soft_sets for name in label_set.names or ()]
-    words = list(dict.fromkeys([*labels.words, *names]))
-    return dataclasses.replace(labels, type="bytes_list", words=words)
 
 
 def _refuse_flags_for_classes(settings: DataSettings) -> None:

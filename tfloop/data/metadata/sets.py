@@ -109,8 +109,8 @@ def label_sets(
     return sets
 
 
-def model_labelled(index: Index) -> np.ndarray:
-    """Returns a mask of the records that `prepare --soft_labels` wrote."""
+def in_model_labelled_sets(index: Index) -> np.ndarray:
+    """Returns a mask of the records that `prepare --soft_labels` wrote. It reads no labels."""
     is_such_a_file = np.zeros(len(index.paths), bool)
     for file_set in _file_sets(index.paths, keys.LABEL):
         is_such_a_file[file_set.files] = bool(file_set.stated and file_set.stated.model_labelled)

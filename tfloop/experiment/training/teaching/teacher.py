@@ -1,6 +1,7 @@
 """Has the run or the ensemble that `--teacher` names score clips, and caches its scores."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import json
@@ -54,7 +55,8 @@ class Teacher:
 
     def scores(self, clips: RecordClips) -> np.ndarray:
         """Returns the float32 scores [clips, the student's classes]."""
-        audio = RecordClips(clips.index, clips.spec, clips.records, labels=None)
+        audio = copy.copy(clips)
+        audio.labels = None  # The scores do not depend on them.
         schema = dataclasses.asdict(clips.spec.schema)
         classes = [self._classes.names, self._classes.kind.exclusive]
         recipe = ["teacher", self._identity, audio.fingerprint(), schema, classes]
