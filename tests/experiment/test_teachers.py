@@ -208,6 +208,25 @@ def test_long_recordings_are_cut_into_pieces_that_a_teacher_scores_at_its_own_ra
     assert run.history[-1]["epoch"] == 2
 
 
+def test_a_recording_that_fails_in_decoding_is_named_or_skipped(tmp_path, caplog):
+    spec = open_tones(support.tone_records(tmp_path / "a.tfrecord", 6)).spec
+    files = [str(tmp_path / "bad.wav"), str(tmp_path / "good.wav")]
+    for path, level in zip(files, (np.nan, 0.5)):
+        soundfile.write(path, np.full(900, level), RATE, "FLOAT")
+    with pytest.raises(InputError, match=r"bad\.wav.*NaN.*--skip_damaged"):
+        unlabeled.open_files(files, DataSettings(), spec)
+    (clips,) = unlabeled.open_files(files, DataSettings(skip_damaged=True), spec)
+    assert clips.ids() == files[1:]
+    assert "bad.wav" in caplog.text
+
+
+def test_unlabelled_files_that_are_named_as_test_data_give_a_warning(home, tmp_path, caplog):
+    records(tmp_path / "more/train-0.tfrecord", slice(24, 40))
+    records(tmp_path / "more/test-0.tfrecord", slice(40, 60))
+    study(home, tmp_path / "run", unlabeled_files=tmp_path / "more", epochs=1)
+    assert f"named as test data: {tmp_path}/more/test-0.tfrecord." in caplog.text
+
+
 def test_sets_that_are_stored_differently_give_windows_on_one_scale(tmp_path):
     levels = np.linspace(0.1, 0.9, 6)
     rows = [

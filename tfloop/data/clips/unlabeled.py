@@ -18,7 +18,7 @@ from tfloop.data.records import keys
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
 from tfloop.data.spec import DataSpec
-from tfloop.errors import InputError, RunError
+from tfloop.errors import InputError, RunError, log
 from tfloop.storage import atomic
 from tfloop.util.progress import progress_bar
 
@@ -59,7 +59,8 @@ def _open_recordings(paths: Sequence[str], settings: ReadSettings, like: DataSpe
     path = cache.entry(storage.file_versions(paths), recipe, ".tfrecord")
     with cache.locking(path):
         if not path.exists():
-            _write_records(FileClips(paths, like, skip=settings.skip_damaged), path)
+            recordings = FileClips(paths, like, skip=settings.skip_damaged)
+            _write_records(recordings, path, skip=settings.skip_damaged)
     schema = Schema("waveform", keys.AUDIO, "int16", sample_rate=rate, id_key=keys.ID)
     spec = dataclasses.replace(like, schema=schema, uses_metadata=False)
     clips = opening.open_with_spec([str(path)], settings, spec, opening.Part(), labelled=False)
@@ -69,21 +70,29 @@ def _open_recordings(paths: Sequence[str], settings: ReadSettings, like: DataSpe
     return clips
 
 
-def _write_records(recordings: FileClips, path: Path) -> None:
+def _write_records(recordings: FileClips, path: Path, *, skip: bool) -> None:
     """Writes a record for each piece of each recording."""
     try:
-        with (
-            atomic.replacing(path) as file,
-            tf.io.TFRecordWriter(file.name) as writer,
-            progress_bar(len(recordings), "unlabelled recordings read") as advance,
-        ):
-            for number, name in enumerate(recordings.ids()):
-                checksum = _checksum_of_file(name)
-                for clip_id, samples in _pieces(recordings, number, name):
-                    writer.write(_record(clip_id, samples, checksum))
-                advance(1)
+        with atomic.replacing(path) as file, tf.io.TFRecordWriter(file.name) as writer:
+            for record in _records(recordings, skip=skip):
+                writer.write(record)
     except tf.errors.OpError as error:
         raise RunError(f"Cannot write {path}: {error.message}") from error
+
+
+def _records(recordings: FileClips, *, skip: bool) -> Iterator[bytes]:
+    """Yields the records. With `skip`, a recording ends where it cannot be decoded."""
+    with progress_bar(len(recordings), "unlabelled recordings read") as advance:
+        for number, name in enumerate(recordings.ids()):
+            checksum = _checksum_of_file(name)
+            try:
+                for clip_id, samples in _pieces(recordings, number, name):
+                    yield _record(clip_id, samples, checksum)
+            except InputError as error:
+                if not skip:
+                    raise InputError(f"{error} --skip_damaged leaves it out.") from error
+                log.warning(f"Skipped: {error}")
+            advance(1)
 
 
 def _pieces(recordings: FileClips, number: int, name: str) -> Iterator[tuple[str, np.ndarray]]:

@@ -89,6 +89,10 @@ def _warnings_about_files(request: TrainingRequest) -> Iterator[str]:
     valid = {storage.absolute(path) for path in request.valid_files}
     if train & valid:
         yield f"{len(train & valid):,} file(s) are used for both training and validation."
+    if request.unlabeled_files:
+        test_files = paths.splits_among(request.unlabeled_files).get("test")
+        if test_files:
+            yield f"--unlabeled_files holds files named as test data: {listing(test_files, 3)}."
     splits = paths.splits_among(request.train_files)
     of_other_splits = [*splits.get("valid", ()), *splits.get("test", ())]
     if "train" in splits and of_other_splits and not request.settings.folds:

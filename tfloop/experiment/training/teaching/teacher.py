@@ -48,7 +48,7 @@ class Teacher:
         self._classes = student.classes
         self._group = group
         try:
-            self._columns = _matching_columns(run.data_spec_for_new_files(), student)
+            self._columns = _matching_columns(run.data_spec, student)
         except InputError as error:
             raise InputError(f"--teacher={run.place}: {error}") from error
         self._identity = [_identity_of(member) for member in run.members]
@@ -103,8 +103,10 @@ class Teacher:
         return rows / rows.sum(axis=1, keepdims=True)
 
 
-def _matching_columns(teacher: DataSpec, student: DataSpec) -> list[int]:
+def _matching_columns(teacher: DataSpec | None, student: DataSpec) -> list[int]:
     """Returns the teacher's column for each of the student's classes, or raises InputError."""
+    if not teacher:
+        raise InputError("it was trained on a pipeline of its own, so it cannot read these clips.")
     assert teacher.classes and student.classes
     if teacher.frame:
         raise InputError("it is a detector, but a teacher must score whole clips.")
