@@ -111,9 +111,13 @@ def label_sets(
 
 def in_model_labelled_sets(index: Index) -> np.ndarray:
     """Returns a mask of the records that `prepare --soft_labels` wrote. It reads no labels."""
-    is_such_a_file = np.zeros(len(index.paths), bool)
-    for file_set in _file_sets(index.paths, keys.LABEL):
-        is_such_a_file[file_set.files] = bool(file_set.stated and file_set.stated.model_labelled)
+    origins = [_origin(path) for path in index.paths]
+    model_labelled_origins = set()
+    for origin in set(origins):
+        stated = prepared_set.stated_labels(origin.folder) if origin.is_prepared else None
+        if stated and stated.model_labelled:
+            model_labelled_origins.add(origin)
+    is_such_a_file = np.array([origin in model_labelled_origins for origin in origins])
     return is_such_a_file[index.columns["file"]]
 
 

@@ -54,7 +54,8 @@ def run(given: TrainSettings, train: TrainFold, is_chief: bool) -> str:
         raise InputError(f"{parent} holds a run without folds. Use another --model_dir.")
     else:
         shared = _shared_settings(given, parent)
-        given = dataclasses.replace(shared, fold=given.fold)
+        model = shared.model or _model_of_begun_folds(parent, count)
+        given = dataclasses.replace(shared, fold=given.fold, model=model)
 
     on_start = functools.partial(_note_start_of_fold, parent, shared)
     folds = [given.fold] if given.fold else range(1, count + 1)
@@ -114,6 +115,18 @@ def _shared_settings(given: TrainSettings, parent: str) -> TrainSettings:
     if stored and stored_flags.folds_have_begun(parent, stored):
         return resuming.continued_flags(settings, stored)
     return settings
+
+
+def _model_of_begun_folds(parent: str, count: int) -> str | None:
+    """Returns the model of the first fold that has a checkpoint, or None if none has.
+
+    The other folds must have it too, even if the default has changed since.
+    """
+    for fold in range(1, count + 1):
+        run = StoredRun(RunFolder(f"{parent}/fold-{fold}"))
+        if run.folder.checkpoints.paths() and run.settings:
+            return run.settings.model
+    return None
 
 
 def _shared_with_new_length(given: TrainSettings, parent: str) -> TrainSettings | None:
