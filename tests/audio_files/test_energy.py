@@ -47,6 +47,6 @@ def test_recordings_to_score_get_one_warning(repeats, tmp_path, caplog):
     schema = Schema("waveform", "audio", "encoded", sample_rate=24000)
     clips = FileClips([path, path], DataSpec(schema, None, 100, "mean"), skip=False)
     for number, length in enumerate(clips.lengths):
-        assert len(clips._open_clip(number)[0:length]) == length
+        assert len(clips.open_clip(number)[0:length]) == length
     (warning,) = caplog.messages
     assert warning.startswith(f"Resampling removed most of the energy of {path}")
