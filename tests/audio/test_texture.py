@@ -57,8 +57,14 @@ def test_long_clips_get_the_ambient_model_which_hears_how_fast_a_noise_throbs(tm
         rows.append(support.example(audio=support.wav_bytes(samples), label=number % 2))
     train_files = support.write_records(tmp_path / "train.tfrecord", rows[:32])
     run = Run.train(
-        train_files=train_files, model_dir=tmp_path / "run", epochs=10, batch_size=8, **QUIET
+        train_files=train_files,
+        valid_fraction=0.25,
+        model_dir=tmp_path / "run",
+        epochs=10,
+        batch_size=8,
+        **QUIET,
     )
     assert run.settings["model"] == "ambient"
+    assert run.settings["best_from_epoch"] == 8
     test_files = support.write_records(tmp_path / "test.tfrecord", rows[32:])
     assert run.evaluate(test_files, resamples=0)["auc_roc"] == 1

@@ -101,7 +101,7 @@ def test_noise_lengthens_the_default_run_from_scratch(folder):
     )
 
     def steps(**flags):
-        settings = defaults.resolve(TrainSettings(**flags), clips)
+        settings = defaults.resolve(TrainSettings(**flags), clips, valid=None)
         return settings.epochs * settings.epoch_steps
 
     assert steps(noise_files=("a",)) == 3000

@@ -14,6 +14,7 @@ from scipy import special
 from support import example, job, rows_of, write_records
 
 import tfloop
+from tfloop.storage import stored_files
 
 NAMES = ["C++", "C", "owl, barn", "frog", "rain"]
 
@@ -56,6 +57,11 @@ def test_the_flags_that_choose_classes(train, tmp_path):
     classes = stored(tmp_path, "data.json")["classes"]
     assert (classes["names"], classes["targets"]) == (["frog", "code"], [1, 1, -1, 0, -1])
     assert last["examples"] == 14
+
+
+def test_an_early_epoch_cannot_stay_the_best(train, tmp_path):
+    train("--epochs=4", "--monitor=loss:max", "--best_from_epoch=3")
+    assert stored_files.read_archive(tmp_path / "run/best/weights.npz").header["epoch"] == 3
 
 
 def test_the_flags_that_describe_records(train, tmp_path):

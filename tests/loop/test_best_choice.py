@@ -14,6 +14,7 @@ def judged(values, **options):
     outcomes = []
     for value in values:
         progress.step += 1
+        progress.epoch = progress.step
         is_best = choice.judge({"val_loss": value, "val_f1": value})
         outcomes.append((is_best, choice.out_of_patience))
     return outcomes
@@ -22,6 +23,12 @@ def judged(values, **options):
 def test_a_small_gain_is_a_new_best_but_does_not_renew_patience():
     outcomes = judged([1.0, 0.99, 0.98], patience=2, min_delta=0.1)
     assert outcomes == [(True, False), (True, False), (True, True)]
+
+
+def test_the_newest_weights_are_the_best_until_they_may_stay():
+    outcomes = judged([0.1, 0.5, math.nan, 0.9, 1.0, 0.8], best_from_epoch=4, patience=2)
+    assert [is_best for is_best, _ in outcomes] == [True, True, False, True, False, True]
+    assert not any(out_of_patience for _, out_of_patience in outcomes)
 
 
 def test_small_gains_add_up():

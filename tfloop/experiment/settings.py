@@ -258,6 +258,12 @@ class TrainSettings(TrainerConfig, DataSettings):
         None,
         "What picks the best weights: val_loss for multiclass or regression, else val_auc_pr.",
     )
+    best_from_epoch: int | None = option(  # type: ignore[assignment]
+        None,
+        "The first epoch whose weights may stay the best. By default 1, but for ambient with under "
+        "100 validation clips the first of the run's last quarter.",
+        least=1,
+    )
     patience: int | None = option(
         None, "Stop after this many validations without a new best.", least=1, free=True
     )

@@ -17,7 +17,7 @@ class BestChoice:
 
     Args:
         progress: Where the run stands.
-        config: Gives `monitor`, `min_delta` and `patience`.
+        config: Gives `monitor`, `best_from_epoch`, `min_delta` and `patience`.
         warns: Whether this worker is the one that logs warnings.
     """
 
@@ -51,9 +51,9 @@ class BestChoice:
         if not math.isfinite(value) and progress.stale == 1 and self._warns:
             log.warning(f"{monitor.name} is {value}, so these weights cannot be the best.")
 
-        best_value = progress.best["value"] if progress.best else None
+        best_value = self._value_to_beat()
         # The mark is the value that last renewed patience. An older checkpoint may have none, and
-        # it is dropped if the best weights were lost.
+        # it is dropped if there is no best to beat.
         if progress.mark is None or best_value is None:
             progress.mark = best_value
         if monitor.improves(value, progress.mark, by=self._config.min_delta):
@@ -69,6 +69,13 @@ class BestChoice:
             "epoch": progress.epoch,
         }
         return True
+
+    def _value_to_beat(self) -> float | None:
+        """Returns the best value so far, or None if there is none from `best_from_epoch` on."""
+        best = self._progress.best
+        if not best or best["epoch"] < self._config.best_from_epoch:
+            return None
+        return best["value"]
 
     def forget(self) -> None:
         """Clears the best validation, whose weights are lost, so that the next becomes the best."""

@@ -42,6 +42,9 @@ class TrainerConfig:
     monitor: str | None = option(
         None, "What picks the best weights: val_loss, or NAME, NAME:min or NAME:max."
     )
+    best_from_epoch: int = option(
+        1, "The first epoch whose weights may stay the best. Until then the newest are.", least=1
+    )
     patience: int | None = option(
         None, "Stop after this many validations without a new best.", least=0, free=True
     )

@@ -60,6 +60,7 @@ class TrainKeywords(TypedDict, total=False):
     keep_checkpoints: int | None
     keep_every_epochs: int | None
     monitor: str | None
+    best_from_epoch: int | None
     patience: int | None
     min_delta: float | None
     replica_invariant: bool | None
@@ -263,6 +264,7 @@ class TrainerKeywords(TypedDict, total=False):
     keep_checkpoints: int
     keep_every_epochs: int | None
     monitor: str | None
+    best_from_epoch: int
     patience: int | None
     min_delta: float
     replica_invariant: bool

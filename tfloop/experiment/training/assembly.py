@@ -132,7 +132,7 @@ def assembled(request: TrainingRequest, *, is_trial: bool = False) -> Iterator[P
     code_hashes = user_code.hashes(request.settings)
     data, users_task = _open_data(request, approach, window, is_trial)
     given = approach.adapt_to_data(detection.adapt_to_data(request.settings, data), data)
-    settings = defaults.resolve(given, data.examples)
+    settings = defaults.resolve(given, data.examples, data.valid)
     if request.resumed and request.resumed.folder.model.exists():
         optimizer = optimizers.as_begun(settings.optimizer, request.resumed.description)
         settings = dataclasses.replace(settings, optimizer=optimizer)

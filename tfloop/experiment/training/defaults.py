@@ -13,6 +13,7 @@ from tfloop.data.transforms.base import Transform
 from tfloop.experiment import user_code
 from tfloop.experiment.settings import BUILT_IN_MODELS, TrainSettings
 from tfloop.experiment.training.optimizers import OptimizerSettings, ScheduleSettings
+from tfloop.experiment.training.training_data import LEAST_VALIDATION_CLIPS
 from tfloop.loop.config import TrainerConfig
 from tfloop.settings import options
 
@@ -66,8 +67,8 @@ class ResolvedSettings:
     users_transforms: tuple[Transform, ...] = ()
 
 
-def resolve(given: TrainSettings, clips: Clips) -> ResolvedSettings:
-    """Returns the settings with a default, chosen to suit `clips`, for each flag left unset."""
+def resolve(given: TrainSettings, clips: Clips, valid: Clips | None) -> ResolvedSettings:
+    """Returns the settings with a default, chosen to suit the clips, for each flag left unset."""
     spec = clips.spec
     model = given.model or _default_model(given, spec)
     batch_size = given.batch_size or usual_batch_size(len(clips))
@@ -84,6 +85,7 @@ def resolve(given: TrainSettings, clips: Clips) -> ResolvedSettings:
         "mixup": _default_mixup(model, clips),
         "gain_db": _default_gain_db(model, spec),
         "monitor": _default_monitor(given, spec),
+        "best_from_epoch": _default_best_from_epoch(given, model, epochs, valid),
         **spec.as_flags(),
     }
     if schedule.name == "cosine":
@@ -172,6 +174,20 @@ def _default_monitor(given: TrainSettings, spec: DataSpec) -> str:
     if user_code.is_code(given.task):  # Its loss is the only metric that it surely has.
         return "val_loss"
     return spec.classes.kind.monitor
+
+
+def _default_best_from_epoch(
+    given: TrainSettings, model: str, epochs: int, valid: Clips | None
+) -> int:
+    """Returns the first epoch whose weights may stay the best.
+
+    On a few validation clips an early epoch often wins by luck, though `ambient` goes on to improve
+    while its learning rate falls.
+    """
+    has_few_clips = valid is not None and len(valid) < LEAST_VALIDATION_CLIPS
+    if model == "ambient" and has_few_clips and given.schedule == "cosine" and not given.patience:
+        return epochs * 3 // 4 + 1
+    return 1
 
 
 def _optimizer_settings(given: TrainSettings) -> OptimizerSettings:

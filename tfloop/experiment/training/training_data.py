@@ -23,7 +23,7 @@ from tfloop.util.formats import printable
 
 # A fold validates on this share of its training clips, unless the user says otherwise.
 _VALID_FRACTION_OF_FOLDS = 0.1
-_LEAST_VALIDATION_CLIPS = 100
+LEAST_VALIDATION_CLIPS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -185,11 +185,11 @@ def require_finite(valid: RecordClips) -> None:
 
 def warn_if_few(valid: RecordClips) -> None:
     """Warns of a validation set that is too small to choose weights by."""
-    if len(valid) < _LEAST_VALIDATION_CLIPS:
+    if len(valid) < LEAST_VALIDATION_CLIPS:
         log.warning(
             f"The validation set has only {len(valid)} clips, too few to pick the best weights by: "
             f"each clip is {1 / len(valid):.1%} of a metric. Hold out at least "
-            f"{_LEAST_VALIDATION_CLIPS}, or evaluate --weights=last as well."
+            f"{LEAST_VALIDATION_CLIPS}, or evaluate --weights=last as well."
         )
 
 

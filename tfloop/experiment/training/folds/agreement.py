@@ -22,6 +22,7 @@ _LENGTH_FLAGS = ("epochs", "patience")
 _DECIDED_BY_FOLD = (
     "augmented_versions",
     "batch_size",
+    "best_from_epoch",
     "cache_embeddings",
     "epochs",
     "mixup",
