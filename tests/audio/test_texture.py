@@ -51,7 +51,7 @@ def test_long_clips_get_the_ambient_model_which_hears_how_fast_a_noise_throbs(tm
     seconds = np.arange(3 * support.RATE) / support.RATE
     rows = []
     for number in range(48):
-        hertz = (25, 45)[number % 2]  # Too fast for the frames of the convolutions.
+        hertz = (45, 52)[number % 2]  # The convolutions alone cannot tell these rates apart.
         level = 1.1 + np.sin(2 * np.pi * hertz * seconds + random.uniform(0, 7))
         samples = level * random.normal(0, 0.05, len(seconds))
         rows.append(support.example(audio=support.wav_bytes(samples), label=number % 2))
