@@ -9,10 +9,10 @@ import support
 import tensorflow as tf
 
 import tfloop
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import opening
 from tfloop.data.sampler import Placement
 from tfloop.data.settings import DataSettings
-from tfloop.data.tfrecords import ClipSource
 from tfloop.data.transforms.base import Transform
 
 CLIPS = 23

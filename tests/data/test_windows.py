@@ -9,13 +9,13 @@ from ai_edge_litert.interpreter import Interpreter
 
 import tfloop
 from tfloop.audio.serving import serving_module
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import opening, windows
 from tfloop.data.clips.clips import RecordClips
 from tfloop.data.clips.embedded import EmbeddedClips
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import DataSettings
 from tfloop.data.spec import DataSpec
-from tfloop.data.tfrecords import ClipSource
 
 WINDOW = 6
 # By a clip's length, where its windows start.

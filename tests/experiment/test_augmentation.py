@@ -13,10 +13,10 @@ import support
 from support import job
 
 import tfloop
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import opening
 from tfloop.data.clips.embedded import EmbeddedClips
 from tfloop.data.settings import DataSettings
-from tfloop.data.tfrecords import ClipSource
 from tfloop.data.transforms import choice
 from tfloop.experiment.settings import TrainSettings
 from tfloop.experiment.training import defaults

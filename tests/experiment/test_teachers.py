@@ -1,6 +1,7 @@
 """Students, which train on a teacher's scores and on clips without labels."""
 
 import shutil
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -11,11 +12,11 @@ from scipy.special import expit, softmax
 from support import RATE, example, job, tone, wav_bytes, write_records
 
 import tfloop
-from tfloop import InputError, Run
+from tfloop import InputError, Run, storage
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import copies, opening, unlabeled
 from tfloop.data.clips.taught import TaughtClips
 from tfloop.data.settings import DataSettings
-from tfloop.data.tfrecords import ClipSource
 from tfloop.experiment.training.teaching.teacher import Teacher
 from tfloop.storage import stored_files
 
@@ -220,6 +221,35 @@ def test_a_recording_that_fails_in_decoding_is_named_or_skipped(tmp_path, caplog
     assert "bad.wav" in caplog.text
 
 
+@pytest.mark.parametrize("skip_damaged", [False, True])
+def test_a_damaged_copy_of_decoded_recordings_is_written_again(skip_damaged, tmp_path):
+    spec = open_tones(support.tone_records(tmp_path / "a.tfrecord", 6)).spec
+    files = [str(tmp_path / f"{number}.wav") for number in range(3)]
+    for path in files:
+        soundfile.write(path, np.full(900, 0.5), RATE)
+    settings = DataSettings(skip_damaged=skip_damaged)
+    (clips,) = unlabeled.open_files(files, settings, spec)
+    decoded = Path(clips.index.paths[0])
+    whole = decoded.read_bytes()
+    decoded.write_bytes(whole[:-100])
+    (clips,) = unlabeled.open_files(files, settings, spec)
+    assert clips.ids() == files
+    assert decoded.read_bytes() == whole
+
+
+def test_a_teacher_its_student_and_their_data_may_all_lie_in_a_bucket(home, bucket, tmp_path):
+    files = {}
+    for name in ("train", "unlabeled"):
+        files[f"{name}_files"] = f"{bucket}/{name}.tfrecord"
+        storage.upload(home / f"{name}.tfrecord", files[f"{name}_files"])
+    teach(home, f"{bucket}/teacher", class_names=NAMES[::-1])
+    remote = study(home, f"{bucket}/student", teacher=f"{bucket}/teacher", **files)
+    local = study(home, tmp_path / "student")
+    scores = [run.predict(home / "valid.tfrecord").scores for run in (remote, local)]
+    np.testing.assert_allclose(*scores, atol=1e-6)
+    assert storage.is_file(f"{bucket}/student/teacher.npz")
+
+
 def test_unlabelled_files_that_are_named_as_test_data_give_a_warning(home, tmp_path, caplog):
     records(tmp_path / "more/train-0.tfrecord", slice(24, 40))
     records(tmp_path / "more/test-0.tfrecord", slice(40, 60))
@@ -243,6 +273,8 @@ def test_sets_that_are_stored_differently_give_windows_on_one_scale(tmp_path):
     batch = support.loader(ClipSource(clips), "train", seed=0).load(0)
     np.testing.assert_allclose(np.sort(batch.y[:, 0]), levels, atol=1e-6)
     np.testing.assert_allclose(batch.x, np.broadcast_to(batch.y, (6, 1000)), atol=1e-4)
+    in_order = support.loader(ClipSource(clips), "predict").load(0)
+    np.testing.assert_allclose(in_order.x, np.repeat(levels[:, None], 1000, axis=1), atol=1e-4)
 
 
 def test_copies_are_known_by_their_audio_or_by_their_recording(tmp_path):

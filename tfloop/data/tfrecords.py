@@ -9,58 +9,25 @@ from typing import Any
 import numpy as np
 from typing_extensions import Unpack
 
-from tfloop.data import paths
+from tfloop.data import paths, source_keywords
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import opening
-from tfloop.data.clips.clips import Clips, RecordClips
-from tfloop.data.detection import excerpts
+from tfloop.data.clips.clips import RecordClips
 from tfloop.data.index import prepared
 from tfloop.data.index.index import Index
 from tfloop.data.labels import class_names
-from tfloop.data.loaders.clip_loaders import CoveringLoader, TrainingLoader
 from tfloop.data.loaders.loader import Loader, Request
 from tfloop.data.loaders.parse_loader import ParseLoader
 from tfloop.data.metadata.stated import StatedLabels
 from tfloop.data.records.schema import Schema
-from tfloop.data.settings import DataSettings, ReadSettings, SchemaSettings, snr_range
+from tfloop.data.settings import DataSettings
 from tfloop.data.spec import DataSpec
 from tfloop.data.transforms.base import Transform
-from tfloop.data.transforms.choice import checked_transforms, training_transforms
-from tfloop.errors import InputError, did_you_mean, log
+from tfloop.data.transforms.choice import checked_transforms
+from tfloop.errors import InputError, log
 from tfloop.settings import options
 from tfloop.settings.keywords import DataKeywords
 from tfloop.storage import file_versions
-
-
-class ClipSource:
-    """Clips that are already open, as a source of data for the trainer.
-
-    Args:
-        clips: The clips.
-        settings: For training, the settings that choose the augmentations and class balancing.
-        pooled: For validation and prediction, whether the windows of a clip are pooled.
-        transforms: For training, further transforms, applied after those of the settings.
-    """
-
-    def __init__(
-        self,
-        clips: Clips,
-        settings: DataSettings | None = None,
-        pooled: bool = True,
-        *,
-        transforms: Sequence[Transform] = (),
-    ) -> None:
-        self._clips = clips
-        self._settings = settings or DataSettings()
-        self._pooled = pooled
-        self._further_transforms = tuple(transforms)
-
-    def loader(self, request: Request) -> Loader:
-        """Returns a loader of random windows for training, or else of windows that cover clips."""
-        clips = excerpts.examples_in(self._clips, labelled=request.use != "predict")
-        if request.use != "train":
-            return CoveringLoader(clips, request, pooled=self._pooled)
-        transforms = training_transforms(self._settings, clips.spec, self._further_transforms)
-        return TrainingLoader(clips, request, transforms=transforms, balance=self._settings.balance)
 
 
 class TFRecords:
@@ -89,7 +56,7 @@ class TFRecords:
         self._transforms = checked_transforms(transforms, "transforms")
         if parse and self._transforms:
             raise TypeError("TFRecords takes no 'transforms' together with parse.")
-        self._keywords = _checked_keywords(settings, with_parse=bool(parse))
+        self._keywords = source_keywords.checked(settings, with_parse=bool(parse))
         self._paths = paths.expand(files)
         self._parse = parse
         self._settings = DataSettings(**self._keywords)
@@ -230,7 +197,7 @@ class TFRecords:
             training_keywords: The keywords that the training data was given.
             labelled: Whether to read labels.
         """
-        overrides = _schema_overrides(self._keywords, training_keywords)
+        overrides = source_keywords.schema_overrides(self._keywords, training_keywords)
         given = StatedLabels()
         if overrides:
             # These records may be stored in another way. The classes and the window stay.
@@ -293,36 +260,6 @@ def file_versions_of(source: object) -> object:
     return None
 
 
-def _checked_keywords(keywords: DataKeywords, *, with_parse: bool) -> dict[str, Any]:
-    """Converts the keywords of `TFRecords` to their flags' types. Unknown ones raise TypeError."""
-    allowed = options.options_of(ReadSettings if with_parse else DataSettings)
-    checked = {}
-    for name, value in keywords.items():
-        if name not in allowed:
-            reason = " together with parse" if with_parse else ""
-            raise TypeError(f"TFRecords takes no {name!r}{reason}.{did_you_mean(name, allowed)}")
-        checked[name] = _as_flag_value(name, value)
-    return checked
-
-
-def _as_flag_value(name: str, value: Any) -> Any:
-    """Returns a keyword's value in the type that the flag of this name has."""
-    if name == "ignore_label" and value is not None:
-        return str(value)
-    if name == "noise_snr_db":
-        return snr_range(value, name)
-    takes_a_list = getattr(DataSettings, name) == ()
-    if not takes_a_list:
-        return value
-    if name in ("noise_files", "room_files") and isinstance(value, str) and value:
-        return tuple(value.split(","))  # `paths.expand` rejoins a name that has a comma.
-    is_one_item = isinstance(value, str | int | os.PathLike)
-    items = [value] if is_one_item else list(value or ())
-    if name == "feature_shape":
-        return tuple(items)
-    return tuple(str(item) for item in items)
-
-
 def _completed_by_task(settings: DataSettings, request: Request) -> DataSettings:
     """Returns the settings with any unset task, num_classes or ignore_label from `request`."""
     ignore_label = None
@@ -336,18 +273,6 @@ def _completed_by_task(settings: DataSettings, request: Request) -> DataSettings
         num_classes=settings.num_classes or num_classes,
         ignore_label=settings.ignore_label or ignore_label,
     )
-
-
-def _schema_overrides(
-    keywords: dict[str, Any], training_keywords: dict[str, Any]
-) -> dict[str, Any]:
-    """Returns the `keywords` that set a schema option, such as audio_key, unlike training's did."""
-    about_schema = options.options_of(SchemaSettings).keys() - options.options_of(ReadSettings)
-    overrides = {}
-    for name in about_schema & keywords.keys():
-        if name not in training_keywords or keywords[name] != training_keywords[name]:
-            overrides[name] = keywords[name]
-    return overrides
 
 
 def _stated_labels(settings: DataSettings) -> StatedLabels:

@@ -14,11 +14,11 @@ from tfloop.analysis.disk_matrix import DiskMatrix
 from tfloop.analysis.scores import Scores
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips.clips import Clips
 from tfloop.data.feeds.feed import Feed, LoaderFeed
 from tfloop.data.loaders.clip_loaders import CoveringLoader
 from tfloop.data.spec import DataSpec
-from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError
 from tfloop.experiment.classifier_inputs import ClassifierInputs
 from tfloop.label_kinds import LabelKind

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data.batch import Batch
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.feeds.feed import DatasetFeed, Feed, LoaderFeed
 from tfloop.data.feeds.per_worker_feed import per_worker_feed
 from tfloop.data.feeds.py_dataset import PyDatasetFeed
@@ -18,7 +19,7 @@ from tfloop.data.loaders.loader import ArrayLoader, Loader, Request
 from tfloop.data.per_worker import PerWorker
 from tfloop.data.sampler import Placement
 from tfloop.data.spec import DataSpec
-from tfloop.data.tfrecords import ClipSource, ManagedSource, file_versions_of, loader_of
+from tfloop.data.tfrecords import ManagedSource, file_versions_of, loader_of
 from tfloop.errors import InputError, listing, log
 from tfloop.keras_internals.layers import input_count
 from tfloop.loop.config import require_count

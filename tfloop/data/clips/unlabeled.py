@@ -1,5 +1,6 @@
 """Opens audio without labels, in TFRecords or in recordings, as clips to train on."""
 
+import contextlib
 import dataclasses
 import itertools
 import zlib
@@ -58,12 +59,21 @@ def _open_recordings(paths: Sequence[str], settings: ReadSettings, like: DataSpe
     recipe = ["unlabeled", paths, rate, like.window, settings.skip_damaged]
     path = cache.entry(storage.file_versions(paths), recipe, ".tfrecord")
     with cache.locking(path):
-        if not path.exists():
-            recordings = FileClips(paths, like, skip=settings.skip_damaged)
-            _write_records(recordings, path, skip=settings.skip_damaged)
+        if path.exists():
+            with contextlib.suppress(InputError):  # A damaged entry is written again.
+                return _open_decoded(path, settings, like)
+        recordings = FileClips(paths, like, skip=settings.skip_damaged)
+        _write_records(recordings, path, skip=settings.skip_damaged)
+    return _open_decoded(path, settings, like)
+
+
+def _open_decoded(path: Path, settings: ReadSettings, like: DataSpec) -> RecordClips:
+    """Opens the cache's file of decoded recordings. It raises InputError if that is damaged."""
+    rate = like.schema.sample_rate
     schema = Schema("waveform", keys.AUDIO, "int16", sample_rate=rate, id_key=keys.ID)
     spec = dataclasses.replace(like, schema=schema, uses_metadata=False)
-    clips = opening.open_with_spec([str(path)], settings, spec, opening.Part(), labelled=False)
+    strict = dataclasses.replace(settings, skip_damaged=False)
+    clips = opening.open_with_spec([str(path)], strict, spec, opening.Part(), labelled=False)
     # A run must resume if the recordings have moved, or if another decoder rounds differently.
     sources = clips.index.exact_values(_SOURCE_KEY, "unlabeled_files")
     clips.checksums = np.array([int(sources[record][0]) for record in clips.records], np.uint32)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import windows
 from tfloop.data.clips.clips import Clips
 from tfloop.data.detection import joining
 from tfloop.data.detection.excerpts import Excerpts
 from tfloop.data.rounding import divide_up
 from tfloop.data.spec import DataSpec
-from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError
 from tfloop.experiment.predictor import Predictor
 from tfloop.util.progress import progress_bar

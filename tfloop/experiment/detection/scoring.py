@@ -14,10 +14,10 @@ from tfloop.analysis.detection.recordings import ScoredRecording
 from tfloop.analysis.evaluation import Evaluation
 from tfloop.analysis.events import Event
 from tfloop.data import cache
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips.clips import RecordClips
 from tfloop.data.detection.recordings import Recordings
 from tfloop.data.records.keys import Annotation
-from tfloop.data.tfrecords import ClipSource
 from tfloop.experiment.detection import finding, scanning, truth
 from tfloop.experiment.detection.finding import RecordingEvents
 from tfloop.experiment.detection.scanning import ScoredWindow

@@ -18,12 +18,12 @@ from tfloop.analysis.disk_matrix import DiskMatrix
 from tfloop.analysis.scores import Scores
 from tfloop.cluster.strategy import local_strategy
 from tfloop.data import paths
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import opening
 from tfloop.data.index import scan
 from tfloop.data.labels import label_formats
 from tfloop.data.metadata.stated import StatedLabels
 from tfloop.data.records import schema_inference
-from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, listing, log
 from tfloop.experiment import data_summary, outputs
 from tfloop.experiment.detection import finding, truth

@@ -10,11 +10,12 @@ from tfloop.analysis import evaluation, thresholds
 from tfloop.analysis.evaluation import Evaluation
 from tfloop.analysis.scores import Scores
 from tfloop.data import paths
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import opening
 from tfloop.data.clips.clips import RecordClips
 from tfloop.data.feeds.feed import Feed
 from tfloop.data.metadata.stated import StatedLabels
-from tfloop.data.tfrecords import ClipSource, TFRecords, files_and_part_of
+from tfloop.data.tfrecords import TFRecords, files_and_part_of
 from tfloop.errors import InputError, log
 from tfloop.experiment import data_summary, outputs
 from tfloop.experiment.detection import finding, scanning, scoring, truth

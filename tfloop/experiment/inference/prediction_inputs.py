@@ -10,11 +10,11 @@ import numpy as np
 from tfloop import storage
 from tfloop.audio_files import formats
 from tfloop.data import paths
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import opening, windows
 from tfloop.data.clips.clips import Clips, FileClips
 from tfloop.data.feeds.feed import Feed
 from tfloop.data.spec import DataSpec
-from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError
 from tfloop.experiment.detection import scanning
 from tfloop.experiment.inference.predictions import RowInfo

@@ -12,11 +12,11 @@ import tensorflow as tf
 from tfloop.analysis import thresholds
 from tfloop.analysis.disk_matrix import DiskMatrix
 from tfloop.audio.serving import serving_module
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.detection.excerpts import Excerpts
 from tfloop.data.feeds.feed import Feed, LoaderFeed
 from tfloop.data.loaders.clip_loaders import CoveringLoader
 from tfloop.data.spec import DataSpec
-from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, listing
 from tfloop.experiment.predictor import Predictor
 from tfloop.experiment.side_by_side import AllLayers, Member, SideBySide

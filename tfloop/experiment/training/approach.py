@@ -6,8 +6,8 @@ from typing import NamedTuple
 import keras
 
 from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.spec import DataSpec, ModelInput
-from tfloop.data.tfrecords import ClipSource
 from tfloop.experiment import model_building
 from tfloop.experiment.settings import TrainSettings
 from tfloop.experiment.stored import load_model

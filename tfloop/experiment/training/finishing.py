@@ -13,8 +13,8 @@ from tfloop.analysis.evaluation import Evaluation
 from tfloop.analysis.scores import Scores
 from tfloop.cluster import signals
 from tfloop.cluster.replica_group import ReplicaGroup
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.detection import excerpts
-from tfloop.data.tfrecords import ClipSource
 from tfloop.data.transforms.chain import TransformChain
 from tfloop.errors import InputError, RunError, log
 from tfloop.experiment import model_building

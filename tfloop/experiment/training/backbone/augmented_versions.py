@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfloop.data.batch import Batch
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips.clips import Clips
 from tfloop.data.loaders.augmented_cover import AugmentedCoverLoader
 from tfloop.data.loaders.loader import Loader, Request
-from tfloop.data.tfrecords import ClipSource
 from tfloop.data.transforms.base import Transform
 from tfloop.data.transforms.chain import TransformChain
 from tfloop.errors import InputError

@@ -22,12 +22,12 @@ import tensorflow as tf
 from tfloop.audio.backbones.backbone import Backbone
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import cache
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips import pooling, windows
 from tfloop.data.clips.clips import Clips, RecordClips
 from tfloop.data.clips.embedded import EmbeddedClips
 from tfloop.data.detection.excerpts import Excerpts, LabelledExcerpts
 from tfloop.data.detection.recordings import Recordings
-from tfloop.data.tfrecords import ClipSource
 from tfloop.errors import InputError, RunError
 from tfloop.experiment.predictor import Predictor, stop_if_signalled
 from tfloop.experiment.training.backbone.augmented_versions import AugmentedVersions

@@ -12,10 +12,10 @@ from tfloop.audio.backbones.backbone import Backbone
 from tfloop.audio.backbones.loading import pretrained
 from tfloop.cluster.replica_group import ReplicaGroup
 from tfloop.data import cache
+from tfloop.data.clip_source import ClipSource
 from tfloop.data.clips.clips import RecordClips
 from tfloop.data.settings import DataSettings
 from tfloop.data.spec import DataSpec, ModelInput
-from tfloop.data.tfrecords import ClipSource
 from tfloop.data.transforms import choice
 from tfloop.errors import InputError, log
 from tfloop.experiment import model_building

@@ -1,13 +1,11 @@
-"""The flags of every command but `prepare`, as the user gives them.
-
-Each field is a flag, and a keyword of `Run`. None leaves a value for tfloop to decide.
-"""
+"""The flags of `train` and `find_lr`."""
 
 import dataclasses
 import os
 
 from tfloop.cluster.watchdog import DEFAULT_TIMEOUT
-from tfloop.data.settings import TASKS, DataSettings, ReadSettings, SchemaSettings
+from tfloop.data.settings import TASKS, DataSettings
+from tfloop.experiment.settings import help_texts
 from tfloop.loop.config import TrainerConfig
 from tfloop.settings import limits
 from tfloop.settings.options import option
@@ -29,29 +27,13 @@ _OPTIMIZERS = (
     "rmsprop",
     "schedule_free_adamw",
 )
-_FILES = "TFRecord files, folders or globs, as paths or URLs."
-_RUNS = (
-    "The run's folder, as a path or a URL. A folder of folds, a list or a glob is the ensemble of "
-    "those runs."
-)
-_WEIGHTS = "Which weights to use: those that were best in validation, or the newest checkpoint's."
-_FALSE_ALARMS = (
-    "Tune a detector for the most events found within this many false alarms, of all classes "
-    "together. By default it is tuned for event F1."
-)
-_COLLAR = (
-    "How far a found event's onset may be from the true one. Its offset may be off by this much "
-    "too, or by a fifth of the event's length."
-)
-COLLAR_SECONDS = 0.2
-_CPU_REPLICAS = "Run on this many logical CPU devices instead of the GPUs."
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainSettings(TrainerConfig, DataSettings):
     """The flags of `train`. `training/defaults.py` decides those that depend on the data."""
 
-    train_files: tuple[str, ...] = option((), _FILES, required=True, path=True, free=True)
+    train_files: tuple[str, ...] = option((), help_texts.FILES, required=True, path=True, free=True)
     model_dir: str = option(
         "",
         "The run's folder, as a path or a URL. A run that is there is continued.",
@@ -187,7 +169,8 @@ class TrainSettings(TrainerConfig, DataSettings):
     )
     batch_size: int | None = option(
         None,
-        "The examples in a batch, over all replicas. By default 32 to 128, by the data's size.",
+        "The examples in a batch, over all replicas. By default 32 to 128, by the data's size. "
+        "A detector's default may be smaller.",
         least=1,
         most=limits.LARGEST_BATCH,
     )
@@ -199,7 +182,10 @@ class TrainSettings(TrainerConfig, DataSettings):
     )
     momentum: float = option(0.9, "The momentum of sgd.", least=0, below=1)
     weight_decay: float | None = option(
-        None, "Decoupled weight decay. By default 0.05 for adamw, and else 0.", least=0
+        None,
+        "Decoupled weight decay. By default 0.05 for adamw (0.2 with the built-in detector from "
+        "scratch), and else 0.",
+        least=0,
     )
     schedule: str = option(
         "cosine",
@@ -267,7 +253,7 @@ class TrainSettings(TrainerConfig, DataSettings):
     patience: int | None = option(
         None, "Stop after this many validations without a new best.", least=1, free=True
     )
-    max_false_alarms_per_hour: float | None = option(None, _FALSE_ALARMS, least=0)
+    max_false_alarms_per_hour: float | None = option(None, help_texts.FALSE_ALARMS, least=0)
     auc_capacity: int | None = option(
         None,
         "How many validation clips get exact AUCs. The default fills 256 MiB.",
@@ -276,7 +262,7 @@ class TrainSettings(TrainerConfig, DataSettings):
         free=True,
     )
     cpu_replicas: int | None = option(
-        None, _CPU_REPLICAS, least=1, most=limits.MOST_CPU_REPLICAS, free=True
+        None, help_texts.CPU_REPLICAS, least=1, most=limits.MOST_CPU_REPLICAS, free=True
     )
     nccl: bool = option(True, "Whether GPUs sum their gradients by NCCL.", free=True)
     worker_timeout: float = option(
@@ -314,172 +300,4 @@ class FindLrSettings(TrainSettings):
     )
     report: str = option(
         "find_lr.html", "The HTML file to write the plot to.", path=True, output=True
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class DescribeSettings(SchemaSettings):
-    """The flags of `describe`."""
-
-    files: tuple[str, ...] = option((), _FILES, required=True, path=True)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scoring(ReadSettings):
-    """The flags of every command that runs stored models over data."""
-
-    weights: str = option("best", _WEIGHTS, choices=("best", "last"))
-    batch_size: int = option(
-        128,
-        "Windows at a time, over all replicas. A backbone may take fewer.",
-        least=1,
-        most=limits.LARGEST_BATCH,
-    )
-    cpu_replicas: int | None = option(None, _CPU_REPLICAS, least=1, most=limits.MOST_CPU_REPLICAS)
-
-
-@dataclasses.dataclass(frozen=True)
-class ScoreSettings(_Scoring):
-    """The flags that `evaluate` and `predict` share."""
-
-    model_dir: str = option("", _RUNS, required=True, path=True)
-
-
-@dataclasses.dataclass(frozen=True)
-class EventSettings(ScoreSettings):
-    """The flags that overrule how a run turns its scores into events."""
-
-    threshold: float | None = option(
-        None, "The score that every class must reach, in place of the tuned ones.", least=0, most=1
-    )
-    hop_seconds: float | None = option(
-        None,
-        "The time from one window to the next, up to a window. By default it is half of one.",
-        least=0.0001,
-        most=limits.LONGEST_SECONDS,
-    )
-    min_event_seconds: float | None = option(
-        None, "Drop the events that are shorter than this. A detector's is tuned.", least=0
-    )
-    max_gap_seconds: float | None = option(
-        None,
-        "Join a class's events that are at most this far apart. A detector's is tuned.",
-        least=0,
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class CompareSettings(_Scoring):
-    """The flags of `compare`."""
-
-    model_dirs: tuple[str, ...] = option(
-        (),
-        "A,B: each a run, a folder of folds, or a glob of runs that differ in seed.",
-        required=True,
-        path=True,
-    )
-    files: tuple[str, ...] = option((), _FILES, required=True, path=True)
-    json: bool = option(False, "Print one JSON object of differences, and nothing else, to stdout.")
-    resamples: int = option(
-        1000, "Bootstrap resamples for the intervals.", least=20, most=limits.MOST_RESAMPLES
-    )
-    report: str = option(
-        "comparison.html", "The HTML file to write the comparison to.", path=True, output=True
-    )
-    collar_seconds: float = option(COLLAR_SECONDS, _COLLAR, least=0, most=limits.LONGEST_SECONDS)
-
-
-@dataclasses.dataclass(frozen=True)
-class EvaluateSettings(EventSettings):
-    """The flags of `evaluate`."""
-
-    files: tuple[str, ...] = option((), _FILES, required=True, path=True)
-    label_key: str | None = option(None, "The feature with the labels, if it is not the run's.")
-    mask_key: str | None = option(
-        None, "The feature with the mask of known labels, if it is not the run's; or 'none'."
-    )
-    json: bool = option(False, "Print one JSON object of metrics, and nothing else, to stdout.")
-    resamples: int = option(
-        200,
-        "Bootstrap resamples for the intervals; 0 for none.",
-        least=0,
-        most=limits.MOST_RESAMPLES,
-    )
-    tune_thresholds: bool = option(
-        False, "Tune the thresholds on these files and store them, in place of validation's."
-    )
-    max_false_alarms_per_hour: float | None = option(
-        None, f"With --tune_thresholds: {_FALSE_ALARMS}", least=0
-    )
-    collar_seconds: float = option(COLLAR_SECONDS, _COLLAR, least=0, most=limits.LONGEST_SECONDS)
-    per_class: str | None = option(
-        None, "Write the table of all classes to this CSV file.", path=True, output=True
-    )
-    report: str | None = option(
-        None,
-        "The HTML file to write the report to. By default model_dir/report.html.",
-        path=True,
-        output=True,
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class PredictSettings(EventSettings):
-    """The flags of `predict`."""
-
-    files: tuple[str, ...] = option(
-        (), "TFRecords or audio: files, folders or globs.", required=True, path=True
-    )
-    output: str | None = option(
-        None, "The CSV file to write; by default stdout.", path=True, output=True
-    )
-    top_k: int | None = option(None, "Write only the K most probable classes, a row each.", least=1)
-    thresholded: bool = option(
-        False, "Write only the classes that pass their thresholds, a row each."
-    )
-    with_labels: bool = option(False, "Add the true labels of TFRecords, in the column 'truth'.")
-    embeddings: bool = option(
-        False, "Write what the model's classifier takes: an .npz file with ids and embeddings."
-    )
-    per_window: bool = option(
-        False, "Score each window, or each frame of a detector, with its start and end in seconds."
-    )
-    events: str | None = option(
-        None,
-        "Write the events that are found: as one CSV table, or as a Raven selection table or an "
-        "Audacity label track for each recording, for which --output is a folder.",
-        choices=("raven", "audacity", "csv"),
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class ExportSettings:
-    """The flags of `export`."""
-
-    model_dir: str = option("", _RUNS, required=True, path=True)
-    output: str = option(
-        "",
-        "A folder for saved_model, else a .tflite or .keras file.",
-        required=True,
-        path=True,
-        output=True,
-    )
-    weights: str = option("best", _WEIGHTS, choices=("best", "last"))
-    format: str | None = option(
-        None,
-        "What to write. By default what the suffix of output says, else saved_model.",
-        choices=("saved_model", "litert", "keras"),
-    )
-    per_window: bool = option(
-        False, "Return each window's scores, not the whole clip's. A detector returns each frame's."
-    )
-    quantize: str | None = option(
-        None,
-        "Make a LiteRT file smaller, with 8-bit integers in the layers after the front end.",
-        choices=("int8",),
-    )
-    calibration_files: tuple[str, ...] = option(
-        (),
-        "With --quantize: typical clips, as TFRecords or audio. By default the training data.",
-        path=True,
     )
