@@ -246,3 +246,25 @@ def test_events_are_the_joined_windows_and_go_through_prepare_again():
     times = "Begin Time (s)", "End Time (s)"
     assert {(r["Annotation"].lstrip("'"), *(float(r[t]) for t in times)) for r in rows} == expected
     assert "\t=owl" not in "".join(table)
+
+
+def test_tags_beside_a_column_of_text_need_the_flag_that_the_message_gives():
+    tables = {"m.csv": "file,x,y,remark\na.wav,1,0,faint\nb.wav,1,1,\n"}
+    with pytest.raises(InputError, match=r"give --label_column=x,y\. .* one of: remark"):
+        prepared(tables)
+    assert prepared(tables, label_column="x,y") == TAGS
+
+
+@pytest.mark.parametrize(("row", "cell"), [("Total,3,1", "3"), ("d.wav,1,about 1", "about 1")])
+def test_a_cell_that_spoils_one_of_a_few_tags_is_named(row, cell):
+    text = f"file,x,y\na.wav,1,0\nb.wav,1,1\nc.wav,1,0\n{row}\n"
+    with pytest.raises(InputError, match=f"line 5: '{cell}' in the column '.' is no mark"):
+        prepared({"m.csv": text})
+
+
+def test_the_encoding_may_be_given_for_a_folder_without_a_manifest():
+    for name in ("сова/a.wav", "сова/b.wav", "сыч/c.wav", "сыч/d.wav"):
+        record(f"in/{name}")
+    Path("in/testing_list.txt").write_bytes("сыч/c.wav".encode("cp1251"))
+    job("prepare", "--audio_dir=in", "--encoding=cp1251", "--output_dir=out", "--valid_fraction=0")
+    assert [each.id for each in load("test")] == ["сыч/c.wav"]

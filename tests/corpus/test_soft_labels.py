@@ -117,6 +117,7 @@ def test_the_task_follows_from_the_sums_of_the_rows(text, task, expected):
     [
         "id;cat;dog\nnew/0.wav;0,25;0,75\nnew/1.wav;0,9;0,1\n",
         "Scores of May\n\nID\tcat\tdog\n\nnew/0.wav\t25%\t75%\nnew/1.wav\t9e-1\t1E-1\n",
+        "```csv\nid,cat,dog\nnew/0.wav,0.25,0.75\nnew/1.wav,0.9,0.1\n```\n",
         ",id,cat,dog\n0,new/0.wav,0.25,0.75\n1,new/1.wav,0.9,0.1\n",
         "id,fold,truth,cat,dog\nnew/0.wav,1,dog,0.25,0.75\nnew/1.wav,1,cat,0.9,0.1\n",
         "dog,note,filename,cat,duration\n0.75,ok,new/0.wav,0.25,0.5\n0.1,,new/1.wav,0.9,0.5\n",
@@ -166,3 +167,15 @@ def test_shards_that_have_lost_their_flagfile_say_so(caplog):
     prepared(CLEAN).unlink()
     assert labels_by_id(TFRecords("soft/train-*"))["new/0.wav"] == {"cat": 0, "dog": 1}
     assert "is model-labelled, but its probabilities are not used" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "Total,1.15,0.85\n", "line 4: '1.15' in the column 'cat' is no probability"),
+        (CLEAN.replace("\n", "\nname,-,-\n", 1), "line 2: '-' in the column 'cat'"),
+    ],
+)
+def test_a_row_that_is_no_clip_is_named_by_its_line(text, message):
+    with pytest.raises(InputError, match=message):
+        read(text)

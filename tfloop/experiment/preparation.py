@@ -66,7 +66,7 @@ def _refuse_url(flag: str, path: str) -> None:
 def _check_flags_that_need_others(settings: PrepareSettings) -> None:
     if not settings.manifest:
         for field in dataclasses.fields(ManifestSettings):
-            if field.name != "audio_dir" and getattr(settings, field.name):
+            if field.name not in ("audio_dir", "encoding") and getattr(settings, field.name):
                 raise InputError(f"--{field.name} describes a manifest, so it needs --manifest.")
     if settings.detection and settings.regression:
         raise InputError("--detection is for classes, not for --regression.")

@@ -1,22 +1,19 @@
 """Decides which column of a manifest means what, and tells the user."""
 
 import dataclasses
-import re
+import statistics
 from collections.abc import Sequence
 
 from tfloop.audio_files.formats import named_as_audio
-from tfloop.corpus.manifests import column_names, score_tables, time_columns
+from tfloop.corpus.manifests import column_names, score_tables, tag_columns, time_columns
 from tfloop.corpus.manifests.cells import marks
-from tfloop.corpus.manifests.cells.marks import Mark
-from tfloop.corpus.manifests.table import RECORDING_COLUMN, Table, heading
+from tfloop.corpus.manifests.table import RECORDING_COLUMN, Table
 from tfloop.corpus.manifests.time_columns import TimeColumns
 from tfloop.corpus.settings import ManifestSettings
-from tfloop.errors import InputError, listing, log
+from tfloop.errors import InputError, listing
 
-# This many columns of 0 and 1 are taken for the labels, whatever other columns there are.
-_MANY_TAGS = 10
-_ID_NAME = re.compile(r"(\b|_)id$")
-_NOT_A_LABELS_HEADING = re.compile(r"(id|index|speaker|artist|group|fold|start|end|duration)$")
+_LEAST_SHARE_OF_PATHS = 0.5
+_FIRST_ROWS = 3
 _MOST_NAMES_LISTED = 3
 
 
@@ -130,15 +127,22 @@ def _path_column(table: Table, settings: ManifestSettings) -> int:
     if index is not None:
         return index
 
-    candidates = []
-    for index, first_cell in enumerate(table.rows[0].cells):
-        if not named_as_audio(first_cell):
-            continue
-        if all(named_as_audio(cell) for cell in table.column(index) if cell):
-            candidates.append(index)
-    if len(candidates) == 1:
-        return candidates[0]
+    shares = [_share_of_recordings(table, index) for index in range(len(table.header))]
+    highest = max(shares)
+    # A few other cells, as in a row of totals, are refused later by their lines.
+    if highest > _LEAST_SHARE_OF_PATHS and shares.count(highest) == 1:
+        return shares.index(highest)
     return _require_role(table, "path")
+
+
+def _share_of_recordings(table: Table, column: int) -> float:
+    """Returns the share of a column's filled cells that have an audio suffix.
+
+    It is 0 if the first rows have none, which spares reading each column of a wide table.
+    """
+    if not any(named_as_audio(row.cells[column]) for row in table.rows[:_FIRST_ROWS]):
+        return 0
+    return statistics.fmean(named_as_audio(cell) for cell in table.column(column) if cell)
 
 
 def _label_columns(table: Table, settings: ManifestSettings, path_column: int) -> list[int]:
@@ -159,14 +163,22 @@ def _label_columns(table: Table, settings: ManifestSettings, path_column: int) -
     named = _column_by_name(table, "label")
     if named is not None and not marks.are_marks(table.column(named)):
         return [named]
-    tags = _tag_columns(table, settings, path_column)
-    if named is None and len(tags) < 2:
-        return [_require_role(table, "label")]
-    # A column of 0 and 1 that is called 'label' or 'class' may be just one of many tags.
-    if named is not None and (len(tags) < _MANY_TAGS or not _is_marked_alike(table, named, tags)):
+    candidates = tag_columns.find(table, _names_of_other_roles(settings), path_column)
+    if candidates.are_the_labels(table, named):
+        tag_columns.warn_of_spoilt(table, candidates.tags)
+        return candidates.tags
+    if named is not None:
         return [named]
-    _warn_of_spoilt_tags(table, tags)
-    return tags
+    if table.kind.has_header:
+        tag_columns.refuse_if_in_doubt(table, candidates)
+    return [_require_role(table, "label")]
+
+
+def _names_of_other_roles(settings: ManifestSettings) -> list[str]:
+    """Returns the columns of splits and folds, by any name, and the others that flags name."""
+    split = settings.split_column or "split"
+    fold = settings.fold_column or "fold"
+    return [split, fold, *_named_for_other_roles(settings)]
 
 
 def _named_for_other_roles(settings: ManifestSettings) -> list[str]:
@@ -181,14 +193,6 @@ def _named_for_other_roles(settings: ManifestSettings) -> list[str]:
     return [name for name in flag_values if name and not _is_turned_off(name)]
 
 
-def _is_marked_alike(table: Table, column: int, tags: Sequence[int]) -> bool:
-    """Tells whether a column says "present" in a way that the other columns of tags do too."""
-    others = {cell for index in tags if index != column for cell in table.column(index)}
-    mark_of_cell = marks.meanings(table.column(column))
-    ticks = {marks.spelling(cell) for cell, mark in mark_of_cell.items() if mark is Mark.PRESENT}
-    return ticks <= {marks.spelling(cell) for cell in others}
-
-
 def _named_columns(table: Table, names: Sequence[str]) -> list[int]:
     """Returns the columns that --label_column means. Each value is one, or a range FIRST..LAST."""
     indices: list[int] = []
@@ -199,55 +203,6 @@ def _named_columns(table: Table, names: Sequence[str]) -> list[int]:
         else:
             indices.append(table.require(name, "label_column") if index is None else index)
     return list(dict.fromkeys(indices))
-
-
-def _tag_columns(table: Table, settings: ManifestSettings, path_column: int) -> list[int]:
-    """Returns the indices of the columns whose marks say whether one class is present.
-
-    The list is empty if there are fewer than ten and some other column could hold the labels.
-    """
-    names_with_other_roles = (
-        settings.split_column or "split",
-        settings.fold_column or "fold",
-        *_named_for_other_roles(settings),
-    )
-    taken = {heading(name) for name in names_with_other_roles if name}
-    # Segments may all start at 0 or 1, but classes may also be called 'start' and 'stop'.
-    times = [index for index, name in enumerate(table.header) if _is_named_as_time(name)]
-    if not all(marks.are_marks(table.column(index)) for index in times):
-        taken.update(heading(table.header[index]) for index in times)
-
-    tags = []
-    other_may_hold_labels = False
-    for index, name in enumerate(table.header):
-        cells = table.column(index)
-        if index == path_column or heading(name) in taken or not name or not any(cells):
-            continue
-        if marks.are_marks(cells) and not _ID_NAME.search(name.lower()):
-            tags.append(index)
-        elif not _NOT_A_LABELS_HEADING.search(heading(name)):
-            other_may_hold_labels = True
-    if other_may_hold_labels and len(tags) < _MANY_TAGS:
-        return []
-    return tags
-
-
-def _is_named_as_time(name: str) -> bool:
-    return time_columns.is_called(name, f"{time_columns.START_NAMES}|{time_columns.END_NAMES}")
-
-
-def _warn_of_spoilt_tags(table: Table, tags: Sequence[int]) -> None:
-    """Warns of the columns that are no classes only because of a few odd cells."""
-    for index in sorted(set(range(len(table.header))) - set(tags)):
-        filled = [cell for cell in table.column(index) if cell]
-        mark_of_cell = marks.meanings(filled)
-        odd = [cell for cell in filled if cell not in mark_of_cell]
-        name = table.header[index]
-        if 0 < 2 * len(odd) < len(filled) and not _NOT_A_LABELS_HEADING.search(heading(name)):
-            log.warning(
-                f"The column {name!r} is not used as a class, since {odd[0]!r} is "
-                "no mark such as 1, 0 or '?'."
-            )
 
 
 def _presence_column(

@@ -15,6 +15,7 @@ TITLE_LINES = 50  # A table must begin within this many lines.
 _DELIMITERS = ",;\t|"
 # A cell may run on this far below its first line. That bounds the search for a closing quote.
 _MOST_FURTHER_CHARACTERS = 1 << 17
+_MARKDOWN_FENCE = "```"  # It stands around a table that was copied from a chat or a web page.
 _FILE_SUFFIX = re.compile(r"\.\w+$")
 
 
@@ -121,7 +122,8 @@ def _is_comment(cells: list[str], width: int) -> bool:
     first_value = next(cell for cell in cells if cell)
     if first_value.startswith("# ") and not _FILE_SUFFIX.search(first_value):
         return True
-    return first_value.startswith("#") and len(cells) == 1 and width > 1
+    is_alone = len(cells) == 1 and width > 1
+    return is_alone and first_value.startswith(("#", _MARKDOWN_FENCE))
 
 
 def _read_record(file: ManifestFile, delimiter: str, index: int, width: int) -> _Record:
