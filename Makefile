@@ -37,7 +37,7 @@ $(VENV)/.gpu: $(VENV)/.dev
 
 .venv-oracle/.installed:
 	$(PYTHON) -m venv .venv-oracle
-	.venv-oracle/bin/python -m pip install --quiet torch torchaudio transformers
+	.venv-oracle/bin/python -m pip install --quiet torch transformers
 	touch $@
 
 demo: $(VENV)/.audio
