@@ -15,6 +15,10 @@ class InputError(ValueError):
     """Bad settings or bad data. The message names the cause and the fix. Commands exit 2."""
 
 
+class MissingPackage(InputError):
+    """An optional package is not installed. The data is sound, so it must not be skipped."""
+
+
 class RunError(RuntimeError):
     """The run failed: divergence, a lost worker, a full disk. Commands exit 1."""
 

@@ -1,6 +1,10 @@
 """Flags and flagfiles as people type them."""
 
 import dataclasses
+import os
+import signal
+import subprocess
+import sys
 
 import pytest
 import support
@@ -153,3 +157,12 @@ def test_another_keras_gets_a_clear_message(name, value, monkeypatch):
         "InputError: tfloop needs Keras"
         in support.python("-c", "import tfloop; tfloop.Trainer", status=1).stderr
     )
+
+
+def test_help_into_a_closed_pipe_ends_without_a_traceback():
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    command = [sys.executable, "-m", "tfloop.train", "--help"]
+    ended = subprocess.run(command, stdout=writing_end, stderr=subprocess.PIPE)
+    os.close(writing_end)
+    assert (ended.returncode, ended.stderr) == (128 + signal.SIGPIPE, b"")

@@ -50,8 +50,8 @@ def run(
     """
     argv = sys.argv[1:]
     if _HELP_FLAGS.intersection(argv):
-        print(manual.help_text(introduction or "", settings_class))
-        sys.exit(_DONE)
+        help_text = manual.help_text(introduction or "", settings_class)
+        sys.exit(_exit_status_of(lambda: print(help_text, flush=True)))
     _set_up_output()
     startup.quiet = True
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from tfloop.errors import InputError
+from tfloop.errors import InputError, MissingPackage
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,6 +35,8 @@ def map_in_order(
         item, future = pending.popleft()
         try:
             return item, future.result()
+        except MissingPackage:
+            raise
         except InputError as error:
             return item, InputError(str(error))  # Without the traceback, which holds the samples.
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from tfloop.errors import InputError
+from tfloop.errors import MissingPackage
 from tfloop.util.backend import require_keras_3_on_tensorflow
 
 
@@ -32,7 +32,7 @@ def exports(package: str, module_by_name: Mapping[str, str]) -> Callable[[str], 
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
-    """Imports an optional dependency, or raises an InputError that says how to install it.
+    """Imports an optional dependency, or raises MissingPackage, which says how to install it.
 
     Args:
         module: The module to import.
@@ -43,7 +43,7 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:  # An OSError comes from a missing shared library.
         package = module.partition(".")[0]
-        raise InputError(
+        raise MissingPackage(
             f"{purpose} needs the package {package} ({error}). Install tfloop's "
             f"'{extra}' extra: pip install '.[{extra}]' in its checkout."
         ) from error

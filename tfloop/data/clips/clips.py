@@ -21,7 +21,7 @@ from tfloop.data.index.index import Index
 from tfloop.data.labels.labels import Labels
 from tfloop.data.readers.bucket import AccessPlan
 from tfloop.data.spec import DataSpec
-from tfloop.errors import InputError, listing, log
+from tfloop.errors import InputError, MissingPackage, listing, log
 from tfloop.settings import limits
 from tfloop.util.content_hashes import content_hash
 
@@ -208,6 +208,8 @@ class FileClips(Clips):
                 fault = limits.rate_fault(facts.rate, rate)
                 if fault:
                     raise InputError(fault)
+            except MissingPackage:
+                raise
             except InputError as error:
                 problems.append(_problem_with(path, error))
                 continue

@@ -19,7 +19,7 @@ from tfloop.data.records import keys
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import ReadSettings
 from tfloop.data.spec import DataSpec
-from tfloop.errors import InputError, RunError, log
+from tfloop.errors import InputError, MissingPackage, RunError, log
 from tfloop.storage import atomic
 from tfloop.util.progress import progress_bar
 
@@ -98,6 +98,8 @@ def _records(recordings: FileClips, *, skip: bool) -> Iterator[bytes]:
             try:
                 for clip_id, samples in _pieces(recordings, number, name):
                     yield _record(clip_id, samples, checksum)
+            except MissingPackage:
+                raise
             except InputError as error:
                 if not skip:
                     raise InputError(f"{error} --skip_damaged leaves it out.") from error

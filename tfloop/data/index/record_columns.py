@@ -18,7 +18,7 @@ from tfloop.data.index.columns import Columns
 from tfloop.data.index.label_columns import LabelLists
 from tfloop.data.records import wire
 from tfloop.data.records.schema import Schema, first_value, parse, values_of
-from tfloop.errors import InputError
+from tfloop.errors import InputError, MissingPackage
 
 _VALUE_SEPARATOR = "\0\x1f\0"  # It has three bytes, so that no binary hash is likely to hold it.
 
@@ -85,6 +85,8 @@ def index_with_parser(
             example = parse(data[start : start + size])
             summary = schema.summarize(example)
             labels = label_columns.of_parsed_example(schema.label_key, example)
+        except MissingPackage:
+            raise
         except InputError as error:
             faults[position] = str(error)
             continue

@@ -13,7 +13,7 @@ from tfloop.audio_files import sound
 from tfloop.data.records import schema as schemas
 from tfloop.data.records.schema import Schema
 from tfloop.data.settings import RAW_FORMATS, SchemaSettings
-from tfloop.errors import InputError
+from tfloop.errors import InputError, MissingPackage
 from tfloop.settings import limits
 
 # The usual names of the features with the audio, the labels, the id and the sample rate.
@@ -335,6 +335,8 @@ def _commonest_rate(
         if schema.audio_format == "encoded":
             try:
                 _, rate = sound.probe(schema.stored_bytes(example))
+            except MissingPackage:
+                raise
             except InputError:  # Building the index will name the record.
                 continue
         else:
