@@ -1,5 +1,6 @@
 """Runs variants in a process each, taking turns, so that noise hits all alike."""
 
+import contextlib
 import io
 import json
 import multiprocessing
@@ -67,8 +68,9 @@ def race(variants, rounds):
     def answer(name):
         try:
             result = pipes[name].recv()
-        except EOFError:
-            return "the process died"
+        except (EOFError, ConnectionResetError):
+            processes[name].join()
+            return f"the process died with exit code {processes[name].exitcode}"
         os.kill(processes[name].pid, signal.SIGSTOP)
         return result
 
@@ -78,7 +80,8 @@ def race(variants, rounds):
         for _ in range(rounds):
             for name in [name for name in pipes if isinstance(results[name], list)]:
                 os.kill(processes[name].pid, signal.SIGCONT)
-                pipes[name].send(True)
+                with contextlib.suppress(BrokenPipeError):  # `answer` reports a dead process.
+                    pipes[name].send(True)
                 result = answer(name)
                 results[name] = result if isinstance(result, str) else [*results[name], result]
     finally:

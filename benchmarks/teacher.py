@@ -2,8 +2,8 @@
 
 TFLOOP_DATA=FOLDER python benchmarks/teacher.py
 
-The labelled clips are two of each digit by each speaker. All three runs have their default
-settings, and are scored on the official test set.
+The labelled clips are two takes of each digit by each speaker, and each choice of takes gives a
+row. All runs have their default settings, and are scored on the official test set.
 """
 
 import csv
@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 FSDD = Path(os.environ["TFLOOP_DATA"], "fsdd").resolve()
-LABELLED_TAKES = ("_5.wav", "_6.wav")
+LABELLED_TAKES = [(5, 6), (7, 8), (9, 10), (11, 12)]
 RUNS = {
     "alone": [],
     "teacher": ["--backbone=openai/whisper-tiny"],
@@ -28,13 +28,14 @@ def command(name, *flags):
     return subprocess.run(argv, check=True, stdout=subprocess.PIPE).stdout
 
 
-def divide_the_clips():
+def divide_the_clips(takes):
     """Writes manifest.csv with the labelled and the test clips, and links to the others."""
     Path("unlabelled").mkdir()
     table = [("path", "label", "split")]
     for row in csv.DictReader((FSDD / "manifest.csv").read_text().splitlines()):
         path = FSDD / row["path"]
-        if row["split"] == "test" or path.name.endswith(LABELLED_TAKES):
+        take = int(path.stem.rpartition("_")[2])
+        if row["split"] == "test" or take in takes:
             table.append((path, row["label"], row["split"]))
         else:
             Path("unlabelled", path.name).symlink_to(path)
@@ -42,16 +43,24 @@ def divide_the_clips():
         csv.writer(file).writerows(table)
 
 
-def main():
-    divide_the_clips()
+def accuracies(takes):
+    """Trains each of `RUNS` in the current folder, and yields its accuracy."""
+    divide_the_clips(takes)
     command("prepare", "--manifest=manifest.csv", "--output_dir=data")
     for name, flags in RUNS.items():
         command("train", "--flagfile=data/data.cfg", f"--model_dir={name}", *flags)
         printed = command("evaluate", f"--model_dir={name}", "--files=data/test-*", "--json")
-        print(f"| {name} | {json.loads(printed)['accuracy']:.3f} |", flush=True)
+        yield json.loads(printed)["accuracy"]
+
+
+def main():
+    print(f"| labelled takes | {' | '.join(RUNS)} |")
+    for takes in LABELLED_TAKES:
+        with tempfile.TemporaryDirectory() as work:
+            os.chdir(work)
+            cells = [f"{accuracy:.3f}" for accuracy in accuracies(takes)]
+        print(f"| {takes[0]} and {takes[1]} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as work:
-        os.chdir(work)
-        main()
+    main()
